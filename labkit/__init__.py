@@ -1,0 +1,48 @@
+"""Is this quantized Mixture-of-Experts layer right, and how fast is it?
+
+The names in `__all__` are the public interface. Every submodule other than `reference` is private.
+
+Shapes use one legend: T tokens, E experts, H hidden, I intermediate, k experts per token.
+A matrix is [N, K] = [out, in].
+"""
+
+from importlib import import_module
+from typing import Any
+
+# Names resolve on first use, so that `import labkit` loads neither torch nor Jupyter.
+_HOMES = {
+    "LabkitError": "errors",
+    "QuantizedTensor": "formats",
+    "quantize": "formats",
+    "route": "ops",
+    "fused_moe": "ops",
+    "fused_experts": "ops",
+    "routed_matmul": "ops",
+    "quantize_activations": "ops",
+    "matmul": "ops",
+    "MoELayer": "layer",
+    "load_moe": "checkpoints",
+    "save_moe": "checkpoints",
+    "capture": "integrations.activations",
+    "compare": "analysis.comparison",
+    "time": "bench.timing",
+    "record": "runs.metrics",
+    "skip": "runs.metrics",
+    "finish": "runs.metrics",
+}
+
+__all__ = [*_HOMES, "reference"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "reference":
+        return import_module(".reference", __name__)
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = getattr(import_module(f".{_HOMES[name]}", __name__), name)
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)
