@@ -1,0 +1,1 @@
+"""A notebook's metrics, executing notebooks, and the report. Nothing here needs torch."""

@@ -1,0 +1,126 @@
+"""What a notebook has measured and skipped, and its JSON form in cell outputs and in results.json."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+MIME_TYPE = "application/vnd.labkit.ledger.v1+json"
+
+_NUMERIC_FIELDS = ("value", "at_most", "at_least", "tolerance")
+
+
+@dataclass(frozen=True)
+class Metric:
+    value: float
+    at_most: float | None = None
+    at_least: float | None = None
+    unit: str | None = None
+    better: str | None = None
+    tolerance: float | None = None
+
+    @property
+    def passed(self) -> bool | None:
+        """None when there is no bound to hold."""
+        if self.at_most is None and self.at_least is None:
+            return None
+        lowest = -math.inf if self.at_least is None else self.at_least
+        highest = math.inf if self.at_most is None else self.at_most
+        return math.isfinite(self.value) and lowest <= self.value <= highest
+
+    @property
+    def failed(self) -> bool:
+        return self.passed is False
+
+    @property
+    def value_text(self) -> str:
+        return f"{self._number_text(self.value)} {self.unit or ''}".rstrip()
+
+    @property
+    def bound_text(self) -> str:
+        bounds = {"at least": self.at_least, "at most": self.at_most}
+        return ", ".join(f"{word} {self._number_text(bound)}" for word, bound in bounds.items() if bound is not None)
+
+    def _number_text(self, number: float) -> str:
+        # Rounding must not make a failure read "1, at most 1".
+        bounds = [_short(bound) for bound in (self.at_least, self.at_most) if bound is not None]
+        return repr(number) if self.failed and _short(self.value) in bounds else _short(number)
+
+    def to_json(self) -> dict[str, Any]:
+        return {**json_safe(asdict(self)), "passed": self.passed}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Metric":
+        numbers = {name: float(data[name]) if isinstance(data[name], str) else data[name] for name in _NUMERIC_FIELDS}
+        return cls(**numbers, unit=data["unit"], better=data["better"])
+
+
+@dataclass(frozen=True)
+class Ledger:
+    metrics: dict[str, Metric] = field(default_factory=dict)
+    skipped: tuple[str, ...] = ()
+    finished: bool = False
+
+    @classmethod
+    def merge(cls, ledgers: Iterable["Ledger"]) -> "Ledger":
+        """A name keeps its last value, unless an earlier one failed: a loop must not bury a failure."""
+        metrics: dict[str, Metric] = {}
+        skipped: list[str] = []
+        finished = False
+        for ledger in ledgers:
+            for name, metric in ledger.metrics.items():
+                if name not in metrics or not metrics[name].failed:
+                    metrics[name] = metric
+            skipped += ledger.skipped
+            finished |= ledger.finished
+        return cls(metrics, tuple(dict.fromkeys(skipped)), finished)
+
+    @property
+    def failure(self) -> str | None:
+        """One line that names every bound that failed."""
+        failures = [
+            f"{name} is {metric.value_text}, expected {metric.bound_text}"
+            for name, metric in self.metrics.items()
+            if metric.failed
+        ]
+        return "; ".join(failures) or None
+
+    @property
+    def summary(self) -> str:
+        verdicts = [metric.passed for metric in self.metrics.values() if metric.passed is not None]
+        parts = [counted(len(self.metrics), "metric")]
+        if verdicts:
+            parts.append(f"{sum(verdicts)} of {counted(len(verdicts), 'bound')} held")
+        if self.skipped:
+            parts.append(f"{counted(len(self.skipped), 'part')} skipped")
+        return ", ".join(parts)
+
+    def to_json(self) -> dict[str, Any]:
+        metrics = {name: metric.to_json() for name, metric in self.metrics.items()}
+        return {"metrics": metrics, "skipped": list(self.skipped), "finished": self.finished}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Ledger":
+        metrics = {name: Metric.from_json(metric) for name, metric in data["metrics"].items()}
+        return cls(metrics, tuple(data["skipped"]), data["finished"])
+
+
+def json_safe(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they travel as the strings "nan", "inf" and "-inf"."""
+    if isinstance(value, dict):
+        return {key: json_safe(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [json_safe(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    return value
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def _short(number: float) -> str:
+    if isinstance(number, int) or 1e4 <= abs(number) < 1e9:
+        return f"{round(number):,}"
+    return f"{number:.4g}"
