@@ -1,0 +1,68 @@
+"""The order in which tensor cores want sub-16-bit codes, so that a kernel unpacks them without moving data.
+
+A matrix is cut into tiles of 64 rows by 64 columns, stored one after another along K, and padded with zeros.
+Four lanes of a warp share each row of a tile. Lane c holds eight pairs of neighbouring columns: pair p is
+columns 8p + 2c and 8p + 2c + 1. A lane's pairs are stored together, so that one load fetches them all.
+"""
+
+import torch
+from torch import Tensor
+
+TILE = 64
+LANES = 4
+PAIRS = 8
+
+
+def to_tiles(matrix: Tensor, width: int) -> Tensor:
+    """[E, N, C] to [E, N/64, C/width, 64, width], where `width` entries describe a row's 64 columns."""
+    _, rows, columns = matrix.shape
+    padded = torch.nn.functional.pad(matrix, (0, -columns % width, 0, -rows % TILE))
+    return padded.unflatten(2, (-1, width)).unflatten(1, (-1, TILE)).transpose(2, 3)
+
+
+def from_tiles(tiles: Tensor, rows: int, columns: int) -> Tensor:
+    """The inverse of `to_tiles`."""
+    return tiles.transpose(2, 3).flatten(3).flatten(1, 2)[:, :rows, :columns].contiguous()
+
+
+def to_lanes(pairs: Tensor) -> Tensor:
+    """One entry for each pair of columns, [E, N, K/2], to [E, N/64, K/64, 64, lane, pair]."""
+    return to_tiles(pairs, PAIRS * LANES).unflatten(4, (PAIRS, LANES)).transpose(4, 5)
+
+
+def from_lanes(lanes: Tensor, rows: int, columns: int) -> Tensor:
+    """The inverse of `to_lanes`, for a matrix of `rows` by `columns`."""
+    return from_tiles(lanes.transpose(4, 5).flatten(4), rows, columns // 2)
+
+
+# A kernel wants each FP4 code where BF16 has its sign (bit 15) and its two lowest exponent bits and top mantissa
+# bit (8, 7, 6), which reads as the value times 2^-126. Four pairs share a word, placed so that this takes nine
+# instructions. Row j says where pair j's byte goes: the even column's four bits from the lowest, then the odd one's.
+_E2M1_BIT_PLACES = (
+    (4, 5, 6, 13, 20, 21, 22, 29),  # shift left by 2
+    (0, 1, 2, 9, 16, 17, 18, 25),  # shift left by 6
+    (10, 11, 12, 19, 26, 27, 28, 3),  # rotate right by 4
+    (14, 7, 8, 15, 30, 23, 24, 31),  # in place, but for the lowest bit
+)
+
+
+def pack_e2m1(codes: Tensor) -> Tensor:
+    """Bytes [E, N, K/2] to words [E, N/64, K/64, 64, lane, 2]."""
+    pairs = to_lanes(codes).unflatten(5, (2, len(_E2M1_BIT_PLACES)))
+    words = pairs.new_zeros(pairs.shape[:-1], dtype=torch.int32)
+    for pair, places in zip(pairs.unbind(-1), _E2M1_BIT_PLACES, strict=True):
+        byte = pair.to(torch.int32, memory_format=torch.contiguous_format)
+        for bit, place in enumerate(places):
+            words |= (byte >> bit & 1) << place
+    return words
+
+
+def unpack_e2m1(words: Tensor, rows: int, columns: int) -> Tensor:
+    """The inverse of `pack_e2m1`."""
+    pairs = []
+    for places in _E2M1_BIT_PLACES:
+        byte = torch.zeros_like(words)
+        for bit, place in enumerate(places):
+            byte |= (words >> place & 1) << bit
+        pairs.append(byte.to(torch.uint8))
+    return from_lanes(torch.stack(pairs, -1).flatten(5), rows, columns)

@@ -1,0 +1,209 @@
+"""int4 and int8: W[n, k] = (q[n, k] - zero[n, g]) * scales[n, g], in compressed-tensors' layout.
+
+q and the zero points are unsigned fields of int32 words, field 0 in the lowest bits. Symmetric weights store no
+zero points: theirs is 2^(bits - 1). Column k is in group g = k // group_size, or g_idx[k] under act-order.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import ceil
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import LabkitError
+from . import fragments
+from .checks import (
+    FLOATS,
+    as_stack,
+    is_integer,
+    require_finite,
+    require_multiple,
+    require_shape,
+    require_tensor,
+    split_shape,
+)
+from .elements import AMAX_FLOOR, divide
+from .encoding import Encoding, Packed, Shape
+
+WORD_BITS = 32
+
+
+def split_words(words: Tensor, bits: int) -> Tensor:
+    """int32 [..., C] to their uint8 fields [..., C * 32 / bits]."""
+    as_bytes = words.flatten().contiguous().view(torch.uint8).view(*words.shape[:-1], 4 * words.shape[-1])
+    return as_bytes if bits == 8 else torch.stack([as_bytes & 0xF, as_bytes >> 4], -1).flatten(-2)
+
+
+def join_fields(fields: Tensor, bits: int) -> Tensor:
+    """The inverse of `split_words`. The last word is padded with zeros."""
+    padded = torch.nn.functional.pad(fields.to(torch.uint8), (0, -fields.shape[-1] % (WORD_BITS // bits)))
+    as_bytes = padded if bits == 8 else padded[..., 0::2] | padded[..., 1::2] << 4
+    return as_bytes.flatten().contiguous().view(torch.int32).view(*fields.shape[:-1], as_bytes.shape[-1] // 4)
+
+
+def _plain_groups(columns: int, group_size: int, device: torch.device) -> Tensor:
+    return torch.arange(columns, dtype=torch.int32, device=device) // group_size
+
+
+def _take_columns(matrices: Tensor, columns: Tensor) -> Tensor:
+    """matrices[e, n, columns[e, k]]"""
+    return matrices.gather(2, columns.long()[:, None].expand(-1, matrices.shape[1], -1))
+
+
+@dataclass(frozen=True, eq=False)
+class Integer(Encoding):
+    codes: Tensor  # int32 [E, N, K * bits / 32]
+    scales: Tensor  # any float [E, N, G]
+    zeros: Tensor | None  # int32 [E, ceil(N * bits / 32), G], packed along N; asymmetric only
+    g_idx: Tensor | None  # int32 [E, K]; act-order only
+    bits: int
+    group_size: int
+
+    @property
+    def shape(self) -> Shape:
+        experts, rows, words = self.codes.shape
+        return experts, rows, words * WORD_BITS // self.bits
+
+    def zero_points(self) -> Tensor:
+        """uint8 [E, N, G]"""
+        if self.zeros is None:
+            return torch.full_like(self.scales, 2 ** (self.bits - 1), dtype=torch.uint8)
+        return split_words(self.zeros.mT, self.bits)[..., : self.shape[1]].mT
+
+    def dequantize(self) -> Tensor:
+        experts, _, columns = self.shape
+        groups = self.g_idx
+        if groups is None:
+            groups = _plain_groups(columns, self.group_size, self.device).expand(experts, -1)
+        levels = split_words(self.codes, self.bits).float().sub_(_take_columns(self.zero_points(), groups))
+        return levels.mul_(_take_columns(self.scales.float(), groups))
+
+    def parts(self) -> dict[str, Any]:
+        last_group_is_whole = self.shape[2] % self.group_size == 0  # then the shapes tell the group size
+        return self.tensors() if last_group_is_whole else {**self.tensors(), "block": (1, self.group_size)}
+
+    def packed(self) -> "PackedInteger":
+        _, rows, columns = self.shape
+        fields = split_words(self.codes, self.bits)
+        order = None
+        if self.g_idx is not None:
+            order = self.g_idx.argsort(dim=1, stable=True).int()
+            fields = _take_columns(fields, order)
+        # A word's low half has its pairs' even columns and its high half the odd ones, so one mask takes a pair.
+        pairs_per_word = WORD_BITS // self.bits // 2
+        halves = [fragments.to_lanes(fields[..., odd::2]).unflatten(5, (-1, pairs_per_word)) for odd in (0, 1)]
+        return PackedInteger(
+            words=join_fields(torch.cat(halves, -1), self.bits).squeeze(-1),
+            rows=rows,
+            columns=columns,
+            scales=self.scales.mT.contiguous(),
+            zero_points=None if self.zeros is None else self.zero_points().mT.contiguous(),
+            order=order,
+            bits=self.bits,
+            group_size=self.group_size,
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class PackedInteger(Packed):
+    """Columns are sorted by group, so under act-order a kernel's tokens must be put in the same order."""
+
+    scales: Tensor  # [E, G, N]
+    zero_points: Tensor | None  # uint8 [E, G, N]; asymmetric only
+    order: Tensor | None  # int32 [E, K], the original column at each packed position; act-order only
+    bits: int
+    group_size: int
+
+    def unpacked(self) -> Integer:
+        halves = split_words(self.words[..., None], self.bits).chunk(2, -1)
+        even, odd = (fragments.from_lanes(half.flatten(5), self.rows, self.columns) for half in halves)
+        fields = torch.stack([even, odd], -1).flatten(2)
+        g_idx = None
+        if self.order is not None:
+            position = self.order.argsort(dim=1)
+            fields = _take_columns(fields, position)
+            g_idx = (position // self.group_size).int()
+        zeros = None if self.zero_points is None else join_fields(self.zero_points, self.bits).mT.contiguous()
+        scales = self.scales.mT.contiguous()
+        return Integer(join_fields(fields, self.bits), scales, zeros, g_idx, self.bits, self.group_size)
+
+
+def _read_group_size(group_size: object, columns: int) -> int:
+    if not is_integer(group_size) or not (group_size == -1 or group_size > 0):  # type: ignore[operator]
+        raise LabkitError(f"group_size is {group_size!r}: expected a positive integer, or -1 for whole rows")
+    return columns if group_size == -1 else min(int(group_size), columns)  # type: ignore[call-overload]
+
+
+def read_g_idx(g_idx: object, experts: int, columns: int, group_size: int) -> Tensor:
+    """[K] or [E, K] to int32 [E, K]. It must be a shuffle of k // group_size."""
+    given = require_tensor("g_idx", g_idx, [torch.int32, torch.int64])
+    require_shape("g_idx", given, (columns,), (experts, columns))
+    if not (given.sort().values == _plain_groups(columns, group_size, given.device)).all():
+        groups = ceil(columns / group_size)
+        raise LabkitError(f"g_idx must put {group_size} columns in each of the groups 0 to {groups - 1}, in any order")
+    return given.int().expand(experts, -1).clone(memory_format=torch.contiguous_format)
+
+
+def from_parts(
+    bits: int,
+    /,
+    *,
+    codes: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None = None,
+    g_idx: Tensor | None = None,
+    block: Sequence[int] | None = None,
+) -> Integer:
+    codes = require_tensor("codes", codes, [torch.int32])
+    lead, rows, words = split_shape("codes", codes)
+    columns = words * WORD_BITS // bits
+    scales = require_tensor("scales", scales, FLOATS)
+    groups = split_shape("scales", scales)[2]
+    if block is None and columns % groups:
+        raise LabkitError(f"{groups} groups do not divide {columns} columns: give block=(1, group_size)")
+    if block is not None and not (isinstance(block, Sequence) and len(block) == 2 and block[0] == 1):
+        raise LabkitError(f"block is {block!r}: expected (1, group_size)")
+    group_size = columns // groups if block is None else _read_group_size(block[1], columns)
+    require_shape("scales", scales, (*lead, rows, ceil(columns / group_size)))
+    require_finite("scales", scales)  # some writers use negative scales, to put the longer side of the range to use
+    if zeros is not None:
+        zeros = require_tensor("zeros", zeros, [torch.int32])
+        require_shape("zeros", zeros, (*lead, ceil(rows * bits / WORD_BITS), groups))
+        zeros = as_stack(zeros, lead)
+    codes = as_stack(codes, lead)
+    if g_idx is not None:
+        g_idx = read_g_idx(g_idx, len(codes), columns, group_size).to(codes.device)
+    return Integer(codes, as_stack(scales, lead), zeros, g_idx, bits, group_size)
+
+
+def quantize(
+    bits: int, values: Tensor, /, *, group_size: int = 128, symmetric: bool = True, g_idx: Tensor | None = None
+) -> Integer:
+    """Round to nearest. Scales take the dtype of `values`, as they do in a checkpoint."""
+    experts, _, columns = values.shape
+    require_multiple(f"int{bits}", columns, WORD_BITS // bits)
+    group_size = _read_group_size(group_size, columns)
+    if not isinstance(symmetric, bool):
+        raise LabkitError(f"symmetric is {symmetric!r}: expected True or False")
+    weights = by_group = values.float()
+    groups = _plain_groups(columns, group_size, values.device).expand(experts, -1)
+    if g_idx is not None:
+        groups = g_idx = read_g_idx(g_idx, experts, columns, group_size).to(values.device)
+        by_group = _take_columns(weights, g_idx.argsort(dim=1))
+    by_group = torch.nn.functional.pad(by_group, (0, -columns % group_size)).unflatten(2, (-1, group_size))
+
+    top = 2**bits - 1
+    low = by_group.amin(3).clamp(max=0)
+    high = by_group.amax(3).clamp(min=0)
+    half_range = torch.maximum(high, -low) if symmetric else high / 2 - low / 2
+    limits = torch.finfo(values.dtype)
+    smallest_scale = limits.smallest_normal * limits.eps
+    scales = divide(half_range.clamp(min=AMAX_FLOOR), top / 2).clamp(min=smallest_scale).to(values.dtype)
+    steps = scales.float()
+    zero_points = torch.full_like(steps, 2 ** (bits - 1)) if symmetric else (-low / steps).round().clamp(0, top)
+
+    fields = (weights / _take_columns(steps, groups)).round() + _take_columns(zero_points, groups)
+    zeros = None if symmetric else join_fields(zero_points.mT, bits).mT.contiguous()
+    return Integer(join_fields(fields.clamp(0, top), bits), scales, zeros, g_idx, bits, group_size)

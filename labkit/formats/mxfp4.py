@@ -1,0 +1,80 @@
+"""MXFP4: W[n, k] = e2m1[n, k] * 2^(scales[n, k // 32] - 127)."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from . import fragments
+from .checks import as_stack, require_multiple, require_scales, require_shape, require_tensor, split_shape
+from .elements import AMAX_FLOOR, E2M1_MAX, decode_e2m1, decode_e8m0, divide, encode_e2m1, encode_e8m0
+from .encoding import Encoding, Packed, Shape
+
+BLOCK = 32
+
+# The kernels read a code as its value times 2^-126. To undo that in BF16 without overflow, each scale is stored
+# relative to its matrix's largest, which becomes 2^127. They multiply by the rest once, at the end.
+_TOP_EXPONENT = 254
+_BF16_MANTISSA_BITS = 7
+_SCALES_PER_TILE = fragments.TILE // BLOCK
+
+
+@dataclass(frozen=True, eq=False)
+class Mxfp4(Encoding):
+    codes: Tensor  # uint8 [E, N, K/2]
+    scales: Tensor  # e8m0 as uint8 [E, N, K/32]
+
+    @property
+    def shape(self) -> Shape:
+        experts, rows, pairs = self.codes.shape
+        return experts, rows, 2 * pairs
+
+    def dequantize(self) -> Tensor:
+        blocks = decode_e2m1(self.codes).unflatten(2, (-1, BLOCK))
+        return blocks.mul_(decode_e8m0(self.scales)[..., None]).flatten(2)
+
+    def packed(self) -> "PackedMxfp4":
+        largest = self.scales.amax((1, 2))
+        exponents = self.scales.int() - largest[:, None, None] + _TOP_EXPONENT
+        first, second = fragments.to_tiles(exponents << _BF16_MANTISSA_BITS, _SCALES_PER_TILE).unbind(-1)
+        _, rows, columns = self.shape
+        return PackedMxfp4(
+            words=fragments.pack_e2m1(self.codes),
+            rows=rows,
+            columns=columns,
+            scale_words=(first | second << 16).contiguous(),
+            largest=largest,
+            left_over=decode_e8m0(largest) / 2,
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class PackedMxfp4(Packed):
+    scale_words: Tensor  # int32 [E, N/64, K/64, 64]: two BF16 factors
+    largest: Tensor  # uint8 [E]: each matrix's largest scale byte
+    left_over: Tensor  # float32 [E]: what turns code times factor into the weight
+
+    def unpacked(self) -> Mxfp4:
+        tiles = torch.stack([self.scale_words & 0xFFFF, self.scale_words >> 16], -1)
+        exponents = fragments.from_tiles(tiles, self.rows, self.columns // BLOCK) >> _BF16_MANTISSA_BITS
+        scales = exponents - _TOP_EXPONENT + self.largest[:, None, None]
+        return Mxfp4(fragments.unpack_e2m1(self.words, self.rows, self.columns), scales.to(torch.uint8))
+
+
+def from_parts(*, codes: Tensor, scales: Tensor) -> Mxfp4:
+    codes = require_tensor("codes", codes, [torch.uint8, torch.int8]).view(torch.uint8)
+    lead, rows, pairs = split_shape("codes", codes)
+    require_multiple("mxfp4", 2 * pairs, BLOCK)
+    scales = require_tensor("scales", scales, [torch.uint8, torch.float8_e8m0fnu]).view(torch.uint8)
+    require_shape("scales", scales, (*lead, rows, 2 * pairs // BLOCK))
+    require_scales("scales", decode_e8m0(scales))
+    return Mxfp4(as_stack(codes, lead), as_stack(scales, lead))
+
+
+def quantize(values: Tensor, /) -> Mxfp4:
+    """Each block takes the smallest power of two under which nothing is clipped."""
+    require_multiple("mxfp4", values.shape[2], BLOCK)
+    blocks = values.float().unflatten(2, (-1, BLOCK))
+    scales = encode_e8m0(divide(blocks.abs().amax(3).clamp(min=AMAX_FLOOR), E2M1_MAX))
+    scaled = blocks / decode_e8m0(scales)[..., None]
+    return Mxfp4(encode_e2m1(scaled.flatten(2)), scales)

@@ -1,0 +1,207 @@
+"""QuantizedTensor and `quantize`: the public face of every format."""
+
+import inspect
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..errors import LabkitError
+from . import fp8, integer, mxfp4, nvfp4, plain
+from .checks import FLOATS, choose, require_finite, require_shape, require_tensor, split_shape
+from .encoding import Encoding, by_runs
+
+
+class Format(NamedTuple):
+    quantize: Callable[..., Encoding]  # (values [E, N, K], **options)
+    from_parts: Callable[..., Encoding]  # (**parts)
+
+
+FORMATS = {
+    **{
+        name: Format(partial(plain.quantize, dtype), partial(plain.from_parts, dtype))
+        for name, dtype in plain.DTYPES.items()
+    },
+    "fp8-block": Format(fp8.quantize_blocks, fp8.from_block_parts),
+    "fp8-channel": Format(fp8.quantize_channels, fp8.from_channel_parts),
+    "fp8-tensor": Format(fp8.quantize_tensors, fp8.from_tensor_parts),
+    "nvfp4": Format(nvfp4.quantize, nvfp4.from_parts),
+    "mxfp4": Format(mxfp4.quantize, mxfp4.from_parts),
+    "int4": Format(partial(integer.quantize, 4), partial(integer.from_parts, 4)),
+    "int8": Format(partial(integer.quantize, 8), partial(integer.from_parts, 8)),
+}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class QuantizedTensor:
+    """An immutable matrix [N, K], or stack of matrices [E, N, K], in one number format.
+
+    Make one with `labkit.quantize` or `from_parts`. On a GPU it is held in the kernels' packed order.
+    """
+
+    format: str
+    _encoding: Encoding
+    _stacked: bool
+
+    @classmethod
+    def from_parts(cls, format: str, **parts: Any) -> "QuantizedTensor":
+        """The inverse of `parts`. The tensors are copied."""
+        return adopt(format, **_copies(parts))
+
+    def parts(self) -> dict[str, Any]:
+        """Copies of the codes, scales and whatever else the format has, laid out as in a checkpoint."""
+        return _copies(view_parts(self))
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size(self._encoding.shape if self._stacked else self._encoding.shape[1:])
+
+    @property
+    def device(self) -> torch.device:
+        return self._encoding.device
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes held on its device."""
+        return sum(tensor.nbytes for tensor in self._encoding.tensors().values())
+
+    def dequantize(self) -> Tensor:
+        """The values, as float32."""
+        values = by_runs(self._encoding, lambda run: plain.Plain(self._encoding.select(run).dequantize())).codes
+        return values if self._stacked else values[0]
+
+    def to(self, device: torch.device | str | int) -> "QuantizedTensor":
+        target = read_device(device)
+        if target == self.device:
+            return self
+        source = self._encoding
+
+        def move(run: slice) -> Encoding:
+            piece = source.select(run) if target.type == "cuda" else source.select(run).unpacked()
+            return _settled(piece.map(lambda tensor: tensor.to(target)))
+
+        return QuantizedTensor(self.format, by_runs(source, move), self._stacked)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, experts: int | slice) -> "QuantizedTensor":
+        """One expert's matrix, or the stack of a slice of experts."""
+        if not self._stacked:
+            raise LabkitError(f"only a stack [E, N, K] can be indexed by expert, and this is {list(self.shape)}")
+        if isinstance(experts, slice):
+            return QuantizedTensor(self.format, self._encoding.select(experts).map(Tensor.contiguous), True)
+        if not -len(self) <= operator.index(experts) < len(self):
+            raise _NoSuchExpert(f"there is no expert {experts} in a stack of {len(self)}")
+        expert = operator.index(experts) % len(self)
+        return QuantizedTensor(self.format, self._encoding.select(slice(expert, expert + 1)), False)
+
+    def __repr__(self) -> str:
+        return f"QuantizedTensor({self.format}, {list(self.shape)}, {self.nbytes:,} bytes on {self.device})"
+
+
+class _NoSuchExpert(LabkitError, IndexError):
+    """Also an IndexError, which is what ends a loop over a stack."""
+
+
+def quantize(tensor: Tensor | QuantizedTensor, format: str, **format_options: Any) -> QuantizedTensor:
+    """Round a matrix [N, K], or each matrix of a stack [E, N, K], to a format.
+
+    Formats and their options: bf16, fp16, fp32; fp8-block (block=(128, 128)), fp8-channel, fp8-tensor; nvfp4, mxfp4;
+    int4, int8 (group_size=128 or -1 for whole rows, symmetric=True, g_idx=None as [K] or [E, K]).
+    """
+    format = choose("format", format, FORMATS)
+    encode = FORMATS[format].quantize
+    _check_keywords(format, "option", encode, format_options)
+    source = as_quantized("the tensor", tensor)
+    stack = source._encoding
+    experts, _, columns = stack.shape
+    if format_options.get("g_idx") is not None:
+        g_idx = require_tensor("g_idx", format_options["g_idx"], [torch.int32, torch.int64])
+        require_shape("g_idx", g_idx, (columns,), (experts, columns))
+        format_options["g_idx"] = g_idx.expand(experts, -1)
+
+    def convert(run: slice) -> Encoding:
+        piece = stack.select(run)
+        values = piece.codes if isinstance(piece, plain.Plain) else piece.dequantize()
+        if format not in plain.DTYPES and not values.isfinite().all():
+            require_finite("the tensor", source.dequantize())  # the whole, so that the position is the caller's
+        # An option that is a tensor has one row for each expert.
+        options = {name: value[run] if isinstance(value, Tensor) else value for name, value in format_options.items()}
+        return _settled(encode(values, **options))
+
+    return QuantizedTensor(format, by_runs(stack, convert), source._stacked)
+
+
+def as_quantized(name: str, weight: object) -> QuantizedTensor:
+    """Either kind of weight as a QuantizedTensor. A plain tensor is not copied, so later edits show through."""
+    if isinstance(weight, QuantizedTensor):
+        return weight
+    tensor = require_tensor(name, weight, FLOATS)
+    lead, rows, _ = split_shape(name, tensor)
+    if rows == 0:
+        raise LabkitError(f"{name} has shape {list(tensor.shape)}: expected at least one row")
+    return QuantizedTensor(plain.NAMES[tensor.dtype], plain.Plain(tensor if lead else tensor[None]), bool(lead))
+
+
+def adopt(format: str, **parts: Any) -> QuantizedTensor:
+    """`from_parts` without the copy, for a caller who gives the tensors up."""
+    format = choose("format", format, FORMATS)
+    read = FORMATS[format].from_parts
+    _check_keywords(format, "part", read, parts)
+    stack = read(**parts)
+    devices = {str(tensor.device) for tensor in stack.tensors().values()}
+    if len(devices) > 1:
+        raise LabkitError(f"the parts are on {' and '.join(sorted(devices))}: expected one device")
+    if stack.device.type == "cuda":
+        stack = packed(stack)
+    return QuantizedTensor(format, stack, parts["codes"].ndim == 3)
+
+
+def view_parts(weight: QuantizedTensor) -> dict[str, Any]:
+    """`parts` without the copy, for a caller who only reads."""
+    parts = weight._encoding.parts()
+    if weight._stacked:
+        return parts
+    return {name: part[0] if isinstance(part, Tensor) else part for name, part in parts.items()}
+
+
+def packed(stack: Encoding) -> Encoding:
+    """The stack in the kernels' order; itself if it already is."""
+    if type(stack).packed is Encoding.packed:
+        return stack
+    return by_runs(stack, lambda run: stack.select(run).packed())
+
+
+def read_device(device: torch.device | str | int) -> torch.device:
+    """The device with its index filled in, once torch has shown that it can use it."""
+    try:
+        typed = device.strip().lower() if isinstance(device, str) else device
+        return torch.empty(0, device=torch.device(typed)).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        raise LabkitError(f"device {device!r} cannot be used: {str(error).splitlines()[0]}") from None
+
+
+def _settled(stack: Encoding) -> Encoding:
+    return stack.packed() if stack.device.type == "cuda" else stack
+
+
+def _copies(parts: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: part.clone(memory_format=torch.contiguous_format) if isinstance(part, Tensor) else part
+        for name, part in parts.items()
+    }
+
+
+def _check_keywords(format: str, kind: str, function: Callable[..., Encoding], given: Mapping[str, Any]) -> None:
+    keywords = [each for each in inspect.signature(function).parameters.values() if each.kind is each.KEYWORD_ONLY]
+    known = [each.name for each in keywords]
+    for name in given.keys() - known:
+        raise LabkitError(f"{format} has no {kind} {name!r}: it takes {', '.join(known) or 'none'}")
+    for each in keywords:
+        if each.default is each.empty and each.name not in given:
+            raise LabkitError(f"{format} needs the {kind} {each.name!r}")

@@ -1,0 +1,132 @@
+"""The back end for devices without our kernels: sort the tokens by expert, then one matmul per expert and matrix."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear, silu, softplus
+
+from ..formats.encoding import Encoding
+from ..formats.plain import Plain
+from ..formats.rounding import Rounding
+from ..specs.experts import GPT_OSS_SHARPNESS, Activation, Experts, Projection
+from ..specs.routing import SUM_FLOOR, RoutingRule
+
+_SCRATCH_VALUES = 2**28  # the most per-slot outputs that are held at once
+
+_SCORES = {
+    "softmax": lambda logits: logits.softmax(1),
+    "sigmoid": torch.sigmoid,
+    "sqrtsoftplus": lambda logits: softplus(logits).sqrt(),
+}
+
+
+def router_logits(x: Tensor, router: Tensor) -> Tensor:
+    return linear(x.float(), router.float())
+
+
+def route(logits: Tensor, rule: RoutingRule, input_ids: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    logits = logits.float() if rule.logit_bias is None else logits.float() + rule.logit_bias
+    scores = _SCORES[rule.score](logits)
+    if rule.table is not None:
+        ids = rule.table[input_ids].long()
+    else:
+        merit = logits if rule.score == "softmax" else scores
+        if rule.selection_bias is not None:
+            merit = merit + rule.selection_bias
+        ids = _top(_within_best_groups(merit, rule), rule.top_k)
+    weights = scores.gather(1, ids)
+    total = weights.sum(1, keepdim=True) + SUM_FLOOR if rule.renormalize else 1.0
+    return weights / total * rule.scaling, ids
+
+
+def _top(merit: Tensor, count: int) -> Tensor:
+    """Unlike topk, argmax promises the first of equal values. It also takes NaN for the largest."""
+    left = merit.clamp(min=torch.finfo(merit.dtype).min)  # so that -inf can mark what is taken
+    places = []
+    for _ in range(count):
+        places.append(left.argmax(1, keepdim=True))
+        left.scatter_(1, places[-1], -torch.inf)
+    return torch.cat(places, 1)
+
+
+def _within_best_groups(merit: Tensor, rule: RoutingRule) -> Tensor:
+    if rule.groups == 1:
+        return merit
+    groups = merit.unflatten(1, (rule.groups, -1))
+    worth = groups.topk(2).values.sum(2)
+    dropped = torch.ones_like(worth, dtype=torch.bool).scatter_(1, _top(worth, rule.kept_groups), False)
+    return groups.masked_fill(dropped[..., None], -torch.inf).flatten(1)
+
+
+def run_experts(x: Tensor, experts: Experts, weights: Tensor, ids: Tensor) -> Tensor:
+    top_k = ids.shape[1]
+    dtype = _working_dtype(x, experts.gate, experts.up, experts.down)
+    out = torch.empty(x.shape, dtype=x.dtype, device=x.device)
+    step = max(1, _SCRATCH_VALUES // (top_k * x.shape[1]))
+    for start in range(0, len(x), step):
+        chunk = slice(start, start + step)
+        slots = x.new_zeros(ids[chunk].numel(), x.shape[1], dtype=torch.float32)
+        for expert, pairs in _pairs_by_expert(ids[chunk]):
+            tokens = x[chunk][pairs // top_k]
+            gate = _project(tokens, experts.gate, expert, dtype)
+            up = _project(tokens, experts.up, expert, dtype)
+            result = _project(_activate(gate, up, experts.activation), experts.down, expert, dtype)
+            slots[pairs] = result * weights[chunk].flatten()[pairs, None].float()
+        out[chunk] = slots.unflatten(0, (-1, top_k)).sum(1)  # in slot order, where index_add_ would race
+    return out
+
+
+def routed_product(x: Tensor, projection: Projection, ids: Tensor) -> Tensor:
+    dtype = _working_dtype(x, projection)
+    out = x.new_zeros(ids.numel(), projection.rows)
+    for expert, pairs in _pairs_by_expert(ids):
+        out[pairs] = _project(x[pairs // ids.shape[1]], projection, expert, dtype).to(x.dtype)
+    return out.unflatten(0, ids.shape)
+
+
+def dense_product(x: Tensor | Encoding, projection: Projection, dtype: torch.dtype) -> Tensor:
+    tokens = x.dequantize()[0] if isinstance(x, Encoding) else x
+    working = _working_dtype(tokens, projection) if dtype == tokens.dtype else torch.float32
+    return _project(tokens, projection, 0, working).to(dtype)
+
+
+def encode_tokens(x: Tensor, rounding: Rounding) -> Encoding:
+    return rounding.encode(x)
+
+
+def _working_dtype(x: Tensor, *projections: Projection) -> torch.dtype:
+    """A CPU multiplies float32 several times faster than 16 bits, and 16-bit sums would flip quantized codes."""
+    rounded = any(projection.rounding.format != "none" for projection in projections)
+    return torch.float32 if rounded or x.device.type == "cpu" else x.dtype
+
+
+def _pairs_by_expert(ids: Tensor) -> Iterator[tuple[int, Tensor]]:
+    """Each expert in use, with the pairs (token * k + slot) that name it."""
+    sorted_ids, order = ids.flatten().sort(stable=True)
+    experts, counts = sorted_ids.unique_consecutive(return_counts=True)
+    for expert, pairs in zip(experts.tolist(), order.split(counts.tolist()), strict=True):
+        if expert >= 0:
+            yield expert, pairs
+
+
+def _project(tokens: Tensor, projection: Projection, expert: int, dtype: torch.dtype) -> Tensor:
+    if projection.rounding.format != "none":
+        tokens = projection.rounding.apply(tokens)
+    if isinstance(projection.stack, Plain):
+        matrix = projection.stack.codes[expert].narrow(0, projection.first_row, projection.rows)
+    else:
+        matrix = projection.matrix(expert)
+    bias = None if projection.bias is None else projection.bias[expert].to(dtype)
+    return linear(tokens.to(dtype), matrix.to(dtype), bias)
+
+
+def _activate(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+    gate, up, limit = gate.float(), up.float(), activation.limit
+    up = up.clamp_(-limit, limit)
+    if activation.kind == "after":
+        return silu(gate).clamp_(max=limit) * up
+    gate = gate.clamp_(max=limit)
+    if activation.kind == "gpt-oss":
+        return silu(GPT_OSS_SHARPNESS * gate) / GPT_OSS_SHARPNESS * (up + 1)
+    return silu(gate) * up

@@ -1,0 +1,121 @@
+"""The public operations: check the arguments, then hand them to a back end.
+
+Weights are QuantizedTensors or plain tensors, and results have x's dtype. Every function takes `backend`:
+"auto" is Triton on an NVIDIA GPU and PyTorch elsewhere; "triton" on CPU tensors runs the kernels in the interpreter.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .formats import QuantizedTensor
+from .kernels import pick_backend, should_check_ids
+from .specs.dense import describe_matmul, describe_quantizer, wrap_tokens
+from .specs.experts import Scale, Weight, describe_experts, describe_projection, read_tokens
+from .specs.routing import check_logits, describe_softmax, read_ids, read_weights
+
+
+def route(
+    router_logits: Tensor, top_k: int, *, renormalize: bool = False, backend: str = "auto"
+) -> tuple[Tensor, Tensor]:
+    """Softmax routing of [T, E] logits: float32 weights and int64 ids, each [T, k] and best first.
+
+    A tie goes to the lower id. `renormalize` makes each token's weights sum to 1.
+    """
+    logits, rule = describe_softmax(router_logits, top_k, renormalize)
+    return pick_backend(backend, logits.device).route(logits, rule)
+
+
+def fused_moe(
+    x: Tensor,
+    w1: Weight | Sequence[Weight],
+    w2: Weight,
+    router_logits: Tensor,
+    top_k: int,
+    *,
+    renormalize: bool = False,
+    swiglu_limit: float | None = None,
+    clamp: str = "before",
+    activations: str = "auto",
+    input_scales: Sequence[Scale] | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """`route`, then `fused_experts`."""
+    experts = describe_experts(
+        w1, w2, swiglu_limit=swiglu_limit, clamp=clamp, activations=activations, input_scales=input_scales
+    )
+    x = read_tokens(x, experts.gate)
+    logits, rule = describe_softmax(router_logits, top_k, renormalize)
+    check_logits(logits, x, experts.gate.experts)
+    chosen = pick_backend(backend, x.device)
+    return chosen.run_experts(x, experts, *chosen.route(logits, rule))
+
+
+def fused_experts(
+    x: Tensor,
+    w1: Weight | Sequence[Weight],
+    w2: Weight,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    *,
+    swiglu_limit: float | None = None,
+    clamp: str = "before",
+    activations: str = "auto",
+    input_scales: Sequence[Scale] | None = None,
+    check_ids: bool = False,
+    backend: str = "auto",
+) -> Tensor:
+    """Each token's weighted sum of down(silu(gate(x)) * up(x)) over the experts that it names, [T, H].
+
+    w1 is [E, 2I, H] with the gate rows first, or a (gate, up) pair; w2 is [E, H, I]. The id -1 adds nothing.
+
+    `swiglu_limit` clamps up to ±limit, and the gate from above, "before" or "after" SiLU.
+    `activations` rounds the inputs of both GEMMs: "none", "fp8", "fp8-ue8m0" (power-of-two scales) or "nvfp4";
+    "auto" is "fp8" for FP8 weights and otherwise "none". Each token takes its own scales, unless `input_scales`
+    gives static ones (for gate and up, for down).
+
+    Any other id outside 0..E-1 raises, except in the kernels on a GPU: there it adds nothing, and raises only
+    with `check_ids`, which waits for the device.
+    """
+    experts = describe_experts(
+        w1, w2, swiglu_limit=swiglu_limit, clamp=clamp, activations=activations, input_scales=input_scales
+    )
+    x = read_tokens(x, experts.gate)
+    ids = read_ids(topk_ids, x, experts.gate.experts, check_values=should_check_ids(backend, x.device, check_ids))
+    return pick_backend(backend, x.device).run_experts(x, experts, read_weights(topk_weights, ids, x), ids)
+
+
+def routed_matmul(
+    x: Tensor, w: Weight, topk_ids: Tensor, *, activations: str = "auto", check_ids: bool = False, backend: str = "auto"
+) -> Tensor:
+    """One expert GEMM alone, unweighted: out[t, j] = x[t] @ w[topk_ids[t, j]].T, [T, k, N]. The id -1 gives zeros."""
+    projection = describe_projection("w", w, activations)
+    x = read_tokens(x, projection)
+    ids = read_ids(topk_ids, x, projection.experts, check_values=should_check_ids(backend, x.device, check_ids))
+    return pick_backend(backend, x.device).routed_product(x, projection, ids)
+
+
+def quantize_activations(
+    x: Tensor, format: str, *, group_size: int | None = None, scale: Scale | None = None, backend: str = "auto"
+) -> QuantizedTensor:
+    """Round tokens [T, K] to "fp8" or "nvfp4".
+
+    FP8 has a scale for each `group_size` values, for each token (-1), or for the tensor (None): `scale`, or else
+    amax / 448. NVFP4 takes `scale` as its global scale; without it, each token has its own amax / 2688.
+    """
+    x, rounding = describe_quantizer(x, format, group_size, scale)
+    return wrap_tokens(pick_backend(backend, x.device).encode_tokens(x, rounding))
+
+
+def matmul(
+    x: Tensor | QuantizedTensor,
+    w: Weight,
+    *,
+    out_dtype: torch.dtype | None = None,
+    activations: str = "auto",
+    backend: str = "auto",
+) -> Tensor:
+    """x @ w.T for one matrix [N, K]. A quantized x is taken as it is, and gives bfloat16 unless `out_dtype` is set."""
+    tokens, projection, dtype = describe_matmul(x, w, out_dtype, activations)
+    return pick_backend(backend, tokens.device).dense_product(tokens, projection, dtype)

@@ -1,0 +1,116 @@
+"""How a router's logits become each token's experts and their weights."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from ..errors import LabkitError
+from ..formats.checks import FLOATS, is_integer, require_all, require_shape, require_tensor
+
+SCORES = ("softmax", "sigmoid", "sqrtsoftplus")
+INTEGERS = (torch.int32, torch.int64)
+SUM_FLOOR = 1e-20  # added to the chosen scores' sum before dividing by it, as DeepSeek's routers do
+
+
+@dataclass(frozen=True, eq=False)
+class RoutingRule:
+    """scores = score(logits + logit_bias). Experts are chosen by rank, or from `table`, and weighted by their scores.
+
+    Softmax ranks the logits themselves. The others rank score + selection_bias, within the kept groups.
+    """
+
+    top_k: int
+    renormalize: bool = False  # divide the chosen scores by their sum
+    score: str = "softmax"
+    scaling: float = 1.0  # multiplies the weights last
+    logit_bias: Tensor | None = None  # float32 [E]
+    selection_bias: Tensor | None = None  # float32 [E]: steers the choice, never the weights
+    groups: int = 1  # equal runs of experts, each valued by the sum of its two best
+    kept_groups: int = 1
+    table: Tensor | None = None  # int64 [vocabulary, k]: a hash layer's experts for each token id
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+    def to(self, device: torch.device) -> Self:
+        return replace(self, **{name: tensor.to(device) for name, tensor in self.tensors().items()})  # type: ignore[arg-type]
+
+    def check(self, experts: int) -> None:
+        if not is_integer(self.top_k) or not 1 <= self.top_k <= experts:
+            raise LabkitError(f"top_k is {self.top_k!r}: expected an integer from 1 to the {experts} experts")
+        if not isinstance(self.renormalize, bool):
+            raise LabkitError(f"renormalize is {self.renormalize!r}: expected True or False")
+        if self.score not in SCORES:
+            raise LabkitError(f"unknown router score {self.score!r}: expected one of {', '.join(SCORES)}")
+        if self.logit_bias is not None:
+            require_shape("the router's bias", self.logit_bias, (experts,))
+        if self.selection_bias is not None:
+            require_shape("the router's selection bias", self.selection_bias, (experts,))
+        if self.score == "softmax" and (self.selection_bias is not None or self.groups != 1):
+            raise LabkitError("softmax routing takes neither a selection bias nor groups of experts")
+        if self.groups != 1:
+            self._check_groups(experts)
+        if self.table is not None:
+            name = "the router's hash table"
+            require_shape(name, self.table, (*self.table.shape[:1], self.top_k))
+            require_all(name, self.table, (self.table >= 0) & (self.table < experts), f"an expert below {experts}")
+
+    def _check_groups(self, experts: int) -> None:
+        if self.groups < 1 or experts % self.groups or experts < 2 * self.groups:
+            raise LabkitError(f"{experts} experts cannot be cut into {self.groups} equal groups of two or more")
+        if not 1 <= self.kept_groups <= self.groups or self.kept_groups * (experts // self.groups) < self.top_k:
+            raise LabkitError(f"cannot choose {self.top_k} experts from {self.kept_groups} of {self.groups} groups")
+
+    def read_input_ids(self, input_ids: object, x: Tensor) -> Tensor | None:
+        """The token ids as [T], if this rule routes by them."""
+        if self.table is None:
+            return None
+        if input_ids is None:
+            raise LabkitError("this layer picks its experts by token id (a hash layer): pass input_ids")
+        ids = require_tensor("input_ids", input_ids, INTEGERS)
+        require_shape("input_ids", ids, x.shape[:-1], (x.shape[:-1].numel(),))
+        if ids.device.type == "cpu":
+            vocabulary = len(self.table)
+            require_all("input_ids", ids, (ids >= 0) & (ids < vocabulary), f"a token id below {vocabulary}")
+        return ids.flatten().to(x.device)
+
+
+def describe_softmax(router_logits: object, top_k: int, renormalize: bool) -> tuple[Tensor, RoutingRule]:
+    logits = require_tensor("router_logits", router_logits, FLOATS)
+    if logits.ndim != 2:
+        raise LabkitError(f"router_logits has shape {list(logits.shape)}: expected [T, E]")
+    rule = RoutingRule(top_k, renormalize)
+    rule.check(logits.shape[1])
+    return logits, replace(rule, top_k=int(top_k))
+
+
+def read_ids(topk_ids: object, x: Tensor, experts: int, *, check_values: bool) -> Tensor:
+    """Checking the values waits for the device, so on a GPU the kernels' callers have to ask for it."""
+    ids = require_tensor("topk_ids", topk_ids, INTEGERS)
+    if ids.shape[:-1] != x.shape[:-1] or ids.shape[-1] == 0:
+        raise LabkitError(f"topk_ids has shape {list(ids.shape)}: expected [{str(list(x.shape[:-1]))[1:-1]}, k]")
+    require_device("topk_ids", ids.device, x)
+    if check_values:
+        require_all(
+            "topk_ids", ids, (ids >= -1) & (ids < experts), f"an expert from 0 to {experts - 1}, or -1 for none"
+        )
+    return ids
+
+
+def read_weights(topk_weights: object, ids: Tensor, x: Tensor) -> Tensor:
+    weights = require_tensor("topk_weights", topk_weights, FLOATS)
+    require_shape("topk_weights", weights, ids.shape)
+    require_device("topk_weights", weights.device, x)
+    return weights
+
+
+def check_logits(logits: Tensor, x: Tensor, experts: int) -> None:
+    require_shape("router_logits", logits, (len(x), experts))
+    require_device("router_logits", logits.device, x)
+
+
+def require_device(name: str, device: torch.device, x: Tensor) -> None:
+    if device != x.device:
+        raise LabkitError(f"{name} is on {device} and x on {x.device}: expected one device")
