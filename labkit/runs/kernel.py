@@ -1,0 +1,91 @@
+"""One Jupyter kernel of the calling interpreter, which is gone when its block ends."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from subprocess import Popen
+from tempfile import TemporaryDirectory
+from typing import cast
+
+from jupyter_client.kernelspec import KernelSpecManager
+from jupyter_client.manager import AsyncKernelManager
+from jupyter_client.provisioning import LocalProvisioner
+from jupyter_core.utils import run_sync
+
+_LONGEST_SOCKET_PATH = 100  # the system's limit is 104 or 108 bytes, and the manager appends "-1" to "-5"
+
+
+@dataclass
+class Kernel:
+    manager: AsyncKernelManager
+    process: Popen
+    log: Path
+    was_stopped: bool = False
+
+    def kill(self) -> None:
+        """The kernel leads a process group, so whatever its cells started goes with it."""
+        if os.name == "posix":
+            with suppress(ProcessLookupError, PermissionError):  # macOS gives the second for a group of zombies
+                os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.kill()
+
+    def cause_of_death(self) -> str:
+        code = self.process.wait()
+        if code >= 0:
+            last_words = self.log.read_text(errors="replace").strip().splitlines()[-1:]
+            return ": ".join([f"the kernel exited with code {code}", *last_words])
+        hint = ", perhaps for lack of memory" if -code == signal.SIGKILL else ""
+        return f"the kernel died of signal {-code} ({signal.strsignal(-code)}){hint}"
+
+
+@contextmanager
+def start_kernel(import_from: Path, should_stop: Callable[[], bool]) -> Iterator[Kernel]:
+    """Kills the kernel as soon as `should_stop()`: unlike an interrupt, that also ends a call stuck in native code."""
+    with TemporaryDirectory(prefix="labkit-") as folder:
+        kernel = _launch(Path(folder), import_from)
+        done = threading.Event()
+
+        def watch() -> None:
+            while not done.wait(0.05):
+                if should_stop():
+                    kernel.was_stopped = True
+                    kernel.kill()
+                    return
+
+        watcher = threading.Thread(target=watch)
+        watcher.start()
+        try:
+            yield kernel
+        finally:
+            done.set()
+            watcher.join()
+            kernel.kill()
+            kernel.process.wait()
+
+
+def _launch(folder: Path, import_from: Path) -> Kernel:
+    manager = AsyncKernelManager(
+        kernel_name="python3",
+        # With no folders to search, no installed "python3" can stand in for this interpreter.
+        kernel_spec_manager=KernelSpecManager(kernel_dirs=[]),
+        connection_file=str(folder / "kernel.json"),
+    )
+    sockets = folder / "socket"
+    if os.name == "posix" and len(bytes(sockets)) <= _LONGEST_SOCKET_PATH:
+        # Unlike ports, these are private and cannot collide with another run's.
+        manager.transport = "ipc"
+        manager.ip = str(sockets)
+
+    arguments = [
+        "--HistoryManager.hist_file=:memory:",
+        f"--IPKernelApp.code_to_run=__import__('sys').path.append({str(import_from)!r})",
+    ]
+    log = folder / "kernel.log"
+    with log.open("wb") as stream:
+        run_sync(manager.start_kernel)(extra_arguments=arguments, stdout=stream, stderr=stream)
+    process = cast(LocalProvisioner, manager.provisioner).process
+    return Kernel(manager, cast(Popen, process), log)

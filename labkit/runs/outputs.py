@@ -1,0 +1,59 @@
+"""What an executed notebook says, read from its cells and their outputs."""
+
+import re
+
+from nbformat import NotebookNode
+
+from .ledger import MIME_TYPE, Ledger
+from .sources import tagged
+
+
+def read_ledger(notebook: NotebookNode) -> Ledger:
+    outputs = (output for cell in notebook.cells for output in cell.get("outputs", []))
+    return Ledger.merge(Ledger.from_json(output.data[MIME_TYPE]) for output in outputs if _is_ledger(output))
+
+
+def read_error(notebook: NotebookNode) -> str | None:
+    """One line on the exception that stopped the notebook. Leaving with `sys.exit(0)` is not an error."""
+    for cell in notebook.cells:
+        if not cell.metadata.get("papermill", {}).get("exception"):
+            continue
+        errors = [output for output in cell.outputs if output.output_type == "error"]
+        if not errors:
+            # IPython only prints some errors, such as an unknown magic.
+            return _one_line(" ".join(output.get("text", "") for output in cell.outputs[-1:])) or "a cell failed"
+        name, message = errors[-1].ename, _one_line(errors[-1].evalue)
+        if name == "SystemExit" and message in ("", "0", "None"):
+            return None
+        return message if name == "LabkitError" else f"{name}: {message}".removesuffix(": ")
+    return None
+
+
+def read_title(notebook: NotebookNode) -> str | None:
+    markdown = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "markdown")
+    heading = re.search(r"^#{1,6} +(.+)", markdown, re.MULTILINE)
+    return heading[1].strip() if heading else None
+
+
+def read_text(notebook: NotebookNode, tag: str) -> str | None:
+    """What the cells with this tag printed or displayed."""
+    outputs = [output for cell in tagged(notebook, tag) for output in cell.outputs if not _is_ledger(output)]
+    texts = [output.text if output.get("name") == "stdout" else _data(output).get("text/plain") for output in outputs]
+    return "\n".join(text.strip() for text in texts if text) or None
+
+
+def read_key_plots(notebook: NotebookNode) -> list[NotebookNode]:
+    outputs = [output for cell in tagged(notebook, "key-plot") for output in cell.outputs]
+    return [output for output in outputs if any(kind.startswith("image/") for kind in _data(output))]
+
+
+def _data(output: NotebookNode) -> dict[str, str]:
+    return output.get("data", {})
+
+
+def _is_ledger(output: NotebookNode) -> bool:
+    return MIME_TYPE in _data(output)
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())

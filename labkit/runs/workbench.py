@@ -1,0 +1,45 @@
+"""`labkit lab`: a folder of notebooks that the user may edit, and JupyterLab on it."""
+
+import os
+import shutil
+import sys
+import sysconfig
+from pathlib import Path
+from typing import NoReturn
+
+from .._bundled import bundled
+from ..errors import LabkitError
+
+
+def prepare_folder(folder: Path | None) -> Path:
+    """Copies the notebooks that the folder lacks, and touches nothing that is there."""
+    originals = bundled("notebooks")
+    if folder is None:
+        in_checkout = (originals.parent / "pyproject.toml").is_file()
+        folder = originals if in_checkout else Path("labkit-notebooks")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for original in originals.iterdir():
+            if original.is_file() and not os.path.lexists(folder / original.name):
+                shutil.copyfile(original, folder / original.name)  # not its mode: an installation may be read-only
+    except FileExistsError as error:
+        raise LabkitError(f"{folder} is a file, expected a folder for the notebooks") from error
+    except OSError as error:
+        raise LabkitError(f"cannot copy the notebooks to {folder}: {error.strerror}") from error
+    return folder.resolve()
+
+
+def open_lab(folder: Path, options: list[str]) -> NoReturn:
+    """JupyterLab replaces this process, so that Ctrl-C and the exit code are its own."""
+    environment = {
+        **os.environ,
+        # As if this environment were activated: its programs and its "python3" kernel come first.
+        "PATH": _prepend(sysconfig.get_path("scripts"), "PATH"),
+        "JUPYTER_PATH": _prepend(os.path.join(sys.prefix, "share", "jupyter"), "JUPYTER_PATH"),
+    }
+    defaults = [f"--ServerApp.root_dir={folder}", "--allow-root"]  # GPU containers run as root
+    os.execve(sys.executable, [sys.executable, "-m", "jupyterlab", *defaults, *options], environment)
+
+
+def _prepend(folder: str, variable: str) -> str:
+    return os.pathsep.join(filter(None, [folder, os.environ.get(variable)]))

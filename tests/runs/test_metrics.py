@@ -1,0 +1,132 @@
+import contextlib
+import math
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from jupyter_client.manager import start_new_kernel
+
+import labkit
+from labkit.runs.ledger import Ledger, Metric
+
+
+@pytest.fixture(autouse=True)
+def fresh_ledger():
+    with contextlib.suppress(labkit.LabkitError):
+        labkit.finish()
+
+
+@pytest.mark.parametrize(
+    ("value", "bounds", "passed"),
+    [
+        (1, {"at_most": 1}, True),
+        (1, {"at_least": 1}, True),
+        (1.5, {"at_most": 1}, False),
+        (-1, {"at_least": 0}, False),
+        (1, {"at_most": 0}, False),
+        (3, {"at_least": 1, "at_most": 2}, False),
+        (math.nan, {"at_most": math.inf}, False),
+        (math.nan, {"at_least": 0}, False),
+        (math.inf, {"at_least": 0}, False),
+        (-math.inf, {"at_most": 0}, False),
+        (math.nan, {}, None),
+    ],
+)
+def test_bounds(value, bounds, passed):
+    assert Metric(value, **bounds).passed is passed
+
+
+def test_non_finite_numbers_survive_json():
+    data = Ledger({"a": Metric(-math.inf, at_most=math.inf)}).to_json()
+    assert (data["metrics"]["a"]["value"], data["metrics"]["a"]["at_most"]) == ("-inf", "inf")
+    assert Ledger.from_json(data).metrics["a"] == Metric(-math.inf, at_most=math.inf)
+
+
+@pytest.mark.parametrize(
+    "value", [np.float32(2), np.int64(2), np.array([2.0]), torch.tensor(2.0, dtype=torch.bfloat16), torch.tensor([2])]
+)
+def test_scalars_of_numpy_and_torch(value, capsys):
+    labkit.record("two", value, at_most=value, unit="µs")
+    assert "✓ two = 2 µs (at most 2)" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"value": "0.1"}, "value must be one real number, got '0.1'"),
+        ({"value": None}, "value must be one real number"),
+        ({"value": torch.zeros(2, 3)}, r"shape \[2, 3\]"),
+        ({"at_most": math.nan}, "at_most must not be NaN"),
+        ({"better": "less"}, "'lower' or 'higher'"),
+        ({"tolerance": -1}, "tolerance must not be negative"),
+        ({"unit": 3}, "unit must be a string"),
+        ({"name": ""}, "name must be"),
+    ],
+)
+def test_bad_arguments_are_named(arguments, cause):
+    with pytest.raises(labkit.LabkitError, match=cause):
+        labkit.record(**{"name": "a", "value": 1, **arguments})
+
+
+def test_finish_names_every_failure_and_then_starts_afresh():
+    labkit.record("error", 1.00001, at_most=1)
+    labkit.record("gain", 0.5, at_least=0.9)
+    with pytest.raises(labkit.LabkitError, match=r"error is 1\.00001, expected at most 1; gain is 0\.5, expected at"):
+        labkit.finish()
+    labkit.finish()
+
+
+def test_a_loop_cannot_bury_a_failure():
+    for value in (0, 5, 0):
+        labkit.record("error", value, at_most=1)
+    with pytest.raises(labkit.LabkitError, match="error is 5"):
+        labkit.finish()
+
+
+def test_in_an_editor_a_result_stands_until_its_cell_is_run_again_or_deleted():
+    manager, client = start_new_kernel(kernel_name="python3")
+
+    def run(cell, code, deleted=()):
+        """Sends what JupyterLab sends, and returns the error."""
+        metadata = {"cellId": cell, "deletedCells": list(deleted)}
+        client.shell_channel.send(
+            client.session.msg(
+                "execute_request", {"code": code, "silent": False, "stop_on_error": False}, metadata=metadata
+            )
+        )
+        while (reply := client.get_shell_msg(timeout=60))["msg_type"] != "execute_reply":
+            pass
+        return reply["content"].get("evalue")
+
+    try:
+        run("first", "import labkit; labkit.record('a', 2, at_most=1)")
+        run("second", "labkit.record('b', 2, at_most=1)")
+        assert run("last", "labkit.finish()") == "a is 2, expected at most 1; b is 2, expected at most 1"
+        run("first", "labkit.record('a', 0, at_most=1)")
+        assert run("last", "labkit.finish()") == "b is 2, expected at most 1"
+        assert run("last", "labkit.finish()", deleted=["second"]) is None
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+
+
+@pytest.mark.parametrize(("error", "code"), [("0.5", 0), ("2.0", 1)])
+def test_plain_papermill_fails_when_a_bound_fails(workspace, error, code):
+    source = workspace.notebook("a", "labkit.record('e', error, at_most=1)", "labkit.finish()", parameters="error = 0")
+    command = [
+        "papermill",
+        source,
+        workspace.folder / "out.ipynb",
+        "-k",
+        "python3",
+        "-l",
+        "python",
+        "-p",
+        "error",
+        error,
+    ]
+    done = subprocess.run([sys.executable, "-m", *command], capture_output=True, text=True)
+    assert done.returncode == code
+    assert ("e is 2, expected at most 1" in done.stderr) == bool(code)

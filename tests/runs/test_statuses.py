@@ -1,0 +1,139 @@
+import signal
+import time
+from xml.etree import ElementTree
+
+import nbformat
+import psutil
+import pytest
+
+FINISH = "labkit.finish()"
+PASS = "labkit.record('error', 0.1 + 0.2, at_most=1, unit='%', better='lower', tolerance=0.1)"
+SKIP = "labkit.skip('needs a GPU')"
+
+# name: (cells, status, part of the message)
+CASES = {
+    "passes": ([PASS, SKIP, FINISH], "passed", None),
+    "bound": (
+        ["labkit.record('error', float('nan'), at_most=1)", FINISH],
+        "failed",
+        "error is nan, expected at most 1",
+    ),
+    "captured": (["%%capture\nlabkit.record('e', 2, at_most=1)", FINISH], "failed", "e is 2"),
+    "bound_then_exit": (["labkit.record('e', 2, at_most=1)", "raise SystemExit"], "failed", "e is 2"),
+    "raises": ([PASS, "raise labkit.LabkitError('shard 2\\nis \\x1b[truncated]')", FINISH], "failed", "shard 2 is"),
+    "after_finish": ([PASS, FINISH, "1 / 0"], "failed", "ZeroDivisionError: division by zero"),
+    "magic": (["%no_such_magic", FINISH], "failed", "no_such_magic"),
+    "exits": ([PASS, "raise SystemExit(0)", FINISH], "incomplete", "finish()"),
+    "crashes": ([PASS, "import os; os.kill(os.getpid(), 9)", FINISH], "crashed", "signal 9"),
+    "skips": ([SKIP, FINISH], "skipped", "needs a GPU"),
+}
+
+
+def test_every_ending_has_its_status_and_costs_only_its_own_run(workspace):
+    done = workspace.run(*[workspace.notebook(name, *cells) for name, (cells, _, _) in CASES.items()])
+    runs = workspace.runs
+
+    assert done.returncode == 1
+    assert [(name, run["status"]) for name, run in runs.items()] == [(name, case[1]) for name, case in CASES.items()]
+    for name, (_, _, cause) in CASES.items():
+        assert runs[name]["message"] is None if cause is None else cause in runs[name]["message"]
+        assert cause is None or cause in done.stdout
+        nbformat.validate(nbformat.read(workspace.out / runs[name]["output"], 4))
+    assert "Traceback" not in done.stdout
+    assert runs["bound"]["metrics"]["error"]["value"] == "nan"
+    assert runs["crashes"]["metrics"]["error"]["passed"] is True
+
+    suite = ElementTree.parse(workspace.out / "junit.xml").find("testsuite")
+    assert [suite.get(count) for count in ("tests", "failures", "errors", "skipped")] == ["10", "6", "2", "1"]
+
+
+def test_format_1_of_results_json(workspace):
+    """Users store these files. A key may be added here, but never removed or changed."""
+    source = workspace.notebook(
+        "a",
+        ("markdown", "# Is it right?\nText"),
+        ("basis", "print('sample weights')"),
+        ("conclusion", "display({'text/plain': 'It is.'}, raw=True)"),
+        *[PASS, SKIP, FINISH],
+        parameters="layer = 1\nother = 2",
+    )
+    done = workspace.run(source, "-p", "layer", "0")
+    results = workspace.results
+    [run] = results.pop("runs")
+
+    assert done.returncode == 0
+    assert f"Report: {workspace.out / 'report.html'}" in done.stdout
+    assert "\x1b" not in done.stdout
+    assert set(results) == {"format", "passed", "strict", "started", "platform", "versions"}
+    assert (results["format"], results["passed"], results["strict"]) == (1, True, False)
+    assert isinstance(run.pop("seconds"), float)
+    metric = {"at_most": 1, "at_least": None, "unit": "%", "better": "lower", "tolerance": 0.1, "passed": True}
+    assert run == {
+        "notebook": "a",
+        "title": "Is it right?",
+        "parameters": {"layer": 0},
+        "status": "passed",
+        "message": None,
+        "metrics": {"error": {"value": 0.1 + 0.2, **metric}},
+        "skipped": ["needs a GPU"],
+        "basis": "sample weights",
+        "conclusion": "It is.",
+        "output": "a.ipynb",
+    }
+
+
+@pytest.mark.parametrize(
+    ("notebooks", "options", "code"),
+    [
+        ([[PASS], [SKIP]], [], 0),
+        ([[SKIP]], [], 1),
+        ([[PASS]], ["--strict"], 0),
+        ([[PASS], [SKIP]], ["--strict"], 1),
+        ([[PASS, SKIP]], ["--strict"], 1),
+    ],
+)
+def test_skips_and_the_exit_code(workspace, notebooks, options, code):
+    sources = [workspace.notebook(f"n{index}", *cells, FINISH) for index, cells in enumerate(notebooks)]
+    assert workspace.run(*sources, *options).returncode == code
+    assert workspace.results["passed"] == (code == 0)
+
+
+def test_the_timeout_covers_a_whole_run_and_starts_again_for_the_next(workspace):
+    slow = workspace.notebook("slow", *["import time; time.sleep(4)"] * 10, FINISH)
+    done = workspace.run(slow, workspace.notebook("quick", PASS, FINISH), "--timeout", "15")
+    assert done.returncode == 1
+    assert [run["status"] for run in workspace.runs.values()] == ["timed-out", "passed"]
+
+
+def test_a_kernel_that_cannot_start_is_a_crash_with_its_cause(workspace):
+    (workspace.folder / "ipykernel_launcher.py").write_text("raise SystemExit('broken install')")
+    done = workspace.run(workspace.notebook("a", FINISH))
+    assert workspace.runs["a"]["status"] == "crashed"
+    assert "the kernel exited with code 1: broken install" in done.stdout
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_leaves_a_report_and_no_process(workspace, number):
+    hang = "import subprocess; child = subprocess.Popen(['sleep', '600']); open('ready', 'w').close(); child.wait()"
+    process = workspace.start("run", workspace.notebook("a", PASS, hang), workspace.notebook("b", PASS, FINISH))
+    while process.poll() is None and not (workspace.folder / "ready").exists():
+        time.sleep(0.05)
+    descendants = psutil.Process(process.pid).children(recursive=True)
+    process.send_signal(number)
+    output, _ = process.communicate(timeout=120)
+
+    assert len(descendants) == 2
+    assert not any(map(is_alive, descendants))
+    assert process.returncode == 1
+    assert "Traceback" not in output
+    assert [(run["status"], list(run["metrics"])) for run in workspace.runs.values()] == [
+        ("incomplete", ["error"]),
+        ("incomplete", []),
+    ]
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
