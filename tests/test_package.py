@@ -1,0 +1,75 @@
+import pkgutil
+import shutil
+import subprocess
+import sys
+import zipfile
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+
+import labkit
+
+ROOT = Path(__file__).parents[1]
+HEAVY = {"torch", "triton", "transformers", "matplotlib", "IPython", "ipywidgets", "jupyter_core", "nbformat"}
+
+
+def python(*arguments, cwd=None):
+    return subprocess.run([sys.executable, *arguments], cwd=cwd, capture_output=True, text=True, check=True)
+
+
+def packages_imported(*arguments):
+    log = python("-X", "importtime", *arguments).stderr
+    packages = {line.rpartition("|")[2].strip().partition(".")[0] for line in log.splitlines()}
+    assert "labkit" in packages
+    return packages
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["-c", "import labkit"],
+        ["-c", "import labkit; labkit.record('a', 1); labkit.finish()"],
+        ["-m", "labkit", "--help"],
+        ["-m", "labkit", "run", "--help"],
+    ],
+)
+def test_nothing_heavy_loads_until_it_is_needed(arguments):
+    assert not packages_imported(*arguments) & HEAVY
+
+
+def test_version():
+    assert python("-m", "labkit", "--version").stdout == f"labkit {version('labkit')}\n"
+
+
+@pytest.mark.parametrize("name", labkit.__all__)
+def test_every_public_name_resolves(name):
+    assert getattr(labkit, name).__doc__
+
+
+def test_no_module_shares_its_name_with_a_public_function():
+    """Importing such a module would replace the function."""
+    modules = {module.name for module in pkgutil.iter_modules(labkit.__path__)}
+    assert modules & set(labkit.__all__) == {"reference"}
+
+
+def test_the_wheel_holds_the_code_notebooks_and_data_and_nothing_else(tmp_path):
+    folders = {"labkit": "labkit", "notebooks": "labkit/notebooks", "data": "labkit/data"}
+    expected = set()
+    for folder, place in folders.items():
+        shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("__pycache__", ".*"))
+        files = (path for path in (tmp_path / folder).rglob("*") if path.is_file())
+        expected |= {f"{place}/{path.relative_to(tmp_path / folder)}" for path in files}
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, tmp_path)
+    litter = tmp_path / "notebooks" / ".ipynb_checkpoints" / "01-checkpoint.ipynb"
+    litter.parent.mkdir()
+    litter.touch()
+
+    python("-m", "hatchling", "build", "--target", "wheel", cwd=tmp_path)
+    with zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))) as wheel:
+        assert {name for name in wheel.namelist() if ".dist-info/" not in name} == expected
+        wheel.extractall(tmp_path / "site")
+
+    first = "from labkit.runs.sources import bundled_notebooks; print(bundled_notebooks()[0].parent)"
+    assert python("-c", first, cwd=tmp_path / "site").stdout.strip() == str(tmp_path / "site/labkit/notebooks")
