@@ -1,5 +1,6 @@
 """The command line: parse arguments, call, print. Commands import what they need, so `--help` is instant."""
 
+import os
 import sys
 from importlib.metadata import version
 from pathlib import Path
@@ -78,7 +79,7 @@ def run(
 
     if timeout is not None and not timeout > 0:
         raise LabkitError(f"--timeout must be a positive number of seconds, got {timeout:g}")
-    out = out.expanduser()
+    out = Path(os.path.expanduser(out))
     jobs = plan_jobs(notebooks or [], dict(map(_split_pair, pairs or [])), out)
 
     with Terminal(jobs) as terminal:
@@ -105,7 +106,7 @@ def lab(
 
     options = list(arguments or [])
     names_folder = bool(options) and not options[0].startswith("-")
-    folder = prepare_folder(Path(options.pop(0)).expanduser() if names_folder else None)
+    folder = prepare_folder(Path(os.path.expanduser(options.pop(0))) if names_folder else None)
     print(f"Notebooks: {folder}", flush=True)
     open_lab(folder, options)
 

@@ -15,7 +15,7 @@ from .sources import read_notebook
 def write_copy(notebook: NotebookNode, path: Path, run: dict[str, Any]) -> None:
     """`run` is kept in the copy, because cells alone cannot tell a crash from a time-out."""
     notebook.metadata["labkit"] = {"run": run, "fingerprint": _fingerprint(notebook)}
-    path.write_text(nbformat.writes(notebook), encoding="utf-8")
+    path.write_text(nbformat.writes(notebook), encoding="utf-8", errors="backslashreplace")
 
 
 def is_untouched_copy(path: Path) -> bool:

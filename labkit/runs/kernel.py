@@ -82,10 +82,13 @@ def _launch(folder: Path, import_from: Path) -> Kernel:
 
     arguments = [
         "--HistoryManager.hist_file=:memory:",
+        # As in JupyterLab, a notebook can import the modules beside it.
         f"--IPKernelApp.code_to_run=__import__('sys').path.append({str(import_from)!r})",
     ]
+    # Servers often set MPLBACKEND=Agg, under which a notebook shows no plot.
+    environment = {name: value for name, value in os.environ.items() if name != "MPLBACKEND"}
     log = folder / "kernel.log"
     with log.open("wb") as stream:
-        run_sync(manager.start_kernel)(extra_arguments=arguments, stdout=stream, stderr=stream)
+        run_sync(manager.start_kernel)(extra_arguments=arguments, env=environment, stdout=stream, stderr=stream)
     process = cast(LocalProvisioner, manager.provisioner).process
     return Kernel(manager, cast(Popen, process), log)

@@ -1,6 +1,7 @@
 """Finding and reading the notebooks that a user names."""
 
 import json
+import os
 import re
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -27,7 +28,7 @@ def find_notebooks(names: list[str]) -> list[Path]:
 
 
 def _find(name: str) -> list[Path]:
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     if path.is_file():
         return [path]
     known = bundled_notebooks()

@@ -65,6 +65,12 @@ def test_a_bom_crlf_and_a_rival_kernel_change_nothing(workspace):
     assert done.returncode == 0, done.stdout
 
 
+def test_plots_show_although_the_shell_chose_a_backend_without_a_screen(workspace):
+    source = workspace.notebook("a", "import matplotlib.pyplot as plt; plt.plot([1, 2])")
+    workspace.run(source, MPLBACKEND="Agg")
+    assert "image/png" in nbformat.read(workspace.out / "a.ipynb", 4).cells[-1].outputs[-1].data
+
+
 def test_no_source_is_overwritten(workspace):
     selected = [workspace.notebook(name, FINISH) for name in ("check", "other/check")]
     bystander = workspace.notebook("check-2", FINISH)
