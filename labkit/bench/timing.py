@@ -1,0 +1,131 @@
+"""`time`: how long a call takes, by the best method that the call and its device allow."""
+
+from collections.abc import Callable, Sequence
+from statistics import quantiles
+from time import perf_counter
+
+import torch
+from torch import Tensor
+
+from ..errors import LabkitError
+from ..formats.tensor import QuantizedTensor, read_device
+from ..records import Timing
+from .graphs import NoGpuWork, NotCapturable, capture, rehearse
+
+Call = Callable[[], object]
+
+_BUDGET_US = 100_000  # for the timed calls of one point
+_FEWEST_SAMPLES = 3
+_MOST_SAMPLES = 200
+
+_GRAPH_US = 4_000  # short calls are repeated in a graph up to this length, which divides the events' jitter
+_MOST_CALLS_IN_A_GRAPH = 10
+_FEWEST_REPLAYS = 5
+_MOST_REPLAYS = 15
+
+_FLUSH_TIMES_L2 = 4  # the cache does not evict strictly the oldest line
+_FLUSH_ROW = 4096
+
+
+@torch.no_grad()
+def time(fn: Call, *, device: torch.device | str | None = None, graph: bool = True) -> Timing:
+    """Time `fn()`, after one call to warm up.
+
+    On a CUDA device L2 is flushed before each call, and the calls are replayed from a CUDA graph, which leaves the
+    host out. If fn cannot be captured, or `graph` is False, they are eager calls. Elsewhere it is the wall clock.
+    The device is that of fn's result, unless given.
+    """
+    if not callable(fn):
+        raise LabkitError(f"fn is a {type(fn).__name__}: expected a function of no arguments, such as lambda: layer(x)")
+    found = _device_of(fn())
+    target = found if device is None else read_device(device)
+    if target.type != "cuda":
+        return _summarize(_sample(fn, target), "wall-clock")
+    with torch.cuda.device(target):
+        flush = _flusher(target)
+        note = ""
+        if graph:
+            try:
+                return _summarize(_replay(fn, flush, target), "cuda-graph")
+            except NoGpuWork:
+                return _summarize(_sample(fn, target), "wall-clock", "the call launched nothing on the GPU")
+            except NotCapturable as reason:
+                note = f"it could not be captured: {reason}"
+        return _summarize(_sample(fn, target, before=flush), "eager", note)
+
+
+def wall_us(fn: Call, device: torch.device) -> float:
+    """One call, from an idle device to an idle device."""
+    wait = torch.cpu.synchronize if device.type == "cpu" else torch.accelerator.synchronize
+    wait(device)
+    began = perf_counter()
+    fn()
+    wait(device)
+    return (perf_counter() - began) * 1e6
+
+
+def _device_of(result: object) -> torch.device:
+    for item in result if isinstance(result, tuple | list) else [result]:
+        if isinstance(item, Tensor | QuantizedTensor) and item.device.type != "cpu":
+            return item.device
+    # A kernel that writes in place returns nothing. If the GPU was not used after all, the capture will show it.
+    if not isinstance(result, Tensor | QuantizedTensor) and torch.cuda.is_initialized():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+def _flusher(device: torch.device) -> Call:
+    """A call that evicts L2 by reading. Writing would leave dirty lines, for the timed call to write back."""
+    size = _FLUSH_TIMES_L2 * torch.cuda.get_device_properties(device).L2_cache_size
+    rows = torch.zeros(size // (4 * _FLUSH_ROW) + 1, _FLUSH_ROW, dtype=torch.float32, device=device)
+    sums = rows.sum(1)
+    return lambda: torch.sum(rows, 1, out=sums)
+
+
+def _sample(fn: Call, device: torch.device, before: Call = lambda: None) -> list[float]:
+    samples: list[float] = []
+    while len(samples) < _FEWEST_SAMPLES or (sum(samples) < _BUDGET_US and len(samples) < _MOST_SAMPLES):
+        before()
+        samples.append(wall_us(fn, device))
+    return samples
+
+
+def _replay(fn: Call, flush: Call, device: torch.device) -> list[float]:
+    """A graph of (flush, fn) pairs less a graph of the flushes alone: the flush and the launch both cancel."""
+    rehearse(fn)
+    alone = capture(fn)
+    alone.replay()
+    estimate_us = wall_us(alone.replay, device)
+    del alone
+    calls = _clamp(_GRAPH_US / estimate_us, 1, _MOST_CALLS_IN_A_GRAPH)
+    replays = _clamp(_BUDGET_US / (calls * estimate_us), _FEWEST_REPLAYS, _MOST_REPLAYS)
+
+    def repeated(*steps: Call) -> None:
+        for step in steps * calls:
+            step()
+
+    flushes = capture(lambda: repeated(flush))
+    pairs = capture(lambda: repeated(flush, fn))
+    pairs.replay()  # the first replay uploads the graph
+    samples = []
+    for _ in range(replays):
+        start, middle, end = (torch.cuda.Event(enable_timing=True) for _ in range(3))
+        for _ in range(2):
+            flushes.replay()  # keeps the GPU busy while the timed work is queued
+        start.record()
+        flushes.replay()
+        middle.record()
+        pairs.replay()
+        end.record()
+        end.synchronize()
+        samples.append(max(0.0, middle.elapsed_time(end) - start.elapsed_time(middle)) * 1e3 / calls)
+    return samples
+
+
+def _clamp(count: float, fewest: int, most: int) -> int:
+    return max(fewest, min(most, int(count)))
+
+
+def _summarize(samples: Sequence[float], method: str, note: str = "") -> Timing:
+    lower, median, upper = quantiles(samples, n=4, method="inclusive")
+    return Timing(median, upper - lower, method, note)

@@ -1,0 +1,94 @@
+"""Plain results: what the measuring code hands to the views, and what `data/` stores. None holds a tensor."""
+
+from dataclasses import dataclass
+from typing import Any
+
+METHODS = {
+    "cuda-graph": "GPU time in a CUDA graph, cold L2",
+    "eager": "wall time of an eager call, cold L2",
+    "wall-clock": "wall time, warm caches",
+}
+
+
+@dataclass(frozen=True)
+class Timing:
+    median_us: float
+    spread_us: float  # the interquartile range
+    method: str  # a key of METHODS
+    note: str = ""  # why a call on a GPU was not timed in a graph
+
+    def __repr__(self) -> str:
+        how = "; ".join(filter(None, [METHODS[self.method], self.note]))
+        return f"{self.median_us:,.1f} µs, spread {self.spread_us:,.1f} µs ({how})"
+
+
+@dataclass(frozen=True)
+class Point:
+    series: str
+    tokens: int
+    tolerance_used: float  # by the output, which is checked first: above 1 it is wrong, and is not timed
+    timing: Timing | None
+    floor_us: float
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Latency against tokens for several series, all timed by one method."""
+
+    title: str
+    basis: str  # the weights, inputs and execution that it rests on
+    points: tuple[Point, ...]
+
+    @property
+    def series(self) -> list[str]:
+        return list(dict.fromkeys(point.series for point in self.points))
+
+    @property
+    def tokens(self) -> list[int]:
+        return sorted({point.tokens for point in self.points})
+
+    @property
+    def method(self) -> str:
+        """In words."""
+        return next((METHODS[point.timing.method] for point in self.points if point.timing), "nothing was timed")
+
+    def median_us(self, series: str, tokens: int) -> float:
+        """NaN where the output was wrong."""
+        timing = self._at(series, tokens).timing
+        return timing.median_us if timing else float("nan")
+
+    def floor_us(self, series: str, tokens: int) -> float:
+        return self._at(series, tokens).floor_us
+
+    def _at(self, series: str, tokens: int) -> Point:
+        return {(point.series, point.tokens): point for point in self.points}[series, tokens]
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Sweep":
+        """The inverse of `dataclasses.asdict`."""
+        points = (Point(**each | {"timing": each["timing"] and Timing(**each["timing"])}) for each in data["points"])
+        return cls(data["title"], data["basis"], tuple(points))
+
+
+@dataclass(frozen=True)
+class Histogram:
+    edges: tuple[float, ...]
+    shares: tuple[float, ...]  # of all the values, in each bin
+    log: bool  # the bins are even in the logarithm, and so leave zeros out
+
+
+@dataclass(frozen=True)
+class DriftStep:
+    """One layer of a residual stack, against the same stack run through the reference."""
+
+    local_error: float  # median row of the layer's output, given the reference's input and routing
+    output_error: float  # median row of the layer's output, given this stack's own input
+    state_error: float  # median row of the residual stream after the layer
+    state_row_errors: tuple[float, ...]
+    output_cosine: float
+    state_cosine: float
+    mean_abs_ratio: float  # the output's mean absolute error over its mean absolute value
+    gain: float
+    amax: float  # of the residual stream
+    rerouted: float  # the share of tokens whose experts differ from the reference's
+    nonfinite: int
