@@ -8,7 +8,7 @@ from copy import deepcopy
 from threading import Event
 
 import papermill
-from nbformat import NotebookNode
+from nbformat import NotebookNode, ValidationError
 from papermill.clientwrap import PapermillNotebookClient
 from papermill.engines import NotebookExecutionManager
 
@@ -73,6 +73,8 @@ def _run_cells(
             coalesce_streams=True,
             on_cell_start=lambda cell, cell_index: on_progress(cell_index / len(notebook.cells)),
         )
+        # What an Output widget would swallow, such as the plot of `interact`, goes to its cell instead.
+        client.comm_open_handlers.clear()
         bookkeeper.notebook_start()
         try:
             client.execute(cleanup_kc=True)
@@ -82,6 +84,8 @@ def _run_cells(
             if interrupted.is_set():
                 return _INTERRUPTED
             return Ending(Status.TIMED_OUT, f"stopped after {timeout:g} s")
+        except ValidationError as error:
+            return Ending(Status.FAILED, f"a cell's output cannot be stored in a notebook: {error.message}")
         finally:
             bookkeeper.notebook_complete()
     return judge(notebook)

@@ -1,5 +1,6 @@
 """One Jupyter kernel of the calling interpreter, which is gone when its block ends."""
 
+import asyncio
 import os
 import signal
 import threading
@@ -36,7 +37,7 @@ class Kernel:
     def cause_of_death(self) -> str:
         code = self.process.wait()
         if code >= 0:
-            last_words = self.log.read_text(errors="replace").strip().splitlines()[-1:]
+            last_words = self.log.read_text(errors="replace").strip().splitlines()[-1:] if code else []
             return ": ".join([f"the kernel exited with code {code}", *last_words])
         hint = ", perhaps for lack of memory" if -code == signal.SIGKILL else ""
         return f"the kernel died of signal {-code} ({signal.strsignal(-code)}){hint}"
@@ -65,6 +66,15 @@ def start_kernel(import_from: Path, should_stop: Callable[[], bool]) -> Iterator
             watcher.join()
             kernel.kill()
             kernel.process.wait()
+            run_sync(_cancel_leftover_tasks)()
+
+
+async def _cancel_leftover_tasks() -> None:
+    """After an error nbclient leaves tasks polling the kernel. They would wake, and raise, during the next run."""
+    tasks = asyncio.all_tasks() - {asyncio.current_task()}
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
 
 
 def _launch(folder: Path, import_from: Path) -> Kernel:

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
 from pathlib import Path
@@ -58,7 +59,8 @@ def read_notebook(path: Path) -> NotebookNode:
     if not isinstance(data, dict) or data.get("nbformat") != 4:
         raise LabkitError(f"{path} is not a Jupyter notebook of format 4")
     try:
-        notebook = nbformat.reads(json.dumps(data), as_version=4)
+        with warnings.catch_warnings(action="ignore"):  # about cell ids, which nbformat repairs
+            notebook = nbformat.reads(json.dumps(data), as_version=4)
     except (nbformat.ValidationError, AttributeError, KeyError, TypeError) as error:
         raise LabkitError(f"{path} is not a valid Jupyter notebook: {error}") from error
     # Editors leave harmless extra keys that fail validation, so only what running needs is required.

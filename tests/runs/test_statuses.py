@@ -23,6 +23,7 @@ CASES = {
     "raises": ([PASS, "raise labkit.LabkitError('shard 2\\nis \\x1b[truncated]')", FINISH], "failed", "shard 2 is"),
     "after_finish": ([PASS, FINISH, "1 / 0"], "failed", "ZeroDivisionError: division by zero"),
     "magic": (["%no_such_magic", FINISH], "failed", "no_such_magic"),
+    "bad_output": (["display({'text/plain': 3}, raw=True)", FINISH], "failed", "cannot be stored"),
     "exits": ([PASS, "raise SystemExit(0)", FINISH], "incomplete", "finish()"),
     "crashes": ([PASS, "import os; os.kill(os.getpid(), 9)", FINISH], "crashed", "signal 9"),
     "skips": ([SKIP, FINISH], "skipped", "needs a GPU"),
@@ -44,7 +45,7 @@ def test_every_ending_has_its_status_and_costs_only_its_own_run(workspace):
     assert runs["crashes"]["metrics"]["error"]["passed"] is True
 
     suite = ElementTree.parse(workspace.out / "junit.xml").find("testsuite")
-    assert [suite.get(count) for count in ("tests", "failures", "errors", "skipped")] == ["10", "6", "2", "1"]
+    assert [suite.get(count) for count in ("tests", "failures", "errors", "skipped")] == ["11", "7", "2", "1"]
 
 
 def test_format_1_of_results_json(workspace):

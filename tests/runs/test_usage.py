@@ -6,6 +6,7 @@ import pytest
 
 from labkit import LabkitError
 from labkit.runs import sources
+from labkit.runs.outputs import read_key_plots
 from labkit.runs.plan import plan_jobs
 
 FINISH = "labkit.finish()"
@@ -65,10 +66,15 @@ def test_a_bom_crlf_and_a_rival_kernel_change_nothing(workspace):
     assert done.returncode == 0, done.stdout
 
 
-def test_plots_show_although_the_shell_chose_a_backend_without_a_screen(workspace):
-    source = workspace.notebook("a", "import matplotlib.pyplot as plt; plt.plot([1, 2])")
+def test_plots_show_despite_an_output_widget_or_the_shells_backend(workspace):
+    source = workspace.notebook(
+        "a",
+        "import ipywidgets, matplotlib.pyplot as plt",
+        ("key-plot", "plt.plot([1, 2])"),
+        ("key-plot", "ipywidgets.interact(lambda top=2: plt.plot([1, top]))"),
+    )
     workspace.run(source, MPLBACKEND="Agg")
-    assert "image/png" in nbformat.read(workspace.out / "a.ipynb", 4).cells[-1].outputs[-1].data
+    assert len(read_key_plots(nbformat.read(workspace.out / "a.ipynb", 4))) == 2
 
 
 def test_no_source_is_overwritten(workspace):
