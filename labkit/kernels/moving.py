@@ -1,0 +1,99 @@
+"""The two kernels that only move rows: from tokens to pairs for act-order weights, and from pairs back to tokens."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .launching import launch
+from .primitives import cast, wait_for_previous_kernel
+
+
+@triton.jit
+def permute_columns(
+    source: tl.tensor,
+    order: tl.tensor,
+    ids: tl.tensor,
+    out: tl.tensor,
+    pairs_per_row: int,
+    E: int,
+    K: int,
+    BLOCK: tl.constexpr,
+) -> None:
+    """out[pair, j] = source[the pair's row, order[the pair's expert, j]]"""
+    wait_for_previous_kernel()
+    pair = tl.program_id(0)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    expert = tl.load(ids + pair)
+    wanted = (columns < K) & (expert >= 0) & (expert < E)
+    originals = tl.load(order + expert * K + columns, wanted, 0)
+    values = tl.load(source + pair // pairs_per_row * K + originals, wanted)
+    tl.store(out + pair * K + columns, values, wanted)
+
+
+def in_weight_order(source: Tensor, pairs_per_row: int, order: Tensor, ids: Tensor) -> Tensor:
+    """Each pair's row, with its columns as its expert's packed weights have them."""
+    experts, columns = order.shape
+    out = source.new_empty(ids.numel(), columns)
+    as_bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[source.itemsize]  # sm_80 rejects e4m3 even to move it
+    block = 1024
+    launch(
+        permute_columns,
+        (len(out), triton.cdiv(columns, block)),
+        source.device,
+        source=source.view(as_bits),
+        order=order,
+        ids=ids,
+        out=out.view(as_bits),
+        pairs_per_row=pairs_per_row,
+        E=experts,
+        K=columns,
+        BLOCK=block,
+    )
+    return out
+
+
+@triton.jit
+def combine_pairs(
+    results: tl.tensor,
+    weights: tl.tensor,
+    ids: tl.tensor,
+    out: tl.tensor,
+    E: int,
+    H: int,
+    TOP_K: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Each token's weighted sum. Adding in slot order, not by atomics, gives the same bits every time."""
+    wait_for_previous_kernel()
+    blocks = tl.cdiv(H, BLOCK)
+    token = tl.program_id(0) // blocks
+    columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for slot in tl.static_range(TOP_K):
+        pair = token * TOP_K + slot
+        expert = tl.load(ids + pair)
+        weight = cast(tl.load(weights + pair), tl.float32)
+        # Loaded whether or not a GEMM wrote it, so that the load need not wait for the id.
+        result = cast(tl.load(results + pair * H + columns, columns < H), tl.float32)
+        total += tl.where((expert >= 0) & (expert < E), weight * result, 0.0)
+    tl.store(out + token * H + columns, cast(total, out.dtype.element_ty), columns < H)
+
+
+def combine(results: Tensor, weights: Tensor, ids: Tensor, experts: int, out: Tensor) -> None:
+    tokens, hidden = out.shape
+    block = 512 if tokens > 256 else 256
+    launch(
+        combine_pairs,
+        (tokens * triton.cdiv(hidden, block),),
+        out.device,
+        results=results,
+        weights=weights,
+        ids=ids,
+        out=out,
+        E=experts,
+        H=hidden,
+        TOP_K=ids.shape[1],
+        BLOCK=block,
+        num_warps=1,
+    )

@@ -1,0 +1,166 @@
+"""Every dot, narrowing cast and PTX snippet, each beside its branch for the interpreter.
+
+The interpreter has no PTX, does BF16 arithmetic on the raw bits, truncates where it should round to BF16, and
+misrounds to e4m3. Its branches therefore compute in float32 and round with integer arithmetic.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from .launching import current_card
+
+MAGNITUDE_BITS = tl.constexpr(0x7FFF_FFFF)  # of a float32
+INFINITY = tl.constexpr(float("inf"))
+
+_E4M3_NAN = tl.constexpr(0x7F)
+_E4M3_MAX = tl.constexpr(448.0)
+_E4M3_SMALLEST_NORMAL = tl.constexpr(2.0**-6)
+
+
+@triton.constexpr_function
+def _interpreted() -> bool:
+    return current_card().interpreted
+
+
+@triton.constexpr_function
+def _compiled_for(lowest: int, highest: int = 999) -> bool:
+    card = current_card()
+    return not card.interpreted and lowest <= card.capability <= highest
+
+
+@triton.jit
+def wait_for_previous_kernel() -> None:
+    """Every kernel's first statement. Until it returns, the kernel before may still be using any memory."""
+    if _compiled_for(90):
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """total + a @ b, in float32."""
+    if _interpreted():
+        return tl.dot(cast(a, tl.float32), cast(b, tl.float32), total, input_precision="ieee")
+    elif a.dtype == tl.float32:
+        return tl.dot(a, b, total, input_precision="ieee")
+    else:
+        return tl.dot(a, b, total)
+
+
+# Hopper's dots run in the background, and Triton 3.6 lets the next step of a loop overwrite operand registers that
+# one is still reading. A loop whose weights pass through registers must call one of the next two in every step.
+
+
+@triton.jit
+def finish_dot(total: tl.tensor) -> tl.tensor:
+    """Touch a dot's result, so that Triton issues the step's MMAs as one batch and waits for it."""
+    if _compiled_for(90, 90):
+        return tl.inline_asm_elementwise("", "=r,0", [total], tl.float32, is_pure=True, pack=1)
+    else:
+        return total
+
+
+@triton.jit
+def drain_dots() -> None:
+    """Wait for earlier steps' MMAs. Triton then goes on to overlap this step's decoding with its own."""
+    if _compiled_for(90, 90):
+        tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0;", "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def mask_or(word: tl.tensor, MASK: tl.constexpr, other: tl.tensor) -> tl.tensor:
+    """word & MASK | other. Left alone, the compiler spends two instructions on it."""
+    if _interpreted():
+        return word & MASK | other
+    else:
+        code: tl.constexpr = "lop3.b32 $0, $1, $2, $3, 0xEA;"
+        return tl.inline_asm_elementwise(code, "=r,r,r,r", [word, MASK, other], tl.uint32, is_pure=True, pack=1)
+
+
+@triton.jit
+def halves(word: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The two 16-bit floats in each word, low one first, on a new last axis. Integer casts would cost a shuffle each."""
+    if _interpreted():
+        return tl.join(word.to(tl.uint16), (word >> 16).to(tl.uint16)).to(DTYPE, bitcast=True)
+    else:
+        code: tl.constexpr = "mov.b32 {$0, $1}, $2;"
+        low, high = tl.inline_asm_elementwise(code, "=h,=h,r", [word], (tl.uint16, tl.uint16), is_pure=True, pack=1)
+        return tl.join(low, high).to(DTYPE, bitcast=True)
+
+
+@triton.jit
+def multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """a * b in their own dtype."""
+    if _interpreted():
+        return cast(cast(a, tl.float32) * cast(b, tl.float32), a.dtype)
+    else:
+        return a * b
+
+
+@triton.jit
+def subtract(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """a - b in their own dtype."""
+    if _interpreted():
+        return cast(cast(a, tl.float32) - cast(b, tl.float32), a.dtype)
+    else:
+        return a - b
+
+
+@triton.jit
+def cast(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Convert between floats, rounding to nearest even."""
+    if values.dtype == DTYPE:
+        return values
+    elif not _interpreted():
+        return values.to(DTYPE)
+    elif values.dtype == tl.float8e4nv:
+        return cast(decode_e4m3(values.to(tl.uint8, bitcast=True)), DTYPE)
+    elif values.dtype == tl.bfloat16:
+        bits = values.to(tl.uint16, bitcast=True).to(tl.uint32) << 16
+        return cast(bits.to(tl.float32, bitcast=True), DTYPE)
+    elif DTYPE == tl.bfloat16:
+        wide = values.to(tl.float32)
+        rounded = _round_away_bits(wide.to(tl.uint32, bitcast=True), 16)
+        BF16_NAN: tl.constexpr = 0x7FC0
+        return tl.where(wide == wide, rounded, BF16_NAN).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        return values.to(DTYPE)
+
+
+@triton.jit
+def _round_away_bits(bits: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """bits / 2^COUNT, to nearest even."""
+    JUST_UNDER_HALF: tl.constexpr = (1 << (COUNT - 1)) - 1
+    return (bits + JUST_UNDER_HALF + (bits >> COUNT & 1)) >> COUNT
+
+
+@triton.jit
+def decode_e4m3(codes: tl.tensor) -> tl.tensor:
+    """Bytes to float16, which holds every e4m3 value. They travel as bytes because sm_80 rejects the type."""
+    if _compiled_for(89):
+        return codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    else:
+        bits = codes.to(tl.uint16)
+        magnitude = bits & 0x7F
+        FP16_NAN: tl.constexpr = 0x7E00
+        moved = tl.where(magnitude == _E4M3_NAN, FP16_NAN, magnitude << 7 | (bits & 0x80) << 8)
+        BIAS_DIFFERENCE: tl.constexpr = 2.0**8
+        return moved.to(tl.uint16).to(tl.float16, bitcast=True) * BIAS_DIFFERENCE
+
+
+@triton.jit
+def encode_e4m3(values: tl.tensor) -> tl.tensor:
+    """float32 to bytes: to nearest even, saturating. An infinity becomes NaN, so that it cannot pass for 448."""
+    size = tl.abs(values)
+    if _compiled_for(90):
+        codes = values.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+    else:
+        clipped = tl.minimum(size, _E4M3_MAX)
+        EXPONENT_BIASES: tl.constexpr = (127 - 7) << 3
+        normal = _round_away_bits(clipped.to(tl.uint32, bitcast=True), 20) - EXPONENT_BIASES
+        # Adding 2^14, whose last bit is worth e4m3's smallest step, makes the adder count those steps.
+        subnormal = (clipped + 2.0**14).to(tl.uint32, bitcast=True) & 0xF
+        sign = values.to(tl.uint32, bitcast=True) >> 24 & 0x80
+        codes = (tl.where(clipped < _E4M3_SMALLEST_NORMAL, subnormal, normal) | sign).to(tl.uint8)
+    return tl.where(size < INFINITY, codes, _E4M3_NAN).to(tl.uint8)

@@ -1,0 +1,109 @@
+"""One GEMM, on the host: settle each matrix's dtype, choose the tile, prepare the tokens and launch."""
+
+from collections.abc import Sequence
+from math import gcd
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..errors import LabkitError
+from ..formats.elements import E4M3
+from ..specs.experts import Projection
+from .epilogues import Epilogue
+from .gemm import run_gemm
+from .launching import Card, card_of
+from .moving import in_weight_order
+from .schedules import Plan
+from .tiles import Load, Work, choose_tile
+from .tokens import Form, Prepared, form_of, prepare
+from .weights import Decoding, Scales, decoding_of, weights_operand
+
+_FIRST_WITH_FP8 = 89
+_SHALLOWEST_FP8_DOT = 32
+
+
+class _Matrix(NamedTuple):
+    projection: Projection
+    decoding: Decoding
+    dtype: torch.dtype  # of its dots
+
+
+class Product:
+    """One or two projections of the same input, which one launch computes."""
+
+    def __init__(self, projections: Sequence[Projection], forms: Sequence[Form]) -> None:
+        first = projections[0]
+        self._card = card_of(first.stack.device)
+        decodings = [decoding_of(first.stack)]
+        decodings += [decodings[0] if each.stack is first.stack else decoding_of(each.stack) for each in projections[1:]]
+        depth_divides = gcd(*(each.depth_divides for each in (*decodings, *forms)))
+        shallowest = max(each.shallowest for each in decodings)
+        if depth_divides % shallowest:
+            need = f"scales that change at multiples of {shallowest} columns, not of {depth_divides}"
+            raise LabkitError(f'for these weights the kernels need {need}: use backend="torch"')
+        dtypes = [_dot_dtype(each, form, depth_divides, self._card) for each, form in zip(decodings, forms, strict=True)]
+        self._matrices = list(map(_Matrix, projections, decodings, dtypes))
+        self.work = Work(
+            kind=_kind(self._matrices, forms),
+            matrices=len(projections),
+            columns=first.columns,
+            depth_divides=depth_divides,
+            weight_bytes=sum(each.bytes_per_weight for each in decodings),
+            token_bytes=forms[0].dtype.itemsize if self._share_tokens else sum(form.dtype.itemsize for form in forms),
+        )
+
+    @classmethod
+    def of(cls, projections: Sequence[Projection], dtype: torch.dtype) -> "Product":
+        """For an input of this dtype, which each projection rounds in its own way."""
+        return cls(projections, [form_of(dtype, each.columns, each.rounding) for each in projections])
+
+    @property
+    def _share_tokens(self) -> bool:
+        first, last = self._matrices[0], self._matrices[-1]
+        in_own_order = first.decoding.column_order or last.decoding.column_order
+        same_order = first.decoding is last.decoding or not in_own_order
+        return same_order and first.dtype == last.dtype and first.projection.rounding == last.projection.rounding
+
+    def prepare(self, source: Tensor, pairs_per_row: int) -> list[Prepared]:
+        """Each matrix's tokens; just one for matrices that can share them."""
+        matrices = self._matrices[:1] if self._share_tokens else self._matrices
+        return [prepare(source, pairs_per_row, each.projection.rounding) for each in matrices]
+
+    def run(self, inputs: Sequence[Prepared], plan: Plan, load: Load, epilogue: Epilogue, out: Tensor) -> None:
+        tile = choose_tile(self.work, load, self._card)
+        tokens = []
+        for prepared, matrix in zip(inputs, self._matrices, strict=False):
+            for order in matrix.decoding.column_order:
+                values = in_weight_order(prepared.values, prepared.pairs_per_row, order, plan.ids())
+                prepared = prepared._replace(values=values, pairs_per_row=1)
+            tokens.append(prepared.operand(matrix.dtype))
+        weights = [
+            weights_operand(decoding, projection.first_row, _biases(projection), dtype, tile, self._card)
+            for projection, decoding, dtype in self._matrices
+        ]
+        run_gemm(plan, tile, tokens, weights, epilogue, out)
+
+
+def _dot_dtype(decoding: Decoding, form: Form, depth_divides: int, card: Card) -> torch.dtype:
+    """Plain tokens set the dtype. Rounded ones are exact in any, and then the weights must be too: an error of one
+    16-bit step in the first GEMM would flip many of the codes that enter the second.
+    """
+    if not form.rounded:
+        return form.dtype
+    both_fp8 = decoding.codes.dtype == form.dtype == E4M3
+    if both_fp8 and card.capability >= _FIRST_WITH_FP8 and depth_divides % _SHALLOWEST_FP8_DOT == 0:
+        return E4M3
+    return decoding.exact_in
+
+
+def _kind(matrices: Sequence[_Matrix], forms: Sequence[Form]) -> str:
+    if any(each.dtype == torch.float32 for each in matrices):
+        return "float32"
+    if any(each.decoding.each_step for each in matrices) or any(form.depth_divides for form in forms):
+        return "scaled"
+    return "streamed" if all(each.decoding.codes.dtype == each.dtype for each in matrices) else "decoded"
+
+
+def _biases(projection: Projection) -> tuple[Scales, ...]:
+    return () if projection.bias is None else (Scales(projection.bias[:, :, None], (1, projection.columns)),)

@@ -1,0 +1,198 @@
+"""Round tokens to FP8 or NVFP4, with exactly the reference's codes: true divisions, and ties to even.
+
+A unit is a run of one token's values under one float32 scale: an FP8 group, or for NVFP4 the whole token.
+A scale rule gives each unit's scale, and an encoder stores its values.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..formats import elements, nvfp4
+from ..formats.fp8 import Fp8
+from ..formats.rounding import PER_TOKEN, Rounding
+from .launching import launch
+from .primitives import INFINITY, MAGNITUDE_BITS, cast, decode_e4m3, encode_e4m3, wait_for_previous_kernel
+
+_AMAX_FLOOR = tl.constexpr(elements.AMAX_FLOOR)
+_E2M1_MAX = tl.constexpr(elements.E2M1_MAX)
+_E2M1_SIGN = tl.constexpr(elements.E2M1_SIGN)
+_BLOCK = tl.constexpr(nvfp4.BLOCK)
+_MANTISSA_BITS = tl.constexpr(0x007F_FFFF)
+
+_VALUES_PER_PROGRAM = 2048
+
+
+class _Step(NamedTuple):
+    """A function, and what it needs beyond the values."""
+
+    run: Any
+    state: Any
+
+
+@triton.jit
+def _amax(values: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """As bits, which order magnitudes as floats do but put NaN on top, where a float maximum would drop it."""
+    return tl.max(values.to(tl.int32, bitcast=True) & MAGNITUDE_BITS, AXIS)
+
+
+# Scale rules
+
+
+@triton.jit
+def _dynamic_scale(largest_code: float, amax: tl.tensor) -> tl.tensor:
+    floored = tl.maximum(amax, _AMAX_FLOOR, propagate_nan=tl.PropagateNan.ALL)
+    return tl.div_rn(floored, tl.zeros_like(amax) + largest_code)
+
+
+@triton.jit
+def _power_of_two_scale(largest_code: float, amax: tl.tensor) -> tl.tensor:
+    scale = _dynamic_scale(largest_code, amax)
+    rounded_up = (scale.to(tl.int32, bitcast=True) + _MANTISSA_BITS) >> 23 << 23
+    return tl.where(scale < INFINITY, rounded_up.to(tl.float32, bitcast=True), scale - scale)
+
+
+@triton.jit
+def _static_scale(scale: tl.tensor, amax: tl.tensor) -> tl.tensor:
+    return tl.zeros_like(amax) + tl.load(scale)
+
+
+# Encoders. Each takes values [units, WIDTH], the offset of each unit's first, and how many of them exist.
+
+
+@triton.jit
+def _store(out: tl.tensor, values: tl.tensor, starts: tl.tensor, counts: tl.tensor, SHARED_BY: tl.constexpr) -> None:
+    """Store one entry for each SHARED_BY values."""
+    columns = tl.arange(0, values.shape[1])
+    tl.store(out + (starts // SHARED_BY)[:, None] + columns, values, columns < (counts // SHARED_BY)[:, None])
+
+
+@triton.jit
+def _store_e4m3(codes: tl.tensor, values: tl.tensor, scale: tl.tensor, starts: tl.tensor, counts: tl.tensor) -> None:
+    _store(codes, encode_e4m3(tl.div_rn(values, scale[:, None])), starts, counts, 1)
+
+
+@triton.jit
+def _round_nvfp4(values: tl.tensor, global_scale: tl.tensor) -> tl.tuple:
+    """FP4 magnitudes and signs, [units, blocks, 16], and the block scales' bytes, [units, blocks]."""
+    blocks = values.reshape(values.shape[0], values.shape[1] // _BLOCK, _BLOCK)
+    amax = _amax(blocks, 2).to(tl.float32, bitcast=True)
+    scale_codes = encode_e4m3(tl.div_rn(amax, _E2M1_MAX * global_scale[:, None]))
+    steps = (decode_e4m3(scale_codes).to(tl.float32) * global_scale[:, None])[:, :, None]
+    scaled = tl.where(steps > 0, tl.div_rn(blocks, steps), 0.0)
+    size = tl.minimum(tl.abs(scaled), _E2M1_MAX)
+    # Adding a float whose last bit is worth the grid's step (0.5 below 2, then 1 below 4, then 2) rounds to it.
+    rounder = tl.where(size < 2, 2.0**22, tl.where(size < 4, 2.0**23, 2.0**24))
+    return size + rounder - rounder, scaled < 0, scale_codes
+
+
+@triton.jit
+def _store_nvfp4(outputs: tl.tuple, values: tl.tensor, scale: tl.tensor, starts: tl.tensor, counts: tl.tensor) -> None:
+    size, negative, scale_codes = _round_nvfp4(values, scale)
+    codes = tl.where(size < 2, 2 * size, tl.where(size < 4, size + 2, size * 0.5 + 4)).to(tl.int32)
+    codes = tl.where(negative, codes + _E2M1_SIGN, codes)
+    even, odd = codes.reshape(values.shape[0], values.shape[1] // 2, 2).split()
+    _store(outputs[0], (even | odd << 4).to(tl.uint8), starts, counts, 2)
+    _store(outputs[1], scale_codes, starts, counts, _BLOCK)
+
+
+@triton.jit
+def _store_nvfp4_values(out: tl.tensor, values: tl.tensor, scale: tl.tensor, starts: tl.tensor, counts: tl.tensor) -> None:
+    size, negative, scale_codes = _round_nvfp4(values, scale)
+    products = tl.where(negative, -size, size) * decode_e4m3(scale_codes).to(tl.float32)[:, :, None]
+    _store(out, cast(products.reshape(values.shape[0], values.shape[1]), tl.bfloat16), starts, counts, 1)
+
+
+@triton.jit
+def _load(x: tl.tensor, starts: tl.tensor, counts: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    columns = tl.arange(0, WIDTH)
+    return cast(tl.load(x + starts[:, None] + columns, columns < counts[:, None], 0.0), tl.float32)
+
+
+@triton.jit(do_not_specialize=["unit_count"])
+def quantize_units(
+    x: tl.tensor,
+    scales: tl.tensor,
+    rule: _Step,
+    encoder: _Step,
+    unit_count: int,
+    K: tl.constexpr,
+    UNIT: tl.constexpr,
+    UNITS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """A program takes UNITS units, WIDTH columns at a time: once for their amax, and again to encode them."""
+    wait_for_previous_kernel()
+    PER_ROW: tl.constexpr = (K + UNIT - 1) // UNIT
+    units = tl.program_id(0).to(tl.int64) * UNITS + tl.arange(0, UNITS)
+    first_columns = units % PER_ROW * UNIT
+    starts = units // PER_ROW * K + first_columns
+    counts = tl.where(units < unit_count, tl.minimum(K - first_columns, UNIT), 0).to(tl.int32)
+
+    amax = tl.zeros((UNITS,), tl.int32)
+    for done in range(0, UNIT, WIDTH):
+        amax = tl.maximum(amax, _amax(_load(x, starts + done, counts - done, WIDTH), 1))
+    scale = rule.run(rule.state, amax.to(tl.float32, bitcast=True))
+    tl.store(scales + units, scale, units < unit_count)
+    for done in range(0, UNIT, WIDTH):
+        encoder.run(encoder.state, _load(x, starts + done, counts - done, WIDTH), scale, starts + done, counts - done)
+
+
+def _quantize(x: Tensor, rounding: Rounding, encoder: _Step) -> Tensor:
+    """Run the encoder over x, and return the units' scales, [T, units per token]."""
+    rows, columns = x.shape
+    largest_code = nvfp4.LARGEST if rounding.format == "nvfp4" else elements.E4M3_MAX
+    if rounding.static_scale is not None:
+        rule = _Step(_static_scale, rounding.scale_on(x.device))
+    else:
+        rule = _Step(_power_of_two_scale if rounding.power_of_two else _dynamic_scale, largest_code)
+    whole_tokens = rounding.static_scale is not None or rounding.group_size == PER_TOKEN
+    unit = columns if whole_tokens else min(columns, rounding.group_size)
+    width = min(triton.next_power_of_2(unit), _VALUES_PER_PROGRAM)
+    units = _VALUES_PER_PROGRAM // width
+    scales = x.new_empty(rows, triton.cdiv(columns, unit), dtype=torch.float32)
+    launch(
+        quantize_units,
+        (triton.cdiv(scales.numel(), units),),
+        x.device,
+        x=x.contiguous(),
+        scales=scales,
+        rule=rule,
+        encoder=encoder,
+        unit_count=scales.numel(),
+        K=columns,
+        UNIT=unit,
+        UNITS=units,
+        WIDTH=width,
+    )
+    return scales
+
+
+def to_fp8(x: Tensor, rounding: Rounding) -> Fp8:
+    codes = x.new_empty(x.shape, dtype=torch.uint8)
+    scales = _quantize(x, rounding, _Step(_store_e4m3, codes))
+    if rounding.static_scale is not None:
+        scales = scales[:1] if len(x) else rounding.scale_on(x.device).view(1, 1)
+    return Fp8(codes.view(elements.E4M3)[None], scales[None], *rounding.fp8_layout(*x.shape))
+
+
+def to_nvfp4(x: Tensor, rounding: Rounding) -> nvfp4.Nvfp4:
+    rows, columns = x.shape
+    codes = x.new_empty(rows, columns // 2, dtype=torch.uint8)
+    scales = x.new_empty(rows, columns // nvfp4.BLOCK, dtype=torch.uint8)
+    global_scale = _quantize(x, rounding, _Step(_store_nvfp4, (codes, scales)))[None]
+    if rounding.static_scale is not None:
+        global_scale = rounding.scale_on(x.device).clone()
+    return nvfp4.Nvfp4(codes[None], scales.view(elements.E4M3)[None], global_scale)
+
+
+def to_nvfp4_values(x: Tensor, rounding: Rounding) -> tuple[Tensor, Tensor]:
+    """Code times block scale, which BF16 holds exactly, and each token's global scale [T, 1].
+
+    This is how a card without FP4 tensor cores multiplies NVFP4 activations.
+    """
+    values = x.new_empty(x.shape, dtype=torch.bfloat16)
+    return values, _quantize(x, rounding, _Step(_store_nvfp4_values, values))

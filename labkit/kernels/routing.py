@@ -1,0 +1,219 @@
+"""From logits to each token's experts and weights. A score function and a chooser make up a family's router."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..specs.routing import SUM_FLOOR, RoutingRule
+from .launching import launch
+from .primitives import INFINITY, MAGNITUDE_BITS, cast, wait_for_previous_kernel
+
+_SUM_FLOOR = tl.constexpr(SUM_FLOOR)
+_ABSENT = tl.constexpr(-(2**31))  # a key below that of -inf, for padding and for what is already taken
+
+
+# Scores
+
+
+@triton.jit
+def _softmax(logits: tl.tensor) -> tl.tensor:
+    raised = tl.exp(logits - tl.max(logits, 1)[:, None])
+    return raised / tl.sum(raised, 1)[:, None]
+
+
+@triton.jit
+def _sigmoid(logits: tl.tensor) -> tl.tensor:
+    return 1 / (1 + tl.exp(-logits))
+
+
+@triton.jit
+def _sqrt_softplus(logits: tl.tensor) -> tl.tensor:
+    small = tl.exp(-tl.abs(logits))
+    # log(1 + small), corrected for what the sum rounds away. The interpreter has no log1p.
+    rounded = 1 + small
+    log1p = tl.where(rounded == 1, small, tl.log(rounded) * small / (rounded - 1))
+    return tl.sqrt(tl.maximum(logits, 0.0) + log1p)
+
+
+_SCORES = {"softmax": _softmax, "sigmoid": _sigmoid, "sqrtsoftplus": _sqrt_softplus}
+
+
+# Ranking
+
+
+@triton.jit
+def _keys(values: tl.tensor, present: tl.tensor) -> tl.tensor:
+    """Floats as integers in the same order, which a warp reduces in one instruction. NaN is first and -0.0 is 0.0."""
+    bits = values.to(tl.int32, bitcast=True)
+    size = bits & MAGNITUDE_BITS
+    keys = tl.where(values != values, MAGNITUDE_BITS, tl.where(bits < 0, -size, size))
+    return tl.where(present, keys, _ABSENT)
+
+
+@triton.jit
+def _take_best(keys: tl.tensor) -> tl.tuple:
+    """The lowest place of each row's largest key, and the keys without it."""
+    places = tl.arange(0, keys.shape[1])
+    is_top = keys == tl.max(keys, 1)[:, None]
+    best = tl.min(tl.where(is_top, places, keys.shape[1]), 1)
+    return best, tl.where(places == best[:, None], _ABSENT, keys)
+
+
+@triton.jit
+def _top_k(keys: tl.tensor, TOP_K: tl.constexpr, SLOTS: tl.constexpr) -> tl.tensor:
+    chosen = tl.zeros((keys.shape[0], SLOTS), tl.int32)
+    for slot in range(TOP_K):
+        best, keys = _take_best(keys)
+        chosen = tl.where(tl.arange(0, SLOTS) == slot, best[:, None], chosen)
+    return chosen
+
+
+@triton.jit
+def _plus(values: tl.tensor, biases: tl.tuple, E: tl.constexpr) -> tl.tensor:
+    experts = tl.arange(0, values.shape[1])
+    for i in tl.static_range(len(biases)):
+        values += cast(tl.load(biases[i] + experts, experts < E, 0.0), tl.float32)
+    return values
+
+
+# Choosers. Each returns [tokens, SLOTS] experts, of which the first TOP_K count.
+
+
+class _Chooser(NamedTuple):
+    choose: Any
+    state: tuple
+
+
+class _Steering(NamedTuple):
+    biases: tuple  # of one [E], or none
+    GROUPS: tl.constexpr
+    KEPT_GROUPS: tl.constexpr
+
+
+class _Table(NamedTuple):
+    experts: Any  # [vocabulary, TOP_K]
+    input_ids: Any
+    vocabulary: int
+
+
+class _Batch(NamedTuple):
+    tokens: Any  # in which places past the end repeat the last token
+    logits: Any
+    scores: Any
+
+
+@triton.jit
+def _by_logit(state: tl.tuple, batch: _Batch, E: tl.constexpr, TOP_K: tl.constexpr, SLOTS: tl.constexpr) -> tl.tensor:
+    return _top_k(_keys(batch.logits, tl.arange(0, batch.logits.shape[1]) < E), TOP_K, SLOTS)
+
+
+@triton.jit
+def _by_score(state: _Steering, batch: _Batch, E: tl.constexpr, TOP_K: tl.constexpr, SLOTS: tl.constexpr) -> tl.tensor:
+    merit = _plus(batch.scores, state.biases, E)
+    experts = tl.arange(0, merit.shape[1])
+    keys = _keys(merit, experts < E)
+    if state.GROUPS > 1:
+        group_of = experts // (E // state.GROUPS)
+        # A group's worth is written over all of its experts, so the best place is in the best group.
+        worth = tl.zeros_like(merit)
+        for group in range(state.GROUPS):
+            first, others = _take_best(tl.where(group_of == group, keys, _ABSENT))
+            second, _ = _take_best(others)
+            best_two = (experts == first[:, None]) | (experts == second[:, None])
+            worth = tl.where(group_of == group, tl.sum(tl.where(best_two, merit, 0.0), 1)[:, None], worth)
+        group_keys = _keys(worth, experts < E)
+        for _ in range(state.KEPT_GROUPS):
+            best_group = _take_best(group_keys)[0] // (E // state.GROUPS)
+            group_keys = tl.where(group_of == best_group[:, None], _ABSENT, group_keys)
+        keys = tl.where(group_keys == _ABSENT, keys, _ABSENT)
+    return _top_k(keys, TOP_K, SLOTS)
+
+
+@triton.jit
+def _by_table(state: _Table, batch: _Batch, E: tl.constexpr, TOP_K: tl.constexpr, SLOTS: tl.constexpr) -> tl.tensor:
+    """A token id outside the table names no expert."""
+    input_ids = tl.load(state.input_ids + batch.tokens)[:, None]
+    slots = tl.arange(0, SLOTS)
+    known = (input_ids >= 0) & (input_ids < state.vocabulary) & (slots < TOP_K)
+    return tl.load(state.experts + input_ids * TOP_K + slots, known, -1).to(tl.int32)
+
+
+@triton.jit(do_not_specialize=["T"])
+def route_tokens(
+    logits: tl.tensor,
+    biases: tl.tuple,
+    chooser: _Chooser,
+    weights: tl.tensor,
+    ids: tl.tensor,
+    T: int,
+    scaling: float,
+    SCORE: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+    E: tl.constexpr,
+    TOP_K: tl.constexpr,
+    BT: tl.constexpr,
+    BE: tl.constexpr,
+    SLOTS: tl.constexpr,
+) -> None:
+    wait_for_previous_kernel()
+    places = tl.program_id(0).to(tl.int64) * BT + tl.arange(0, BT)
+    tokens = tl.minimum(places, T - 1)
+    experts = tl.arange(0, BE)
+    loaded = cast(tl.load(logits + tokens[:, None] * E + experts, (experts < E)[None, :], 0.0), tl.float32)
+    biased = tl.where(experts < E, _plus(loaded, biases, E), -INFINITY)
+    scores = SCORE(biased)
+    chosen = chooser.choose(chooser.state, _Batch(tokens, biased, scores), E, TOP_K, SLOTS)
+
+    slots = tl.arange(0, SLOTS)
+    picked = tl.where(slots < TOP_K, tl.gather(scores, tl.maximum(chosen, 0), 1), 0.0)
+    if RENORMALIZE:
+        picked /= tl.sum(picked, 1)[:, None] + _SUM_FLOOR
+    offsets = places[:, None] * TOP_K + slots
+    wanted = (places < T)[:, None] & (slots < TOP_K)
+    tl.store(weights + offsets, picked * scaling, wanted)
+    tl.store(ids + offsets, chosen, wanted)
+
+
+def _present(bias: Tensor | None) -> tuple[Tensor, ...]:
+    return () if bias is None else (bias.contiguous(),)
+
+
+def _chooser_for(rule: RoutingRule, input_ids: Tensor | None) -> _Chooser:
+    if rule.table is not None:
+        assert input_ids is not None
+        return _Chooser(_by_table, _Table(rule.table.contiguous(), input_ids.contiguous(), len(rule.table)))
+    if rule.score == "softmax":
+        return _Chooser(_by_logit, ())
+    steering = _Steering(_present(rule.selection_bias), tl.constexpr(rule.groups), tl.constexpr(rule.kept_groups))
+    return _Chooser(_by_score, steering)
+
+
+def route(logits: Tensor, rule: RoutingRule, input_ids: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    tokens, experts = logits.shape
+    weights = logits.new_empty(tokens, rule.top_k, dtype=torch.float32)
+    ids = logits.new_empty(tokens, rule.top_k, dtype=torch.int64)
+    tokens_per_program = 4  # one for each warp, so that no reduction needs a barrier
+    launch(
+        route_tokens,
+        (triton.cdiv(tokens, tokens_per_program),),
+        logits.device,
+        logits=logits.contiguous(),
+        biases=_present(rule.logit_bias),
+        chooser=_chooser_for(rule, input_ids),
+        weights=weights,
+        ids=ids,
+        T=tokens,
+        scaling=float(rule.scaling),
+        SCORE=_SCORES[rule.score],
+        RENORMALIZE=rule.renormalize,
+        E=experts,
+        TOP_K=rule.top_k,
+        BT=tokens_per_program,
+        BE=max(32, triton.next_power_of_2(experts)),
+        SLOTS=triton.next_power_of_2(rule.top_k),
+        num_warps=tokens_per_program,
+    )
+    return weights, ids

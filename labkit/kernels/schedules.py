@@ -1,0 +1,141 @@
+"""Schedules: which expert, pairs and weight rows each program of a GEMM works on.
+
+A pair is one token's choice of one expert, numbered token * k + slot. An expert's pairs are cut into tiles of WIDTH.
+Programs that share weight rows are neighbours, so that those rows leave DRAM once.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .launching import launch
+from .primitives import wait_for_previous_kernel
+
+
+class Schedule(NamedTuple):
+    find_expert: Any  # (tables, pairs, slot, WIDTH) -> expert, its first slot, and its range of sorted places
+    find_pairs: Any  # (tables, places, live) -> the pairs at those places
+    tables: tuple
+
+
+class Plan(NamedTuple):
+    """A schedule, and what the host needs to launch by it."""
+
+    schedule: Schedule
+    pairs: int
+    slots: int  # room for every tile: the true count is known only on the device
+    ids: Callable[[], Tensor]  # each pair's expert, made only if it is wanted
+
+
+# Dense: one matrix, and the tokens in their own order
+
+
+@triton.jit
+def _the_only_expert(tables: tl.tuple, pairs: int, slot: int, WIDTH: tl.constexpr) -> tl.tuple:
+    zero = tl.zeros((), tl.int32)
+    return zero, zero, zero, pairs
+
+
+@triton.jit
+def _pairs_in_place(tables: tl.tuple, places: tl.tensor, live: tl.tensor) -> tl.tensor:
+    return tl.where(live, places, 0)
+
+
+def plan_dense(tokens: int, width: int, device: torch.device) -> Plan:
+    ids = partial(torch.zeros, tokens, dtype=torch.int32, device=device)
+    return Plan(Schedule(_the_only_expert, _pairs_in_place, ()), tokens, triton.cdiv(tokens, width), ids)
+
+
+# Sorted: the pairs grouped by expert
+
+
+class _Sorted(NamedTuple):
+    order: Any  # int32 [pairs]: the pair at each sorted place
+    slots: Any  # int32 [slots, 3]: the expert that owns each slot, and where its places begin and end
+
+
+@triton.jit
+def _first_slot(expert: int, begin: int, WIDTH: tl.constexpr) -> int:
+    """Either bound leaves each expert room for its tiles without knowing the others' counts, and so does the lower."""
+    return tl.minimum(begin, begin // WIDTH + expert)
+
+
+@triton.jit
+def _expert_of_slot(tables: _Sorted, pairs: int, slot: int, WIDTH: tl.constexpr) -> tl.tuple:
+    entry = tables.slots + 3 * slot
+    expert = tl.load(entry)
+    begin = tl.load(entry + 1)
+    end = tl.load(entry + 2)
+    return expert, _first_slot(expert, begin, WIDTH), begin, end
+
+
+@triton.jit
+def _pairs_in_order(tables: _Sorted, places: tl.tensor, live: tl.tensor) -> tl.tensor:
+    return tl.load(tables.order + places, live, 0)
+
+
+@triton.jit(do_not_specialize=["pairs", "slots", "width"])
+def sort_pairs(ids: tl.tensor, tables: _Sorted, pairs: int, slots: int, width: int, BLOCK: tl.constexpr) -> None:
+    """One program for each expert reads all the ids twice: to find its range of places, then to fill it.
+
+    That needs no counters to clear and no atomics, and an id that names no expert is simply never picked up.
+    """
+    wait_for_previous_kernel()
+    expert = tl.program_id(0)
+    lanes = tl.arange(0, BLOCK)
+
+    earlier = tl.zeros((BLOCK,), tl.int32)
+    own = tl.zeros((BLOCK,), tl.int32)
+    start = 0
+    while start < pairs:
+        named = tl.load(ids + start + lanes, start + lanes < pairs, -1)
+        earlier += ((named >= 0) & (named < expert)).to(tl.int32)
+        own += (named == expert).to(tl.int32)
+        start += BLOCK
+    begin = tl.sum(earlier)
+    end = begin + tl.sum(own)
+
+    place = begin
+    start = 0
+    while place < end:
+        chosen = tl.load(ids + start + lanes, start + lanes < pairs, -1) == expert
+        ranks = tl.cumsum(chosen.to(tl.int32), 0) - 1
+        tl.store(tables.order + place + ranks, start + lanes, chosen)
+        place += tl.sum(chosen.to(tl.int32))
+        start += BLOCK
+
+    is_last = expert == tl.num_programs(0) - 1
+    stop = tl.where(is_last, slots, _first_slot(expert + 1, end, width))
+    slot = _first_slot(expert, begin, width)
+    SLOTS_AT_ONCE: tl.constexpr = 128
+    while slot < stop:
+        some = slot + tl.arange(0, SLOTS_AT_ONCE)
+        tl.store(tables.slots + 3 * some, expert, some < stop)
+        tl.store(tables.slots + 3 * some + 1, begin, some < stop)
+        tl.store(tables.slots + 3 * some + 2, end, some < stop)
+        slot += SLOTS_AT_ONCE
+
+
+def plan_sorted(ids: Tensor, experts: int, width: int) -> Plan:
+    pairs = ids.numel()
+    slots = min(pairs, pairs // width + experts)
+    tables = _Sorted(order=ids.new_empty(pairs, dtype=torch.int32), slots=ids.new_empty(slots, 3, dtype=torch.int32))
+    block, warps = (128, 1) if pairs <= 128 else (1024, 4) if pairs <= 2048 else (8192, 16)
+    launch(
+        sort_pairs,
+        (experts,),
+        ids.device,
+        ids=ids,
+        tables=tables,
+        pairs=pairs,
+        slots=slots,
+        width=width,
+        BLOCK=block,
+        num_warps=warps,
+    )
+    return Plan(Schedule(_expert_of_slot, _pairs_in_order, tables), pairs, slots, lambda: ids)

@@ -1,0 +1,73 @@
+"""A GEMM's input, rounded as its matrix asks, in the form that the GEMM reads."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..formats.elements import E4M3
+from ..formats.encoding import Encoding
+from ..formats.fp8 import Fp8
+from ..formats.nvfp4 import Nvfp4
+from ..formats.rounding import PER_TOKEN, Rounding
+from . import quantizers
+from .gemm import Scaling, Tokens
+from .weights import Scales, bytes_unless
+
+
+class Form(NamedTuple):
+    """What is known of tokens before they exist, which is enough to choose tiles by."""
+
+    dtype: torch.dtype
+    rounded: bool
+    depth_divides: int  # the length of a run with one scale; 0 if a token has no more than one
+
+
+class Prepared(NamedTuple):
+    values: Tensor  # [rows, K]
+    pairs_per_row: int
+    scales: tuple[Scales, ...] = ()  # whose rows are pairs; none if the tokens were not rounded
+
+    @property
+    def form(self) -> Form:
+        return Form(self.values.dtype, bool(self.scales), sum(each.depth_divides for each in self.scales))
+
+    def operand(self, dtype: torch.dtype) -> Tokens:
+        each_step = tuple(each.grid() for each in self.scales if each.depth_divides)
+        at_end = tuple(each.grid() for each in self.scales if not each.depth_divides)
+        return Tokens(bytes_unless(dtype, self.values), self.pairs_per_row, Scaling(each_step, at_end))
+
+
+def form_of(dtype: torch.dtype, columns: int, rounding: Rounding) -> Form:
+    """The form of what `prepare` will return."""
+    if rounding.format == "none":
+        return Form(dtype, rounded=False, depth_divides=0)
+    if rounding.format == "nvfp4":
+        return Form(torch.bfloat16, rounded=True, depth_divides=0)
+    grouped = rounding.static_scale is None and rounding.group_size != PER_TOKEN and rounding.group_size < columns
+    return Form(E4M3, rounded=True, depth_divides=rounding.group_size if grouped else 0)
+
+
+def prepare(source: Tensor, pairs_per_row: int, rounding: Rounding) -> Prepared:
+    if rounding.format == "none":
+        return Prepared(source.contiguous(), pairs_per_row)
+    if rounding.format == "fp8":
+        return _from_fp8(quantizers.to_fp8(source, rounding), pairs_per_row)
+    values, global_scale = quantizers.to_nvfp4_values(source, rounding)
+    return Prepared(values, pairs_per_row, (Scales(global_scale[None], (pairs_per_row, values.shape[1])),))
+
+
+def from_quantized(tokens: Encoding) -> Prepared:
+    """For tokens that the caller has quantized, in any format."""
+    tokens = tokens.unpacked()
+    if isinstance(tokens, Fp8):
+        return _from_fp8(tokens, 1)
+    if isinstance(tokens, Nvfp4):
+        scales = Scales(tokens.global_scale.reshape(1, -1, 1), (1, tokens.shape[2]))
+        return Prepared(tokens.block_values()[0].bfloat16(), 1, (scales,))
+    return Prepared(tokens.dequantize()[0], 1)
+
+
+def _from_fp8(tokens: Fp8, pairs_per_row: int) -> Prepared:
+    rows, columns = tokens.block
+    return Prepared(tokens.codes[0], pairs_per_row, (Scales(tokens.scales, (rows * pairs_per_row, columns)),))

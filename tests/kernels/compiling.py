@@ -1,0 +1,35 @@
+"""Compile the kernels that a call would launch on some card, with no GPU."""
+
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from labkit.kernels import launching
+
+SHARED_MEMORY_KIB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
+
+
+@contextmanager
+def compiling_for(capability):
+    """Calls on CPU tensors compile their kernels into the list that this yields, and run nothing."""
+    compiled = []
+    driver = SimpleNamespace(
+        get_current_device=lambda: f"sm_{capability}",
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+    )
+
+    def compile_only(kernel, grid, device, arguments):
+        compiled.append(kernel.warmup(grid=grid, **arguments))
+
+    launching.card_of.cache_clear()
+    with ExitStack() as stack:
+        card = launching.Card(capability, SHARED_MEMORY_KIB[capability] * 1024)
+        stack.enter_context(patch.object(launching, "INTERPRETER", card))
+        stack.enter_context(patch.object(launching, "_run", compile_only))
+        stack.enter_context(patch.object(triton.runtime.driver, "_active", driver))
+        stack.callback(launching.card_of.cache_clear)
+        yield compiled
