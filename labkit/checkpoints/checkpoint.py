@@ -1,0 +1,69 @@
+"""A checkpoint: its config, and its tensors by key. A shard is looked at only when a tensor in it is asked for."""
+
+from functools import cached_property
+
+from ..errors import LabkitError
+from .config import CONFIG, Config, read_additions
+from .headers import Entry, read_header
+from .quantization import SIDE_FILES, Quantization, read_quantization
+from .sources import INDEX, Source, stays_inside
+
+
+class Checkpoint:
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.outer_config = source.read_config(CONFIG)
+        # A multimodal model keeps its language model's settings apart.
+        text = self.outer_config.section("text_config")
+        inner = {name: value for name, value in text.values.items() if value is not None}
+        self.config = Config(self.outer_config.where, {**self.outer_config.values, **inner})
+        self.additions = read_additions(self.config)
+        self._headers: dict[str, dict[str, Entry]] = {}
+        if self.config.has("quantization_config"):
+            _ = self.quantization  # an unknown quantizer is refused before any shard is downloaded
+        self.shard_of = self._list_tensors()
+
+    @cached_property
+    def quantization(self) -> Quantization:
+        name = None if self.config.has("quantization_config") else self.source.first_of(*SIDE_FILES)
+        if name is None:
+            return read_quantization(self.config.section("quantization_config"), self.additions)
+        return read_quantization(self.source.read_config(name), self.additions, SIDE_FILES[name])
+
+    def entry(self, key: str) -> Entry:
+        if key not in self.shard_of:
+            raise LabkitError(f"{self.source.location} has no tensor {key}")
+        shard = self.shard_of[key]
+        if key not in self.header(shard):
+            raise LabkitError(f"{self.source.where(shard)} has no tensor {key}, though {INDEX} says so")
+        return self.header(shard)[key]
+
+    def header(self, shard: str) -> dict[str, Entry]:
+        if shard not in self._headers:
+            self._headers[shard] = read_header(self.source, shard).entries
+        return self._headers[shard]
+
+    def _list_tensors(self) -> dict[str, str]:
+        files = self.source.weight_files()
+        if files == [INDEX]:
+            return self._follow_index()
+        shard_of: dict[str, str] = {}
+        for shard in files:
+            # Files of inputs or outputs may lie about, and have no layers in them.
+            for key in filter(lambda key: "layers." in key, self.header(shard)):
+                if shard_of.setdefault(key, shard) != shard:
+                    both = f"both {shard_of[key]} and {shard} hold {key}"
+                    raise LabkitError(f"{self.source.location} has no {INDEX}, and {both}: give the file that you mean")
+        return shard_of
+
+    def _follow_index(self) -> dict[str, str]:
+        index = self.source.read_config(INDEX)
+        if not index.has("weight_map"):
+            raise index.refusal("weight_map", "each tensor's shard")
+        weight_map = index.section("weight_map")
+        checked: set[str] = set()
+        for key, shard in weight_map.values.items():
+            if not isinstance(shard, str) or not (shard in checked or stays_inside(shard)):
+                raise weight_map.refusal(key, "the name of a file inside the checkpoint's folder")
+            checked.add(shard)
+        return dict(weight_map.values)

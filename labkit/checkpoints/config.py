@@ -1,0 +1,113 @@
+"""A checkpoint's JSON, read so that a wrong value is named together with its file."""
+
+import json
+import reprlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import LabkitError
+from ..formats.checks import is_integer
+
+CONFIG = "config.json"
+LARGEST_JSON = 100_000_000  # bytes; safetensors' own limit for a header
+
+# What save_moe has to say that no model's config has a field for goes under this key.
+ADDITIONS = "labkit"
+ADDITIONS_FORMAT = 1
+
+_LARGEST_NUMBER = 2**31
+_REQUIRED: Any = object()
+
+
+@dataclass(frozen=True)
+class Config:
+    """A JSON object. A field that is null counts as absent, and one without a default must be present."""
+
+    where: str
+    values: Mapping[str, Any]
+
+    def has(self, name: str) -> bool:
+        return self.values.get(name) is not None
+
+    def spelling(self, *names: str) -> str:
+        """The one of several names for a field that this file uses."""
+        return next(filter(self.has, names), names[0])
+
+    def integer(self, name: str, default: Any = _REQUIRED, *, least: int = 1) -> int:
+        return self._read(name, default, f"an integer of at least {least}", lambda value: _counts(value, least))
+
+    def integers(self, name: str, default: Any = _REQUIRED) -> tuple[int, ...]:
+        return self._list(name, default, "a list of integers", lambda value: _counts(value, 0))
+
+    def block(self, name: str, default: Any = _REQUIRED) -> tuple[int, int]:
+        return self._list(name, default, "two positive integers", lambda value: _counts(value, 1), length=2)
+
+    def number(self, name: str, default: Any = _REQUIRED) -> float:
+        return self._read(name, default, "a number that is not negative", _is_number)
+
+    def scales(self, name: str, default: Any = _REQUIRED) -> tuple[float, float]:
+        return self._list(name, default, "two numbers", _is_number, length=2)
+
+    def flag(self, name: str, default: Any = _REQUIRED) -> bool:
+        return bool(self._read(name, default, "true or false", lambda value: value in (True, False)))
+
+    def word(self, name: str, default: Any = _REQUIRED) -> str:
+        """A string whose letter case does not matter, in lower case."""
+        return self._read(name, default, "a string", lambda value: isinstance(value, str)).strip().lower()
+
+    def strings(self, name: str) -> tuple[str, ...]:
+        return self._list(name, (), "a list of strings", lambda value: isinstance(value, str))
+
+    def section(self, name: str) -> "Config":
+        """A nested object, which is empty if absent."""
+        values = self._read(name, {}, "an object", lambda value: isinstance(value, dict))
+        return Config(f"{self.where}, {name}", values)
+
+    def sections(self, name: str) -> dict[str, "Config"]:
+        outer = self.section(name)
+        return {key: outer.section(key) for key in outer.values}
+
+    def refusal(self, name: str, expected: str) -> LabkitError:
+        return LabkitError(f"{self.where}: {name} is {reprlib.repr(self.values.get(name))}: expected {expected}")
+
+    def _read(self, name: str, default: Any, expected: str, good: Callable[[Any], bool]) -> Any:
+        if not self.has(name):
+            if default is _REQUIRED:
+                raise LabkitError(f"{self.where} has no {name}: expected {expected}")
+            return default
+        if not good(self.values[name]):
+            raise self.refusal(name, expected)
+        return self.values[name]
+
+    def _list(self, name: str, default: Any, expected: str, good: Callable[[Any], bool], length: int = 0) -> Any:
+        def all_good(value: object) -> bool:
+            return isinstance(value, list) and length in (0, len(value)) and all(map(good, value))
+
+        items = self._read(name, default, expected, all_good)
+        return None if items is None else tuple(items)
+
+
+def parse_config(where: str, data: bytes) -> Config:
+    try:
+        values = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise LabkitError(f"{where} is not valid JSON: {error}") from None
+    if not isinstance(values, dict):
+        raise LabkitError(f"{where} holds a {type(values).__name__}: expected a JSON object")
+    return Config(where, values)
+
+
+def read_additions(config: Config) -> Config:
+    additions = config.section(ADDITIONS)
+    if config.has(ADDITIONS) and additions.integer("format") != ADDITIONS_FORMAT:
+        raise additions.refusal("format", f"{ADDITIONS_FORMAT}. A newer labkit saved this checkpoint: upgrade")
+    return additions
+
+
+def _counts(value: Any, least: int) -> bool:
+    return is_integer(value) and least <= value < _LARGEST_NUMBER
+
+
+def _is_number(value: Any) -> bool:
+    return (is_integer(value) or isinstance(value, float)) and 0 <= value < _LARGEST_NUMBER

@@ -1,0 +1,92 @@
+"""A safetensors header: which bytes of the file each tensor has. The library's own reader keeps these to itself."""
+
+import reprlib
+from dataclasses import dataclass
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+
+from ..errors import LabkitError
+from .config import LARGEST_JSON, parse_config
+from .sources import Source
+
+DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+}
+
+_LENGTH_BYTES = 8
+_MOST_AXES = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    key: str
+    shard: str
+    dtype: str  # as the header spells it. One outside DTYPES matters only if the layer needs that tensor
+    shape: tuple[int, ...]
+    start: int  # in the file
+    nbytes: int
+
+    def __str__(self) -> str:
+        return f"{self.key} in {self.shard}"
+
+
+class Header(NamedTuple):
+    entries: dict[str, Entry]
+    metadata: dict[str, Any]
+
+
+def read_header(source: Source, shard: str) -> Header:
+    where = source.where(shard)
+    size = source.size(shard)
+    source.refuse_lfs_pointer(shard)
+    length = int.from_bytes(source.read(shard, 0, _LENGTH_BYTES), "little")
+    if length > LARGEST_JSON:
+        claim = f"claims a header of {length:,} bytes, over the limit of {LARGEST_JSON:,}"
+        raise LabkitError(f"{where} {claim}: it is damaged or not safetensors, so download it again")
+    base = _LENGTH_BYTES + length
+    if base > size:
+        raise _truncated(where, size, "its header", base)
+    header = parse_config(f"the header of {where}", source.read(shard, _LENGTH_BYTES, length))
+    described = {key: fields for key, fields in header.values.items() if key != "__metadata__"}
+    entries = {key: _read_entry(where, shard, key, fields, base) for key, fields in described.items()}
+    end = base
+    for entry in sorted(entries.values(), key=lambda entry: (entry.start, entry.nbytes)):
+        if entry.start < end:
+            raise LabkitError(f"{where} is damaged: {entry.key} overlaps the tensor before it, at byte {entry.start:,}")
+        end = entry.start + entry.nbytes
+        if end > size:
+            raise _truncated(where, size, entry.key, end)
+    return Header(entries, dict(header.section("__metadata__").values))
+
+
+def _read_entry(where: str, shard: str, key: str, fields: object, base: int) -> Entry:
+    match fields:
+        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [begin, end]} if (
+            len(shape) <= _MOST_AXES and all(map(_is_count, (*shape, begin, end))) and begin <= end
+        ):
+            if dtype in DTYPES and prod(shape) * DTYPES[dtype].itemsize != end - begin:
+                claim = f"claims {dtype} {shape}, which is {prod(shape) * DTYPES[dtype].itemsize:,} bytes"
+                raise LabkitError(f"{where} is damaged: {key} {claim}, but has {end - begin:,}. Download it again")
+            return Entry(key, shard, dtype, tuple(shape), base + begin, end - begin)
+    expected = "a dtype, a shape and two data_offsets"
+    raise LabkitError(f"{where} is damaged: {key} is described as {reprlib.repr(fields)}: expected {expected}")
+
+
+def _is_count(value: object) -> bool:
+    return type(value) is int and 0 <= value < 2**63
+
+
+def _truncated(where: str, size: int, what: str, end: int) -> LabkitError:
+    return LabkitError(f"{where} is truncated: it has {size:,} bytes, but {what} ends at {end:,}. Download it again")

@@ -1,0 +1,116 @@
+"""The tensors on disk that make up one matrix."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..errors import LabkitError
+from .checkpoint import Checkpoint
+from .headers import DTYPES, Entry
+from .sources import Source
+
+FLOAT_DTYPES = ("BF16", "F16", "F32")
+ALL_ROWS = slice(None)
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """A tensor on disk, or the share of a fused one that belongs to one matrix."""
+
+    source: Source
+    entry: Entry
+    expert: int | None = None  # along the first axis
+    transposed: bool = False
+    rows: slice | None = None  # after transposing
+
+    def __str__(self) -> str:
+        return str(self.entry)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = self._uncut_shape[::-1] if self.transposed else self._uncut_shape
+        return shape if self.rows is None else (len(range(shape[0])[self.rows]), *shape[1:])
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.entry.dtype]
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+    def expect(self, dtypes: Collection[str], *shapes: Sequence[int]) -> "Piece":
+        if self.entry.dtype not in dtypes:
+            raise LabkitError(f"{self} has dtype {self.entry.dtype}: expected {' or '.join(dtypes)}")
+        if shapes and self.shape not in map(tuple, shapes):
+            raise self.wrong_shape(" or ".join(str(list(shape)) for shape in shapes))
+        return self
+
+    def wrong_shape(self, expected: str) -> LabkitError:
+        share = "" if self.shape == self.entry.shape else f", which leaves {list(self.shape)} for one matrix"
+        return LabkitError(f"{self} has shape {list(self.entry.shape)}{share}: expected {expected}")
+
+    def read(self) -> Tensor:
+        out = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        self.read_into(out)
+        return out
+
+    def read_checked(self, check: Callable[[str, Tensor], object]) -> Tensor:
+        values = self.read()
+        try:
+            check(str(self), values)
+        except LabkitError:
+            check(str(self), Piece(self.source, self.entry).read())  # so that the position is the file's
+            raise
+        return values
+
+    def read_into(self, out: Tensor) -> None:
+        """`out` is contiguous. Rows that follow each other on disk go straight into it."""
+        stride = prod(self._uncut_shape) * self.dtype.itemsize
+        start = self.entry.start + (self.expert or 0) * stride
+        rows = self.rows or ALL_ROWS
+        if self.transposed or rows.step:
+            uncut = Piece(self.source, self.entry, self.expert).read()
+            out.copy_((uncut.T if self.transposed else uncut)[rows])
+        elif out.numel():
+            start += rows.start * stride // self._uncut_shape[0] if rows.start else 0
+            self.source.read_into(self.entry.shard, start, out.view(-1).view(torch.uint8).numpy().data)
+
+    @property
+    def _uncut_shape(self) -> tuple[int, ...]:
+        return self.entry.shape if self.expert is None else self.entry.shape[1:]
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    checkpoint: Checkpoint
+    module: str  # such as model.layers.0.mlp.experts.3.up_proj
+    pieces: Mapping[str, Piece]  # by what follows the module in the key, such as weight_scale
+    rows: int  # N and K, as the rest of the layer needs them to be
+    columns: int
+    expert: int | None = None  # None outside the routed experts
+
+    @property
+    def owner(self) -> str:
+        return "the shared expert" if self.expert is None else f"expert {self.expert}"
+
+    def __getitem__(self, suffix: str) -> Piece:
+        return self.pieces[suffix]
+
+    def any_of(self, *suffixes: str) -> Piece | None:
+        return next((self.pieces[suffix] for suffix in suffixes if suffix in self.pieces), None)
+
+
+class Form(NamedTuple):
+    """What matrices must have in common to be stacked."""
+
+    format: str
+    block: tuple[int, int] | None = None  # the rows and columns under one scale, where the format leaves that open
+
+
+# One matrix's arguments to `from_parts`. A Piece needs no conversion, so it can be read straight into its stack.
+Parts = dict[str, Tensor | Piece]

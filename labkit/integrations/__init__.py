@@ -1,0 +1,1 @@
+"""labkit beside other libraries. Each module imports its library only when it is called."""
