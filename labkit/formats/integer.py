@@ -94,13 +94,17 @@ class Integer(Encoding):
         # A word's low half has its pairs' even columns and its high half the odd ones, so one mask takes a pair.
         pairs_per_word = WORD_BITS // self.bits // 2
         halves = [fragments.to_lanes(fields[..., odd::2]).unflatten(5, (-1, pairs_per_word)) for odd in (0, 1)]
+        narrow = self.scales.itemsize == 2
+        scale_bits = self.scales.view(torch.int16).int() & 0xFFFF if narrow else 0
         return PackedInteger(
             words=join_fields(torch.cat(halves, -1), self.bits).squeeze(-1),
             rows=rows,
             columns=columns,
-            scales=self.scales.mT.contiguous(),
-            zero_points=None if self.zeros is None else self.zero_points().mT.contiguous(),
+            group_words=(self.zero_points().int() << 16 | scale_bits).mT.contiguous(),
+            wide_scales=None if narrow else self.scales.mT.contiguous(),
             order=order,
+            scale_dtype=self.scales.dtype,
+            symmetric=self.zeros is None,
             bits=self.bits,
             group_size=self.group_size,
         )
@@ -110,9 +114,13 @@ class Integer(Encoding):
 class PackedInteger(Packed):
     """Columns are sorted by group, so under act-order a kernel's tokens must be put in the same order."""
 
-    scales: Tensor  # [E, G, N]
-    zero_points: Tensor | None  # uint8 [E, G, N]; asymmetric only
+    # int32 [E, G, N]: the zero point in the high half and a 16-bit scale in the low one. Anything narrower than a
+    # word cannot be prefetched, and would drag the decoded tile through shared memory.
+    group_words: Tensor
+    wide_scales: Tensor | None  # [E, G, N]; float32 scales only
     order: Tensor | None  # int32 [E, K], the original column at each packed position; act-order only
+    scale_dtype: torch.dtype
+    symmetric: bool
     bits: int
     group_size: int
 
@@ -125,9 +133,11 @@ class PackedInteger(Packed):
             position = self.order.argsort(dim=1)
             fields = _take_columns(fields, position)
             g_idx = (position // self.group_size).int()
-        zeros = None if self.zero_points is None else join_fields(self.zero_points, self.bits).mT.contiguous()
-        scales = self.scales.mT.contiguous()
-        return Integer(join_fields(fields, self.bits), scales, zeros, g_idx, self.bits, self.group_size)
+        zeros = None if self.symmetric else join_fields(self.group_words >> 16, self.bits).mT.contiguous()
+        scales = self.wide_scales
+        if scales is None:
+            scales = self.group_words.to(torch.int16).view(self.scale_dtype)
+        return Integer(join_fields(fields, self.bits), scales.mT.contiguous(), zeros, g_idx, self.bits, self.group_size)
 
 
 def _read_group_size(group_size: object, columns: int) -> int:

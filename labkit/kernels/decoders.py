@@ -84,8 +84,8 @@ def _load_tile_rows(
     matrix = words + strip.expert.to(tl.int64) * row_tiles * (TILES_ACROSS * TILE_WORDS)
     rows = strip.rows // _TILE * (TILES_ACROSS * TILE_WORDS) + strip.rows % _TILE * WORDS
     offsets = tl.arange(0, BK // _TILE)[:, None] * TILE_WORDS + rows
-    offsets = offsets.reshape(offsets.numel, 1) + tl.arange(0, WORDS)
-    loaded = tl.load(matrix + offsets + k * WORDS)
+    starts = tl.multiple_of(offsets.reshape(offsets.numel), WORDS)  # the reshape hides that from the vectorizer
+    loaded = tl.load(matrix + (starts[:, None] + tl.arange(0, WORDS)) + k * WORDS)
     return loaded.to(tl.uint32, bitcast=True).reshape(BK // _TILE, strip.rows.shape[0], WORDS)
 
 
@@ -182,12 +182,13 @@ _BOTH_HALVES = tl.constexpr(0x0001_0001)
 
 
 class IntegerLayout(NamedTuple):
-    scales: Any  # [E, G, N]
-    zero_points: tuple  # of one uint8 [E, G, N], or empty for symmetric weights
+    group_words: Any  # [E, G, N]
+    wide_scales: tuple  # of one [E, G, N] if SCALE_DTYPE is float32
     row_tiles: int
     rows: int
     BITS: tl.constexpr
     GROUP_SIZE: tl.constexpr
+    SCALE_DTYPE: tl.constexpr
 
 
 @triton.constexpr_function
@@ -198,11 +199,17 @@ def _columns_with_one_scale(group_size: int, columns: int, depth: int) -> int:
 
 @triton.jit
 def decode_integer(
-    codes: tl.tensor, layout: IntegerLayout, strip: Strip, k: int, K: tl.constexpr, BK: tl.constexpr, DTYPE: tl.constexpr
+    codes: tl.tensor,
+    layout: IntegerLayout,
+    strip: Strip,
+    k: int,
+    K: tl.constexpr,
+    BK: tl.constexpr,
+    DTYPE: tl.constexpr,
 ) -> tl.tensor:
     """(code - zero point) * scale. The difference is exact, so each weight is rounded once."""
     BITS: tl.constexpr = layout.BITS
-    SAME_DTYPE: tl.constexpr = layout.scales.dtype.element_ty == DTYPE
+    SAME_DTYPE: tl.constexpr = layout.SCALE_DTYPE == DTYPE
     # BF16 has no room for eight bits, and is no help unless the product can stay in it.
     CARRIER: tl.constexpr = tl.bfloat16 if BITS == 4 and SAME_DTYPE and DTYPE == tl.bfloat16 else tl.float16
     OFFSET: tl.constexpr = _BF16_128 if CARRIER == tl.bfloat16 else _FP16_1024
@@ -223,12 +230,12 @@ def decode_integer(
     RUN: tl.constexpr = _columns_with_one_scale(layout.GROUP_SIZE, K, BK)
     groups = tl.minimum((k + tl.arange(0, BK // RUN) * RUN) // layout.GROUP_SIZE, GROUPS - 1)
     places = strip.expert.to(tl.int64) * GROUPS * layout.rows + (strip.rows[:, None] + groups * layout.rows)
-    scales = tl.load(layout.scales + places)
-    if len(layout.zero_points) == 0:
-        zero_points = tl.full(scales.shape, 1 << (BITS - 1), tl.uint16)
+    group_words = tl.load(layout.group_words + places).to(tl.uint32, bitcast=True)
+    scale_bits, offset_zeros = halves(group_words | OFFSET << 16, CARRIER).split()
+    if layout.SCALE_DTYPE == tl.float32:
+        scales = tl.load(layout.wide_scales[0] + places)
     else:
-        zero_points = tl.load(layout.zero_points[0] + places).to(tl.uint16)
-    offset_zeros = (zero_points | OFFSET).to(CARRIER, bitcast=True)
+        scales = scale_bits.to(layout.SCALE_DTYPE, bitcast=True)
     levels = subtract(offset_codes, _repeat_columns(offset_zeros, BK))
 
     PRODUCT: tl.constexpr = DTYPE if SAME_DTYPE and CARRIER == DTYPE else tl.float32

@@ -7,8 +7,10 @@ import triton
 import triton.language as tl
 
 from ..specs.experts import GPT_OSS_SHARPNESS, Activation
+from .primitives import reciprocal
 
 _SHARPNESS = tl.constexpr(GPT_OSS_SHARPNESS)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 class Epilogue(NamedTuple):
@@ -19,7 +21,7 @@ class Epilogue(NamedTuple):
 @triton.jit
 def _silu(gate: tl.tensor, SHARPNESS: tl.constexpr = 1.0) -> tl.tensor:
     # tanh.approx would be shorter, but its error of 1e-4 shows in float32, and flips codes if the result is quantized.
-    return gate / (1 + tl.exp(gate * -SHARPNESS))
+    return gate * reciprocal(1 + tl.exp2(gate * (-SHARPNESS * _LOG2_E)))
 
 
 @triton.jit

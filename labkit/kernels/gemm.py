@@ -121,7 +121,15 @@ def _multiply_tile(
         updated = ()
         for i in tl.static_range(len(weights)):
             total = _step(
-                sums[i], tokens[i % len(tokens)], token_tiles[i % len(tokens)], pairs, codes[i], weights[i], strips[i], k, K
+                sums[i],
+                tokens[i % len(tokens)],
+                token_tiles[i % len(tokens)],
+                pairs,
+                codes[i],
+                weights[i],
+                strips[i],
+                k,
+                K,
             )
             updated = updated + (total,)
         if WIDTH <= _WIDEST_BATCHED and (weights[0].IN_REGISTERS or weights[len(weights) - 1].IN_REGISTERS):

@@ -96,7 +96,10 @@ def _interpreting() -> Iterator[None]:
     with _interpreter_lock, ExitStack() as stack:
         stack.enter_context(patch.object(triton.JITFunction, "__call__", call))
         # Compiled code wraps every constant. Here some stay Python integers, which need these to meet a wrapped one.
-        reflected = {"__rmod__": lambda self, left: left % self.value, "__rlshift__": lambda self, left: left << self.value}
+        reflected = {
+            "__rmod__": lambda self, left: left % self.value,
+            "__rlshift__": lambda self, left: left << self.value,
+        }
         stack.enter_context(patch.multiple(tl.constexpr, create=True, **reflected))
         # The launch patches the names that our kernels use. Triton's own helpers, such as this one, use others.
         stack.callback(_patch_lang(tl.zeros.fn).restore)

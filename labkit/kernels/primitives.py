@@ -108,6 +108,17 @@ def subtract(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def reciprocal(values: tl.tensor) -> tl.tensor:
+    """1 / values to within one step of float32, for values of 1 and more. A division spends five more instructions."""
+    if _interpreted():
+        return 1 / values
+    else:
+        return tl.inline_asm_elementwise(
+            "rcp.approx.ftz.f32 $0, $1;", "=r,r", [values], tl.float32, is_pure=True, pack=1
+        )
+
+
+@triton.jit
 def cast(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Convert between floats, rounding to nearest even."""
     if values.dtype == DTYPE:

@@ -36,13 +36,17 @@ class Product:
         first = projections[0]
         self._card = card_of(first.stack.device)
         decodings = [decoding_of(first.stack)]
-        decodings += [decodings[0] if each.stack is first.stack else decoding_of(each.stack) for each in projections[1:]]
+        decodings += [
+            decodings[0] if each.stack is first.stack else decoding_of(each.stack) for each in projections[1:]
+        ]
         depth_divides = gcd(*(each.depth_divides for each in (*decodings, *forms)))
         shallowest = max(each.shallowest for each in decodings)
         if depth_divides % shallowest:
             need = f"scales that change at multiples of {shallowest} columns, not of {depth_divides}"
             raise LabkitError(f'for these weights the kernels need {need}: use backend="torch"')
-        dtypes = [_dot_dtype(each, form, depth_divides, self._card) for each, form in zip(decodings, forms, strict=True)]
+        dtypes = [
+            _dot_dtype(each, form, depth_divides, self._card) for each, form in zip(decodings, forms, strict=True)
+        ]
         self._matrices = list(map(_Matrix, projections, decodings, dtypes))
         self.work = Work(
             kind=_kind(self._matrices, forms),

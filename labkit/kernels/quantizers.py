@@ -100,7 +100,9 @@ def _store_nvfp4(outputs: tl.tuple, values: tl.tensor, scale: tl.tensor, starts:
 
 
 @triton.jit
-def _store_nvfp4_values(out: tl.tensor, values: tl.tensor, scale: tl.tensor, starts: tl.tensor, counts: tl.tensor) -> None:
+def _store_nvfp4_values(
+    out: tl.tensor, values: tl.tensor, scale: tl.tensor, starts: tl.tensor, counts: tl.tensor
+) -> None:
     size, negative, scale_codes = _round_nvfp4(values, scale)
     products = tl.where(negative, -size, size) * decode_e4m3(scale_codes).to(tl.float32)[:, :, None]
     _store(out, cast(products.reshape(values.shape[0], values.shape[1]), tl.bfloat16), starts, counts, 1)

@@ -27,7 +27,12 @@ _SHALLOWEST_DOT = 16
 _TMA_ALIGNMENT = 16  # bytes
 _SCALE_BYTES_PER_TILE_ROW = 4
 
-_TRITON_DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32, E4M3: tl.float8e4nv}
+_TRITON_DTYPES = {
+    torch.bfloat16: tl.bfloat16,
+    torch.float16: tl.float16,
+    torch.float32: tl.float32,
+    E4M3: tl.float8e4nv,
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,12 +117,13 @@ def _mxfp4(stack: PackedMxfp4) -> Decoding:
 
 def _integer(stack: PackedInteger) -> Decoding:
     layout = decoders.IntegerLayout(
-        scales=stack.scales,
-        zero_points=() if stack.zero_points is None else (stack.zero_points,),
+        group_words=stack.group_words,
+        wide_scales=() if stack.wide_scales is None else (stack.wide_scales,),
         row_tiles=stack.words.shape[1],
         rows=stack.rows,
         BITS=tl.constexpr(stack.bits),
         GROUP_SIZE=tl.constexpr(stack.group_size),
+        SCALE_DTYPE=tl.constexpr(_TRITON_DTYPES[stack.scale_dtype]),
     )
     column_order = () if stack.order is None else (stack.order,)
     return _packed(stack, decoders.decode_integer, layout, torch.float32, column_order=column_order)
