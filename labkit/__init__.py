@@ -1,6 +1,7 @@
 """Is this quantized Mixture-of-Experts layer right, and how fast is it?
 
-The names in `__all__` are the public interface. Every submodule other than `reference` is private.
+The names in `__all__` are the public interface. So are the submodules `reference`, `notebook` and `views`;
+all others are private.
 
 Shapes use one legend: T tokens, E experts, H hidden, I intermediate, k experts per token.
 A matrix is [N, K] = [out, in].

@@ -1,0 +1,38 @@
+"""What notebooks need beside labkit's public functions and `labkit.views`.
+
+People keep copies of the notebooks, so every name in `__all__` keeps working from one release to the next.
+"""
+
+from ..analysis.layers import clipped_shares, format_of, limits_of
+from ..analysis.stacking import drift
+from ..analysis.statistics import histogram, median_by_expert, rerouted_share
+from ..studies.lab import pick_device, setup
+from ..studies.latency import time_fp8_quantizer, time_layers, time_matmul, time_routed_matmul
+from ..studies.weights import describe_files, values, with_act_order
+from .optional import check_in_interpreter, recorded, time_beside_transformers, transformers_output
+from .verdicts import record_error, record_times
+
+__all__ = [
+    "check_in_interpreter",
+    "clipped_shares",
+    "describe_files",
+    "drift",
+    "format_of",
+    "histogram",
+    "limits_of",
+    "median_by_expert",
+    "pick_device",
+    "record_error",
+    "record_times",
+    "recorded",
+    "rerouted_share",
+    "setup",
+    "time_beside_transformers",
+    "time_fp8_quantizer",
+    "time_layers",
+    "time_matmul",
+    "time_routed_matmul",
+    "transformers_output",
+    "values",
+    "with_act_order",
+]

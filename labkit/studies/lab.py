@@ -1,0 +1,123 @@
+"""A notebook's setting: its device and tokens, and the words that say what a result rests on."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..analysis.layers import format_of
+from ..errors import LabkitError
+from ..formats.checks import is_integer
+from ..formats.plain import DTYPES
+from ..formats.tensor import read_device
+from ..kernels import backend_name, why_not_triton
+from ..layer import MoELayer, Routing
+from .inputs import read_inputs
+
+_TOKENS_ON_A_CPU = 256
+_TOKENS_ELSEWHERE = 704  # a count that is also timed, so that its kernels are compiled once
+
+
+@dataclass(frozen=True, eq=False)
+class Lab:
+    x: Tensor  # [T, H], in 16 bits
+    input_ids: Tensor | None
+    routing: Routing  # the reference's, for x
+    layer_index: int
+    has_original: bool  # the checkpoint is not quantized
+    weights: str  # in words, as is `inputs`
+    inputs: str
+
+    @property
+    def device(self) -> torch.device:
+        return self.x.device
+
+    @property
+    def backend(self) -> str:
+        """What `backend="auto"` means here: "triton" or "torch"."""
+        return backend_name("auto", self.device)
+
+    @property
+    def kernels(self) -> str:
+        """The back end for a check on a few tokens: "triton" wherever that runs, if only in the interpreter."""
+        return "torch" if why_not_triton(self.device) else "triton"
+
+    @property
+    def execution(self) -> str:
+        engine = "Triton kernels" if self.backend == "triton" else "PyTorch back end"
+        return f"{engine} on {name_of_device(self.device)}"
+
+    @property
+    def basis(self) -> str:
+        """For a result of the layer itself."""
+        return f"Weights: {self.weights}. Inputs: {self.inputs}. Execution: {self.execution}."
+
+    @property
+    def reference_basis(self) -> str:
+        """For a result of the reference alone."""
+        return f"Weights: {self.weights}. Inputs: {self.inputs}. Execution: float32 reference."
+
+    @property
+    def weights_basis(self) -> str:
+        """For a result that involves no tokens."""
+        return f"Weights: {self.weights}."
+
+    def rows(self, tokens: int) -> Tensor:
+        """That many places in x, going round if need be. The first token, which is often massive, comes last."""
+        if not is_integer(tokens) or tokens < 1:
+            raise LabkitError(f"a token count is {tokens!r}: expected a positive integer")
+        return (torch.arange(tokens, device=self.device) + 1) % len(self.x)
+
+    def batch(self, tokens: int) -> tuple[Tensor, Tensor | None]:
+        """x and input_ids for a batch of any size."""
+        rows = self.rows(tokens)
+        return self.x[rows], None if self.input_ids is None else self.input_ids[rows]
+
+
+def pick_device(device: str = "auto") -> torch.device:
+    """The device of that name. "auto" is the GPU if there is one, and else the CPU."""
+    if str(device).strip().lower() == "auto":
+        return read_device("cuda" if torch.cuda.is_available() else "cpu")
+    return read_device(device)
+
+
+def name_of_device(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return "the CPU" if device.type == "cpu" else str(device)
+
+
+def setup(model: str, layer: MoELayer, inputs: str = "", *, most_tokens: int | None = None) -> Lab:
+    """Gather the tokens for a layer that was loaded from `model`.
+
+    `inputs` is a text file for the model to read, a safetensors file with `x` (and `input_ids`), or empty for seeded
+    tokens. The first 256 are used on a CPU and the first 704 elsewhere, unless `most_tokens` says otherwise.
+    """
+    if most_tokens is None:
+        most_tokens = _TOKENS_ON_A_CPU if layer.device.type == "cpu" else _TOKENS_ELSEWHERE
+    if not is_integer(most_tokens) or most_tokens < 1:
+        raise LabkitError(f"most_tokens is {most_tokens!r}: expected a positive integer")
+    x, input_ids, description = read_inputs(model, layer, str(inputs or ""), most_tokens)
+    index = layer._traits.layer_index
+    return Lab(
+        x=x,
+        input_ids=input_ids,
+        routing=layer.reference.route(x, input_ids),
+        layer_index=index,
+        has_original=set(layer._formats) <= DTYPES.keys(),
+        weights=f"{_name_of(str(model).strip())}, layer {index}, stored as {format_of(layer)} ({_sizes_of(layer)})",
+        inputs=description,
+    )
+
+
+def _name_of(model: str) -> str:
+    if model.lower().startswith("sample:"):
+        return f"synthetic {model}"
+    path = Path(model).expanduser()
+    return path.resolve().name if path.exists() else model  # a report is shared, and folders above it are private
+
+
+def _sizes_of(layer: MoELayer) -> str:
+    held, inner, hidden = layer.gate.shape
+    return f"E {held}, k {layer.top_k}, H {hidden}, I {inner}"
