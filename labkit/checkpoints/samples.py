@@ -134,7 +134,7 @@ class Sample(Source):
         any_matrix = quantize(torch.ones(1, nvfp4.BLOCK), self._form.format)
         suffixes = list(matrix_tensors("", any_matrix, 1.0 if self._is_calibrated else None))
         router_suffixes = ["weight", SELECTION_BIAS] if self._family.selection_bias else ["weight"]
-        weight_map = {}
+        weight_map: dict[str, str] = {}
         for layer, shard in enumerate(self._shards):
             keys = [f"{self._router(layer)}.{suffix}" for suffix in router_suffixes]
             keys += [module + suffix for expert in self._experts(layer) for module in expert for suffix in suffixes]

@@ -49,7 +49,7 @@ class _Stack:
         traits = self.owner._traits
         scales = _activations(self.owner).input_scales
         input_scale = None if scales is None else scales[self.role == "down"]
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for place, expert in enumerate(range(len(self.weight)) if traits.held is None else traits.held):
             module = self.modules.replace("*", str(expert))
             tensors |= matrix_tensors(module, self.weight[place], input_scale)

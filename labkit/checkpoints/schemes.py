@@ -105,4 +105,5 @@ def _why_unknown(matrix: Matrix) -> str:
 
     has_codes = any(scheme.codes in present for scheme in SCHEMES)
     near = [differences(scheme) for scheme in SCHEMES if scheme.has_its_codes(matrix) or not has_codes]
-    return f"{opening}: {', '.join(min(near, key=len))}" if near else opening
+    nearest = min(near, key=len, default=[])
+    return f"{opening}: {', '.join(nearest)}" if nearest else opening
