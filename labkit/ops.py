@@ -13,9 +13,11 @@ from .formats import QuantizedTensor
 from .kernels import pick_backend, should_check_ids
 from .specs.dense import describe_matmul, describe_quantizer, wrap_tokens
 from .specs.experts import Scale, Weight, describe_experts, describe_projection, read_tokens
+from .specs.keywords import checks_keywords
 from .specs.routing import check_logits, describe_softmax, read_ids, read_weights
 
 
+@checks_keywords
 def route(
     router_logits: Tensor, top_k: int, *, renormalize: bool = False, backend: str = "auto"
 ) -> tuple[Tensor, Tensor]:
@@ -27,6 +29,7 @@ def route(
     return pick_backend(backend, logits.device).route(logits, rule)
 
 
+@checks_keywords
 def fused_moe(
     x: Tensor,
     w1: Weight | Sequence[Weight],
@@ -45,13 +48,14 @@ def fused_moe(
     experts = describe_experts(
         w1, w2, swiglu_limit=swiglu_limit, clamp=clamp, activations=activations, input_scales=input_scales
     )
-    x = read_tokens(x, experts.gate)
+    tokens = read_tokens(x, experts.gate)
     logits, rule = describe_softmax(router_logits, top_k, renormalize)
-    check_logits(logits, x, experts.gate.experts)
+    check_logits(logits, tokens, experts.gate.experts)
     chosen = pick_backend(backend, x.device)
-    return chosen.run_experts(x, experts, *chosen.route(logits, rule))
+    return chosen.run_experts(tokens, experts, *chosen.route(logits, rule)).to(x.dtype)
 
 
+@checks_keywords
 def fused_experts(
     x: Tensor,
     w1: Weight | Sequence[Weight],
@@ -81,21 +85,24 @@ def fused_experts(
     experts = describe_experts(
         w1, w2, swiglu_limit=swiglu_limit, clamp=clamp, activations=activations, input_scales=input_scales
     )
-    x = read_tokens(x, experts.gate)
+    tokens = read_tokens(x, experts.gate)
     ids = read_ids(topk_ids, x, experts.gate.experts, check_values=should_check_ids(backend, x.device, check_ids))
-    return pick_backend(backend, x.device).run_experts(x, experts, read_weights(topk_weights, ids, x), ids)
+    weights = read_weights(topk_weights, ids, x)
+    return pick_backend(backend, x.device).run_experts(tokens, experts, weights, ids).to(x.dtype)
 
 
+@checks_keywords
 def routed_matmul(
     x: Tensor, w: Weight, topk_ids: Tensor, *, activations: str = "auto", check_ids: bool = False, backend: str = "auto"
 ) -> Tensor:
     """One expert GEMM alone, unweighted: out[t, j] = x[t] @ w[topk_ids[t, j]].T, [T, k, N]. The id -1 gives zeros."""
     projection = describe_projection("w", w, activations)
-    x = read_tokens(x, projection)
+    tokens = read_tokens(x, projection)
     ids = read_ids(topk_ids, x, projection.experts, check_values=should_check_ids(backend, x.device, check_ids))
-    return pick_backend(backend, x.device).routed_product(x, projection, ids)
+    return pick_backend(backend, x.device).routed_product(tokens, projection, ids).to(x.dtype)
 
 
+@checks_keywords
 def quantize_activations(
     x: Tensor, format: str, *, group_size: int | None = None, scale: Scale | None = None, backend: str = "auto"
 ) -> QuantizedTensor:
@@ -108,6 +115,7 @@ def quantize_activations(
     return wrap_tokens(pick_backend(backend, x.device).encode_tokens(x, rounding))
 
 
+@checks_keywords
 def matmul(
     x: Tensor | QuantizedTensor,
     w: Weight,
@@ -118,4 +126,5 @@ def matmul(
 ) -> Tensor:
     """x @ w.T for one matrix [N, K]. A quantized x is taken as it is, and gives bfloat16 unless `out_dtype` is set."""
     tokens, projection, dtype = describe_matmul(x, w, out_dtype, activations)
-    return pick_backend(backend, tokens.device).dense_product(tokens, projection, dtype)
+    out = pick_backend(backend, tokens.device).dense_product(tokens, projection, dtype)
+    return out.to(x.dtype) if isinstance(x, Tensor) and out_dtype is None else out

@@ -1,8 +1,10 @@
 """Refusals that every format words the same way."""
 
 from collections.abc import Collection, Sequence
-from numbers import Integral
+from numbers import Integral, Real
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +21,35 @@ def is_integer(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
 
 
+def is_number(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
+
+
+def as_python(value: object) -> Any:
+    """The number inside a numpy scalar or a CPU tensor of one element. Anything else is returned as it is."""
+    if isinstance(value, np.generic | np.ndarray) and value.size == 1:
+        return value.item()
+    if isinstance(value, Tensor) and value.numel() == 1 and value.device.type == "cpu":
+        return value.item()
+    return value
+
+
+def read_pair(name: str, value: object, expected: str) -> tuple[Any, Any]:
+    """The items of a tuple, list, array or tensor of two."""
+    items = tuple(value) if isinstance(value, Tensor | np.ndarray) and value.shape == (2,) else value
+    if not isinstance(items, tuple | list) or len(items) != 2:
+        shown = f"a tensor of {list(value.shape)}" if isinstance(value, Tensor) else repr(value)
+        raise LabkitError(f"{name} is {shown}: expected {expected}")
+    return as_python(items[0]), as_python(items[1])
+
+
+def read_flag(name: str, value: object) -> bool:
+    flag = as_python(value)
+    if not isinstance(flag, int) or flag not in (0, 1):
+        raise LabkitError(f"{name} is {value!r}: expected True or False")
+    return bool(flag)
+
+
 def choose(name: str, value: object, choices: Collection[str]) -> str:
     """One of `choices`, in whatever letter case it was typed."""
     typed = value.strip().lower() if isinstance(value, str) else None
@@ -33,7 +64,24 @@ def require_tensor(name: str, value: object, dtypes: Collection[torch.dtype]) ->
     if value.dtype not in dtypes:
         expected = " or ".join(map(dtype_name, dtypes))
         raise LabkitError(f"{name} has dtype {dtype_name(value.dtype)}: expected {expected}")
+    if value.layout != torch.strided or value.is_nested:
+        raise LabkitError(f"{name} is a sparse or nested tensor: expected a dense one")
     return value.detach()
+
+
+def read_floats(name: str, value: object) -> Tensor:
+    """A tensor of any float dtype. No arithmetic here is wider than float32, so float64 is narrowed to it."""
+    tensor = require_tensor(name, value, (*FLOATS, torch.float64))
+    return tensor.float() if tensor.dtype == torch.float64 else tensor
+
+
+def read_matrix_scales(name: str, scales: object, codes: Tensor) -> Tensor:
+    """Scales as float32. A single number stands for that of every matrix in `codes`."""
+    number = as_python(scales)
+    if is_number(number) and getattr(scales, "ndim", 0) == 0:
+        return codes.new_full(codes.shape[:-2], number, dtype=torch.float32)
+    values = read_floats(name, scales).float()
+    return values.expand(codes.shape[:-2]) if values.ndim == 0 else values
 
 
 def require_shape(name: str, tensor: Tensor, *shapes: Sequence[int]) -> None:
@@ -47,11 +95,11 @@ def require_multiple(format: str, columns: int, unit: int) -> None:
         raise LabkitError(f"{format} needs rows whose length is a multiple of {unit}, not {columns}")
 
 
-def require_all(name: str, values: Tensor, good: Tensor, expected: str) -> None:
-    """Name the first position where `good` is false."""
+def require_all(name: str, values: Tensor, good: Tensor, expected: str, *, start: int = 0) -> None:
+    """Name the first position where `good` is false. `values` may be a piece, from `start` on along the first axis."""
     if not good.all():
         position = (~good).nonzero()[0].tolist()
-        where = f" at {position}" if position else ""
+        where = f" at {[start + position[0], *position[1:]]}" if position else ""
         raise LabkitError(f"{name} holds {values[tuple(position)].item()}{where}: expected {expected}")
 
 

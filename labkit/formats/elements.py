@@ -6,9 +6,8 @@ from torch import Tensor
 E4M3 = torch.float8_e4m3fn
 E4M3_MAX = 448.0
 
-# E2M1 (FP4): bit 3 is the sign. Two codes share a byte along K, the even column in the low nibble.
-E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-E2M1_VALUES = (*E2M1_MAGNITUDES, *(-magnitude for magnitude in E2M1_MAGNITUDES))
+# E2M1 (FP4): the codes 0 to 7 are 0, 0.5, 1, 1.5, 2, 3, 4 and 6, and bit 3 is the sign.
+# Two codes share a byte along K, the even column in the low nibble.
 E2M1_MAX = 6.0
 E2M1_SIGN = 8
 
@@ -44,7 +43,10 @@ def encode_e2m1(values: Tensor) -> Tensor:
 
 def decode_e2m1(codes: Tensor) -> Tensor:
     """Bytes [..., K/2] to float32 [..., K]."""
-    values = torch.tensor(E2M1_VALUES, dtype=torch.float32, device=codes.device)
+    # The table is computed on the device: copying one from the host would wait for a GPU, and break a CUDA graph.
+    code = torch.arange(E2M1_SIGN, dtype=torch.float32, device=codes.device)
+    magnitudes = torch.maximum(torch.maximum(code * 0.5, code - 2), 2 * code - 8)  # steps of 0.5, then 1, then 2
+    values = torch.cat([magnitudes, -magnitudes])
     pairs = torch.cartesian_prod(values, values).flip(1)  # row b: the values of b's low and high nibble
     return torch.nn.functional.embedding(codes.int(), pairs).flatten(-2)
 

@@ -12,7 +12,16 @@ import torch
 from torch import Tensor
 
 from ..errors import LabkitError
-from .checks import FLOATS, as_stack, is_integer, require_scales, require_shape, require_tensor, split_shape
+from .checks import (
+    as_stack,
+    is_integer,
+    read_matrix_scales,
+    read_pair,
+    require_scales,
+    require_shape,
+    require_tensor,
+    split_shape,
+)
 from .elements import AMAX_FLOOR, E4M3, E4M3_MAX, decode_e8m0, divide, encode_e4m3, encode_e8m0
 from .encoding import Encoding, Shape
 
@@ -51,17 +60,18 @@ def _spread(scales: Tensor, block: Block, shape: Sequence[int]) -> Tensor:
 
 
 def _read_block(block: object) -> Block:
-    if not (isinstance(block, Sequence) and len(block) == 2 and all(is_integer(side) and side > 0 for side in block)):
-        raise LabkitError(f"block is {block!r}: expected two positive integers, such as (128, 128)")
-    return int(block[0]), int(block[1])
+    expected = "two positive integers, such as (128, 128)"
+    sides = read_pair("block", block, expected)
+    if not all(is_integer(side) and side > 0 for side in sides):
+        raise LabkitError(f"block is {block!r}: expected {expected}")
+    return sides
 
 
 def _read_parts(codes: Tensor, scales: Tensor | float) -> tuple[Tensor, Tensor]:
     codes = require_tensor("codes", codes, [E4M3])
-    if isinstance(scales, int | float):
-        scales = torch.full(codes.shape[:-2], scales, dtype=torch.float32, device=codes.device)
-    scales = require_tensor("scales", scales, [*FLOATS, torch.float8_e8m0fnu])
-    scales = scales.float() if scales.dtype in FLOATS else decode_e8m0(scales.view(torch.uint8))
+    if isinstance(scales, Tensor) and scales.dtype == torch.float8_e8m0fnu:
+        scales = decode_e8m0(scales.view(torch.uint8))
+    scales = read_matrix_scales("scales", scales, codes)
     require_scales("scales", scales)
     return codes, scales
 
@@ -100,8 +110,9 @@ def scale_for(amax: Tensor) -> Tensor:
 def block_scales(values: Tensor, block: Block, *, power_of_two: bool = False) -> Tensor:
     """The scales under which each block of [E, N, K] just fits."""
     experts, rows, columns = values.shape
-    padded = torch.nn.functional.pad(values.abs(), (0, -columns % block[1], 0, -rows % block[0]))
-    blocks = padded.reshape(experts, ceil(rows / block[0]), block[0], ceil(columns / block[1]), block[1])
+    height, width = map(min, block, whole(rows, columns))  # so that an oversized block costs no padding
+    padded = torch.nn.functional.pad(values.abs(), (0, -columns % width, 0, -rows % height))
+    blocks = padded.reshape(experts, ceil(rows / height), height, ceil(columns / width), width)
     scales = scale_for(blocks.amax((2, 4)))
     return decode_e8m0(encode_e8m0(scales)) if power_of_two else scales
 

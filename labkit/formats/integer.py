@@ -15,9 +15,12 @@ from torch import Tensor
 from ..errors import LabkitError
 from . import fragments
 from .checks import (
-    FLOATS,
+    as_python,
     as_stack,
     is_integer,
+    read_flag,
+    read_floats,
+    read_pair,
     require_finite,
     require_multiple,
     require_shape,
@@ -141,9 +144,10 @@ class PackedInteger(Packed):
 
 
 def _read_group_size(group_size: object, columns: int) -> int:
-    if not is_integer(group_size) or not (group_size == -1 or group_size > 0):  # type: ignore[operator]
+    size = as_python(group_size)
+    if not is_integer(size) or not (size == -1 or size > 0):
         raise LabkitError(f"group_size is {group_size!r}: expected a positive integer, or -1 for whole rows")
-    return columns if group_size == -1 else min(int(group_size), columns)  # type: ignore[call-overload]
+    return columns if size == -1 else min(size, columns)
 
 
 def read_g_idx(g_idx: object, experts: int, columns: int, group_size: int) -> Tensor:
@@ -169,13 +173,14 @@ def from_parts(
     codes = require_tensor("codes", codes, [torch.int32])
     lead, rows, words = split_shape("codes", codes)
     columns = words * WORD_BITS // bits
-    scales = require_tensor("scales", scales, FLOATS)
+    scales = read_floats("scales", scales)
     groups = split_shape("scales", scales)[2]
     if block is None and columns % groups:
         raise LabkitError(f"{groups} groups do not divide {columns} columns: give block=(1, group_size)")
-    if block is not None and not (isinstance(block, Sequence) and len(block) == 2 and block[0] == 1):
+    height, width = (1, columns // groups) if block is None else read_pair("block", block, "(1, group_size)")
+    if height != 1:
         raise LabkitError(f"block is {block!r}: expected (1, group_size)")
-    group_size = columns // groups if block is None else _read_group_size(block[1], columns)
+    group_size = _read_group_size(width, columns)
     require_shape("scales", scales, (*lead, rows, ceil(columns / group_size)))
     require_finite("scales", scales)  # some writers use negative scales, to put the longer side of the range to use
     if zeros is not None:
@@ -195,8 +200,7 @@ def quantize(
     experts, _, columns = values.shape
     require_multiple(f"int{bits}", columns, WORD_BITS // bits)
     group_size = _read_group_size(group_size, columns)
-    if not isinstance(symmetric, bool):
-        raise LabkitError(f"symmetric is {symmetric!r}: expected True or False")
+    symmetric = read_flag("symmetric", symmetric)
     weights = by_group = values.float()
     groups = _plain_groups(columns, group_size, values.device).expand(experts, -1)
     if g_idx is not None:

@@ -6,7 +6,15 @@ import torch
 from torch import Tensor
 
 from . import fragments
-from .checks import FLOATS, as_stack, require_multiple, require_scales, require_shape, require_tensor, split_shape
+from .checks import (
+    as_stack,
+    read_matrix_scales,
+    require_multiple,
+    require_scales,
+    require_shape,
+    require_tensor,
+    split_shape,
+)
 from .elements import AMAX_FLOOR, E2M1_MAX, E4M3, E4M3_MAX, decode_e2m1, divide, encode_e2m1, encode_e4m3
 from .encoding import Encoding, Packed, Shape
 
@@ -91,14 +99,18 @@ def from_parts(*, codes: Tensor, scales: Tensor, global_scale: Tensor | float) -
     scales = require_tensor("scales", scales, [E4M3])
     require_shape("scales", scales, (*lead, rows, 2 * pairs // BLOCK))
     require_scales("scales", scales)
-    if isinstance(global_scale, int | float):
-        global_scale = torch.full(lead, global_scale, dtype=torch.float32, device=codes.device)
-    global_scale = require_tensor("global_scale", global_scale, FLOATS).float()
+    global_scale = read_matrix_scales("global_scale", global_scale, codes)
     require_shape("global_scale", global_scale, lead, (*lead, 1), (*lead, rows, 1))
     require_scales("global_scale", global_scale)
     per_row = global_scale.ndim == codes.ndim
     global_scale = as_stack(global_scale, lead) if per_row else global_scale.flatten().contiguous()
     return Nvfp4(as_stack(codes, lead), as_stack(scales, lead), global_scale)
+
+
+def under_one_global_scale(first: Nvfp4, second: Nvfp4) -> tuple[Nvfp4, Nvfp4]:
+    """Each expert's two matrices under the larger of their global scales."""
+    larger = torch.maximum(_by_row(first.global_scale).amax((1, 2)), _by_row(second.global_scale).amax((1, 2)))
+    return first.rescaled(larger), second.rescaled(larger)
 
 
 def global_scale_for(amax: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .checks import require_all, require_tensor, split_shape
+from .checks import require_tensor, split_shape
 from .encoding import Encoding, Shape
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -32,7 +32,4 @@ def from_parts(dtype: torch.dtype, /, *, codes: Tensor) -> Plain:
 
 
 def quantize(dtype: torch.dtype, values: Tensor, /) -> Plain:
-    codes = values.to(dtype, copy=True, memory_format=torch.contiguous_format)
-    if torch.finfo(dtype).max < torch.finfo(values.dtype).max:
-        require_all("the tensor", values, codes.isfinite() | ~values.isfinite(), f"a value that fits {NAMES[dtype]}")
-    return Plain(codes)
+    return Plain(values.to(dtype, copy=True, memory_format=torch.contiguous_format))

@@ -1,7 +1,6 @@
 """QuantizedTensor and `quantize`: the public face of every format."""
 
 import inspect
-import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +11,17 @@ from torch import Tensor
 
 from ..errors import LabkitError
 from . import fp8, integer, mxfp4, nvfp4, plain
-from .checks import FLOATS, choose, require_finite, require_shape, require_tensor, split_shape
+from .checks import (
+    FLOATS,
+    as_python,
+    choose,
+    is_integer,
+    read_floats,
+    require_all,
+    require_shape,
+    require_tensor,
+    split_shape,
+)
 from .encoding import Encoding, by_runs
 
 
@@ -93,11 +102,14 @@ class QuantizedTensor:
         """One expert's matrix, or the stack of a slice of experts."""
         if not self._stacked:
             raise LabkitError(f"only a stack [E, N, K] can be indexed by expert, and this is {list(self.shape)}")
-        if isinstance(experts, slice):
+        if isinstance(experts, slice) and (experts.step is None or experts.step > 0):
             return QuantizedTensor(self.format, self._encoding.select(experts).map(Tensor.contiguous), True)
-        if not -len(self) <= operator.index(experts) < len(self):
-            raise _NoSuchExpert(f"there is no expert {experts} in a stack of {len(self)}")
-        expert = operator.index(experts) % len(self)
+        expert = as_python(experts.cpu() if isinstance(experts, Tensor) else experts)
+        if not is_integer(expert) or getattr(experts, "ndim", 0) != 0:
+            raise LabkitError(f"the index is {experts!r}: expected one expert's number, or a rising slice of them")
+        if not -len(self) <= expert < len(self):
+            raise _NoSuchExpert(f"there is no expert {expert} in a stack of {len(self)}")
+        expert %= len(self)
         return QuantizedTensor(self.format, self._encoding.select(slice(expert, expert + 1)), False)
 
     def __repr__(self) -> str:
@@ -117,22 +129,20 @@ def quantize(tensor: Tensor | QuantizedTensor, format: str, **format_options: An
     format = choose("format", format, FORMATS)
     encode = FORMATS[format].quantize
     _check_keywords(format, "option", encode, format_options)
-    source = as_quantized("the tensor", tensor)
+    source = as_quantized("the tensor", read_floats("the tensor", tensor) if isinstance(tensor, Tensor) else tensor)
     stack = source._encoding
     experts, _, columns = stack.shape
-    if format_options.get("g_idx") is not None:
-        g_idx = require_tensor("g_idx", format_options["g_idx"], [torch.int32, torch.int64])
+    g_idx = format_options.pop("g_idx", None)
+    if g_idx is not None:
+        g_idx = require_tensor("g_idx", g_idx, [torch.int32, torch.int64])
         require_shape("g_idx", g_idx, (columns,), (experts, columns))
-        format_options["g_idx"] = g_idx.expand(experts, -1)
 
     def convert(run: slice) -> Encoding:
         piece = stack.select(run)
         values = piece.codes if isinstance(piece, plain.Plain) else piece.dequantize()
-        if format not in plain.DTYPES and not values.isfinite().all():
-            require_finite("the tensor", source.dequantize())  # the whole, so that the position is the caller's
-        # An option that is a tensor has one row for each expert.
-        options = {name: value[run] if isinstance(value, Tensor) else value for name, value in format_options.items()}
-        return _settled(encode(values, **options))
+        _check_values(format, values if source._stacked else values[0], run.start)
+        act_order = {} if g_idx is None else {"g_idx": g_idx.expand(experts, -1)[run]}
+        return _settled(encode(values, **format_options, **act_order))
 
     return QuantizedTensor(format, by_runs(stack, convert), source._stacked)
 
@@ -146,6 +156,12 @@ def as_quantized(name: str, weight: object) -> QuantizedTensor:
     if rows == 0:
         raise LabkitError(f"{name} has shape {list(tensor.shape)}: expected at least one row")
     return QuantizedTensor(plain.NAMES[tensor.dtype], plain.Plain(tensor if lead else tensor[None]), bool(lead))
+
+
+def merge_global_scales(first: QuantizedTensor, second: QuantizedTensor) -> tuple[QuantizedTensor, QuantizedTensor]:
+    """Two NVFP4 stacks, with each expert's matrices under the larger of their global scales."""
+    merged = nvfp4.under_one_global_scale(*(nvfp4.Nvfp4(**each._encoding.parts()) for each in (first, second)))
+    return adopt("nvfp4", **merged[0].parts()), adopt("nvfp4", **merged[1].parts())
 
 
 def adopt(format: str, **parts: Any) -> QuantizedTensor:
@@ -195,6 +211,15 @@ def _copies(parts: Mapping[str, Any]) -> dict[str, Any]:
         name: part.clone(memory_format=torch.contiguous_format) if isinstance(part, Tensor) else part
         for name, part in parts.items()
     }
+
+
+def _check_values(format: str, values: Tensor, first_expert: int) -> None:
+    """Only the plain formats can hold NaN and Inf, and they must not make new ones."""
+    if format not in plain.DTYPES:
+        require_all("the tensor", values, values.isfinite(), "a finite number", start=first_expert)
+    elif torch.finfo(plain.DTYPES[format]).max < torch.finfo(values.dtype).max:
+        fits = values.to(plain.DTYPES[format]).isfinite() | ~values.isfinite()
+        require_all("the tensor", values, fits, f"a value that fits {format}", start=first_expert)
 
 
 def _check_keywords(format: str, kind: str, function: Callable[..., Encoding], given: Mapping[str, Any]) -> None:

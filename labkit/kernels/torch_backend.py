@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, silu, softplus
+from torch.nn.functional import silu, softplus
 
 from ..formats.encoding import Encoding
 from ..formats.plain import Plain
@@ -22,7 +22,7 @@ _SCORES = {
 
 
 def router_logits(x: Tensor, router: Tensor) -> Tensor:
-    return linear(x.float(), router.float())
+    return _linear(x.float(), router.float())
 
 
 def route(logits: Tensor, rule: RoutingRule, input_ids: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -41,12 +41,14 @@ def route(logits: Tensor, rule: RoutingRule, input_ids: Tensor | None = None) ->
 
 
 def _top(merit: Tensor, count: int) -> Tensor:
-    """Unlike topk, argmax promises the first of equal values. It also takes NaN for the largest."""
-    left = merit.clamp(min=torch.finfo(merit.dtype).min)  # so that -inf can mark what is taken
+    """Unlike topk, max promises the first of equal values. It also takes NaN for the largest."""
+    free = torch.ones_like(merit, dtype=torch.uint8)
     places = []
     for _ in range(count):
-        places.append(left.argmax(1, keepdim=True))
-        left.scatter_(1, places[-1], -torch.inf)
+        best, place = merit.masked_fill(free == 0, -torch.inf).max(1, keepdim=True)
+        # Once only -inf is left, what is taken looks no worse, so the first free place is meant.
+        places.append(place.where(best != -torch.inf, free.argmax(1, keepdim=True)))
+        free.scatter_(1, places[-1], 0)
     return torch.cat(places, 1)
 
 
@@ -117,8 +119,13 @@ def _project(tokens: Tensor, projection: Projection, expert: int, dtype: torch.d
         matrix = projection.stack.codes[expert].narrow(0, projection.first_row, projection.rows)
     else:
         matrix = projection.matrix(expert)
-    bias = None if projection.bias is None else projection.bias[expert].to(dtype)
-    return linear(tokens.to(dtype), matrix.to(dtype), bias)
+    out = _linear(tokens.to(dtype), matrix.to(dtype))
+    return out if projection.bias is None else out.add_(projection.bias[expert])
+
+
+def _linear(tokens: Tensor, matrix: Tensor) -> Tensor:
+    """With `out`, so that a caller's autocast cannot narrow it."""
+    return torch.mm(tokens, matrix.T, out=tokens.new_empty(len(tokens), len(matrix)))
 
 
 def _activate(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..formats.encoding import Encoding
 from ..specs.experts import GPT_OSS_SHARPNESS, Activation, Experts, Projection
+from ._products import product
 
 TOKENS_AT_ONCE = 4096  # bounds the float32 temporaries, whatever the batch
 
@@ -64,7 +65,7 @@ def activate(gate: Tensor, up: Tensor, activation: Activation, intermediate: tor
 def _linear(projection: Projection, expert: int) -> Callable[[Tensor], Tensor]:
     matrix = projection.matrix(expert)
     bias = 0.0 if projection.bias is None else projection.bias[expert].float()
-    return lambda tokens: projection.rounding.apply(tokens) @ matrix.T + bias
+    return lambda tokens: product(projection.rounding.apply(tokens), matrix) + bias
 
 
 def _first_half(experts: Experts, expert: int, intermediate: torch.dtype) -> Callable[[Tensor], Tensor]:

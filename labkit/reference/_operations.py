@@ -10,10 +10,12 @@ from ..formats import QuantizedTensor
 from ..formats.checks import FLOATS
 from ..specs.dense import describe_matmul, describe_quantizer, wrap_tokens
 from ..specs.experts import Scale, Weight, describe_experts, describe_projection, read_tokens
+from ..specs.keywords import checks_keywords
 from ..specs.routing import check_logits, describe_softmax, read_ids, read_weights
 from . import _experts, _routing
 
 
+@checks_keywords
 def route(
     router_logits: Tensor, top_k: int, *, renormalize: bool = False, backend: str = "auto"
 ) -> tuple[Tensor, Tensor]:
@@ -21,6 +23,7 @@ def route(
     return _routing.route(*describe_softmax(router_logits, top_k, renormalize))
 
 
+@checks_keywords
 def fused_moe(
     x: Tensor,
     w1: Weight | Sequence[Weight],
@@ -47,6 +50,7 @@ def fused_moe(
     return _experts.run_experts(x, experts, weights, ids, read_intermediate(intermediate))
 
 
+@checks_keywords
 def fused_experts(
     x: Tensor,
     w1: Weight | Sequence[Weight],
@@ -71,6 +75,7 @@ def fused_experts(
     return _experts.run_experts(x, experts, read_weights(topk_weights, ids, x), ids, read_intermediate(intermediate))
 
 
+@checks_keywords
 def routed_matmul(
     x: Tensor, w: Weight, topk_ids: Tensor, *, activations: str = "auto", check_ids: bool = False, backend: str = "auto"
 ) -> Tensor:
@@ -80,6 +85,7 @@ def routed_matmul(
     return _experts.routed_product(x, projection, read_ids(topk_ids, x, projection.experts, check_values=True))
 
 
+@checks_keywords
 def quantize_activations(
     x: Tensor, format: str, *, group_size: int | None = None, scale: Scale | None = None, backend: str = "auto"
 ) -> QuantizedTensor:
@@ -88,6 +94,7 @@ def quantize_activations(
     return wrap_tokens(rounding.encode(x))
 
 
+@checks_keywords
 def matmul(
     x: Tensor | QuantizedTensor,
     w: Weight,

@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 
 from ..specs.routing import SUM_FLOOR, RoutingRule
+from ._products import product
 
 
 def router_logits(x: Tensor, router: Tensor) -> Tensor:
-    return x.float() @ router.float().T
+    return product(x.float(), router.float())
 
 
 def route(logits: Tensor, rule: RoutingRule, input_ids: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -47,5 +48,6 @@ def _scores(logits: Tensor, score: str) -> Tensor:
 
 def _best(values: Tensor, count: int) -> Tensor:
     """The places of the largest values, best first. A tie goes to the lower place, and NaN beats every number."""
-    comparable = values.double().nan_to_num(nan=torch.inf) + 0.0  # the sum turns -0.0 into 0.0
+    # A GPU sorts by bit pattern, so every NaN is made the positive one, and the sum turns -0.0 into 0.0.
+    comparable = (values + 0.0).where(~values.isnan(), torch.nan)
     return comparable.argsort(dim=-1, descending=True, stable=True)[..., :count]

@@ -7,18 +7,21 @@ from torch import Tensor
 
 from ..errors import LabkitError
 from ..formats import QuantizedTensor, fp8, nvfp4
-from ..formats.checks import FLOATS, choose, is_integer, require_multiple, require_tensor
+from ..formats.checks import FLOATS, as_python, choose, is_integer, read_floats, require_multiple
 from ..formats.encoding import Encoding
 from ..formats.plain import DTYPES
 from ..formats.rounding import PER_TOKEN, Rounding
-from ..formats.tensor import as_quantized
+from ..formats.tensor import as_quantized, view_parts
 from .experts import Projection, check_fit, describe_projection, read_scale, read_tokens
 
 
 def describe_matmul(
     x: object, w: object, out_dtype: torch.dtype | None, activations: str
 ) -> tuple[Tensor | Encoding, Projection, torch.dtype]:
-    """Tokens that come quantized are not rounded again, and give bfloat16 unless told otherwise."""
+    """Tokens that come quantized are not rounded again, and give bfloat16 unless told otherwise.
+
+    The dtype is the one to compute: float32 for a float64 x.
+    """
     weight = as_quantized("w", w)
     if len(weight.shape) != 2:
         raise LabkitError(f"w has shape {list(weight.shape)}: expected one matrix [N, K]")
@@ -26,7 +29,7 @@ def describe_matmul(
         raise LabkitError(f"out_dtype is {out_dtype!r}: expected torch.bfloat16, torch.float16 or torch.float32")
     projection = describe_projection("w", weight, activations)
     if isinstance(x, QuantizedTensor) and x.format in DTYPES:
-        x = x.parts()["codes"]
+        x = view_parts(x)["codes"]
     if isinstance(x, QuantizedTensor):
         check_fit(x.shape, x.device, projection)
         return x._encoding, replace(projection, rounding=Rounding()), out_dtype or torch.bfloat16
@@ -35,12 +38,13 @@ def describe_matmul(
 
 
 def describe_quantizer(x: object, format: str, group_size: int | None, scale: object) -> tuple[Tensor, Rounding]:
-    tokens = require_tensor("x", x, FLOATS)
+    tokens = read_floats("x", x)
     if tokens.ndim != 2 or tokens.shape[1] == 0:
         raise LabkitError(f"x has shape {list(tokens.shape)}: expected [T, K]")
+    group_size = as_python(group_size)
     static_scale = None if scale is None else read_scale("scale", scale)
     if choose("activation format", format, ("fp8", "nvfp4")) == "nvfp4":
-        if group_size not in (None, nvfp4.BLOCK):
+        if group_size is not None and not (is_integer(group_size) and group_size == nvfp4.BLOCK):
             raise LabkitError(f"group_size is {group_size!r}: nvfp4 always has groups of {nvfp4.BLOCK}")
         require_multiple("nvfp4", tokens.shape[1], nvfp4.BLOCK)
         return tokens, Rounding("nvfp4", static_scale=static_scale)
@@ -55,7 +59,7 @@ def describe_quantizer(x: object, format: str, group_size: int | None, scale: ob
         )
     if static_scale is not None:
         raise LabkitError("a static scale is per tensor: give scale or group_size, not both")
-    return tokens, Rounding("fp8", int(group_size))
+    return tokens, Rounding("fp8", group_size)
 
 
 def wrap_tokens(tokens: Encoding) -> QuantizedTensor:

@@ -1,16 +1,14 @@
 """The matrices of a stack of experts, how their inputs are rounded, and the activation between them."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from numbers import Real
 
 import torch
 from torch import Tensor
 
 from ..errors import LabkitError
 from ..formats import QuantizedTensor, fp8, mxfp4, nvfp4
-from ..formats.checks import FLOATS, choose, require_multiple, require_tensor
+from ..formats.checks import as_python, choose, is_number, read_floats, read_pair, require_multiple
 from ..formats.encoding import Encoding
 from ..formats.rounding import PER_TOKEN, Rounding
 from ..formats.tensor import as_quantized
@@ -20,6 +18,7 @@ Scale = float | Tensor
 
 ACTIVATIONS = ("auto", "none", "fp8", "fp8-ue8m0", "nvfp4")
 GPT_OSS_SHARPNESS = 1.702
+_FLOAT32 = torch.finfo(torch.float32)
 _MXFP4_ACTIVATION_GROUP = 128  # what DeepSeek-V4 pairs with its MXFP4 experts
 
 
@@ -72,9 +71,9 @@ def read_scale(name: str, scale: object) -> Scale:
     """A positive number. One that is on a GPU is taken on trust, because looking at it would wait for the device."""
     if isinstance(scale, Tensor) and scale.numel() == 1 and scale.device.type != "cpu":
         return scale.detach()
-    number = scale.item() if isinstance(scale, Tensor) and scale.numel() == 1 else scale
-    if isinstance(number, bool) or not isinstance(number, Real) or not 0 < float(number) < math.inf:
-        raise LabkitError(f"{name} is {scale!r}: expected one positive, finite number")
+    number = as_python(scale)
+    if not is_number(number) or not _FLOAT32.smallest_normal <= number <= _FLOAT32.max:
+        raise LabkitError(f"{name} is {scale!r}: expected one positive, finite number within float32's range")
     return float(number)
 
 
@@ -117,31 +116,25 @@ def _describe_gate_and_up(w1: object, activations: str, static_scale: Scale | No
     return replace(both, rows=half), replace(both, first_row=half, rows=half)
 
 
-def _read_input_scales(input_scales: object) -> tuple[Scale | None, Scale | None]:
-    if input_scales is None:
-        return None, None
-    if (
-        not isinstance(input_scales, Sequence | Tensor)
-        or getattr(input_scales, "ndim", 1) != 1
-        or len(input_scales) != 2
-    ):
-        raise LabkitError(f"input_scales is {input_scales!r}: expected (for gate and up, for down)")
-    return read_scale("input_scales[0]", input_scales[0]), read_scale("input_scales[1]", input_scales[1])
+def read_input_scales(input_scales: object) -> tuple[Scale, Scale]:
+    first, second = read_pair("input_scales", input_scales, "(for gate and up, for down)")
+    return read_scale("input_scales[0]", first), read_scale("input_scales[1]", second)
 
 
 def _describe_activation(swiglu_limit: object, clamp: str) -> Activation:
     kind = choose("clamp", clamp, ("before", "after"))
     if swiglu_limit is None:
         return Activation()
-    if isinstance(swiglu_limit, bool) or not isinstance(swiglu_limit, Real) or not float(swiglu_limit) > 0:
+    limit = as_python(swiglu_limit)
+    if not is_number(limit) or not limit > 0:
         raise LabkitError(f"swiglu_limit is {swiglu_limit!r}: expected a positive number or None")
-    return Activation(kind, float(swiglu_limit))
+    return Activation(kind, float(limit) if limit <= _FLOAT32.max else math.inf)
 
 
 def describe_experts(
     w1: object, w2: object, *, swiglu_limit: float | None, clamp: str, activations: str, input_scales: object
 ) -> Experts:
-    first_scale, second_scale = _read_input_scales(input_scales)
+    first_scale, second_scale = (None, None) if input_scales is None else read_input_scales(input_scales)
     gate, up = _describe_gate_and_up(w1, activations, first_scale)
     down = describe_projection("w2 (down)", w2, activations, second_scale)
     expected = (gate.experts, gate.columns, gate.rows)
@@ -157,7 +150,7 @@ def describe_experts(
 
 def read_tokens(x: object, first: Projection, *, any_leading: bool = False) -> Tensor:
     """x, once it is known to fit the projection that it enters."""
-    tokens = require_tensor("x", x, FLOATS)
+    tokens = read_floats("x", x)
     check_fit(tokens.shape, tokens.device, first, any_leading=any_leading)
     return tokens
 

@@ -1,13 +1,13 @@
 """How a router's logits become each token's experts and their weights."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from ..errors import LabkitError
-from ..formats.checks import FLOATS, is_integer, require_all, require_shape, require_tensor
+from ..formats.checks import as_python, is_integer, read_flag, read_floats, require_all, require_shape, require_tensor
 
 SCORES = ("softmax", "sigmoid", "sqrtsoftplus")
 INTEGERS = (torch.int32, torch.int64)
@@ -35,13 +35,18 @@ class RoutingRule:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
     def to(self, device: torch.device) -> Self:
-        return replace(self, **{name: tensor.to(device) for name, tensor in self.tensors().items()})  # type: ignore[arg-type]
+        moved: dict[str, Any] = {name: tensor.to(device) for name, tensor in self.tensors().items()}
+        return replace(self, **moved)
+
+    def choosing(self, top_k: object, renormalize: object, experts: int) -> Self:
+        """The rule with a caller's two arguments, once it is known to work for so many experts."""
+        rule = replace(self, top_k=as_python(top_k), renormalize=read_flag("renormalize", renormalize))
+        rule.check(experts)
+        return rule
 
     def check(self, experts: int) -> None:
         if not is_integer(self.top_k) or not 1 <= self.top_k <= experts:
             raise LabkitError(f"top_k is {self.top_k!r}: expected an integer from 1 to the {experts} experts")
-        if not isinstance(self.renormalize, bool):
-            raise LabkitError(f"renormalize is {self.renormalize!r}: expected True or False")
         if self.score not in SCORES:
             raise LabkitError(f"unknown router score {self.score!r}: expected one of {', '.join(SCORES)}")
         if self.logit_bias is not None:
@@ -63,44 +68,44 @@ class RoutingRule:
         if not 1 <= self.kept_groups <= self.groups or self.kept_groups * (experts // self.groups) < self.top_k:
             raise LabkitError(f"cannot choose {self.top_k} experts from {self.kept_groups} of {self.groups} groups")
 
-    def read_input_ids(self, input_ids: object, x: Tensor) -> Tensor | None:
-        """The token ids as [T], if this rule routes by them."""
+    def read_input_ids(self, input_ids: object, x: Tensor, *, check_values: bool) -> Tensor | None:
+        """The token ids as [T], if this rule routes by them. Those on the host are always checked."""
+        ids = None if input_ids is None else require_tensor("input_ids", input_ids, INTEGERS)
         if self.table is None:
             return None
-        if input_ids is None:
+        if ids is None:
             raise LabkitError("this layer picks its experts by token id (a hash layer): pass input_ids")
-        ids = require_tensor("input_ids", input_ids, INTEGERS)
         require_shape("input_ids", ids, x.shape[:-1], (x.shape[:-1].numel(),))
-        if ids.device.type == "cpu":
+        on_host = ids.device.type == "cpu"
+        if check_values or on_host:
             vocabulary = len(self.table)
             require_all("input_ids", ids, (ids >= 0) & (ids < vocabulary), f"a token id below {vocabulary}")
-        return ids.flatten().to(x.device)
+        return ids.flatten().to(x.device, non_blocking=on_host)
 
 
 def describe_softmax(router_logits: object, top_k: int, renormalize: bool) -> tuple[Tensor, RoutingRule]:
-    logits = require_tensor("router_logits", router_logits, FLOATS)
+    logits = read_floats("router_logits", router_logits)
     if logits.ndim != 2:
         raise LabkitError(f"router_logits has shape {list(logits.shape)}: expected [T, E]")
-    rule = RoutingRule(top_k, renormalize)
-    rule.check(logits.shape[1])
-    return logits, replace(rule, top_k=int(top_k))
+    return logits, RoutingRule(top_k=1).choosing(top_k, renormalize, logits.shape[1])
 
 
 def read_ids(topk_ids: object, x: Tensor, experts: int, *, check_values: bool) -> Tensor:
     """Checking the values waits for the device, so on a GPU the kernels' callers have to ask for it."""
     ids = require_tensor("topk_ids", topk_ids, INTEGERS)
-    if ids.shape[:-1] != x.shape[:-1] or ids.shape[-1] == 0:
-        raise LabkitError(f"topk_ids has shape {list(ids.shape)}: expected [{str(list(x.shape[:-1]))[1:-1]}, k]")
+    leading = x.shape[:-1]
+    if ids.ndim == 0 or ids.shape[-1] == 0 or ids.shape[:-1] not in (leading, (leading.numel(),)):
+        expected = ", ".join([*map(str, leading), "k"])
+        raise LabkitError(f"topk_ids has shape {list(ids.shape)}: expected [{expected}]")
     require_device("topk_ids", ids.device, x)
     if check_values:
-        require_all(
-            "topk_ids", ids, (ids >= -1) & (ids < experts), f"an expert from 0 to {experts - 1}, or -1 for none"
-        )
+        known = (ids >= -1) & (ids < experts)
+        require_all("topk_ids", ids, known, f"an expert from 0 to {experts - 1}, or -1 for none")
     return ids
 
 
 def read_weights(topk_weights: object, ids: Tensor, x: Tensor) -> Tensor:
-    weights = require_tensor("topk_weights", topk_weights, FLOATS)
+    weights = read_floats("topk_weights", topk_weights)
     require_shape("topk_weights", weights, ids.shape)
     require_device("topk_weights", weights.device, x)
     return weights
