@@ -24,7 +24,7 @@ def drift(
 
     `variants(layer, inputs, routing)` names the versions of a layer to try, and sees what the reference feeds it.
     Each has a residual stream of its own, in x's dtype, and stops at its first non-finite value. `routing` stands in
-    for every router. Layers are taken one at a time, so a generator keeps only one in memory.
+    for every router. Layers are taken one at a time, so with a generator memory does not grow with the depth.
     """
     lengths = x.float().norm(dim=-1, keepdim=True)
 
@@ -67,7 +67,6 @@ def drift(
             steps[name].append(step)
         if all(map(_has_stopped, steps.values())):
             break
-        layer = variant = None  # type: ignore[assignment]  # frees them before the next is loaded
     return steps
 
 

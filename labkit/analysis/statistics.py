@@ -8,30 +8,33 @@ from torch import Tensor
 from ..errors import LabkitError
 from ..records import Histogram
 
-_BINS_PER_DECADE = 12
 _DECADES = 7  # below the largest value. What is smaller still lands in the first bin
 _LINEAR_BINS = 100
 
 
-def histogram(values: Tensor, *, log: bool = False) -> Histogram:
-    """With `log`, of the magnitudes, on bins that are the same for every histogram. NaN and infinity are in no bin."""
-    finite = values.detach().flatten().float()
-    finite = finite[finite.isfinite()]
+def histogram(values: Tensor, *, span: float | None = None, per_decade: int = 30) -> Histogram:
+    """Of the magnitudes, on a log scale; or, given `span`, of the values from -span to span.
+
+    Equal arguments give bins in the same places, so histograms can be laid over each other.
+    NaN and infinity are in no bin, nor is zero on a log scale.
+    """
+    log = span is None
+    kept = values.detach().flatten().float()
+    kept = kept[kept.isfinite()]
     if log:
-        finite = finite[finite != 0].abs().log10() * _BINS_PER_DECADE
-    if len(finite) == 0:
+        kept = kept[kept != 0].abs().log10() * per_decade
+    if len(kept) == 0 or span == 0:
         return Histogram((), (), log)
-    low, high = finite.min().item(), finite.max().item()
-    if log:
-        high = math.floor(high) + 1
-        low = max(math.floor(low), high - _DECADES * _BINS_PER_DECADE)
-    elif low == high:
-        low, high = low - 0.5, high + 0.5
-    bins = int(high - low) if log else _LINEAR_BINS
-    places = ((finite - low) * (bins / (high - low))).long().clamp(0, bins - 1)
+    if span is None:
+        top = math.floor(kept.max().item()) + 1
+        bins = min(top - math.floor(kept.min().item()), _DECADES * per_decade)
+        low, high = float(top - bins), float(top)
+    else:
+        low, high, bins = -float(span), float(span), _LINEAR_BINS
+    places = ((kept - low) * (bins / (high - low))).long().clamp(0, bins - 1)
     shares = places.bincount(minlength=bins).cpu().double() / values.numel()
     edges = torch.linspace(low, high, bins + 1, dtype=torch.float64)
-    return Histogram(tuple((10 ** (edges / _BINS_PER_DECADE) if log else edges).tolist()), tuple(shares.tolist()), log)
+    return Histogram(tuple((10 ** (edges / per_decade) if log else edges).tolist()), tuple(shares.tolist()), log)
 
 
 def median_by_expert(values: Tensor, ids: Tensor, experts: int) -> Tensor:

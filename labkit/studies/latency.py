@@ -33,6 +33,8 @@ def time_layers(
     basis = lab.basis
     if any(layer.activations == "nvfp4" for layer in layers.values()):
         basis += " NVFP4 activations are emulated."
+    if lab.backend == "torch":
+        basis += " This back end decodes quantized weights at every call."
     return run_sweep(title, basis, cases, lab.device)
 
 

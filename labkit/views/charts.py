@@ -46,11 +46,12 @@ def lines(
         if "x" in log:
             axes.set_xscale("log")
         else:
-            axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        if "y" in log:
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
+        lowest, highest = axes.dataLim.intervaly
+        if "y" in log and highest > 0:
             axes.set_yscale("log", nonpositive="mask")
-        elif axes.dataLim.y0 >= 0:
-            axes.set_ylim(0, 1.08 * axes.dataLim.y1 or 1)
+        elif lowest >= 0:
+            axes.set_ylim(0, 1.08 * highest if highest > 0 else 1)
         axes.set(xlabel=xlabel, ylabel=ylabel)
         label_ticks(axes.xaxis)
         label_ticks(axes.yaxis, percent)
@@ -68,7 +69,7 @@ def columns(
         axes.bar(np.arange(len(heights)), heights, color=colour(0))
         _draw_levels(axes, levels)
         axes.set(xlabel=xlabel, ylabel=ylabel)
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
         axes.grid(False, axis="x")
         label_ticks(axes.yaxis)
 
@@ -120,6 +121,27 @@ def histograms(
         label_ticks(axes.yaxis, percent=True)
 
     return render(draw, title, basis)
+
+
+def rounding(series: Mapping[str, Any], grids: Any, *, group_size: int, title: str, basis: str) -> Picture:
+    """A piece of a row of weights. `grids` is [groups, levels]: the values that each group can hold."""
+
+    def draw(axes: Axes) -> None:
+        length = 0
+        for index, (name, values) in enumerate(series.items()):
+            look: Any = {"markersize": 3.5} if index == 0 else {"markersize": 7, "markerfacecolor": "none"}
+            axes.plot(_array(values), "o", label=name, color=colour(index), **look)
+            length = len(values)
+        starts = range(0, length, group_size)
+        for start, levels in zip(starts, _array(grids), strict=False):
+            end = min(start + group_size, length)
+            label = "" if start else "what its group\ncan hold"
+            axes.hlines(levels, start - 0.2, end - 0.8, label=label, color="#c4c8cd", linewidth=0.7, zorder=0)
+        axes.set(xlabel="column", ylabel="value of the weight", xticks=[*starts, length])
+        axes.grid(False)
+        label_ticks(axes.yaxis)
+
+    return render(draw, title, basis, 4.1)
 
 
 def _draw_levels(axes: Axes, levels: Mapping[str, float] | None) -> None:

@@ -7,11 +7,14 @@ from dataclasses import dataclass
 from io import BytesIO
 from typing import Any
 
-import matplotlib
+import matplotlib.style
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+from PIL import Image
 
 # Okabe and Ito's palette, which survives every common colour blindness. Markers and dashes repeat what colour says.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
@@ -22,6 +25,7 @@ GREY = "#5f6368"
 _WIDTH_INCHES = 8.0
 _DOTS_PER_INCH = 130
 WIDTH_PIXELS = 760  # as shown, which is fewer than are drawn
+_PALETTE_SIZE = 128
 _TITLE_CHARACTERS = 88
 _BASIS_CHARACTERS = 140
 
@@ -55,7 +59,7 @@ class Picture:
 
 def render(draw: Callable[[Axes], None], title: str, basis: str, height_inches: float = 3.7) -> Picture:
     """Without pyplot, so that no window opens and the user's own style is left alone."""
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.style.context(["default", _STYLE]):
         figure = Figure((_WIDTH_INCHES, height_inches), dpi=_DOTS_PER_INCH, layout="constrained")
         axes = figure.subplots()
         draw(axes)
@@ -63,8 +67,12 @@ def render(draw: Callable[[Axes], None], title: str, basis: str, height_inches: 
             axes.legend(loc="upper left", bbox_to_anchor=(1.01, 1), borderaxespad=0)
         figure.suptitle(textwrap.fill(title, _TITLE_CHARACTERS), x=0.01, ha="left", fontsize=11, fontweight="bold")
         figure.supxlabel(textwrap.fill(basis, _BASIS_CHARACTERS), x=0.01, ha="left", fontsize=7.5, color=GREY)
-        png = BytesIO()
-        figure.savefig(png, format="png", dpi=_DOTS_PER_INCH)
+        canvas = FigureCanvasAgg(figure)
+        canvas.draw()
+    # A palette makes the file a third of the size, and a report holds dozens.
+    image = Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
+    png = BytesIO()
+    image.quantize(_PALETTE_SIZE, Image.Quantize.MAXCOVERAGE).save(png, "png")
     return Picture(png.getvalue(), f"{title}. {basis}")
 
 
@@ -83,7 +91,7 @@ def dashes(index: int) -> Any:
 def number(value: float, percent: bool = False) -> str:
     """Three significant digits, in plain notation wherever that is short."""
     shown = 100 * value if percent else value
-    text = f"{shown:,.0f}" if 100 <= abs(shown) < 1e7 else f"{shown:.3g}".replace("e-0", "e-").replace("e+0", "e")
+    text = f"{shown:,.0f}" if 100 <= abs(shown) < 1e9 else f"{shown:.3g}".replace("e-0", "e-").replace("e+0", "e")
     return f"{text}%" if percent else text
 
 

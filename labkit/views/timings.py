@@ -11,7 +11,7 @@ _FEWEST_POINTS_ON_A_CURVE = 3
 
 def latency(sweep: Sweep, tokens: int | None = None) -> Picture:
     """Curves against tokens; or labelled rows, for one count of `tokens` or a sweep of only one or two."""
-    basis = f"{sweep.basis} Timing: {sweep.method}; medians, with the interquartile range as whiskers."
+    basis = f"{sweep.basis} Timing: {sweep.method}; medians, and whiskers as long as the interquartile range."
     if wrong := [f"{point.series} at {point.tokens:,}" for point in sweep.points if point.timing is None]:
         basis += f" Wrong output, so not timed: {', '.join(wrong)}."
     if tokens is None and len(sweep.tokens) >= _FEWEST_POINTS_ON_A_CURVE:

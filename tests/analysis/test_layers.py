@@ -1,0 +1,70 @@
+import math
+
+import pytest
+import torch
+
+import labkit
+from labkit import notebook
+
+H = 16
+
+
+def identity_layer(down_gain=1.0):
+    """One expert that gives down_gain * silu(x) * x."""
+    eye = torch.eye(H)[None]
+    return labkit.MoELayer(eye, eye, down_gain * eye, None, 1, renormalize=False)
+
+
+@pytest.mark.parametrize(
+    ("format", "backend", "whole"),
+    [("nvfp4", "triton", 6e-3), ("int4", "triton", 8e-3), ("int4", "torch", 2e-2), ("fp8-block", "torch", 2e-2)],
+)
+def test_a_layer_is_held_to_the_limits_of_its_numerics(format, backend, whole):
+    if backend == "triton":
+        pytest.importorskip("triton")
+    assert notebook.limits_of(identity_layer().quantize(format), torch.bfloat16, backend).whole == pytest.approx(whole)
+
+
+def test_clipped_shares_count_each_gemms_input():
+    x = torch.zeros(2, H)
+    x[0, 0] = 20
+    x[1, :3] = 6
+    layer = identity_layer().replace(activations="nvfp4", input_scales=(10 / 2688, 30 / 2688))
+    # Only the 20 is beyond 10. Down receives about 100 for it, and about 6 * 6 for the others.
+    assert notebook.clipped_shares(layer, x) == (1 / 32, 4 / 32)
+    assert notebook.clipped_shares(layer.with_activations("nvfp4"), x) == (0, 0)
+
+
+def test_drift_of_a_layer_that_is_ten_percent_too_loud():
+    output = 1 / (1 + math.exp(-1))  # silu(1) * 1; the norm brings every layer's input back to ones
+    steps = notebook.drift([identity_layer()] * 3, lambda *_: {"loud": identity_layer(1.1)}, torch.ones(2, H))["loud"]
+    assert len(steps) == 3
+    for depth, step in enumerate(steps, start=1):
+        assert (step.local_error, step.gain, step.mean_abs_ratio) == pytest.approx((0.1, 1.1, 0.1), rel=1e-4)
+        assert step.state_error == pytest.approx(0.1 * depth * output / (1 + depth * output), rel=1e-4)
+        assert step.amax == pytest.approx(1 + 1.1 * depth * output, rel=1e-4)
+
+
+def test_drift_stops_a_variant_at_its_first_nan_and_reads_no_layer_once_all_have_stopped():
+    def run(names):
+        layers = iter([identity_layer()] * 4)
+        gains = iter([1, math.nan, 1, 1])
+
+        def variants(layer, x, routing):
+            every = {"sound": layer, "broken": identity_layer(next(gains))}
+            return {name: every[name] for name in names}
+
+        found = notebook.drift(layers, variants, torch.ones(2, H))
+        return {name: [step.nonfinite for step in steps] for name, steps in found.items()}, len(list(layers))
+
+    assert run(["sound", "broken"]) == ({"sound": [0, 0, 0, 0], "broken": [0, 2 * H]}, 0)
+    assert run(["broken"]) == ({"broken": [0, 2 * H]}, 2)
+
+
+def test_drift_counts_the_tokens_that_change_experts():
+    eye = torch.eye(H).expand(2, H, H)
+    layer = labkit.MoELayer(eye, eye, eye, torch.eye(2, H), 1, renormalize=True)
+    biased = layer.replace(router=torch.eye(2, H) * torch.tensor([[1], [3]]))
+    x = torch.ones(4, H)
+    x[:, 0] = torch.tensor([0.5, 2, 4, 5])  # only the second lies between the two routers' thresholds
+    assert notebook.drift([layer], lambda *_: {"biased": biased}, x)["biased"][0].rerouted == 0.25

@@ -1,0 +1,42 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+
+ROOT = Path(__file__).parents[2]
+NOTEBOOKS = sorted(path.stem for path in (ROOT / "notebooks").glob("*.ipynb"))
+WIDGET = "application/vnd.jupyter.widget-view+json"
+
+
+def run(out, *arguments):
+    command = [sys.executable, "-m", "labkit", "run", *arguments, "--out", str(out)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return json.loads((out / "results.json").read_text(encoding="utf-8"))["runs"]
+
+
+@pytest.mark.parametrize("name", NOTEBOOKS)
+def test_a_notebook_passes_and_gives_the_report_what_it_needs(name, tmp_path):
+    (result,) = run(tmp_path, name)
+    assert result["status"] == "passed"
+    assert any(metric["passed"] for metric in result["metrics"].values())
+
+    (executed,) = tmp_path.glob("*.ipynb")
+    cells = [cell for cell in nbformat.read(executed, 4).cells if cell.cell_type == "code"]
+
+    def outputs(tag=None):
+        return [output for cell in cells if tag in [None, *cell.metadata.get("tags", [])] for output in cell.outputs]
+
+    assert any("image/png" in output.get("data", {}) for output in outputs("key-plot"))
+    assert any({WIDGET, "image/png"} <= output.get("data", {}).keys() for output in outputs())
+    assert outputs("basis")[0].text.startswith("Weights: synthetic sample:")
+    assert outputs("conclusion")
+
+
+def test_a_quantized_hash_layer_with_a_shared_expert_and_saved_tokens(tmp_path):
+    case = ROOT / "tests/golden/deepseek-v4-mxfp4-hash"
+    runs = run(tmp_path, "02", "03", "08", "-p", "model", str(case), "-p", "inputs", str(case / "expected.safetensors"))
+    assert [each["status"] for each in runs] == ["passed"] * 3

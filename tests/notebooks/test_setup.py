@@ -1,0 +1,93 @@
+import sys
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import labkit
+from labkit import LabkitError, kernels, notebook
+from labkit.studies import inputs
+from labkit.studies.slices import slice_of
+
+H = 64
+
+
+@pytest.fixture
+def layer():
+    gate, up, down = torch.randn(3, 8, H, H, generator=torch.Generator().manual_seed(0)) / 8
+    return labkit.MoELayer(gate, up, down, gate[:, 0], 2, renormalize=True)
+
+
+def test_seeded_tokens_repeat_and_the_first_is_massive(layer):
+    x = notebook.setup("mine", layer).x
+    assert torch.equal(x, notebook.setup("mine", layer, "  ").x)
+    lengths = x.float().norm(dim=1)
+    assert lengths[0] > 5 * lengths[1:].max()
+
+
+def test_saved_tokens_may_be_batched_and_a_cut_is_owned_up_to(layer, tmp_path):
+    x = torch.randn(2, 5, H).half()
+    path = tmp_path / "my tokens.SafeTensors"
+    save_file({"x": x, "input_ids": torch.arange(10).view(2, 5)}, path)
+    lab = notebook.setup(str(tmp_path), layer, f" {path} ", most_tokens=7)
+    assert torch.equal(lab.x, x.flatten(0, 1)[:7])
+    assert lab.input_ids.tolist() == list(range(7))
+    assert "the first 7 of 10 tokens saved in my tokens.SafeTensors" in lab.basis
+    assert str(tmp_path.parent) not in lab.basis
+
+
+@pytest.mark.parametrize(
+    ("tensors", "cause"),
+    [
+        ({"hidden": torch.ones(2, H)}, "no tensor x: it has hidden"),
+        ({"x": torch.ones(2, 32)}, r"expected \[T, 64\]"),
+        ({"x": torch.ones(0, H)}, "T at least 1"),
+        ({"x": torch.ones(2, H, dtype=torch.int64)}, "int64"),
+        ({"x": torch.full((2, H), torch.nan)}, "finite"),
+        ({"x": torch.ones(2, H), "input_ids": torch.arange(3)}, "3 input_ids for 2 tokens"),
+    ],
+)
+def test_bad_saved_tokens_are_named(layer, tmp_path, tensors, cause):
+    save_file(tensors, tmp_path / "x.safetensors")
+    with pytest.raises(LabkitError, match=cause):
+        notebook.setup("mine", layer, str(tmp_path / "x.safetensors"))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [("a.txt", None, "no file"), ("a.safetensors", b"hello", "as safetensors"), ("a.txt", b"caf\xe9", "UTF-8")],
+)
+def test_unreadable_inputs_are_named(layer, tmp_path, name, content, cause):
+    if content:
+        (tmp_path / name).write_bytes(content)
+    with pytest.raises(LabkitError, match=cause):
+        notebook.setup("mine", layer, str(tmp_path / name))
+
+
+def test_a_text_with_a_bom_and_crlf_reads_as_the_clean_one(layer, tmp_path, monkeypatch):
+    texts = []
+    monkeypatch.setattr(inputs, "capture", lambda _, text, __: texts.append(text) or (torch.ones(1, H), torch.ones(1)))
+    (tmp_path / "a.txt").write_bytes(b"\xef\xbb\xbfcaf\xc3\xa9\r\nau lait")
+    notebook.setup("mine", layer, str(tmp_path / "a.txt"))
+    assert texts == ["café\nau lait"]
+
+
+def test_the_interpreters_slice_keeps_the_busiest_experts(layer):
+    ids = torch.tensor([[7, 2], [0, 1], [2, 7], [5, 7], [2, 5]])
+    piece = slice_of(layer, torch.ones(5, H), (torch.ones(5, 2), ids))
+    assert piece.ids.tolist() == [[7, 2], [2, 7], [5, 7], [2, 5]]
+    assert piece.description == "4 of 5 tokens on 3 of 8 experts"
+
+
+def test_without_triton_or_transformers_those_parts_are_skipped(layer, monkeypatch, capsys):
+    monkeypatch.setattr(kernels, "find_spec", lambda _: None)
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    lab = notebook.setup("mine", layer)
+    assert lab.kernels == "torch"
+    notebook.check_in_interpreter(lab, "kernel", layer)
+    assert notebook.transformers_output(lab, layer) is None
+    assert notebook.time_beside_transformers(lab, {"fp32": layer}, [1]).series == ["labkit fp32"]
+    labkit.finish()
+    shown = capsys.readouterr().out
+    assert "Triton is not installed" in shown
+    assert "3 parts skipped" in shown
