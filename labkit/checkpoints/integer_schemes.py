@@ -16,7 +16,6 @@ PACKED_EXTRAS = ("weight_shape", "weight_zero_point", "weight_g_idx")
 
 _BITS = {"int4": 4, "int8": 8}
 _ONE_IN_EACH_FIELD = {4: 0x1111_1111, 8: 0x0101_0101}
-_AWQ_FIELD_OF_COLUMN = [0, 4, 1, 5, 2, 6, 3, 7]
 _INDEX_DTYPES = ("I32", "I64")
 
 Shapes = dict[str, tuple[int, ...]]  # by suffix
@@ -61,8 +60,9 @@ def awq_form(matrix: Matrix) -> Form:
 
 def awq_parts(matrix: Matrix, form: Form) -> Parts:
     def fields(suffix: str) -> Tensor:
-        shuffled = split_words(matrix[suffix].read(), 4).unflatten(1, (-1, len(_AWQ_FIELD_OF_COLUMN)))
-        return shuffled[..., _AWQ_FIELD_OF_COLUMN].flatten(1)[:, : matrix.rows]
+        # A word holds the outputs 0, 2, 4, 6 and then 1, 3, 5, 7.
+        evens_then_odds = split_words(matrix[suffix].read(), 4).unflatten(1, (-1, 2, 4))
+        return evens_then_odds.mT.flatten(1)[:, : matrix.rows]
 
     return {
         "codes": join_fields(fields("qweight").T, 4),

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..errors import LabkitError
 from ..formats import QuantizedTensor
-from ..formats.tensor import as_quantized
+from ..formats.tensor import as_quantized, view_parts
 from ..layer import MoELayer
 from ..specs.traits import StoredActivations
 from .blocks import ROLES, SHARED_GATE
@@ -20,7 +20,7 @@ from .families import FAMILIES, PROJ_NAMES, W_NAMES, Family, Habits
 from .headers import read_header
 from .locating import Location, read_path
 from .matrices import Form
-from .quantization import MIXED_METHOD, SIDE_FILES, kind_of
+from .quantization import MIXED_METHOD, SIDE_FILES, WHOLE_ROW, kind_of
 from .routers import HASH_TABLE, SELECTION_BIAS
 from .sources import INDEX, SHARD_SUFFIX, SINGLE_SHARD, UNREAD_WEIGHTS, Folder, os_errors, visible_files
 from .writers import matrix_tensors, on_cpu, quantization_config, replacing, write_shard
@@ -45,6 +45,16 @@ class _Stack:
             return Form(self.weight.format, (1, encoding.group_size))
         return Form(self.weight.format, encoding.block if self.weight.format == "fp8-block" else None)
 
+    @property
+    def has_one_group(self) -> bool:
+        return self.form.block == (1, self.weight.shape[2])
+
+    @property
+    def rounding(self) -> tuple[str, bool]:
+        """Of its input, and whether the scale is static."""
+        stored = _activations(self.owner)
+        return stored.activations, stored.input_scales is not None
+
     def tensors(self) -> dict[str, Tensor]:
         traits = self.owner._traits
         scales = _activations(self.owner).input_scales
@@ -58,14 +68,8 @@ class _Stack:
         return tensors
 
     def note(self) -> dict[str, Any]:
-        stored = _activations(self.owner)
-        static = stored.input_scales is not None
-        return {
-            "format": self.form.format,
-            "block": self.form.block,
-            "activations": stored.activations,
-            "static": static,
-        }
+        activations, static = self.rounding
+        return {"format": self.form.format, "block": self.form.block, "activations": activations, "static": static}
 
 
 def save_moe(layer: MoELayer, folder: Location) -> None:
@@ -147,15 +151,23 @@ def _quantization_fields(stacks: list[_Stack], routers: list[str]) -> dict[str, 
     quantized = [stack for stack in stacks if kind_of(stack.form.format) != "plain" and len(stack.weight)]
     if not quantized:
         return {}
-    first = quantized[0]
-    if any(stack.note() != first.note() for stack in quantized):
+    schemes = {(_declared_form(stack, quantized), *stack.rounding) for stack in quantized}
+    if len(schemes) > 1:
         return {"quantization_config": {"quant_method": MIXED_METHOD}}
+    form, activations, static = schemes.pop()
     ignore = routers + [stack.modules for stack in stacks if kind_of(stack.form.format) == "plain"]
-    settings = quantization_config(first.form, first.note()["activations"], first.note()["static"], ignore)
-    if kind_of(first.form.format) == "int":
-        symmetric = all("zeros" not in stack.weight[0].parts() for stack in quantized)
-        settings["config_groups"]["group_0"]["weights"]["symmetric"] = symmetric
-    return {"quantization_config": settings, **({"expert_dtype": "fp4"} if first.form.format == "mxfp4" else {})}
+    symmetric = all("zeros" not in view_parts(stack.weight[0]) for stack in quantized)
+    fields = {"quantization_config": quantization_config(form, activations, static, ignore, symmetric=symmetric)}
+    return {**fields, "expert_dtype": "fp4"} if form.format == "mxfp4" else fields
+
+
+def _declared_form(stack: _Stack, quantized: list[_Stack]) -> Form:
+    """A matrix whose rows are one group each goes with any group size that is as long as they are."""
+    if kind_of(stack.form.format) != "int" or not stack.has_one_group:
+        return stack.form
+    blocks = [other.form.block for other in quantized if other.form.block and not other.has_one_group]
+    longer = [block for block in blocks if block[1] >= stack.weight.shape[2]]
+    return Form(stack.form.format, longer[0] if longer else (1, WHOLE_ROW))
 
 
 def _additions(layer: MoELayer, family: Family, config: dict[str, Any], stacks: list[_Stack]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from ..errors import LabkitError
 from ..formats import QuantizedTensor
 from ..formats.tensor import view_parts
 from .matrices import Form
-from .quantization import kind_of
+from .quantization import WHOLE_ROW, kind_of
 
 _INTEGER_SUFFIXES = {
     "codes": "weight_packed",
@@ -50,7 +50,9 @@ def on_cpu(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
-def quantization_config(form: Form, activations: str, static: bool, ignore: list[str]) -> dict[str, Any]:
+def quantization_config(
+    form: Form, activations: str, static: bool, ignore: list[str], *, symmetric: bool = True
+) -> dict[str, Any]:
     """For matrices of one quantized form. `ignore` names the modules that are left plain."""
     if form.format == "nvfp4":
         algorithm = "NVFP4" if activations == "nvfp4" else "W4A16_NVFP4"
@@ -80,7 +82,12 @@ def quantization_config(form: Form, activations: str, static: bool, ignore: list
         assert form.block is not None
         layout = "pack-quantized"
         bits = int(form.format.removeprefix("int"))
-        weights = {"type": "int", "num_bits": bits, "strategy": "group", "group_size": form.block[1]}
+        groups = (
+            {"strategy": "channel"}
+            if form.block[1] == WHOLE_ROW
+            else {"strategy": "group", "group_size": form.block[1]}
+        )
+        weights = {"type": "int", "num_bits": bits, "symmetric": symmetric, **groups}
     return {
         "quant_method": "compressed-tensors",
         "format": layout,

@@ -1,0 +1,115 @@
+"""Where a layer's tensors may be, and what they may be called."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import labkit
+from labkit.checkpoints import describe_layer
+from tests.checkpoints import handmade as hm
+
+
+def plain_block(**options):
+    return hm.make_block(lambda expert, role: hm.plain(), **options)
+
+
+@pytest.mark.parametrize("names", [hm.PROJ, hm.W123])
+@pytest.mark.parametrize("block", ["model.layers.0.block_sparse_moe", "layers.11.ffn", "model.layers.1.feed_forward"])
+def test_any_block_name_and_either_spelling(block, names, tmp_path):
+    tensors, values = plain_block(block=block, names=names)
+    hm.assert_values(labkit.load_moe(hm.write_checkpoint(tmp_path, hm.qwen3_config(), tensors)), values)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("hidden", "width"), [(64, 32), (48, 48), (40, 24)])  # gate_up square; down square; neither
+def test_fused_tensors_of_a_multimodal_model(hidden, width, transposed, tmp_path):
+    block = "model.language_model.layers.0.mlp"
+    tensors, values = plain_block(block=block, hidden=hidden, width=width)
+    fused = {"gate_up_proj": torch.cat([values["gate"], values["up"]], 1), "down_proj": values["down"]}
+    tensors = {f"{block}.gate.weight": tensors[f"{block}.gate.weight"]}
+    tensors |= {f"{block}.experts.{name}": (w.mT if transposed else w).bfloat16() for name, w in fused.items()}
+    text_config = hm.qwen3_config(hidden, width, model_type="qwen3_vl_moe_text")
+    config = {"model_type": "qwen3_vl_moe", "hidden_size": 5, "text_config": text_config}
+    hm.assert_values(labkit.load_moe(hm.write_checkpoint(tmp_path, config, tensors)), values)
+
+
+def fused_fp8(folder, width):
+    matrices = {"gate_up_proj": (2 * width, 256), "down_proj": (256, width)}
+    tensors = {f"{hm.BLOCK}.gate.weight": torch.randn(hm.EXPERTS, 256)}
+    values = {}
+    for name, shape in matrices.items():
+        experts = [hm.fp8("scale", (128, 128))(*shape) for _ in range(hm.EXPERTS)]
+        tensors[f"{hm.BLOCK}.experts.{name}"] = torch.stack([parts["weight"] for parts, _ in experts])
+        tensors[f"{hm.BLOCK}.experts.{name}_scale_inv"] = torch.stack([parts["scale"] for parts, _ in experts])
+        values[name] = torch.stack([matrix for _, matrix in experts])
+    quantization = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    hm.write_checkpoint(folder, hm.qwen3_config(256, width, quantization_config=quantization), tensors)
+    return dict(zip(hm.ROLES, (*values["gate_up_proj"].chunk(2, 1), values["down_proj"]), strict=True))
+
+
+@pytest.mark.parametrize("width", [64, 256])
+def test_fused_fp8(width, tmp_path):
+    values = fused_fp8(tmp_path, width)
+    hm.assert_values(labkit.load_moe(tmp_path), values)
+
+
+def test_fused_fp8_with_the_seam_inside_a_block_is_refused(tmp_path):
+    fused_fp8(tmp_path, 96)
+    with pytest.raises(labkit.LabkitError, match="blocks that gate and up share"):
+        labkit.load_moe(tmp_path)
+
+
+def test_layers_with_similar_numbers_and_prediction_layers_stay_apart(tmp_path):
+    blocks = ["model.layers.1.mlp", "model.layers.11.mlp", "mtp.layers.1.mlp", "model.layers.12.mlp"]
+    made = [plain_block(block=block) for block in blocks]
+    config = hm.qwen3_config(num_hidden_layers=12, num_nextn_predict_layers=1)
+    hm.write_checkpoint(tmp_path, config, {key: tensor for tensors, _ in made for key, tensor in tensors.items()})
+    assert describe_layer(tmp_path).moe_layers == (1, 11)
+    hm.assert_values(labkit.load_moe(tmp_path, 1), made[0][1])
+    hm.assert_values(labkit.load_moe(tmp_path, 11), made[1][1])
+
+
+@pytest.mark.parametrize("indexed", [True, False])
+def test_a_matrix_and_its_scale_in_different_shards(indexed, tmp_path):
+    tensors, values = hm.make_block(lambda expert, role: hm.nvfp4())
+    weight_map = {key: f"part-{place % 2}.safetensors" for place, key in enumerate(tensors)}
+    for shard in set(weight_map.values()):
+        save_file({key: tensors[key] for key in tensors if weight_map[key] == shard}, tmp_path / shard)
+    save_file({"x": torch.zeros(2)}, tmp_path / "inputs.safetensors")
+    (tmp_path / "._part-0.safetensors").write_bytes(b"left by macOS")
+    (tmp_path / "config.json").write_text(json.dumps(hm.qwen3_config()))
+    if indexed:
+        (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+        hm.assert_values(labkit.load_moe(tmp_path / "part-1.safetensors"), values)
+    hm.assert_values(labkit.load_moe(tmp_path), values)
+
+
+def test_a_file_of_any_name_with_its_config_beside_it(tmp_path):
+    tensors, values = plain_block()
+    hm.write_checkpoint(tmp_path, hm.qwen3_config(), plain_block()[0])
+    save_file(tensors, tmp_path / "Mine.SafeTensors")
+    hm.assert_values(labkit.load_moe(str(tmp_path / "Mine.SafeTensors")), values)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_on_windows_in_a_folder_as_people_type_it(encoding, tmp_path, monkeypatch):
+    tensors, values = plain_block()
+    folder = hm.write_checkpoint(tmp_path / "my 模型 [v2]", {}, tensors)
+    text = json.dumps(hm.qwen3_config(model_type="Qwen3_MoE"), indent=2).replace("\n", "\r\n")
+    (folder / "config.json").write_bytes(text.encode(encoding))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    hm.assert_values(labkit.load_moe(" ~/my 模型 [v2]/\n", device=" CPU", activations="None"), values)
+
+
+def test_a_snapshot_of_symlinks(tmp_path):
+    tensors, values = plain_block()
+    hm.write_checkpoint(tmp_path / "blobs", hm.qwen3_config(), tensors)
+    snapshot = tmp_path / "snapshots" / "abc"
+    snapshot.mkdir(parents=True)
+    for number, name in enumerate(["config.json", "model.safetensors"]):
+        (tmp_path / "blobs" / name).rename(tmp_path / "blobs" / str(number))
+        (snapshot / name).symlink_to(f"../../blobs/{number}")
+    hm.assert_values(labkit.load_moe(snapshot), values)
+    hm.assert_values(labkit.load_moe(snapshot / "model.safetensors"), values)

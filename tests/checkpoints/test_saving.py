@@ -1,0 +1,171 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import labkit
+from labkit.checkpoints import saving
+from labkit.formats import FORMATS
+from labkit.formats.tensor import as_quantized
+from tests.checkpoints.handmade import ROLES, copy_of, edit_json
+from tests.golden.cases import CASES, Case, relative_error
+
+FORMAT_1 = Path(__file__).parent / "saved-format-1"
+
+
+def matrices(experts=4, hidden=160, width=96):
+    shapes = [(width, hidden), (width, hidden), (hidden, width)]
+    return [(torch.randn(experts, *shape) / 8).bfloat16() for shape in shapes]
+
+
+def hand_built(**options):
+    return labkit.MoELayer(*matrices(), torch.randn(4, 160), 2, **{"renormalize": False, **options})
+
+
+def assert_same(got, want):
+    for role in ROLES:
+        new, old = (as_quantized(role, getattr(layer, role)) for layer in (got, want))
+        assert new.shape == old.shape
+        if len(old):
+            assert (new.format, new.parts().keys()) == (old.format, old.parts().keys())
+            assert torch.equal(new.dequantize(), old.dequantize())
+    for name in ("top_k", "renormalize", "swiglu_limit", "clamp"):
+        assert getattr(got, name) == getattr(want, name)
+    assert torch.equal(got.router, want.router)
+    x, input_ids = torch.randn(9, want.hidden_size), torch.arange(9)
+    assert torch.equal(got.reference(x, input_ids), want.reference(x, input_ids))
+    assert (got.shared_expert is None) == (want.shared_expert is None)
+    if want.shared_expert is not None:
+        assert_same(got.shared_expert, want.shared_expert)
+
+
+def round_trip(layer, folder, activations="checkpoint"):
+    labkit.save_moe(layer, folder)
+    loaded = labkit.load_moe(folder, activations=activations)
+    assert_same(loaded, layer)
+    return loaded
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_golden_layers(case, tmp_path):
+    loaded = round_trip(case.load(activations="auto"), tmp_path, "auto")
+    assert (loaded._traits.layer_index, loaded._traits.model_type) == (case.facts["layer"], case.facts["family"])
+    assert_same(loaded.with_activations("checkpoint"), case.load(activations="checkpoint"))
+    round_trip(case.load(activations="none"), tmp_path)
+    round_trip(case.load(experts=[2, 0], activations="checkpoint"), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("format", "options"),
+    [
+        *((format, {}) for format in FORMATS),
+        ("fp8-block", {"block": (64, 32)}),
+        ("int4", {"group_size": -1, "symmetric": False}),
+        ("int8", {"group_size": 32, "symmetric": False}),
+    ],
+)
+def test_formats_also_in_their_real_layout_without_our_additions(format, options, tmp_path):
+    layer = hand_built().quantize(format, **options)
+    round_trip(layer, tmp_path)
+    edit_json(tmp_path / "config.json", lambda config: config.pop("labkit"))
+    assert_same(labkit.load_moe(tmp_path), layer)
+
+
+def test_mixed_formats_and_a_shared_expert_with_its_own_options(tmp_path):
+    gate, up, down = matrices()
+    g_idx = torch.stack([torch.randperm(160) // 32 for _ in range(4)])
+    shared = labkit.MoELayer(*matrices(1, width=64), None, 1, renormalize=True, swiglu_limit=0.25)
+    layer = labkit.MoELayer(
+        labkit.quantize(gate, "int4", group_size=32, g_idx=g_idx),
+        labkit.quantize(up, "int4", group_size=128),
+        labkit.quantize(down, "fp8-block", block=(32, 64)),
+        torch.randn(4, 160),
+        3,
+        renormalize=True,
+        shared_expert=shared.quantize("nvfp4").replace(activations="nvfp4", input_scales=(0.01, 0.02)),
+        swiglu_limit=0.5,
+        clamp="after",
+    )
+    assert round_trip(layer, tmp_path).shared_expert.input_scales == (0.01, 0.02)
+
+
+@pytest.mark.parametrize("activations", ["none", "fp8", "fp8-ue8m0", "nvfp4"])
+@pytest.mark.parametrize("format", ["bf16", "nvfp4", "fp8-block", "fp8-channel", "int4"])
+def test_rounding_of_activations(format, activations, tmp_path):
+    layer = hand_built().quantize(format)
+    assert round_trip(layer.with_activations(activations), tmp_path).activations == activations
+    if activations != "none":
+        calibrated = layer.with_activations(activations, calibrate=torch.randn(20, 160))
+        assert round_trip(calibrated, tmp_path).input_scales == calibrated.input_scales
+
+
+@pytest.mark.parametrize("name", ["deepseek-v4-mxfp4-hash", "deepseek-v3-bf16", "qwen2-int4-ct"])
+def test_parts_of_a_layer(name, tmp_path):
+    case = Case(name)
+    for layer in (case.load(experts=()), case.load(experts=[1]), case.load().shared_expert):
+        round_trip(layer, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["mixtral-bf16", "gpt-oss-mxfp4", "deepseek-v4-nvfp4"])
+def test_options_that_the_family_does_not_have(name, tmp_path):
+    layer = Case(name).load()
+    shared = labkit.MoELayer(*matrices(1, layer.hidden_size), torch.randn(1, layer.hidden_size), 1, renormalize=False)
+    round_trip(layer.replace(renormalize=False, swiglu_limit=None, top_k=1, shared_expert=shared), tmp_path)
+    round_trip(layer.replace(swiglu_limit=0.5, clamp="after"), tmp_path)
+
+
+def test_a_checkpoint_saved_in_format_1_still_loads():
+    """Never regenerate this fixture: users keep such files."""
+    want = load_file(FORMAT_1 / "expected.safetensors")
+    layer = labkit.load_moe(FORMAT_1, 3, activations="checkpoint")
+    assert [layer.gate.format, layer.up.format, layer.down.format] == ["nvfp4", "int4", "fp8-block"]
+    assert (layer.swiglu_limit, layer.clamp, layer.activations, layer.input_scales) == (
+        2,
+        "after",
+        "nvfp4",
+        (0.01, 0.02),
+    )
+    assert (len(layer.gate), layer.num_experts, layer.shared_expert.gate.format) == (2, 3, "mxfp4")
+    assert relative_error(layer.with_activations("none").reference(want["x"]), want["y"]) < 1e-5
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+@pytest.mark.parametrize("kept", ["*", "config.json", "model.safetensors"])
+def test_someone_elses_checkpoint_is_left_alone(kept, tmp_path):
+    folder = copy_of("mixtral-bf16", tmp_path)
+    for file in list(folder.iterdir()):
+        if not file.match(kept):
+            file.unlink()
+    before = contents(folder)
+    with pytest.raises(labkit.LabkitError, match="which save_moe did not write"):
+        labkit.save_moe(hand_built(), folder)
+    assert contents(folder) == before
+
+
+def test_other_files_survive_and_ours_are_as_readable(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    save_file({"x": torch.ones(1)}, tmp_path / "inputs.safetensors")
+    round_trip(hand_built(), tmp_path)
+    assert contents(tmp_path).keys() == {"notes.txt", "inputs.safetensors", "config.json", "model.safetensors"}
+    assert (tmp_path / "model.safetensors").stat().st_mode == (tmp_path / "notes.txt").stat().st_mode
+    assert json.loads((tmp_path / "config.json").read_text())["labkit"]["format"] == 1
+    with pytest.raises(labkit.LabkitError, match="cannot save to"):
+        labkit.save_moe(hand_built(), tmp_path / "notes.txt")
+
+
+def test_a_save_that_fails_leaves_the_earlier_one_whole(tmp_path, monkeypatch):
+    def disk_fills(path, *arguments):
+        path.write_bytes(b"half")
+        raise OSError(28, "No space left on device")
+
+    labkit.save_moe(hand_built(), tmp_path)
+    before = contents(tmp_path)
+    monkeypatch.setattr(saving, "write_shard", disk_fills)
+    with pytest.raises(labkit.LabkitError, match="No space left"):
+        labkit.save_moe(hand_built(renormalize=True), tmp_path)
+    assert contents(tmp_path) == before

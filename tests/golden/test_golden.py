@@ -1,0 +1,100 @@
+import pytest
+import torch
+
+import labkit
+from labkit.checkpoints import describe_layer
+from tests.golden.cases import CASES, Case, relative_error
+
+every_case = pytest.mark.parametrize("case", CASES, ids=str)
+
+
+def test_no_case_has_gone_missing():
+    assert len(CASES) == 17
+
+
+@every_case
+def test_reference(case):
+    want = case.expected()
+    assert relative_error(case.load().reference(want["x"], want["input_ids"]), want["y"]) < 1e-5
+
+
+@every_case
+def test_routing(case):
+    want = case.expected()
+    layer = case.load()
+    for route in (layer.reference.route, layer.route):
+        weights, ids = route(want["x"], want["input_ids"])
+        ids, order = ids.sort()
+        assert torch.equal(ids, want["topk_ids"].long())
+        torch.testing.assert_close(weights.gather(1, order), want["topk_weights"], rtol=1e-5, atol=0)
+
+
+@every_case
+def test_the_named_experts_matrices(case):
+    want = case.expected()
+    layer = case.load()
+    for role in ("gate", "up", "down"):
+        matrix = getattr(layer, role)[case.facts["expert"]].dequantize()
+        torch.testing.assert_close(matrix, want[role].float(), rtol=1e-6, atol=0)
+
+
+@every_case
+def test_pytorch_back_end(case):
+    want = case.expected()
+    got = case.load()(want["x"].float(), want["input_ids"], backend="torch")
+    assert relative_error(got, want["y"]) < 1e-5
+
+
+@every_case
+def test_shards_sum_to_the_layer(case):
+    want = case.expected()
+    experts = case.facts["num_experts"]
+    shards = [case.load(experts=held) for held in (range(0, experts, 2), reversed(range(1, experts, 2)))]
+    assert shards[1].shared_expert is None
+    assert sum(len(shard.gate) for shard in shards) == experts
+    assert relative_error(sum(shard.reference(want["x"], want["input_ids"]) for shard in shards), want["y"]) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["deepseek-v4-mxfp4-hash", "deepseek-v4-nvfp4", "qwen2-int4-ct"])
+def test_no_experts_is_the_shared_expert_alone(name):
+    case = Case(name)
+    x = case.expected()["x"]
+    alone = case.load(experts=())
+    assert alone.gate.format == case.load().gate.format
+    assert torch.equal(alone.reference(x), case.load().shared_expert.reference(x))
+
+
+@pytest.mark.parametrize(
+    ("name", "formats"),
+    [
+        ("qwen3-nvfp4-modelopt", {"experts": "nvfp4, ModelOpt"}),
+        ("qwen3-nvfp4-ct", {"experts": "nvfp4, compressed-tensors"}),
+        ("qwen3-awq-int4", {"experts": "int4, AWQ", "router": "fp16"}),
+        ("deepseek-v4-mxfp4-hash", {"experts": "mxfp4, DeepSeek", "shared expert": "fp8-block, DeepSeek"}),
+    ],
+)
+def test_description_names_formats_and_writers(name, formats):
+    assert describe_layer(Case(name).folder).formats == {"router": "bf16", **formats}
+
+
+def test_description_lists_the_layers_tensors():
+    case = Case("qwen3-bf16")
+    described = describe_layer(case.folder, 1)
+    assert (described.source, described.is_sample, described.model_type) == ("qwen3-bf16", False, "qwen3_moe")
+    assert (described.layer_index, described.moe_layers) == (1, (0, 1))
+    first = described.tensors[0]
+    assert (first.key, first.dtype, first.shape) == ("model.layers.1.mlp.experts.0.down_proj.weight", "BF16", (128, 64))
+    assert len({tensor.shard for tensor in described.tensors}) > 1
+    assert sum(tensor.nbytes for tensor in described.tensors) == case.load().nbytes
+
+
+def test_the_first_moe_layer_is_the_default():
+    assert labkit.load_moe(Case("deepseek-v3-bf16").folder)._traits.layer_index == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@every_case
+def test_loading_to_a_gpu_keeps_the_values(case):
+    want = case.expected("cuda")
+    assert relative_error(case.load(device="cuda").reference(want["x"], want["input_ids"]), want["y"]) < 1e-5
