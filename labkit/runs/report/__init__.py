@@ -21,6 +21,7 @@ def write_report(results: Results, path: Path) -> None:
     page = environment.get_template("page.html.j2").render(
         results=results,
         verdicts=[metric.passed for run in results.runs for metric in run.ledger.metrics.values()],
+        skipped_parts=sum(len(run.ledger.skipped) for run in results.runs),
         key_plots=[read_key_plots(run.executed) for run in results.runs],
         markup=markup,
     )
