@@ -17,9 +17,8 @@ def _cuobjdump(kernel, flag):
         return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, flag, file.name], text=True)
 
 
-def registers_and_spill(kernel):
-    usage = _cuobjdump(kernel, "-res-usage")
-    return tuple(int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK"))
+def spilled_bytes(kernel):
+    return int(re.search(r"STACK:(\d+)", _cuobjdump(kernel, "-res-usage"))[1])
 
 
 def listing(kernel):

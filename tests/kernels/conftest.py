@@ -1,0 +1,68 @@
+"""Make the kernels' silent faults loud: scratch starts as poison, and the interpreter checks every address."""
+
+import numpy
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from triton.runtime.interpreter import InterpreterBuilder
+
+from labkit.kernels import launching
+
+
+@pytest.fixture(autouse=True)
+def _seeded_and_tidy():
+    torch.manual_seed(0)
+    yield
+    torch.cuda.empty_cache()  # parallel workers share the card
+
+
+@pytest.fixture(autouse=True)
+def _poisoned_scratch(monkeypatch):
+    def poisoning(allocate):
+        def poisoned(*args, **kwargs):
+            tensor = allocate(*args, **kwargs)
+            if tensor.is_floating_point():
+                return tensor.fill_(torch.nan)
+            return tensor if tensor.dtype == torch.bool else tensor.fill_(torch.iinfo(tensor.dtype).max)
+
+        return poisoned
+
+    monkeypatch.setattr(torch, "empty", poisoning(torch.empty))
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoning(torch.Tensor.new_empty))
+
+
+def _spans(argument):
+    if isinstance(argument, tuple | list):
+        for item in argument:
+            yield from _spans(item)
+    tensor = argument if isinstance(argument, torch.Tensor) else getattr(argument, "base", None)
+    if isinstance(tensor, torch.Tensor) and tensor.numel():
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        yield tensor.data_ptr(), tensor.data_ptr() + last * tensor.itemsize
+
+
+@pytest.fixture(autouse=True)
+def _checked_addresses(monkeypatch):
+    spans = []
+    interpret = launching._interpret
+
+    def remembering(kernel, grid, arguments):
+        spans[:] = _spans(list(arguments.values()))
+        interpret(kernel, grid, arguments)
+
+    def checking(access, mask_position):
+        def checked(builder, *args, **kwargs):
+            addresses = args[0].data[numpy.asarray(args[mask_position].data, bool)]
+            inside = numpy.zeros(addresses.shape, bool)
+            for first, last in spans:
+                inside |= (addresses >= first) & (addresses <= last)
+            assert inside.all(), "a kernel reached outside its arguments"
+            return access(builder, *args, **kwargs)
+
+        return checked
+
+    monkeypatch.setattr(launching, "_interpret", remembering)
+    monkeypatch.setattr(InterpreterBuilder, "create_masked_load", checking(InterpreterBuilder.create_masked_load, 1))
+    monkeypatch.setattr(InterpreterBuilder, "create_masked_store", checking(InterpreterBuilder.create_masked_store, 2))

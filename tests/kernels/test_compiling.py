@@ -1,0 +1,105 @@
+"""Every kernel compiles for every supported card, fits it, and is free of the fault that Triton 3.6 can put in."""
+
+import pytest
+import torch
+import triton
+
+import labkit
+from labkit.formats.rounding import Rounding
+from labkit.kernels import gemm, triton_backend
+from labkit.specs.routing import RoutingRule
+from tests.kernels import sass
+from tests.kernels.compiling import SHARED_MEMORY_KIB, compiling_for
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+EACH_CARD = [pytest.param(card, marks=pytest.mark.newest_triton if card == 90 else ()) for card in SHARED_MEMORY_KIB]
+
+# Format, its options, the tokens' dtype and the call's options: each decoder, rounding and epilogue at least once.
+MAIN_RECIPES = {
+    "bf16": ("bf16", {}, BF16, {}),
+    "nvfp4": ("nvfp4", {}, BF16, {}),
+    "int4": ("int4", {}, BF16, {}),
+    "fp8": ("fp8-block", {}, BF16, {}),
+}
+OTHER_RECIPES = {
+    "fp32": ("fp32", {}, FP32, {"swiglu_limit": 7.0, "clamp": "after"}),
+    "w4a4": ("nvfp4", {}, FP16, {"activations": "nvfp4", "swiglu_limit": 10.0}),
+    "mxfp4-fp8": ("mxfp4", {}, BF16, {"activations": "fp8-ue8m0"}),
+    "w8a16": ("fp8-channel", {}, FP16, {"activations": "none"}),
+    "int8-act-order": ("int8", {"group_size": 32, "symmetric": False, "g_idx": torch.arange(512) % 16}, FP16, {}),
+}
+RECIPES = MAIN_RECIPES | OTHER_RECIPES
+ONE_FOR_EACH_TILE = [1, 16, 24, 56, 192, 1000]  # tokens, each of which names both experts
+
+
+def compile_layer(card, recipe, token_counts):
+    format, format_options, dtype, options = RECIPES[recipe]
+    gate, up, down = (labkit.quantize(torch.ones(2, 512, 512, dtype=dtype), format, **format_options) for _ in range(3))
+    with compiling_for(card) as kernels:
+        for tokens in token_counts:
+            x = torch.ones(tokens, 512, dtype=dtype)
+            labkit.fused_moe(x, (gate, up), down, torch.ones(tokens, 2), 2, backend="triton", **options)
+    return list(dict.fromkeys(kernels))
+
+
+def gemms(kernels):
+    return [kernel for kernel in kernels if kernel.name == "expert_gemm"]
+
+
+def assert_fit(kernels, card):
+    assert kernels
+    for kernel in kernels:
+        assert kernel.metadata.shared <= SHARED_MEMORY_KIB[card] * 1024, kernel.name
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("card", [80, 89, 100, 120])
+def test_the_largest_tiles_fit_other_cards(card, recipe):
+    assert_fit(compile_layer(card, recipe, [1000]), card)
+
+
+@pytest.mark.newest_triton
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_hoppers_tiles_fit_and_never_overwrite_an_operand_in_flight(recipe):
+    kernels = compile_layer(90, recipe, ONE_FOR_EACH_TILE if recipe in MAIN_RECIPES else [1, 1000])
+    assert_fit(kernels, 90)
+    for kernel in gemms(kernels):
+        code = sass.listing(kernel)
+        assert ("GMMA" in code) == (recipe != "fp32")
+        assert sass.overwritten_operands(code) == []
+        if recipe in MAIN_RECIPES:
+            assert sass.spilled_bytes(kernel) == 0
+
+
+@pytest.mark.skipif(not triton.__version__.startswith("3.6"), reason="the fault is Triton 3.6's")
+def test_the_scan_finds_the_fault_once_the_guard_is_taken_away(monkeypatch):
+    @triton.jit
+    def unguarded():
+        pass
+
+    monkeypatch.setattr(gemm, "drain_dots", unguarded)
+    monkeypatch.setattr(gemm, "expert_gemm", triton.jit(gemm.expert_gemm.fn, do_not_specialize=["pair_count"]))
+    monkeypatch.setattr(gemm._multiply_tile, "hash", None)  # or Triton's cache would answer with the guarded kernel
+    kernels = gemms(compile_layer(90, "nvfp4", [1000]))
+    assert any(sass.overwritten_operands(sass.listing(kernel)) for kernel in kernels)
+
+
+@pytest.mark.parametrize("card", [80, 90])
+def test_fp8_uses_its_tensor_cores_where_there_are_any(card):
+    for kernel in gemms(compile_layer(card, "fp8", [1000])):
+        assert ("E4M3" in sass.listing(kernel)) == (card == 90)
+
+
+@pytest.mark.parametrize("card", EACH_CARD)
+def test_the_small_kernels_compile(card):
+    x = torch.ones(5, 256, dtype=BF16)
+    bias = torch.ones(256)
+    with compiling_for(card) as kernels:
+        triton_backend.router_logits(x, x)
+        triton_backend.route(x, RoutingRule(4, True, logit_bias=bias))
+        triton_backend.route(x, RoutingRule(8, True, "sigmoid", selection_bias=bias, groups=8, kept_groups=4))
+        hashed = RoutingRule(6, True, "sqrtsoftplus", table=torch.zeros(9, 6, dtype=torch.int64))
+        triton_backend.route(x, hashed, torch.zeros(5, dtype=torch.int64))
+        triton_backend.encode_tokens(x, Rounding("fp8", static_scale=1.0))
+        triton_backend.encode_tokens(x, Rounding("nvfp4"))
+    assert_fit(kernels, card)

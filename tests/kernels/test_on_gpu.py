@@ -1,0 +1,153 @@
+"""What only a GPU can show: real sizes, graphs, streams, repeatability and packing."""
+
+import pytest
+import torch
+
+import labkit
+from tests.kernels.support import DEVICE, FP32, check_experts, expert_weights, hold, matrices, randn, routing, same_bits
+
+pytestmark = pytest.mark.gpu
+
+RECIPES = [
+    ("bf16", "auto"),
+    ("nvfp4", "auto"),
+    ("nvfp4", "nvfp4"),
+    ("mxfp4", "auto"),
+    ("fp8-block", "auto"),
+    ("int4", "auto"),
+    ("int8", "auto"),
+]
+each_recipe = pytest.mark.parametrize(("format", "activations"), RECIPES)
+
+
+def make_layer(format, experts, top_k, hidden, inner, **options):
+    (gate, up), down = expert_weights(experts, hidden, inner, format, apart=True)
+    router = randn(experts, hidden, scale=hidden**-0.5)
+    return labkit.MoELayer(gate, up, down, router, top_k, renormalize=True, **options)
+
+
+def qwen3(format, activations):
+    """Qwen3-30B-A3B's layer size."""
+    return make_layer(format, 128, 8, 2048, 768, activations=activations)
+
+
+@each_recipe
+@pytest.mark.parametrize("tokens", [1, 16, 128, 704, 2000, 8192])
+def test_qwen3_is_right_and_gives_the_same_bits_twenty_times(format, activations, tokens):
+    layer = qwen3(format, activations)
+    x = randn(tokens, 2048)
+    chosen = layer.route(x)
+    got = layer.routed(x, *chosen)
+    hold(got, layer.reference.routed(x, *chosen), format, activations)
+    for _ in range(20):
+        assert same_bits(layer(x), got)
+
+
+@each_recipe
+def test_a_token_has_the_same_bits_alone_and_in_a_batch(format, activations):
+    layer = qwen3(format, activations)
+    x = randn(8192, 2048)
+    alone = layer(x[:1])
+    for tokens in (16, 128, 704, 8192):
+        assert same_bits(layer(x[:tokens])[:1], alone), tokens
+
+
+@each_recipe
+@pytest.mark.parametrize("tokens", [16, 704])
+def test_graphs_and_streams_with_no_wait_for_the_device(format, activations, tokens):
+    layer = qwen3(format, activations)
+    if activations == "nvfp4":
+        layer = layer.replace(input_scales=(0.002, 0.002))
+    first, second = randn(2, tokens, 2048)
+    expected = [layer(first), layer(second)]
+
+    x = first.clone()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = layer(x)
+    x.copy_(second)
+    layer(first)
+    graph.replay()
+    assert same_bits(captured, expected[1])
+
+    results = []
+    torch.cuda.synchronize()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for batch in (first, second):
+            with torch.cuda.stream(torch.cuda.Stream()):
+                results.append(layer(batch))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    torch.cuda.synchronize()
+    assert all(map(same_bits, results, expected))
+
+
+def test_offsets_past_two_to_the_31():
+    tokens, hidden = 65_600, 4096
+    w1, w2 = expert_weights(8, hidden, 128, "bf16")
+    x = randn(tokens, hidden)
+    weights, ids = routing(tokens, 8, 8)
+    ends = torch.cat([torch.arange(64), torch.arange(tokens - 64, tokens)]).to(DEVICE)
+    got = labkit.fused_experts(x, w1, w2, weights, ids)[ends]
+    hold(got, labkit.reference.fused_experts(x[ends], w1, w2, weights[ends], ids[ends]), "bf16")
+    narrow = randn(tokens, 128)
+    hold(labkit.routed_matmul(narrow, w2, ids)[ends], labkit.reference.routed_matmul(narrow[ends], w2, ids[ends]), "bf16")
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "int4", "int8", "fp8-block"])
+def test_weights_stay_small_and_give_back_their_bytes(format):
+    values = randn(3, 192, 384)
+    on_cpu = labkit.quantize(values.cpu(), format)
+    for weight in (on_cpu.to(DEVICE), labkit.quantize(values, format), on_cpu.to(DEVICE).to("cpu")):
+        assert weight.nbytes <= 1.07 * on_cpu.nbytes
+        assert torch.equal(weight.dequantize().cpu(), on_cpu.dequantize())
+        for name in ("codes", "scales"):
+            assert same_bits(weight.parts()[name].cpu(), on_cpu.parts()[name])
+
+
+def test_the_interpreter_and_the_gpu_take_turns_in_one_process():
+    weight, x = matrices(1, 64, 64, "nvfp4")[0], randn(4, 64, dtype=FP32)
+    want = labkit.reference.matmul(x, weight)
+    for device in ("cpu", DEVICE, "cpu"):
+        hold(labkit.matmul(x.to(device), weight.to(device), backend="triton"), want, "nvfp4")
+
+
+@pytest.mark.parametrize("format", ["bf16", "nvfp4"])
+def test_all_tokens_on_one_of_many_experts(format):
+    weights, ids = routing(3000, 128, 8)
+    check_experts(randn(3000, 2048), *expert_weights(128, 2048, 768, format), weights, torch.full_like(ids, 77))
+
+
+# DeepSeek-V4-Pro's size: 7168 x 3072, with a SwiGLU limit of 10
+
+
+def variants_of(layer, x):
+    """W4A16, and W4A4 with each token's own scales and with calibrated ones."""
+    yield layer, "none"
+    yield layer.with_activations("nvfp4"), "nvfp4"
+    yield layer.with_activations("nvfp4", calibrate=x), "nvfp4"
+
+
+@pytest.mark.parametrize("tokens", [4, 8192])
+def test_deepseeks_shared_expert(tokens):
+    layer = make_layer("nvfp4", 1, 1, 7168, 3072, swiglu_limit=10.0)
+    x = randn(tokens, 7168, scale=4)
+    weight_only = layer.reference(x)
+    for variant, rounding in variants_of(layer, x):
+        got = variant(x)
+        hold(got, variant.reference(x), "nvfp4", rounding)
+        assert labkit.compare(got, weight_only).cosine > 0.98
+
+
+@pytest.mark.parametrize("tokens", [5, 8192])
+def test_deepseeks_routed_experts_stacked_with_residuals(tokens):
+    layer = make_layer("nvfp4", 48, 6, 7168, 3072, swiglu_limit=10.0)
+    start = randn(tokens, 7168)
+    for variant, rounding in variants_of(layer, start):
+        state = start
+        for _ in range(3):
+            chosen = variant.route(state)
+            got = variant.routed(state, *chosen)
+            hold(got, variant.reference.routed(state, *chosen), "nvfp4", rounding)
+            state = state + got

@@ -1,0 +1,63 @@
+"""The quantizer kernels give the reference's codes and scales, bit for bit."""
+
+import pytest
+import torch
+
+import labkit
+from labkit.formats.rounding import Rounding
+from labkit.kernels import triton_backend
+from tests.kernels.support import BF16, DEVICE, FP16, FP32, assert_same_codes, awkward_tokens, randn, same_bits
+
+pytestmark = pytest.mark.newest_triton
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16, FP32])
+@pytest.mark.parametrize(
+    ("format", "width", "options"),
+    [
+        ("fp8", 320, {"group_size": 128}),
+        ("fp8", 300, {"group_size": 96}),
+        ("fp8", 2500, {"group_size": -1}),
+        ("fp8", 64, {}),
+        ("fp8", 64, {"scale": 0.01}),
+        ("nvfp4", 2080, {}),
+        ("nvfp4", 48, {"scale": 0.002}),
+    ],
+)
+def test_codes_equal_the_references(format, width, options, dtype):
+    assert_same_codes(awkward_tokens(7, width, dtype), format, **options)
+
+
+def test_every_e4m3_value_every_tie_and_their_neighbours():
+    values = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    points = torch.cat([values, (values[1:] + values[:-1]) / 2, torch.tensor([464.0, 480.0, 1e30])])
+    near = torch.stack([points, points.nextafter(points * 2), points.nextafter(points * 0)])
+    assert_same_codes(torch.cat([near, -near]).to(DEVICE), "fp8", scale=1.0)
+
+
+def test_every_e2m1_tie_and_its_neighbours():
+    points = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0])
+    near = torch.stack([points, points.nextafter(points * 2), points.nextafter(points * 0)])
+    six = torch.full((3, 1), 6.0)  # sets the block scale to 1
+    assert_same_codes(torch.cat([near, six, -near, six], 1).to(DEVICE), "nvfp4", scale=1.0)
+
+
+def test_power_of_two_scales():
+    x = awkward_tokens(7, 256, BF16)
+    x[0, :128] = 448  # a scale that already is one
+    rounding = Rounding("fp8", 128, power_of_two=True)
+    got, want = triton_backend.encode_tokens(x, rounding), rounding.encode(x)
+    assert got.scales[0, 0, 0] == 1
+    assert same_bits(got.scales, want.scales)
+    assert same_bits(got.codes, want.codes)
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+@pytest.mark.parametrize(
+    ("format", "options"), [("fp8", {"group_size": 32}), ("fp8", {"scale": 0.1}), ("nvfp4", {}), ("nvfp4", {"scale": 0.1})]
+)
+def test_a_bad_value_stays_visible_and_in_its_token(format, options, bad):
+    x = randn(3, 64)
+    x[1, 5] = bad
+    values = labkit.quantize_activations(x, format, backend="triton", **options).dequantize()
+    assert values.isfinite().all(1).tolist() == [True, False, True]
