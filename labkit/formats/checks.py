@@ -1,6 +1,6 @@
 """Refusals that every format words the same way."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -107,9 +107,12 @@ def require_finite(name: str, values: Tensor) -> None:
     require_all(name, values, values.isfinite(), "a finite number")
 
 
-def require_scales(name: str, scales: Tensor) -> None:
-    values = scales.float()
-    require_all(name, values, values.isfinite() & ~values.signbit(), "a finite scale that is not negative")
+def require_scales(name: str, scales: Tensor, decode: Callable[[Tensor], Tensor] = Tensor.float) -> None:
+    """A stack is checked one matrix at a time: as float32, all its scales would be half the size of FP4 codes."""
+    for start, piece in enumerate(scales.split(1) if scales.ndim == 3 else [scales]):
+        values = decode(piece)
+        good = values.isfinite() & ~values.signbit()
+        require_all(name, values, good, "a finite scale that is not negative", start=start)
 
 
 def as_stack(tensor: Tensor, lead: Sequence[int]) -> Tensor:

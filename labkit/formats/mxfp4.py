@@ -67,7 +67,7 @@ def from_parts(*, codes: Tensor, scales: Tensor) -> Mxfp4:
     require_multiple("mxfp4", 2 * pairs, BLOCK)
     scales = require_tensor("scales", scales, [torch.uint8, torch.float8_e8m0fnu]).view(torch.uint8)
     require_shape("scales", scales, (*lead, rows, 2 * pairs // BLOCK))
-    require_scales("scales", decode_e8m0(scales))
+    require_scales("scales", scales, decode_e8m0)
     return Mxfp4(as_stack(codes, lead), as_stack(scales, lead))
 
 
