@@ -198,7 +198,7 @@ class Block:
         for suffix, whole in fused.pieces.items():
             if whole.shape and whole.shape[0] != self.num_experts:
                 raise whole.wrong_shape(f"the config's {self.num_experts} experts along the first axis")
-            transposed = suffix == "weight" and len(whole.shape) == 3 and self._is_transposed
+            transposed = len(whole.shape) == 3 and self._is_transposed
             piece = replace(whole, expert=expert if whole.shape else None, transposed=transposed)
             pieces[suffix] = piece if role == "down" else self._half(piece, role)
         return replace(fused, pieces=pieces, expert=expert)

@@ -21,7 +21,6 @@ class Checkpoint:
         self._headers: dict[str, dict[str, Entry]] = {}
         if self.config.has("quantization_config"):
             _ = self.quantization  # an unknown quantizer is refused before any shard is downloaded
-        self.shard_of = self._list_tensors()
 
     @cached_property
     def quantization(self) -> Quantization:
@@ -43,7 +42,9 @@ class Checkpoint:
             self._headers[shard] = read_header(self.source, shard).entries
         return self._headers[shard]
 
-    def _list_tensors(self) -> dict[str, str]:
+    @cached_property
+    def shard_of(self) -> dict[str, str]:
+        """Each key's shard."""
         files = self.source.weight_files()
         if files == [INDEX]:
             return self._follow_index()

@@ -37,10 +37,16 @@ class Hub(Source):
             return Path(cached) if isinstance(cached, str) else None  # the cache also remembers what does not exist
         try:
             return Path(hf_hub_download(self.location, name, revision=self._revision))
-        except errors.RemoteEntryNotFoundError:
-            return None
         except Exception as error:  # the HTTP client's errors share no base with the hub's or the disk's
+            # A mirror may not say what it did not find, but once the config has come it cannot be the model.
+            if isinstance(error, errors.RemoteEntryNotFoundError) or (self._revision and _status(error) == 404):
+                return None
             raise LabkitError(f"cannot get {name} of {self.location} from the hub: {_cause(error)}") from error
+
+
+def _status(error: BaseException) -> int | None:
+    answers = [each for each in (error, error.__cause__) if isinstance(each, errors.HfHubHTTPError)]
+    return answers[0].response.status_code if answers else None
 
 
 def _cause(error: BaseException) -> str:
@@ -49,9 +55,9 @@ def _cause(error: BaseException) -> str:
         if error.__cause__ is None or isinstance(error.__cause__, errors.OfflineModeIsEnabled):
             return "offline mode is on (HF_HUB_OFFLINE) and the file is not in the cache"
         error = error.__cause__
-    if not isinstance(error, errors.HfHubHTTPError):
+    status = _status(error)
+    if status is None:
         return f"the connection or the download failed ({type(error).__name__}: {error})"
-    status = error.response.status_code
     if isinstance(error, errors.GatedRepoError):
         return f"the model is gated (HTTP {status}). Accept its terms on its page, then run `hf auth login`"
     if isinstance(error, errors.RepositoryNotFoundError) or status == 404:

@@ -1,6 +1,6 @@
 """Reading GPTQ, AWQ and compressed-tensors integers. All three end in compressed-tensors' layout."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from math import ceil
 
 import torch
@@ -16,6 +16,7 @@ PACKED_EXTRAS = ("weight_shape", "weight_zero_point", "weight_g_idx")
 
 _BITS = {"int4": 4, "int8": 8}
 _ONE_IN_EACH_FIELD = {4: 0x1111_1111, 8: 0x0101_0101}
+_AWQ_FIELD_OF_OUTPUT = (0, 4, 1, 5, 2, 6, 3, 7)  # a word's fields hold the outputs 0, 2, 4, 6, 1, 3, 5, 7
 _INDEX_DTYPES = ("I32", "I64")
 
 Shapes = dict[str, tuple[int, ...]]  # by suffix
@@ -59,15 +60,17 @@ def awq_form(matrix: Matrix) -> Form:
 
 
 def awq_parts(matrix: Matrix, form: Form) -> Parts:
-    def fields(suffix: str) -> Tensor:
-        # A word holds the outputs 0, 2, 4, 6 and then 1, 3, 5, 7.
-        evens_then_odds = split_words(matrix[suffix].read(), 4).unflatten(1, (-1, 2, 4))
-        return evens_then_odds.mT.flatten(1)[:, : matrix.rows]
+    def outputs(suffix: str) -> Iterator[Tensor]:
+        """Each word's first output, then its second, and so on: unpacked whole, they take too much memory."""
+        words = matrix[suffix].read().view(torch.uint8).unflatten(1, (-1, 4))
+        return (words[..., field // 2] >> 4 * (field % 2) & 0xF for field in _AWQ_FIELD_OF_OUTPUT)
 
+    codes = [join_fields(fields.T, 4) for fields in outputs("qweight")]
+    zeros = torch.stack(list(outputs("qzeros")), -1).flatten(1)
     return {
-        "codes": join_fields(fields("qweight").T, 4),
+        "codes": torch.stack(codes, 1).flatten(0, 1)[: matrix.rows],
         "scales": matrix["scales"].read_checked(require_finite).T,
-        "zeros": join_fields(fields("qzeros"), 4).T,
+        "zeros": join_fields(zeros, 4).T,
         "g_idx": _groups(matrix, form, None),
     }
 

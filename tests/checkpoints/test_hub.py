@@ -27,7 +27,7 @@ class Handler(BaseHTTPRequestHandler):
         self.server.requests += 1
         name, *_, file = self.path.split("/")[2:]
         path = GOLDEN / name / file
-        status, code = REFUSALS.get(name, (200, "") if path.is_file() else (404, "EntryNotFound"))
+        status, code = REFUSALS.get(name, (200, "") if path.is_file() else (404, self.server.no_file))
         body = path.read_bytes() if status == 200 else b""
         self.send_response(status)
         self.send_header("X-Error-Code", code)
@@ -44,7 +44,7 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.downloads, server.requests = [], 0
+        server.downloads, server.requests, server.no_file = [], 0, "EntryNotFound"
         address = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr(constants, "ENDPOINT", address)
@@ -71,6 +71,11 @@ def test_only_the_layers_shards_are_downloaded_and_only_once(hub):
     hub.requests = 0
     labkit.load_moe("golden/qwen3-bf16", 1)
     assert hub.requests == 0
+
+
+def test_a_mirror_that_gives_no_reason_for_a_404(hub):
+    hub.no_file = ""
+    assert labkit.load_moe("golden/mixtral-bf16").num_experts == 4
 
 
 def test_offline_the_cache_serves_what_it_has(hub, monkeypatch):

@@ -35,7 +35,7 @@ def test_fused_tensors_of_a_multimodal_model(hidden, width, transposed, tmp_path
     hm.assert_values(labkit.load_moe(hm.write_checkpoint(tmp_path, config, tensors)), values)
 
 
-def fused_fp8(folder, width):
+def fused_fp8(folder, width, transposed=False):
     matrices = {"gate_up_proj": (2 * width, 256), "down_proj": (256, width)}
     tensors = {f"{hm.BLOCK}.gate.weight": torch.randn(hm.EXPERTS, 256)}
     values = {}
@@ -44,14 +44,16 @@ def fused_fp8(folder, width):
         tensors[f"{hm.BLOCK}.experts.{name}"] = torch.stack([parts["weight"] for parts, _ in experts])
         tensors[f"{hm.BLOCK}.experts.{name}_scale_inv"] = torch.stack([parts["scale"] for parts, _ in experts])
         values[name] = torch.stack([matrix for _, matrix in experts])
+    tensors = {key: tensor.mT if transposed and tensor.ndim == 3 else tensor for key, tensor in tensors.items()}
     quantization = {"quant_method": "fp8", "weight_block_size": [128, 128]}
     hm.write_checkpoint(folder, hm.qwen3_config(256, width, quantization_config=quantization), tensors)
     return dict(zip(hm.ROLES, (*values["gate_up_proj"].chunk(2, 1), values["down_proj"]), strict=True))
 
 
-@pytest.mark.parametrize("width", [64, 256])
-def test_fused_fp8(width, tmp_path):
-    values = fused_fp8(tmp_path, width)
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("width", [64, 128, 256])
+def test_fused_fp8(width, transposed, tmp_path):
+    values = fused_fp8(tmp_path, width, transposed)
     hm.assert_values(labkit.load_moe(tmp_path), values)
 
 

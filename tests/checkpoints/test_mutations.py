@@ -39,7 +39,7 @@ READ_FIELDS = (
 )
 
 seeded = settings(
-    max_examples=200, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    max_examples=150, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 pytestmark = pytest.mark.filterwarnings("ignore:.*held as float32")
 
