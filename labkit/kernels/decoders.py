@@ -1,8 +1,11 @@
 """Tile decoders: one for each way that weights lie in memory.
 
-A decoder takes (codes, layout, strip, k, K, BK, DTYPE) and returns the strip's columns k to k + BK as a tile of
-DTYPE. `layout` is its own record of whatever else it needs. Packed codes are in the order of formats/fragments.py,
-which is the order that tensor cores read registers in: the reshapes and permutes here only rename registers.
+`fetch` loads a strip's columns k to k + BK as they are stored, and `decode` turns that into a [BN, BK] tile of DTYPE.
+They are apart so that the GEMM can let the loads run ahead of a wait. `layout` is a decoder's own record of whatever
+else it needs.
+
+Packed codes are in the order of formats/fragments.py, which is the order in which tensor cores read registers.
+The reshapes and permutes here therefore only rename registers.
 """
 
 from typing import Any, NamedTuple
@@ -10,11 +13,17 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from ..formats import fragments
 from .primitives import cast, decode_e4m3, halves, mask_or, multiply, subtract
 
-_TILE = tl.constexpr(64)
-_LANES = tl.constexpr(4)
-_PAIRS = tl.constexpr(8)
+_TILE = tl.constexpr(fragments.TILE)
+_LANES = tl.constexpr(fragments.LANES)
+_PAIRS = tl.constexpr(fragments.PAIRS)
+
+
+class Decoder(NamedTuple):
+    fetch: Any  # (codes, layout, strip, k, K, BK) -> stored
+    decode: Any  # (stored, layout, DTYPE) -> tile
 
 
 class Strip(NamedTuple):
@@ -22,16 +31,8 @@ class Strip(NamedTuple):
 
     expert: Any
     first_row: Any
-    rows: Any  # [BN], in which rows past the matrix's end repeat its last, so that no load needs a mask for them
-
-
-@triton.jit
-def as_operand(tile: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Floats, or e4m3 as bytes, in the dtype of the dot."""
-    if tile.dtype == tl.uint8:
-        return cast(decode_e4m3(tile), DTYPE)
-    else:
-        return cast(tile, DTYPE)
+    last_row: Any  # of the matrix
+    rows: Any  # [BN], in which rows past the last repeat it, so that no load needs a mask for them
 
 
 # Row-major: bf16, fp16, fp32 and FP8
@@ -43,50 +44,64 @@ class Strides(NamedTuple):
 
 
 @triton.jit
-def decode_strided(
-    codes: tl.tensor, layout: Strides, strip: Strip, k: int, K: tl.constexpr, BK: tl.constexpr, DTYPE: tl.constexpr
+def _fetch_by_pointers(
+    codes: tl.tensor, layout: Strides, strip: Strip, k: int, K: tl.constexpr, BK: tl.constexpr
 ) -> tl.tensor:
     """For any size and alignment."""
     columns = tl.arange(0, BK)
     starts = codes + strip.expert.to(tl.int64) * layout.expert + strip.rows.to(tl.int64) * layout.row
     pointers = starts[:, None] + columns + k
     if K % BK == 0:
-        return as_operand(tl.load(pointers), DTYPE)
+        return tl.load(pointers)
     else:
-        return as_operand(tl.load(pointers, (columns < K - k)[None, :], 0.0), DTYPE)
+        return tl.load(pointers, (columns < K - k)[None, :], 0.0)
 
 
 @triton.jit
-def decode_described(
-    codes: tl.tensor_descriptor,
-    layout: tl.tuple,
-    strip: Strip,
-    k: int,
-    K: tl.constexpr,
-    BK: tl.constexpr,
-    DTYPE: tl.constexpr,
+def _fetch_by_tma(
+    codes: tl.tensor_descriptor, layout: tl.tuple, strip: Strip, k: int, K: tl.constexpr, BK: tl.constexpr
 ) -> tl.tensor:
-    """Through the copy engine (TMA), which needs aligned rows and fills in zeros past the edges."""
-    tile = codes.load([strip.expert, strip.first_row, k])
-    return as_operand(tile.reshape(strip.rows.shape[0], BK), DTYPE)
+    """Through the copy engine, which needs aligned rows and fills in zeros past the edges."""
+    return codes.load([strip.expert, strip.first_row, k]).reshape(strip.rows.shape[0], BK)
+
+
+@triton.jit
+def as_operand(tile: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Floats, or e4m3 as bytes, in the dtype of the dot."""
+    if tile.dtype == tl.uint8:
+        return cast(decode_e4m3(tile), DTYPE)
+    else:
+        return cast(tile, DTYPE)
+
+
+@triton.jit
+def _decode_row_major(stored: tl.tensor, layout: tl.tuple, DTYPE: tl.constexpr) -> tl.tensor:
+    return as_operand(stored, DTYPE)
+
+
+BY_POINTERS = Decoder(_fetch_by_pointers, _decode_row_major)
+BY_TMA = Decoder(_fetch_by_tma, _decode_row_major)
 
 
 # What the packed formats share
 
 
 @triton.jit
-def _load_tile_rows(
+def _fetch_words(
     words: tl.tensor, row_tiles: int, strip: Strip, k: int, K: tl.constexpr, BK: tl.constexpr, WORDS: tl.constexpr
 ) -> tl.tensor:
     """[BK / 64, BN, WORDS] from an array that has WORDS words for each row of each 64 x 64 tile."""
+    BN: tl.constexpr = strip.rows.shape[0]
+    TILES: tl.constexpr = BK // _TILE
     TILES_ACROSS: tl.constexpr = (K + _TILE - 1) // _TILE
     TILE_WORDS: tl.constexpr = _TILE * WORDS
+    # One flat list of tile rows: offsets that went through a reshape would be loaded a word at a time.
+    listed = tl.arange(0, TILES * BN)
+    rows = tl.minimum(strip.first_row + listed % BN, strip.last_row)
+    starts = (rows // _TILE * TILES_ACROSS + listed // BN) * TILE_WORDS + rows % _TILE * WORDS
     matrix = words + strip.expert.to(tl.int64) * row_tiles * (TILES_ACROSS * TILE_WORDS)
-    rows = strip.rows // _TILE * (TILES_ACROSS * TILE_WORDS) + strip.rows % _TILE * WORDS
-    offsets = tl.arange(0, BK // _TILE)[:, None] * TILE_WORDS + rows
-    starts = tl.multiple_of(offsets.reshape(offsets.numel), WORDS)  # the reshape hides that from the vectorizer
     loaded = tl.load(matrix + (starts[:, None] + tl.arange(0, WORDS)) + k * WORDS)
-    return loaded.to(tl.uint32, bitcast=True).reshape(BK // _TILE, strip.rows.shape[0], WORDS)
+    return loaded.to(tl.uint32, bitcast=True).reshape(TILES, BN, WORDS)
 
 
 @triton.jit
@@ -133,10 +148,17 @@ class Fp4Layout(NamedTuple):
 
 
 @triton.jit
+def _fetch_fp4(codes: tl.tensor, layout: Fp4Layout, strip: Strip, k: int, K: tl.constexpr, BK: tl.constexpr) -> tl.tuple:
+    words = _fetch_words(codes, layout.row_tiles, strip, k, K, BK, WORDS=8)
+    scale_words = _fetch_words(layout.scale_words, layout.row_tiles, strip, k, K, BK, WORDS=1)
+    return words, scale_words
+
+
+@triton.jit
 def _scaled_e2m1(words: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Code words [BK / 64, BN, 8] times BF16 block scales [BK / 64, BN, ...]. The product is exact."""
+    TILES: tl.constexpr = words.shape[0]
     BN: tl.constexpr = words.shape[1]
-    BK: tl.constexpr = words.shape[0] * _TILE
     pairs = _join_four(
         words << 2 & _E2M1_BITS,
         words << 6 & _E2M1_BITS,
@@ -145,17 +167,14 @@ def _scaled_e2m1(words: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr) -> tl
     )
     values = _in_column_order(halves(pairs, tl.bfloat16))
     BLOCKS: tl.constexpr = scales.numel // BN
-    by_row = scales.reshape(BK // _TILE, BN, BLOCKS * _TILE // BK).permute(1, 0, 2).reshape(BN, BLOCKS)
-    return cast(multiply(values, _repeat_columns(by_row, BK)), DTYPE)
+    by_row = scales.reshape(TILES, BN, BLOCKS // TILES).permute(1, 0, 2).reshape(BN, BLOCKS)
+    return cast(multiply(values, _repeat_columns(by_row, TILES * _TILE)), DTYPE)
 
 
 @triton.jit
-def decode_nvfp4(
-    codes: tl.tensor, layout: Fp4Layout, strip: Strip, k: int, K: tl.constexpr, BK: tl.constexpr, DTYPE: tl.constexpr
-) -> tl.tensor:
+def _decode_nvfp4(stored: tl.tuple, layout: Fp4Layout, DTYPE: tl.constexpr) -> tl.tensor:
     """Code times block scale times 2^-8. The global scale comes last, on the sum."""
-    words = _load_tile_rows(codes, layout.row_tiles, strip, k, K, BK, 8)
-    scale_words = _load_tile_rows(layout.scale_words, layout.row_tiles, strip, k, K, BK, 1)
+    words, scale_words = stored
     scale_pairs = tl.join(
         mask_or(scale_words, _SCALE_FREE_BITS, _SCALE_FIXED_BITS),
         mask_or(_rotate_right(scale_words, 8), _SCALE_FREE_BITS, _SCALE_FIXED_BITS),
@@ -164,13 +183,14 @@ def decode_nvfp4(
 
 
 @triton.jit
-def decode_mxfp4(
-    codes: tl.tensor, layout: Fp4Layout, strip: Strip, k: int, K: tl.constexpr, BK: tl.constexpr, DTYPE: tl.constexpr
-) -> tl.tensor:
+def _decode_mxfp4(stored: tl.tuple, layout: Fp4Layout, DTYPE: tl.constexpr) -> tl.tensor:
     """Code times block scale, relative to the matrix's largest scale."""
-    words = _load_tile_rows(codes, layout.row_tiles, strip, k, K, BK, 8)
-    scale_words = _load_tile_rows(layout.scale_words, layout.row_tiles, strip, k, K, BK, 1)
+    words, scale_words = stored
     return _scaled_e2m1(words, halves(scale_words, tl.bfloat16), DTYPE)
+
+
+NVFP4 = Decoder(_fetch_fp4, _decode_nvfp4)
+MXFP4 = Decoder(_fetch_fp4, _decode_mxfp4)
 
 
 # int4 and int8
@@ -198,45 +218,48 @@ def _columns_with_one_scale(group_size: int, columns: int, depth: int) -> int:
 
 
 @triton.jit
-def decode_integer(
-    codes: tl.tensor,
-    layout: IntegerLayout,
-    strip: Strip,
-    k: int,
-    K: tl.constexpr,
-    BK: tl.constexpr,
-    DTYPE: tl.constexpr,
-) -> tl.tensor:
-    """(code - zero point) * scale. The difference is exact, so each weight is rounded once."""
-    BITS: tl.constexpr = layout.BITS
-    SAME_DTYPE: tl.constexpr = layout.SCALE_DTYPE == DTYPE
-    # BF16 has no room for eight bits, and is no help unless the product can stay in it.
-    CARRIER: tl.constexpr = tl.bfloat16 if BITS == 4 and SAME_DTYPE and DTYPE == tl.bfloat16 else tl.float16
-    OFFSET: tl.constexpr = _BF16_128 if CARRIER == tl.bfloat16 else _FP16_1024
-
-    words = _load_tile_rows(codes, layout.row_tiles, strip, k, K, BK, 2 * BITS)
-    FIELDS: tl.constexpr = ((1 << BITS) - 1) * _BOTH_HALVES
-    first = mask_or(words, FIELDS, OFFSET * _BOTH_HALVES)
-    second = mask_or(words >> BITS, FIELDS, OFFSET * _BOTH_HALVES)
-    if BITS == 4:
-        third = mask_or(words >> 8, FIELDS, OFFSET * _BOTH_HALVES)
-        fourth = mask_or(words >> 12, FIELDS, OFFSET * _BOTH_HALVES)
-        pairs = _join_four(first, second, third, fourth)
-    else:
-        pairs = tl.join(first, second)
-    offset_codes = _in_column_order(halves(pairs, CARRIER))
-
+def _fetch_integer(
+    codes: tl.tensor, layout: IntegerLayout, strip: Strip, k: int, K: tl.constexpr, BK: tl.constexpr
+) -> tl.tuple:
+    words = _fetch_words(codes, layout.row_tiles, strip, k, K, BK, WORDS=2 * layout.BITS)
     GROUPS: tl.constexpr = (K + layout.GROUP_SIZE - 1) // layout.GROUP_SIZE
     RUN: tl.constexpr = _columns_with_one_scale(layout.GROUP_SIZE, K, BK)
     groups = tl.minimum((k + tl.arange(0, BK // RUN) * RUN) // layout.GROUP_SIZE, GROUPS - 1)
     places = strip.expert.to(tl.int64) * GROUPS * layout.rows + (strip.rows[:, None] + groups * layout.rows)
     group_words = tl.load(layout.group_words + places).to(tl.uint32, bitcast=True)
-    scale_bits, offset_zeros = halves(group_words | OFFSET << 16, CARRIER).split()
-    if layout.SCALE_DTYPE == tl.float32:
-        scales = tl.load(layout.wide_scales[0] + places)
-    else:
-        scales = scale_bits.to(layout.SCALE_DTYPE, bitcast=True)
-    levels = subtract(offset_codes, _repeat_columns(offset_zeros, BK))
+    return words, group_words, [tl.load(scales + places) for scales in layout.wide_scales]
 
-    PRODUCT: tl.constexpr = DTYPE if SAME_DTYPE and CARRIER == DTYPE else tl.float32
+
+@triton.jit
+def _offset_codes(words: tl.tensor, BITS: tl.constexpr, OFFSET: tl.constexpr) -> tl.tensor:
+    """Each word's pairs of codes, on new last axes, each code ORed into OFFSET."""
+    FIELDS: tl.constexpr = ((1 << BITS) - 1) * _BOTH_HALVES
+    first = mask_or(words, FIELDS, OFFSET * _BOTH_HALVES)
+    second = mask_or(words >> BITS, FIELDS, OFFSET * _BOTH_HALVES)
+    if BITS == 8:
+        return tl.join(first, second)
+    else:
+        third = mask_or(words >> 2 * BITS, FIELDS, OFFSET * _BOTH_HALVES)
+        fourth = mask_or(words >> 3 * BITS, FIELDS, OFFSET * _BOTH_HALVES)
+        return _join_four(first, second, third, fourth)
+
+
+@triton.jit
+def _decode_integer(stored: tl.tuple, layout: IntegerLayout, DTYPE: tl.constexpr) -> tl.tensor:
+    """(code - zero point) * scale. The difference is exact, so each weight is rounded once."""
+    words, group_words, wide_scales = stored
+    BK: tl.constexpr = words.shape[0] * _TILE
+    SCALES_FIT: tl.constexpr = layout.SCALE_DTYPE == DTYPE
+    # BF16 has no room for eight bits, and is no help unless the product can stay in it.
+    CARRIER: tl.constexpr = tl.bfloat16 if layout.BITS == 4 and SCALES_FIT and DTYPE == tl.bfloat16 else tl.float16
+    OFFSET: tl.constexpr = _BF16_128 if CARRIER == tl.bfloat16 else _FP16_1024
+    PRODUCT: tl.constexpr = DTYPE if SCALES_FIT and CARRIER == DTYPE else tl.float32
+
+    codes = _in_column_order(halves(_offset_codes(words, layout.BITS, OFFSET), CARRIER))
+    scale_bits, zero_points = halves(group_words | OFFSET << 16, CARRIER).split()
+    scales = wide_scales[0] if layout.SCALE_DTYPE == tl.float32 else scale_bits.to(layout.SCALE_DTYPE, bitcast=True)
+    levels = subtract(codes, _repeat_columns(zero_points, BK))
     return cast(multiply(cast(levels, PRODUCT), _repeat_columns(cast(scales, PRODUCT), BK)), DTYPE)
+
+
+INTEGER = Decoder(_fetch_integer, _decode_integer)

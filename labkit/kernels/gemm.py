@@ -2,18 +2,21 @@
 
 Every product is weights @ tokens.T. That way round, decoded weights feed Hopper's MMA straight from registers,
 and a handful of tokens fills the side of the MMA that may be as narrow as 16.
+
+Where there are two matrices, matrix i reads tokens[i], or tokens[0] if they share it.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .decoders import Strip, as_operand
+from .decoders import as_operand
 from .epilogues import Epilogue
 from .launching import launch
+from .operands import Part, Tokens, Weights, factor, finish, load_tokens, strip_of
 from .primitives import cast, dot, drain_dots, finish_dot, wait_for_previous_kernel
 from .schedules import Plan, Schedule
 from .tiles import Tile
@@ -22,155 +25,143 @@ from .tiles import Tile
 _WIDEST_BATCHED = tl.constexpr(64)
 
 
-class Grid(NamedTuple):
-    """Scales or biases: data[expert, row // block_rows, k // BLOCK_COLUMNS]."""
-
-    data: Any
-    expert_stride: int
-    row_stride: int
-    block_rows: int
-    BLOCK_COLUMNS: tl.constexpr
-    UNIFORM: tl.constexpr  # whether all of a tile's rows share a value, which then is loaded once
-
-
-class Scaling(NamedTuple):
-    """Grids that multiply an operand. Each field holds one, or none."""
-
-    each_step: tuple  # multiplies each step's dot, in float32
-    at_end: tuple  # multiplies the finished sum
-
-
-class Tokens(NamedTuple):
-    data: Any  # [rows, K]
-    pairs_per_row: int  # k if the rows are tokens, 1 if they are pairs
-    scaling: Scaling  # whose rows are pairs
-
-
-class Weights(NamedTuple):
-    decode: Any  # from decoders.py
-    layout: tuple
-    first_row: int
-    scaling: Scaling
-    gain: float  # a constant that the decoder leaves out
-    biases: tuple  # of one Grid, or none
-    DTYPE: tl.constexpr  # of both operands of the dot
-    IN_REGISTERS: tl.constexpr  # whether the decoder computes, or the dot reads the tile as it was loaded
+@triton.jit
+def _interleave(first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    """Eight rows of each in turn. A thread of the MMA holds rows 8 apart, so this only renames registers."""
+    BN: tl.constexpr = first.shape[0]
+    BK: tl.constexpr = first.shape[1]
+    return tl.join(first, second).reshape(BN // 8, 8, BK, 2).permute(0, 3, 1, 2).reshape(2 * BN, BK)
 
 
 @triton.jit
-def _read_grid(grid: Grid, expert: int, first_row: int, rows: tl.tensor, k: int) -> tl.tensor:
-    wanted = first_row + tl.arange(0, 1) if grid.UNIFORM else rows
-    offsets = expert * grid.expert_stride + wanted // grid.block_rows * grid.row_stride
-    return cast(tl.load(grid.data + offsets + k // grid.BLOCK_COLUMNS), tl.float32)
+def _separate(both: tl.tensor) -> tl.tuple:
+    """The inverse of `_interleave`."""
+    BN: tl.constexpr = both.shape[0] // 2
+    WIDTH: tl.constexpr = both.shape[1]
+    return both.reshape(BN // 8, 2, 8, WIDTH).permute(0, 2, 3, 1).reshape(BN, WIDTH, 2).split()
 
 
 @triton.jit
-def _factor(weight_grids: tl.tuple, token_grids: tl.tuple, strip: Strip, pairs: tl.tensor, k: int) -> tl.tensor:
-    """The product of the grids, in a shape that broadcasts over [BN, tokens]."""
-    factor = tl.full((1, 1), 1.0, tl.float32)
-    for i in tl.static_range(len(weight_grids)):
-        factor = factor * _read_grid(weight_grids[i], strip.expert, strip.first_row, strip.rows, k)[:, None]
-    for i in tl.static_range(len(token_grids)):
-        factor = factor * _read_grid(token_grids[i], 0, 0, pairs, k)[None, :]
-    return factor
-
-
-@triton.jit
-def _load_tokens(
-    tokens: Tokens, pairs: tl.tensor, live: tl.tensor, k: int, K: tl.constexpr, BK: tl.constexpr
-) -> tl.tensor:
-    """By pointers, because Hopper's copy engine cannot gather."""
-    columns = tl.arange(0, BK)
-    starts = tokens.data + (pairs // tokens.pairs_per_row).to(tl.int64) * K
-    pointers = starts[:, None] + columns + k
-    wanted = live[:, None] if K % BK == 0 else live[:, None] & (columns < K - k)
-    return tl.load(pointers, wanted, 0.0)
-
-
-@triton.jit
-def _strip(weights: Weights, expert: int, block: int, N: int, BN: tl.constexpr) -> Strip:
-    rows = tl.minimum(block * BN + tl.arange(0, BN), N - 1)
-    return Strip(expert, weights.first_row + block * BN, weights.first_row + rows)
-
-
-@triton.jit
-def _multiply_tile(
+def _accumulate(
+    sums: tl.tuple,
+    weight_tiles: tl.tuple,
+    weights: tl.tuple,
+    strips: tl.tuple,
     tokens: tl.tuple,
+    part: Part,
+    k: int,
+    K: tl.constexpr,
+) -> tl.tuple:
+    """One step for one part of the tile."""
+    token_tiles = [load_tokens(each, part, k, K, weight_tiles[0].shape[1]) for each in tokens]
+    updated = ()
+    for i in tl.static_range(len(sums)):
+        operand = as_operand(token_tiles[i % len(tokens)], weights[i].DTYPE).T
+        if len(weights[i].scaling.each_step) + len(tokens[i % len(tokens)].scaling.each_step) == 0:
+            total = dot(weight_tiles[i], operand, sums[i])
+        else:
+            # A fresh dot for each step also keeps long sums out of Hopper's FP8 accumulator, which is short of bits.
+            scale = factor(weights[i].scaling.each_step, tokens[i % len(tokens)].scaling.each_step, strips[i], part, k)
+            total = sums[i] + dot(weight_tiles[i], operand, tl.zeros_like(sums[i])) * scale
+        updated = updated + (total,)
+    return updated
+
+
+@triton.jit
+def _zeros(ROWS: tl.constexpr, part: Part, COUNT: tl.constexpr) -> tl.tuple:
+    return (tl.zeros((ROWS, part.pairs.shape[0]), tl.float32),) * COUNT
+
+
+@triton.jit
+def _finish_dots(sums: tl.tuple) -> tl.tuple:
+    return [finish_dot(total) for total in sums]
+
+
+@triton.jit
+def _multiply(
     codes: tl.tuple,
     weights: tl.tuple,
-    expert: int,
-    block: int,
-    pairs: tl.tensor,
-    live: tl.tensor,
-    N: int,
+    strips: tl.tuple,
+    tokens: tl.tuple,
+    parts: tl.tuple,
     K: tl.constexpr,
-    BN: tl.constexpr,
+    WIDTH: tl.constexpr,
     BK: tl.constexpr,
     STAGES: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
 ) -> tl.tuple:
-    """Each matrix's float32 sum, [BN, tokens]. Matrix i reads tokens[i], or tokens[0] if they all share it."""
-    WIDTH: tl.constexpr = pairs.shape[0]
-    strips = [_strip(matrix, expert, block, N, BN) for matrix in weights]
-    sums = [tl.zeros((BN, WIDTH), tl.float32) for _ in weights]
+    """For each part, each matrix's float32 sum as [BN, pairs]. The parts share the decoded weights."""
+    BN: tl.constexpr = strips[0].rows.shape[0]
+    DOTS: tl.constexpr = 1 if INTERLEAVED else len(weights)
+    IN_REGISTERS: tl.constexpr = weights[0].IN_REGISTERS or weights[len(weights) - 1].IN_REGISTERS
+    sums = [_zeros(BN * len(weights) // DOTS, part, DOTS) for part in parts]
 
     # Naming the stages on the loop, not the launch, makes Triton prefetch the scales as well.
     for k in tl.range(0, K, BK, num_stages=STAGES):
-        token_tiles = [_load_tokens(each, pairs, live, k, K, BK) for each in tokens]
-        if WIDTH > _WIDEST_BATCHED and (weights[0].IN_REGISTERS or weights[len(weights) - 1].IN_REGISTERS):
-            drain_dots()
-        updated = ()
+        stored = ()
         for i in tl.static_range(len(weights)):
-            total = _step(
-                sums[i],
-                tokens[i % len(tokens)],
-                token_tiles[i % len(tokens)],
-                pairs,
-                codes[i],
-                weights[i],
-                strips[i],
-                k,
-                K,
-            )
-            updated = updated + (total,)
-        if WIDTH <= _WIDEST_BATCHED and (weights[0].IN_REGISTERS or weights[len(weights) - 1].IN_REGISTERS):
-            updated = [finish_dot(total) for total in updated]
+            stored = stored + (weights[i].decoder.fetch(codes[i], weights[i].layout, strips[i], k, K, BK),)
+        if IN_REGISTERS and WIDTH > _WIDEST_BATCHED:
+            drain_dots()
+        tiles = ()
+        for i in tl.static_range(len(weights)):
+            tiles = tiles + (weights[i].decoder.decode(stored[i], weights[i].layout, weights[i].DTYPE),)
+        if INTERLEAVED:
+            tiles = (_interleave(tiles[0], tiles[1]),)
+        updated = ()
+        for j in tl.static_range(len(parts)):
+            updated = updated + (_accumulate(sums[j], tiles, weights, strips, tokens, parts[j], k, K),)
+        if IN_REGISTERS and WIDTH <= _WIDEST_BATCHED:
+            updated = [_finish_dots(pending) for pending in updated]
         sums = updated
 
+    if INTERLEAVED:
+        sums = [_separate(both[0]) for both in sums]
+    return sums
+
+
+@triton.jit
+def _store(
+    sums: tl.tuple,
+    weights: tl.tuple,
+    strips: tl.tuple,
+    tokens: tl.tuple,
+    part: Part,
+    epilogue: Epilogue,
+    out: tl.tensor,
+    block: int,
+    N: int,
+) -> None:
     finished = ()
     for i in tl.static_range(len(weights)):
-        finished = finished + (_finish(sums[i], tokens[i % len(tokens)], pairs, weights[i], strips[i]),)
-    return finished
+        finished = finished + (finish(sums[i], weights[i], tokens[i % len(tokens)], strips[i], part),)
+    result = cast(epilogue.apply(finished, epilogue.limit), out.dtype.element_ty)
+    BN: tl.constexpr = result.shape[0]
+    columns = block * BN + tl.arange(0, BN)
+    starts = out + part.pairs.to(tl.int64) * N
+    tl.store(starts[:, None] + columns, result.T, part.live[:, None] & (columns < N))
+
+
+@triton.constexpr_function
+def _leading_power_of_two(width: int) -> int:
+    return 1 << (width.bit_length() - 1)
 
 
 @triton.jit
-def _step(
-    total: tl.tensor,
-    tokens: Tokens,
-    token_tile: tl.tensor,
-    pairs: tl.tensor,
-    codes: "Any",
-    weights: Weights,
-    strip: Strip,
-    k: int,
-    K: tl.constexpr,
-) -> tl.tensor:
-    weight_tile = weights.decode(codes, weights.layout, strip, k, K, token_tile.shape[1], weights.DTYPE)
-    operand = as_operand(token_tile, weights.DTYPE).T
-    if len(weights.scaling.each_step) + len(tokens.scaling.each_step) == 0:
-        return dot(weight_tile, operand, total)
+def _part(schedule: Schedule, start: int, end: int, WIDTH: tl.constexpr) -> Part:
+    places = start + tl.arange(0, WIDTH)
+    live = places < end
+    return Part(schedule.find_pairs(schedule.tables, places, live), live)
+
+
+@triton.jit
+def _parts(schedule: Schedule, start: int, end: int, WIDTH: tl.constexpr) -> tl.tuple:
+    """Triton's sizes are powers of two, so a width such as 160 is two parts."""
+    FIRST: tl.constexpr = _leading_power_of_two(WIDTH)
+    if FIRST == WIDTH:
+        return (_part(schedule, start, end, WIDTH),)
     else:
-        # A fresh dot for each step also keeps long sums out of Hopper's FP8 accumulator, which is short of bits.
-        factor = _factor(weights.scaling.each_step, tokens.scaling.each_step, strip, pairs, k)
-        return total + dot(weight_tile, operand, tl.zeros_like(total)) * factor
-
-
-@triton.jit
-def _finish(total: tl.tensor, tokens: Tokens, pairs: tl.tensor, weights: Weights, strip: Strip) -> tl.tensor:
-    if len(weights.scaling.at_end) + len(tokens.scaling.at_end) > 0:
-        total *= _factor(weights.scaling.at_end, tokens.scaling.at_end, strip, pairs, 0) * weights.gain
-    for i in tl.static_range(len(weights.biases)):
-        total += _read_grid(weights.biases[i], strip.expert, 0, strip.rows - weights.first_row, 0)[:, None]
-    return total
+        return _part(schedule, start, end, FIRST), _part(schedule, start + FIRST, end, WIDTH - FIRST)
 
 
 @triton.jit(do_not_specialize=["pair_count"])
@@ -185,34 +176,36 @@ def expert_gemm(
     pair_count: int,
     N: int,
     K: tl.constexpr,
+    BM: tl.constexpr,
     WIDTHS: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
     STAGES: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
 ) -> None:
-    """out[pair] = epilogue(each matrix of the pair's expert @ the pair's tokens)"""
+    """out[pair] = epilogue(each matrix of the pair's expert @ the pair's token)
+
+    An expert's pairs are cut into tiles of BM. The last takes the narrowest of WIDTHS that holds the rest, even past BM.
+    """
     wait_for_previous_kernel()
-    WIDEST: tl.constexpr = WIDTHS[len(WIDTHS) - 1]
     blocks = tl.cdiv(N, BN)
-    slot = tl.program_id(0) // blocks
-    expert, first_slot, begin, end = schedule.find_expert(schedule.tables, pair_count, slot, WIDEST)
-    tiles = tl.cdiv(end - begin, WIDEST)
+    expert, first_slot, begin, end = schedule.find_expert(schedule.tables, pair_count, tl.program_id(0) // blocks, BM)
+    SLACK: tl.constexpr = WIDTHS[len(WIDTHS) - 1] - BM
+    tiles = tl.cdiv(tl.maximum(end - begin - SLACK, 1), BM)
     job = tl.program_id(0) - first_slot * blocks
     if job < tiles * blocks:
         block = job // tiles
-        start = begin + job % tiles * WIDEST
-        size = tl.minimum(end - start, WIDEST)
-        # An expert's last tile takes the narrowest width that holds it.
+        tile = job % tiles
+        start = begin + tile * BM
+        size = tl.where(tile == tiles - 1, end - start, BM)
+        strips = [strip_of(matrix, expert, block, N, BN) for matrix in weights]
         for i in tl.static_range(len(WIDTHS)):
             if size <= WIDTHS[i] and size > (WIDTHS[i - 1] if i > 0 else 0):
-                live = tl.arange(0, WIDTHS[i]) < size
-                pairs = schedule.find_pairs(schedule.tables, start + tl.arange(0, WIDTHS[i]), live)
+                parts = _parts(schedule, start, start + size, WIDTHS[i])
                 codes = (first_codes, second_codes)
-                sums = _multiply_tile(tokens, codes, weights, expert, block, pairs, live, N, K, BN, BK, STAGES)
-                result = cast(epilogue.apply(sums, epilogue.limit), out.dtype.element_ty)
-                columns = block * BN + tl.arange(0, BN)
-                starts = out + pairs.to(tl.int64) * N
-                tl.store(starts[:, None] + columns, result.T, live[:, None] & (columns < N))
+                sums = _multiply(codes, weights, strips, tokens, parts, K, WIDTHS[i], BK, STAGES, INTERLEAVED)
+                for j in tl.static_range(len(parts)):
+                    _store(sums[j], weights, strips, tokens, parts[j], epilogue, out, block, N)
 
 
 def run_gemm(
@@ -239,9 +232,12 @@ def run_gemm(
         pair_count=plan.pairs,
         N=out.shape[1],
         K=tokens[0].data.shape[1],
-        WIDTHS=tile.widths,
+        BM=tile.cut.stride,
+        WIDTHS=tile.cut.widths,
         BN=tile.rows,
         BK=tile.depth,
         STAGES=tile.stages,
+        INTERLEAVED=tile.interleaved,
         num_warps=tile.warps,
+        maxnreg=tile.registers,
     )

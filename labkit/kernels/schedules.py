@@ -1,6 +1,6 @@
 """Schedules: which expert, pairs and weight rows each program of a GEMM works on.
 
-A pair is one token's choice of one expert, numbered token * k + slot. An expert's pairs are cut into tiles of WIDTH.
+A pair is one token's choice of one expert, numbered token * k + slot. An expert's pairs are cut into tiles of BM.
 Programs that share weight rows are neighbours, so that those rows leave DRAM once.
 """
 
@@ -18,7 +18,7 @@ from .primitives import wait_for_previous_kernel
 
 
 class Schedule(NamedTuple):
-    find_expert: Any  # (tables, pairs, slot, WIDTH) -> expert, its first slot, and its range of sorted places
+    find_expert: Any  # (tables, pairs, slot, BM) -> expert, its first slot, and its range of sorted places
     find_pairs: Any  # (tables, places, live) -> the pairs at those places
     tables: tuple
 
@@ -36,7 +36,7 @@ class Plan(NamedTuple):
 
 
 @triton.jit
-def _the_only_expert(tables: tl.tuple, pairs: int, slot: int, WIDTH: tl.constexpr) -> tl.tuple:
+def _the_only_expert(tables: tl.tuple, pairs: int, slot: int, BM: tl.constexpr) -> tl.tuple:
     zero = tl.zeros((), tl.int32)
     return zero, zero, zero, pairs
 
@@ -46,9 +46,9 @@ def _pairs_in_place(tables: tl.tuple, places: tl.tensor, live: tl.tensor) -> tl.
     return tl.where(live, places, 0)
 
 
-def plan_dense(tokens: int, width: int, device: torch.device) -> Plan:
+def plan_dense(tokens: int, stride: int, device: torch.device) -> Plan:
     ids = partial(torch.zeros, tokens, dtype=torch.int32, device=device)
-    return Plan(Schedule(_the_only_expert, _pairs_in_place, ()), tokens, triton.cdiv(tokens, width), ids)
+    return Plan(Schedule(_the_only_expert, _pairs_in_place, ()), tokens, triton.cdiv(tokens, stride), ids)
 
 
 # Sorted: the pairs grouped by expert
@@ -60,18 +60,18 @@ class _Sorted(NamedTuple):
 
 
 @triton.jit
-def _first_slot(expert: int, begin: int, WIDTH: tl.constexpr) -> int:
+def _first_slot(expert: int, begin: int, BM: tl.constexpr) -> int:
     """Either bound leaves each expert room for its tiles without knowing the others' counts, and so does the lower."""
-    return tl.minimum(begin, begin // WIDTH + expert)
+    return tl.minimum(begin, begin // BM + expert)
 
 
 @triton.jit
-def _expert_of_slot(tables: _Sorted, pairs: int, slot: int, WIDTH: tl.constexpr) -> tl.tuple:
+def _expert_of_slot(tables: _Sorted, pairs: int, slot: int, BM: tl.constexpr) -> tl.tuple:
     entry = tables.slots + 3 * slot
     expert = tl.load(entry)
     begin = tl.load(entry + 1)
     end = tl.load(entry + 2)
-    return expert, _first_slot(expert, begin, WIDTH), begin, end
+    return expert, _first_slot(expert, begin, BM), begin, end
 
 
 @triton.jit
@@ -79,8 +79,8 @@ def _pairs_in_order(tables: _Sorted, places: tl.tensor, live: tl.tensor) -> tl.t
     return tl.load(tables.order + places, live, 0)
 
 
-@triton.jit(do_not_specialize=["pairs", "slots", "width"])
-def sort_pairs(ids: tl.tensor, tables: _Sorted, pairs: int, slots: int, width: int, BLOCK: tl.constexpr) -> None:
+@triton.jit(do_not_specialize=["pairs", "slots", "stride"])
+def sort_pairs(ids: tl.tensor, tables: _Sorted, pairs: int, slots: int, stride: int, BLOCK: tl.constexpr) -> None:
     """One program for each expert reads all the ids twice: to find its range of places, then to fill it.
 
     That needs no counters to clear and no atomics, and an id that names no expert is simply never picked up.
@@ -100,18 +100,18 @@ def sort_pairs(ids: tl.tensor, tables: _Sorted, pairs: int, slots: int, width: i
     begin = tl.sum(earlier)
     end = begin + tl.sum(own)
 
-    place = begin
+    # Each lane has a run of places to itself, so filling them needs no exchange between lanes.
+    places = begin + tl.cumsum(own, 0) - own
     start = 0
-    while place < end:
+    while start < pairs:
         chosen = tl.load(ids + start + lanes, start + lanes < pairs, -1) == expert
-        ranks = tl.cumsum(chosen.to(tl.int32), 0) - 1
-        tl.store(tables.order + place + ranks, start + lanes, chosen)
-        place += tl.sum(chosen.to(tl.int32))
+        tl.store(tables.order + places, start + lanes, chosen)
+        places += chosen.to(tl.int32)
         start += BLOCK
 
     is_last = expert == tl.num_programs(0) - 1
-    stop = tl.where(is_last, slots, _first_slot(expert + 1, end, width))
-    slot = _first_slot(expert, begin, width)
+    stop = tl.where(is_last, slots, _first_slot(expert + 1, end, stride))
+    slot = _first_slot(expert, begin, stride)
     SLOTS_AT_ONCE: tl.constexpr = 128
     while slot < stop:
         some = slot + tl.arange(0, SLOTS_AT_ONCE)
@@ -121,9 +121,9 @@ def sort_pairs(ids: tl.tensor, tables: _Sorted, pairs: int, slots: int, width: i
         slot += SLOTS_AT_ONCE
 
 
-def plan_sorted(ids: Tensor, experts: int, width: int) -> Plan:
+def plan_sorted(ids: Tensor, experts: int, stride: int) -> Plan:
     pairs = ids.numel()
-    slots = min(pairs, pairs // width + experts)
+    slots = min(pairs, pairs // stride + experts)
     tables = _Sorted(order=ids.new_empty(pairs, dtype=torch.int32), slots=ids.new_empty(slots, 3, dtype=torch.int32))
     block, warps = (128, 1) if pairs <= 128 else (1024, 4) if pairs <= 2048 else (8192, 16)
     launch(
@@ -134,7 +134,7 @@ def plan_sorted(ids: Tensor, experts: int, width: int) -> Plan:
         tables=tables,
         pairs=pairs,
         slots=slots,
-        width=width,
+        stride=stride,
         BLOCK=block,
         num_warps=warps,
     )

@@ -24,18 +24,27 @@ class Work(NamedTuple):
     token_bytes: int  # of one value of each token operand
 
 
+class Cut(NamedTuple):
+    """How an expert's pairs are cut into tiles."""
+
+    stride: int  # the width of all but the last
+    widths: tuple[int, ...]  # the choices for the last: ascending, each one power of two or the sum of two
+
+
 class Load(NamedTuple):
     pairs: int
     pairs_per_expert: float
-    widths: tuple[int, ...]  # of token tiles, ascending. All of an expert's tiles but its last have the widest
+    cut: Cut
 
 
 class Tile(NamedTuple):
-    widths: tuple[int, ...]
+    cut: Cut
     rows: int  # of each matrix
     depth: int
     warps: int
     stages: int
+    interleaved: bool = False  # two decoded matrices go through one dot, so that a warpgroup can take 32 rows of each
+    registers: int | None = None  # a cap, where it makes room for one more program on an SM
 
 
 def describe_load(tokens: int, top_k: int, experts: int, works: Sequence[Work], card: Card) -> Load:
@@ -51,39 +60,39 @@ def describe_load(tokens: int, top_k: int, experts: int, works: Sequence[Work], 
         widths = (32, 64)
     else:
         widths = (32, 64, 128)
-    return Load(tokens * top_k, pairs_per_expert, widths)
+    return Load(tokens * top_k, pairs_per_expert, Cut(widths[-1], widths))
 
 
 def choose_tile(work: Work, load: Load, card: Card) -> Tile:
     if work.kind == "float32":  # both operands and the sums all live in registers
-        tile = Tile(load.widths, rows=32, depth=64, warps=8, stages=2)
+        tile = Tile(load.cut, rows=32, depth=64, warps=8, stages=2)
     elif card.capability == HOPPER:
         tile = _hopper_tile(work, load)
     else:
-        tile = Tile(load.widths, rows=64, depth=128 if work.kind == "scaled" else 64, warps=4, stages=3)
+        tile = Tile(load.cut, rows=64, depth=128 if work.kind == "scaled" else 64, warps=4, stages=3)
     return _fitted(tile._replace(depth=gcd(tile.depth, work.depth_divides)), work, card)
 
 
 def _hopper_tile(work: Work, load: Load) -> Tile:
     """A warpgroup of four warps takes 128 weight rows: 64 each of gate and up, or 128 of down."""
-    widths = load.widths
+    widths = load.cut.widths
     rows = 128 // work.matrices
     if load.pairs <= 16:  # so few programs that each must keep many loads in flight
-        return Tile(widths, rows=64, depth=256 if work.kind == "decoded" else 128, warps=4, stages=4)
+        return Tile(load.cut, rows=64, depth=256 if work.kind == "decoded" else 128, warps=4, stages=4)
     if work.kind == "scaled":
-        return Tile(widths, rows=rows, depth=128, warps=4, stages=4)
+        return Tile(load.cut, rows=rows, depth=128, warps=4, stages=4)
     if widths[-1] <= 32:
-        return Tile(widths, rows=rows, depth=128, warps=4, stages=3)
+        return Tile(load.cut, rows=rows, depth=128, warps=4, stages=3)
     if widths[-1] <= 64 or work.kind == "decoded":
-        return Tile(widths, rows=rows, depth=64, warps=4, stages=4)
+        return Tile(load.cut, rows=rows, depth=64, warps=4, stages=4)
     if load.pairs_per_expert <= 192:
-        return Tile(widths, rows=rows, depth=64, warps=4, stages=3)
-    return Tile(widths, rows=2 * rows, depth=64, warps=8, stages=4)
+        return Tile(load.cut, rows=rows, depth=64, warps=4, stages=3)
+    return Tile(load.cut, rows=2 * rows, depth=64, warps=8, stages=4)
 
 
 def _fitted(tile: Tile, work: Work, card: Card) -> Tile:
     """Give up stages until the tile fits in the card's shared memory."""
-    widest = tile.widths[-1]
+    widest = tile.cut.widths[-1]
     stage = tile.depth * (tile.rows * work.weight_bytes + widest * work.token_bytes)
     # Tokens that are widened in registers go back through shared memory, and scales and barriers need some too.
     reserve = 2 * work.matrices * tile.depth * widest + 2048

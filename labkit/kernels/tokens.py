@@ -11,8 +11,8 @@ from ..formats.fp8 import Fp8
 from ..formats.nvfp4 import Nvfp4
 from ..formats.rounding import PER_TOKEN, Rounding
 from . import quantizers
-from .gemm import Scaling, Tokens
-from .weights import Scales, bytes_unless
+from .operands import Scaling, Tokens
+from .weights import Decoding, Scales, bytes_unless
 
 
 class Form(NamedTuple):
@@ -57,11 +57,15 @@ def prepare(source: Tensor, pairs_per_row: int, rounding: Rounding) -> Prepared:
     return Prepared(values, pairs_per_row, (Scales(global_scale[None], (pairs_per_row, values.shape[1])),))
 
 
-def from_quantized(tokens: Encoding) -> Prepared:
+def from_quantized(tokens: Encoding, weights: Decoding) -> Prepared:
     """For tokens that the caller has quantized, in any format."""
     tokens = tokens.unpacked()
     if isinstance(tokens, Fp8):
-        return _from_fp8(tokens, 1)
+        prepared = _from_fp8(tokens, 1)
+        group = prepared.form.depth_divides
+        # A step can have one scale only if it lies within a group, in the weights' order of columns.
+        if group == 0 or (group % weights.shallowest == 0 and not weights.column_order):
+            return prepared
     if isinstance(tokens, Nvfp4):
         scales = Scales(tokens.global_scale.reshape(1, -1, 1), (1, tokens.shape[2]))
         return Prepared(tokens.block_values()[0].bfloat16(), 1, (scales,))

@@ -22,6 +22,7 @@ from .routing import route
 from .schedules import plan_dense, plan_sorted
 from .tiles import describe_load
 from .tokens import from_quantized
+from .weights import decoding_of
 
 __all__ = ["dense_product", "encode_tokens", "route", "routed_product", "router_logits", "run_experts"]
 
@@ -43,7 +44,7 @@ def run_experts(x: Tensor, experts: Experts, weights: Tensor, ids: Tensor) -> Te
     def run_chunk(chunk: slice) -> None:
         some_ids = ids[chunk].contiguous()
         load = describe_load(len(some_ids), top_k, count, [gate_and_up.work, down.work], card_of(x.device))
-        plan = plan_sorted(some_ids, count, load.widths[-1])
+        plan = plan_sorted(some_ids, count, load.cut.stride)
         activated = x.new_empty(plan.pairs, inner, dtype=inner_dtype)
         gate_and_up.run(gate_and_up.prepare(x[chunk], top_k), plan, load, epilogue_for(experts.activation), activated)
         results = x.new_empty(plan.pairs, hidden)
@@ -64,7 +65,7 @@ def routed_product(x: Tensor, projection: Projection, ids: Tensor) -> Tensor:
     for chunk in _chunks(len(x), top_k * (projection.rows + projection.columns)):
         some_ids = ids[chunk].contiguous()
         load = describe_load(len(some_ids), top_k, projection.experts, [product.work], card_of(x.device))
-        plan = plan_sorted(some_ids, projection.experts, load.widths[-1])
+        plan = plan_sorted(some_ids, projection.experts, load.cut.stride)
         product.run(product.prepare(x[chunk], top_k), plan, load, IDENTITY, out[chunk].flatten(0, 1))
     return out
 
@@ -74,13 +75,13 @@ def dense_product(x: Tensor | Encoding, projection: Projection, dtype: torch.dty
     if len(out) == 0:
         return out
     if isinstance(x, Encoding):
-        inputs = [from_quantized(x)]
+        inputs = [from_quantized(x, decoding_of(projection.stack))]
         product = Product([projection], [inputs[0].form])
     else:
         product = Product.of([projection], x.dtype)
         inputs = product.prepare(x, 1)
     load = describe_load(len(out), 1, 1, [product.work], card_of(x.device))
-    product.run(inputs, plan_dense(len(out), load.widths[-1], x.device), load, IDENTITY, out)
+    product.run(inputs, plan_dense(len(out), load.cut.stride, x.device), load, IDENTITY, out)
     return out
 
 

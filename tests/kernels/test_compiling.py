@@ -79,7 +79,7 @@ def test_the_scan_finds_the_fault_once_the_guard_is_taken_away(monkeypatch):
 
     monkeypatch.setattr(gemm, "drain_dots", unguarded)
     monkeypatch.setattr(gemm, "expert_gemm", triton.jit(gemm.expert_gemm.fn, do_not_specialize=["pair_count"]))
-    monkeypatch.setattr(gemm._multiply_tile, "hash", None)  # or Triton's cache would answer with the guarded kernel
+    monkeypatch.setattr(gemm._multiply, "hash", None)  # or Triton's cache would answer with the guarded kernel
     kernels = gemms(compile_layer(90, "nvfp4", [1000]))
     assert any(sass.overwritten_operands(sass.listing(kernel)) for kernel in kernels)
 

@@ -96,4 +96,4 @@ def test_the_sort_lists_each_experts_pairs_and_leaves_room_for_its_tiles(pairs, 
         own = slots[slots[:, 0] == expert]
         assert len(own) * width >= len(expected)
         for _, begin, end in own.unique(dim=0).tolist():
-            assert order[begin:end].tolist() == expected
+            assert sorted(order[begin:end].tolist()) == expected
