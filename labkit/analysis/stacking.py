@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 import torch
 from torch import Tensor
 
+from ..errors import LabkitError
 from ..layer import MoELayer, Routing
 from ..records import DriftStep
 from .comparison import compare
@@ -67,6 +68,8 @@ def drift(
             steps[name].append(step)
         if all(map(_has_stopped, steps.values())):
             break
+    if not steps:
+        raise LabkitError("there is nothing to stack: expected at least one layer, with at least one variant")
     return steps
 
 

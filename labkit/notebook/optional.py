@@ -60,7 +60,7 @@ def recorded(lab: Lab, name: str) -> list[Sweep]:
     sweeps = []
     for recording in bundled_recordings():
         if sweep := recording.sweeps.get(name):
-            title = f"{sweep.title}: recorded on {recording.card}"
+            title = f"{sweep.title}, recorded on {recording.card}"
             sweeps.append(replace(sweep, title=title, basis=f"Not this run: recorded {recording.date}. {sweep.basis}"))
     if not sweeps:
         skip(f"No GPU curves for {name!r}: there is no GPU here, and no recording of one.")
