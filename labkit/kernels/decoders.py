@@ -148,7 +148,9 @@ class Fp4Layout(NamedTuple):
 
 
 @triton.jit
-def _fetch_fp4(codes: tl.tensor, layout: Fp4Layout, strip: Strip, k: int, K: tl.constexpr, BK: tl.constexpr) -> tl.tuple:
+def _fetch_fp4(
+    codes: tl.tensor, layout: Fp4Layout, strip: Strip, k: int, K: tl.constexpr, BK: tl.constexpr
+) -> tl.tuple:
     words = _fetch_words(codes, layout.row_tiles, strip, k, K, BK, WORDS=8)
     scale_words = _fetch_words(layout.scale_words, layout.row_tiles, strip, k, K, BK, WORDS=1)
     return words, scale_words

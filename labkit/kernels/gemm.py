@@ -54,7 +54,7 @@ def _accumulate(
 ) -> tl.tuple:
     """One step for one part of the tile."""
     token_tiles = [load_tokens(each, part, k, K, weight_tiles[0].shape[1]) for each in tokens]
-    updated = ()
+    updated: tl.tuple = ()
     for i in tl.static_range(len(sums)):
         operand = as_operand(token_tiles[i % len(tokens)], weights[i].DTYPE).T
         if len(weights[i].scaling.each_step) + len(tokens[i % len(tokens)].scaling.each_step) == 0:
@@ -94,21 +94,21 @@ def _multiply(
     BN: tl.constexpr = strips[0].rows.shape[0]
     DOTS: tl.constexpr = 1 if INTERLEAVED else len(weights)
     IN_REGISTERS: tl.constexpr = weights[0].IN_REGISTERS or weights[len(weights) - 1].IN_REGISTERS
-    sums = [_zeros(BN * len(weights) // DOTS, part, DOTS) for part in parts]
+    sums: tl.tuple = [_zeros(BN * len(weights) // DOTS, part, DOTS) for part in parts]
 
     # Naming the stages on the loop, not the launch, makes Triton prefetch the scales as well.
     for k in tl.range(0, K, BK, num_stages=STAGES):
-        stored = ()
+        stored: tl.tuple = ()
         for i in tl.static_range(len(weights)):
             stored = stored + (weights[i].decoder.fetch(codes[i], weights[i].layout, strips[i], k, K, BK),)
         if IN_REGISTERS and WIDTH > _WIDEST_BATCHED:
             drain_dots()
-        tiles = ()
+        tiles: tl.tuple = ()
         for i in tl.static_range(len(weights)):
             tiles = tiles + (weights[i].decoder.decode(stored[i], weights[i].layout, weights[i].DTYPE),)
         if INTERLEAVED:
             tiles = (_interleave(tiles[0], tiles[1]),)
-        updated = ()
+        updated: tl.tuple = ()
         for j in tl.static_range(len(parts)):
             updated = updated + (_accumulate(sums[j], tiles, weights, strips, tokens, parts[j], k, K),)
         if IN_REGISTERS and WIDTH <= _WIDEST_BATCHED:
@@ -132,7 +132,7 @@ def _store(
     block: int,
     N: int,
 ) -> None:
-    finished = ()
+    finished: tl.tuple = ()
     for i in tl.static_range(len(weights)):
         finished = finished + (finish(sums[i], weights[i], tokens[i % len(tokens)], strips[i], part),)
     result = cast(epilogue.apply(finished, epilogue.limit), out.dtype.element_ty)
@@ -185,7 +185,8 @@ def expert_gemm(
 ) -> None:
     """out[pair] = epilogue(each matrix of the pair's expert @ the pair's token)
 
-    An expert's pairs are cut into tiles of BM. The last takes the narrowest of WIDTHS that holds the rest, even past BM.
+    An expert's pairs are cut into tiles of BM. The last takes the narrowest of WIDTHS that holds the rest, which may
+    be more than BM.
     """
     wait_for_previous_kernel()
     blocks = tl.cdiv(N, BN)
@@ -239,5 +240,4 @@ def run_gemm(
         STAGES=tile.stages,
         INTERLEAVED=tile.interleaved,
         num_warps=tile.warps,
-        maxnreg=tile.registers,
     )

@@ -1,8 +1,9 @@
 """The one way that kernels are launched: on a GPU, or in Triton's interpreter when the tensors are on the CPU."""
 
+import operator
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import cache
@@ -34,7 +35,8 @@ def card_of(device: torch.device) -> Card:
     if device.type == "cpu":
         return INTERPRETER
     properties = torch.cuda.get_device_properties(device)
-    return Card(10 * properties.major + properties.minor, properties.shared_memory_per_block_optin)
+    shared_memory = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]  # missing from torch's stubs
+    return Card(10 * properties.major + properties.minor, shared_memory)
 
 
 def current_card() -> Card:
@@ -96,11 +98,12 @@ def _interpreting() -> Iterator[None]:
     with _interpreter_lock, ExitStack() as stack:
         stack.enter_context(patch.object(triton.JITFunction, "__call__", call))
         # Compiled code wraps every constant. Here some stay Python integers, which need these to meet a wrapped one.
-        reflected = {
-            "__rmod__": lambda self, left: left % self.value,
-            "__rlshift__": lambda self, left: left << self.value,
-        }
-        stack.enter_context(patch.multiple(tl.constexpr, create=True, **reflected))
+        for name, operation in (("__rmod__", operator.mod), ("__rlshift__", operator.lshift)):
+            stack.enter_context(patch.object(tl.constexpr, name, _reflected(operation), create=True))
         # The launch patches the names that our kernels use. Triton's own helpers, such as this one, use others.
         stack.callback(_patch_lang(tl.zeros.fn).restore)
         yield
+
+
+def _reflected(operation: Callable[[int, int], int]) -> Callable[[tl.constexpr, int], int]:
+    return lambda right, left: operation(left, right.value)

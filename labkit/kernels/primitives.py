@@ -80,7 +80,7 @@ def mask_or(word: tl.tensor, MASK: tl.constexpr, other: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def halves(word: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """The two 16-bit floats in each word, low one first, on a new last axis. Integer casts would cost a shuffle each."""
+    """The two 16-bit floats in each word, low one first, on a new last axis. Integer casts would add shuffles."""
     if _interpreted():
         return tl.join(word.to(tl.uint16), (word >> 16).to(tl.uint16)).to(DTYPE, bitcast=True)
     else:

@@ -15,7 +15,7 @@ from .gemm import run_gemm
 from .launching import Card, card_of
 from .moving import in_weight_order
 from .schedules import Plan
-from .tiles import Load, Work, choose_tile
+from .tiles import Kind, Load, Work, choose_tile
 from .tokens import Form, Prepared, form_of, prepare
 from .weights import Decoding, Scales, decoding_of, weights_operand
 
@@ -26,6 +26,7 @@ _SHALLOWEST_FP8_DOT = 32
 class _Matrix(NamedTuple):
     projection: Projection
     decoding: Decoding
+    form: Form  # of its tokens
     dtype: torch.dtype  # of its dots
 
 
@@ -35,26 +36,23 @@ class Product:
     def __init__(self, projections: Sequence[Projection], forms: Sequence[Form]) -> None:
         first = projections[0]
         self._card = card_of(first.stack.device)
-        decodings = [decoding_of(first.stack)]
-        decodings += [
-            decodings[0] if each.stack is first.stack else decoding_of(each.stack) for each in projections[1:]
+        by_stack = {stack: decoding_of(stack) for stack in {each.stack for each in projections}}
+        decodings = [by_stack[each.stack] for each in projections]
+        depth_divides = _common_depth(decodings, forms)
+        self._matrices = [
+            _Matrix(projection, decoding, form, _dot_dtype(decoding, form, depth_divides, self._card))
+            for projection, decoding, form in zip(projections, decodings, forms, strict=True)
         ]
-        depth_divides = gcd(*(each.depth_divides for each in (*decodings, *forms)))
-        shallowest = max(each.shallowest for each in decodings)
-        if depth_divides % shallowest:
-            need = f"scales that change at multiples of {shallowest} columns, not of {depth_divides}"
-            raise LabkitError(f'for these weights the kernels need {need}: use backend="torch"')
-        dtypes = [
-            _dot_dtype(each, form, depth_divides, self._card) for each, form in zip(decodings, forms, strict=True)
-        ]
-        self._matrices = list(map(_Matrix, projections, decodings, dtypes))
+        self._token_readers = self._matrices[:1] if _can_share_tokens(self._matrices) else self._matrices
         self.work = Work(
-            kind=_kind(self._matrices, forms),
+            kind=_kind(self._matrices, len(self._token_readers)),
             matrices=len(projections),
+            rows=first.rows,
             columns=first.columns,
             depth_divides=depth_divides,
             weight_bytes=sum(each.bytes_per_weight for each in decodings),
-            token_bytes=forms[0].dtype.itemsize if self._share_tokens else sum(form.dtype.itemsize for form in forms),
+            token_bytes=sum(each.form.dtype.itemsize for each in self._token_readers),
+            widens_tokens=any(each.form.dtype != each.dtype for each in self._matrices),
         )
 
     @classmethod
@@ -62,31 +60,33 @@ class Product:
         """For an input of this dtype, which each projection rounds in its own way."""
         return cls(projections, [form_of(dtype, each.columns, each.rounding) for each in projections])
 
-    @property
-    def _share_tokens(self) -> bool:
-        first, last = self._matrices[0], self._matrices[-1]
-        in_own_order = first.decoding.column_order or last.decoding.column_order
-        same_order = first.decoding is last.decoding or not in_own_order
-        return same_order and first.dtype == last.dtype and first.projection.rounding == last.projection.rounding
-
     def prepare(self, source: Tensor, pairs_per_row: int) -> list[Prepared]:
         """Each matrix's tokens; just one for matrices that can share them."""
-        matrices = self._matrices[:1] if self._share_tokens else self._matrices
-        return [prepare(source, pairs_per_row, each.projection.rounding) for each in matrices]
+        return [prepare(source, pairs_per_row, each.projection.rounding) for each in self._token_readers]
 
     def run(self, inputs: Sequence[Prepared], plan: Plan, load: Load, epilogue: Epilogue, out: Tensor) -> None:
         tile = choose_tile(self.work, load, self._card)
         tokens = []
-        for prepared, matrix in zip(inputs, self._matrices, strict=False):
+        for prepared, matrix in zip(inputs, self._token_readers, strict=True):
             for order in matrix.decoding.column_order:
                 values = in_weight_order(prepared.values, prepared.pairs_per_row, order, plan.ids())
                 prepared = prepared._replace(values=values, pairs_per_row=1)
             tokens.append(prepared.operand(matrix.dtype))
         weights = [
             weights_operand(decoding, projection.first_row, _biases(projection), dtype, tile, self._card)
-            for projection, decoding, dtype in self._matrices
+            for projection, decoding, _, dtype in self._matrices
         ]
         run_gemm(plan, tile, tokens, weights, epilogue, out)
+
+
+def _common_depth(decodings: Sequence[Decoding], forms: Sequence[Form]) -> int:
+    """What a step's depth must divide to suit every operand."""
+    depth_divides = gcd(*(each.depth_divides for each in decodings), *(each.depth_divides for each in forms))
+    shallowest = max(each.shallowest for each in decodings)
+    if depth_divides % shallowest:
+        need = f"scales that change at multiples of {shallowest} columns, not of {depth_divides}"
+        raise LabkitError(f'for these weights the kernels need {need}: use backend="torch"')
+    return depth_divides
 
 
 def _dot_dtype(decoding: Decoding, form: Form, depth_divides: int, card: Card) -> torch.dtype:
@@ -101,12 +101,23 @@ def _dot_dtype(decoding: Decoding, form: Form, depth_divides: int, card: Card) -
     return decoding.exact_in
 
 
-def _kind(matrices: Sequence[_Matrix], forms: Sequence[Form]) -> str:
-    if any(each.dtype == torch.float32 for each in matrices):
-        return "float32"
-    if any(each.decoding.each_step for each in matrices) or any(form.depth_divides for form in forms):
-        return "scaled"
-    return "streamed" if all(each.decoding.codes.dtype == each.dtype for each in matrices) else "decoded"
+def _can_share_tokens(matrices: Sequence[_Matrix]) -> bool:
+    first, last = matrices[0], matrices[-1]
+    in_own_order = first.decoding.column_order or last.decoding.column_order
+    same_order = first.decoding is last.decoding or not in_own_order
+    return same_order and first.dtype == last.dtype and first.projection.rounding == last.projection.rounding
+
+
+def _kind(matrices: Sequence[_Matrix], token_operands: int) -> Kind:
+    dtypes = {each.dtype for each in matrices}
+    if torch.float32 in dtypes:
+        return Kind.FLOAT32
+    if any(each.decoding.each_step or each.form.depth_divides for each in matrices):
+        return Kind.FP8 if dtypes == {E4M3} else Kind.SCALED
+    decoded = [each.decoding.codes.dtype != each.dtype for each in matrices]
+    if not any(decoded):
+        return Kind.STREAMED
+    return Kind.DECODED if all(decoded) and token_operands == 1 else Kind.DECODED_APART
 
 
 def _biases(projection: Projection) -> tuple[Scales, ...]:

@@ -1,27 +1,40 @@
-"""Tile choice: a short rule over the pairs per expert, the kind of work and the card. Nothing is autotuned."""
+"""Tile choice: a short rule over the pairs per expert, the kind of work and the card. Nothing is autotuned.
+
+Hopper's tiles are the best of a few tried at each regime on an H200. The thresholds between regimes are guesses.
+Other cards get one modest tile, which has been compiled but not timed.
+"""
 
 from collections.abc import Sequence
-from math import gcd
+from enum import IntEnum
+from math import ceil, gcd
 from typing import NamedTuple
 
 from .launching import HOPPER, Card
 
+_ENOUGH_PROGRAMS = 400  # three for each of Hopper's SMs, so that one decodes while the others wait
+_LONG_ROWS = 2048
+
+
+class Kind(IntEnum):
+    """What a GEMM's loop does. Later kinds can take wider tiles."""
+
+    FLOAT32 = 0  # no tensor cores
+    SCALED = 1  # operands are widened in registers, and each step's dot has a factor and so an accumulator of its own
+    FP8 = 2  # each step's dot has a factor, but the operands go to it as they were loaded
+    STREAMED = 3  # 16-bit weights go to the dot as they were loaded
+    DECODED_APART = 4  # weights pass through registers, and the two matrices each need a dot
+    DECODED = 5  # weights pass through registers, and one dot can take them all
+
 
 class Work(NamedTuple):
-    """What the rule needs to know of a GEMM. Its kind is one of:
-
-    streamed   16-bit weights that the dot reads as they were loaded
-    decoded    weights that pass through registers
-    scaled     each step's dot is multiplied by a factor, and so needs an accumulator of its own
-    float32    no tensor cores
-    """
-
-    kind: str
+    kind: Kind
     matrices: int
+    rows: int
     columns: int
     depth_divides: int  # a step may not straddle two scales, or pass the end of packed weights; 0 for no such limit
     weight_bytes: float  # of one weight of each matrix
     token_bytes: int  # of one value of each token operand
+    widens_tokens: bool  # then they go through registers, and back through shared memory
 
 
 class Cut(NamedTuple):
@@ -33,7 +46,7 @@ class Cut(NamedTuple):
 
 class Load(NamedTuple):
     pairs: int
-    pairs_per_expert: float
+    experts: int
     cut: Cut
 
 
@@ -43,57 +56,81 @@ class Tile(NamedTuple):
     depth: int
     warps: int
     stages: int
-    interleaved: bool = False  # two decoded matrices go through one dot, so that a warpgroup can take 32 rows of each
-    registers: int | None = None  # a cap, where it makes room for one more program on an SM
+    interleaved: bool = False  # two matrices go through one dot, so that a warpgroup can take 32 rows of each
 
 
 def describe_load(tokens: int, top_k: int, experts: int, works: Sequence[Work], card: Card) -> Load:
-    """A layer's GEMMs agree on the widths, so that they can share one schedule."""
-    pairs_per_expert = tokens * top_k / experts
-    kinds = {work.kind for work in works}
-    widths: tuple[int, ...]
+    """A layer's GEMMs agree on the cut, so that they can share one schedule."""
+    pairs = tokens * top_k
+    return Load(pairs, experts, _choose_cut(tokens, pairs / experts, min(work.kind for work in works), card))
+
+
+def _choose_cut(tokens: int, pairs_per_expert: float, kind: Kind, card: Card) -> Cut:
+    """Wide enough that a typical expert is one tile, and so is read and decoded once."""
     if tokens <= 16:
-        widths = (16,)
-    elif pairs_per_expert <= 24 or "float32" in kinds:
-        widths = (16, 32)
-    elif pairs_per_expert <= 56 or "scaled" in kinds or card.capability != HOPPER:
-        widths = (32, 64)
-    else:
-        widths = (32, 64, 128)
-    return Load(tokens * top_k, pairs_per_expert, Cut(widths[-1], widths))
+        return Cut(16, (16,))
+    if pairs_per_expert <= 24 or kind == Kind.FLOAT32:
+        return Cut(32, (16, 32))
+    if kind == Kind.SCALED or card.capability != HOPPER:
+        return Cut(64, (32, 64))
+    if pairs_per_expert <= 56:
+        return Cut(64, (32, 64) if kind == Kind.STREAMED else (48, 64))
+    if kind == Kind.FP8:
+        return Cut(64, (32, 64, 80))
+    if pairs_per_expert <= 100 and kind != Kind.STREAMED:
+        return Cut(64, (64, 80, 96))
+    if pairs_per_expert <= 192:
+        return Cut(128, (128, 144, 160))
+    if kind == Kind.DECODED:
+        return Cut(256, (64, 128, 256, 288))
+    return Cut(128, (64, 128, 160))
 
 
 def choose_tile(work: Work, load: Load, card: Card) -> Tile:
-    if work.kind == "float32":  # both operands and the sums all live in registers
+    if work.kind == Kind.FLOAT32:
         tile = Tile(load.cut, rows=32, depth=64, warps=8, stages=2)
-    elif card.capability == HOPPER:
-        tile = _hopper_tile(work, load)
+    elif card.capability != HOPPER:
+        tile = Tile(load.cut, rows=64, depth=128 if work.kind == Kind.FP8 else 64, warps=4, stages=3)
+    elif load.cut.stride <= 32:
+        tile = _narrow_tile(work, load)
     else:
-        tile = Tile(load.cut, rows=64, depth=128 if work.kind == "scaled" else 64, warps=4, stages=3)
+        tile = _wide_tile(work, load.cut)
     return _fitted(tile._replace(depth=gcd(tile.depth, work.depth_divides)), work, card)
 
 
-def _hopper_tile(work: Work, load: Load) -> Tile:
-    """A warpgroup of four warps takes 128 weight rows: 64 each of gate and up, or 128 of down."""
-    widths = load.cut.widths
+def _narrow_tile(work: Work, load: Load) -> Tile:
+    """Memory sets the pace: take deep steps, and make sure that there are programs enough to keep loads in flight."""
+    cut = load.cut
     rows = 128 // work.matrices
-    if load.pairs <= 16:  # so few programs that each must keep many loads in flight
-        return Tile(load.cut, rows=64, depth=256 if work.kind == "decoded" else 128, warps=4, stages=4)
-    if work.kind == "scaled":
-        return Tile(load.cut, rows=rows, depth=128, warps=4, stages=4)
-    if widths[-1] <= 32:
-        return Tile(load.cut, rows=rows, depth=128, warps=4, stages=3)
-    if widths[-1] <= 64 or work.kind == "decoded":
-        return Tile(load.cut, rows=rows, depth=64, warps=4, stages=4)
-    if load.pairs_per_expert <= 192:
-        return Tile(load.cut, rows=rows, depth=64, warps=4, stages=3)
-    return Tile(load.cut, rows=2 * rows, depth=64, warps=8, stages=4)
+    decoded = work.kind >= Kind.DECODED_APART
+    if load.pairs <= 16 and work.kind == Kind.DECODED and work.matrices == 2:
+        return Tile(cut, rows=32, depth=256, warps=4, stages=3, interleaved=True)
+    if load.pairs <= 16:
+        return Tile(cut, rows=64, depth=256 if decoded and work.columns > _LONG_ROWS else 128, warps=4, stages=4)
+    if decoded and min(load.pairs, load.experts) * ceil(work.rows / rows) < _ENOUGH_PROGRAMS:
+        return Tile(cut, rows=64, depth=128, warps=4, stages=4)
+    if work.kind == Kind.STREAMED and cut.stride == 32:
+        return Tile(cut, rows=rows, depth=128, warps=4, stages=5)
+    return Tile(cut, rows=rows, depth=128, warps=4, stages=4 if work.kind == Kind.FP8 else 3)
+
+
+def _wide_tile(work: Work, cut: Cut) -> Tile:
+    """Tensor cores set the pace, and a tile is as large as the registers allow."""
+    rows = 128 // work.matrices
+    if work.kind <= Kind.FP8:
+        return Tile(cut, rows=rows, depth=128, warps=4, stages=4)
+    if work.kind == Kind.STREAMED and cut.stride == 128 and work.rows > rows:
+        return Tile(cut, rows=2 * rows, depth=64, warps=8, stages=4)
+    if cut.stride == 256:  # two warpgroups share the tokens, and each decodes only 64 rows for them
+        return Tile(cut, rows=rows, depth=64, warps=8, stages=4, interleaved=work.matrices == 2)
+    return Tile(cut, rows=rows, depth=64, warps=4, stages=4)
 
 
 def _fitted(tile: Tile, work: Work, card: Card) -> Tile:
     """Give up stages until the tile fits in the card's shared memory."""
     widest = tile.cut.widths[-1]
     stage = tile.depth * (tile.rows * work.weight_bytes + widest * work.token_bytes)
-    # Tokens that are widened in registers go back through shared memory, and scales and barriers need some too.
-    reserve = 2 * work.matrices * tile.depth * widest + 2048
+    reserve = 4096  # for scales and barriers
+    if work.widens_tokens:
+        reserve += 2 * work.matrices * tile.depth * widest
     return tile._replace(stages=max(1, min(tile.stages, int((card.shared_memory - reserve) // stage))))

@@ -18,8 +18,8 @@ from ..formats.mxfp4 import PackedMxfp4
 from ..formats.plain import Plain
 from ..formats.tensor import packed
 from . import decoders
-from .operands import Grid, Scaling, Weights
 from .launching import HOPPER, Card
+from .operands import Grid, Scaling, Weights
 from .tiles import Tile
 
 _SHALLOWEST_DOT = 16

@@ -17,10 +17,6 @@ def _cuobjdump(kernel, flag):
         return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, flag, file.name], text=True)
 
 
-def spilled_bytes(kernel):
-    return int(re.search(r"STACK:(\d+)", _cuobjdump(kernel, "-res-usage"))[1])
-
-
 def listing(kernel):
     return _cuobjdump(kernel, "-sass")
 

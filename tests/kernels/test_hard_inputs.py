@@ -49,7 +49,12 @@ def test_an_id_past_the_last_expert_is_named_when_ids_are_checked(backend):
     ids[2, 1] = 3
     with pytest.raises(labkit.LabkitError, match=r"topk_ids holds 3 at \[2, 1\]"):
         labkit.fused_experts(
-            randn(4, 64), *expert_weights(3, 64, 32, "bf16"), weights, ids, check_ids=DEVICE.type == "cuda", backend=backend
+            randn(4, 64),
+            *expert_weights(3, 64, 32, "bf16"),
+            weights,
+            ids,
+            check_ids=DEVICE.type == "cuda",
+            backend=backend,
         )
 
 

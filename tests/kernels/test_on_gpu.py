@@ -12,7 +12,7 @@ RECIPES = [
     ("bf16", "auto"),
     ("nvfp4", "auto"),
     ("nvfp4", "nvfp4"),
-    ("mxfp4", "auto"),
+    ("mxfp4", "fp8"),
     ("fp8-block", "auto"),
     ("int4", "auto"),
     ("int8", "auto"),
@@ -92,7 +92,9 @@ def test_offsets_past_two_to_the_31():
     got = labkit.fused_experts(x, w1, w2, weights, ids)[ends]
     hold(got, labkit.reference.fused_experts(x[ends], w1, w2, weights[ends], ids[ends]), "bf16")
     narrow = randn(tokens, 128)
-    hold(labkit.routed_matmul(narrow, w2, ids)[ends], labkit.reference.routed_matmul(narrow[ends], w2, ids[ends]), "bf16")
+    hold(
+        labkit.routed_matmul(narrow, w2, ids)[ends], labkit.reference.routed_matmul(narrow[ends], w2, ids[ends]), "bf16"
+    )
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "int4", "int8", "fp8-block"])

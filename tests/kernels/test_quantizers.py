@@ -54,7 +54,8 @@ def test_power_of_two_scales():
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 @pytest.mark.parametrize(
-    ("format", "options"), [("fp8", {"group_size": 32}), ("fp8", {"scale": 0.1}), ("nvfp4", {}), ("nvfp4", {"scale": 0.1})]
+    ("format", "options"),
+    [("fp8", {"group_size": 32}), ("fp8", {"scale": 0.1}), ("nvfp4", {}), ("nvfp4", {"scale": 0.1})],
 )
 def test_a_bad_value_stays_visible_and_in_its_token(format, options, bad):
     x = randn(3, 64)
