@@ -56,8 +56,8 @@ def _block_cases(lab: Lab, layer: MoELayer, implementation: str, tokens: Sequenc
             got = block(x)
         except RuntimeError as error:  # grouped_mm exists on some devices only
             raise LabkitError(f"its {implementation} block does not run on {lab.device}: {error}") from None
-        error = compare(got, layer.reference(x))
-        used = torch.inf if error.nonfinite else error.median_row / _MEDIAN_ROW_OF_A_PEER
+        found = compare(got, layer.reference(x))
+        used = torch.inf if found.nonfinite else found.median_row / _MEDIAN_ROW_OF_A_PEER
         work = layer_work(sixteen_bits, x, layer.reference.route(x)[1])
         yield Case(f"transformers {implementation}", count, partial(block, x), used, work)
 
