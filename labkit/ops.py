@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .formats import QuantizedTensor
 from .kernels import pick_backend, should_check_ids
+from .kernels.repeats import repeatable
 from .specs.dense import describe_matmul, describe_quantizer, wrap_tokens
 from .specs.experts import Scale, Weight, describe_experts, describe_projection, read_tokens
 from .specs.keywords import checks_keywords
@@ -29,6 +30,7 @@ def route(
     return pick_backend(backend, logits.device).route(logits, rule)
 
 
+@repeatable
 @checks_keywords
 def fused_moe(
     x: Tensor,
@@ -55,6 +57,7 @@ def fused_moe(
     return chosen.run_experts(tokens, experts, *chosen.route(logits, rule)).to(x.dtype)
 
 
+@repeatable
 @checks_keywords
 def fused_experts(
     x: Tensor,
@@ -115,6 +118,7 @@ def quantize_activations(
     return wrap_tokens(pick_backend(backend, x.device).encode_tokens(x, rounding))
 
 
+@repeatable
 @checks_keywords
 def matmul(
     x: Tensor | QuantizedTensor,

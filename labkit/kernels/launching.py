@@ -1,5 +1,7 @@
 """The one way that kernels are launched: on a GPU, or in Triton's interpreter when the tensors are on the CPU."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 from typing import Any, NamedTuple
@@ -21,7 +23,10 @@ class Card(NamedTuple):
 # The interpreter stands in for Hopper, so that CPU runs cover the tiles and loads that matter most.
 INTERPRETER = Card(HOPPER, 227 * 1024, interpreted=True)
 
+Watch = Callable[[tuple[Any, tuple[int, ...], tuple]], None]  # takes the compiled kernel, its grid and its arguments
+
 _launching_on: ContextVar[Card] = ContextVar("launching_on")
+_watching: ContextVar[Watch | None] = ContextVar("watching", default=None)
 
 
 @cache
@@ -52,11 +57,22 @@ def launch(kernel: triton.JITFunction, grid: tuple[int, ...], device: torch.devi
             _interpret(kernel, grid, arguments)
         else:
             # A dependent launch starts while the kernel before it drains, which saves a microsecond or two.
-            _run(kernel, grid, device, {**arguments, "launch_pdl": card.capability >= HOPPER})
+            compiled = _run(kernel, grid, device, {**arguments, "launch_pdl": card.capability >= HOPPER})
+            if watch := _watching.get():
+                watch((compiled, grid, tuple(arguments[name] for name in kernel.arg_names)))
     finally:
         _launching_on.reset(token)
 
 
-def _run(kernel: triton.JITFunction, grid: tuple[int, ...], device: torch.device, arguments: dict[str, Any]) -> None:
+def _run(kernel: triton.JITFunction, grid: tuple[int, ...], device: torch.device, arguments: dict[str, Any]) -> Any:
     with torch.cuda.device(device):
-        kernel[grid](**arguments)
+        return kernel[grid](**arguments)
+
+
+@contextmanager
+def watching_launches(watch: Watch) -> Iterator[None]:
+    token = _watching.set(watch)
+    try:
+        yield
+    finally:
+        _watching.reset(token)

@@ -56,7 +56,12 @@ def _power_of_two_scale(largest_code: float, amax: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _static_scale(scale: tl.tensor, amax: tl.tensor) -> tl.tensor:
+def _given_scale(scale: float, amax: tl.tensor) -> tl.tensor:
+    return tl.zeros_like(amax) + scale
+
+
+@triton.jit
+def _stored_scale(scale: tl.tensor, amax: tl.tensor) -> tl.tensor:
     return tl.zeros_like(amax) + tl.load(scale)
 
 
@@ -147,8 +152,10 @@ def _quantize(x: Tensor, rounding: Rounding, encoder: _Step) -> Tensor:
     """Run the encoder over x, and return the units' scales, [T, units per token]."""
     rows, columns = x.shape
     largest_code = nvfp4.LARGEST if rounding.format == "nvfp4" else elements.E4M3_MAX
-    if rounding.static_scale is not None:
-        rule = _Step(_static_scale, rounding.scale_on(x.device))
+    if isinstance(rounding.static_scale, Tensor):
+        rule = _Step(_stored_scale, rounding.scale_on(x.device))
+    elif rounding.static_scale is not None:
+        rule = _Step(_given_scale, rounding.static_scale)
     else:
         rule = _Step(_power_of_two_scale if rounding.power_of_two else _dynamic_scale, largest_code)
     whole_tokens = rounding.static_scale is not None or rounding.group_size == PER_TOKEN

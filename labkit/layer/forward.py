@@ -1,14 +1,16 @@
 """A layer's forward pass. The steps are the same for every back end and for the reference; only the engine differs."""
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..kernels import pick_backend, should_check_ids
+from ..kernels.repeats import repeatable
 from ..reference import _experts as reference_experts
 from ..reference import _routing as reference_routing
 from ..reference._operations import read_intermediate
@@ -39,15 +41,34 @@ def reference_engine(intermediate: torch.dtype | None = None) -> Engine:
     return Engine(reference_routing.router_logits, reference_routing.route, run_experts, checks_ids=True)
 
 
-def whole(layer: "MoELayer", engine: Engine, x: Tensor, input_ids: Tensor | None) -> Tensor:
+# A layer's router and routed experts, on x and input_ids.
+Own = Callable[["MoELayer", Tensor, Tensor | None], Tensor]
+
+
+def whole(layer: "MoELayer", own: Own, x: Tensor, input_ids: Tensor | None) -> Tensor:
     shared = layer.shared_expert
     if shared is not None and layer._is_only_its_shared_expert:
-        return whole(shared, engine, x, None)
+        return whole(shared, own, x, None)
+    out = own(layer, x, input_ids)
+    return out if shared is None else out.add_(whole(shared, own, x, None))
+
+
+def _own(engine: Engine, layer: "MoELayer", x: Tensor, input_ids: Tensor | None) -> Tensor:
     experts = layer._experts()
     x = read_tokens(x, experts.gate, any_leading=True)
     weights, ids = _route_rows(layer, engine, x, input_ids)
-    out = engine.run_experts(as_rows(x), experts, weights, layer._held_ids(ids)).view(x.shape)
-    return out if shared is None else out.add_(whole(shared, engine, x, None))
+    return engine.run_experts(as_rows(x), experts, weights, layer._held_ids(ids)).view(x.shape)
+
+
+def own_on_backend(backend: str, layer: "MoELayer", x: Tensor, input_ids: Tensor | None) -> Tensor:
+    # A layer never changes, but the plain tensors that it was given may, so they count as arguments.
+    return _own_repeated(x, input_ids, backend, weakref.ref(layer), (layer.gate, layer.up, layer.down, layer.router))
+
+
+@repeatable
+def _own_repeated(x: Tensor, input_ids: Tensor | None, backend: str, layer_ref: Any, matrices: tuple) -> Tensor:
+    layer = layer_ref()
+    return _own(backend_engine(backend, layer.device), layer, x, input_ids)
 
 
 def route(layer: "MoELayer", engine: Engine, x: Tensor, input_ids: Tensor | None) -> Routing:
@@ -85,7 +106,7 @@ class LayerReference:
     def __call__(
         self, x: Tensor, input_ids: Tensor | None = None, *, intermediate: torch.dtype | None = None
     ) -> Tensor:
-        return whole(self._layer, reference_engine(intermediate), x, input_ids)
+        return whole(self._layer, partial(_own, reference_engine(intermediate)), x, input_ids)
 
     @checks_keywords
     def route(self, x: Tensor, input_ids: Tensor | None = None) -> Routing:

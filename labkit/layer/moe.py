@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -113,7 +114,7 @@ class MoELayer:
     @checks_keywords
     def __call__(self, x: Tensor, input_ids: Tensor | None = None, backend: str = "auto") -> Tensor:
         """Router, experts and shared expert on x [..., H]. Only hash-routed layers need `input_ids`."""
-        return forward.whole(self, backend_engine(backend, self.device), x, input_ids).to(x.dtype)
+        return forward.whole(self, partial(forward.own_on_backend, backend), x, input_ids).to(x.dtype)
 
     @checks_keywords
     def route(self, x: Tensor, input_ids: Tensor | None = None, backend: str = "auto") -> Routing:

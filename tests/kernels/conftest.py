@@ -19,7 +19,10 @@ def _seeded_and_tidy():
 
 
 @pytest.fixture(autouse=True)
-def _poisoned_scratch(monkeypatch):
+def _poisoned_scratch(monkeypatch, request):
+    if getattr(request.module, "CLEAN_SCRATCH", False):
+        return
+
     def poisoning(allocate):
         def poisoned(*args, **kwargs):
             tensor = allocate(*args, **kwargs)
