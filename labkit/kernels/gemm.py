@@ -17,7 +17,7 @@ from .decoders import as_operand
 from .epilogues import Epilogue
 from .launching import launch
 from .operands import Part, Tokens, Weights, factor, finish, load_tokens, strip_of
-from .primitives import cast, dot, drain_dots, finish_dot, wait_for_previous_kernel
+from .primitives import cast, dot, drain_dots, finish_dot
 from .schedules import Plan, Schedule
 from .tiles import Tile
 
@@ -188,7 +188,6 @@ def expert_gemm(
     An expert's pairs are cut into tiles of BM. The last takes the narrowest of WIDTHS that holds the rest, which may
     be more than BM.
     """
-    wait_for_previous_kernel()
     blocks = tl.cdiv(N, BN)
     expert, first_slot, begin, end = schedule.find_expert(schedule.tables, pair_count, tl.program_id(0) // blocks, BM)
     SLACK: tl.constexpr = WIDTHS[len(WIDTHS) - 1] - BM

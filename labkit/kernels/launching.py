@@ -56,8 +56,7 @@ def launch(kernel: triton.JITFunction, grid: tuple[int, ...], device: torch.devi
         if card.interpreted:
             _interpret(kernel, grid, arguments)
         else:
-            # A dependent launch starts while the kernel before it drains, which saves a microsecond or two.
-            compiled = _run(kernel, grid, device, {**arguments, "launch_pdl": card.capability >= HOPPER})
+            compiled = _run(kernel, grid, device, arguments)
             if watch := _watching.get():
                 watch((compiled, grid, tuple(arguments[name] for name in kernel.arg_names)))
     finally:
@@ -65,6 +64,7 @@ def launch(kernel: triton.JITFunction, grid: tuple[int, ...], device: torch.devi
 
 
 def _run(kernel: triton.JITFunction, grid: tuple[int, ...], device: torch.device, arguments: dict[str, Any]) -> Any:
+    # Not a dependent launch: on an H200 that saved at most 2 µs a call, and slowed NVFP4 at one token by a quarter.
     with torch.cuda.device(device):
         return kernel[grid](**arguments)
 

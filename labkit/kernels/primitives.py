@@ -6,7 +6,6 @@ misrounds to e4m3. Its branches therefore compute in float32 and round with inte
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from .launching import current_card
 
@@ -27,14 +26,6 @@ def _interpreted() -> bool:
 def _compiled_for(lowest: int, highest: int = 999) -> bool:
     card = current_card()
     return not card.interpreted and lowest <= card.capability <= highest
-
-
-@triton.jit
-def wait_for_previous_kernel() -> None:
-    """Every kernel's first statement. Until it returns, the kernel before may still be using any memory."""
-    if _compiled_for(90):
-        gdc_wait()
-        gdc_launch_dependents()
 
 
 @triton.jit

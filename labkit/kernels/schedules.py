@@ -14,7 +14,6 @@ import triton.language as tl
 from torch import Tensor
 
 from .launching import launch
-from .primitives import wait_for_previous_kernel
 
 
 class Schedule(NamedTuple):
@@ -85,7 +84,6 @@ def sort_pairs(ids: tl.tensor, tables: _Sorted, pairs: int, slots: int, stride: 
 
     That needs no counters to clear and no atomics, and an id that names no expert is simply never picked up.
     """
-    wait_for_previous_kernel()
     expert = tl.program_id(0)
     lanes = tl.arange(0, BLOCK)
 
