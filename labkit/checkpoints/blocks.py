@@ -12,6 +12,7 @@ from ..formats.checks import is_integer
 from .checkpoint import Checkpoint
 from .families import EXPERT_COUNT_FIELDS, PROJ_NAMES, W_NAMES, find_family
 from .matrices import Matrix, Piece
+from .refusals import TensorError
 
 ROLES = ("gate", "up", "down")
 ROUTER = "router"
@@ -39,15 +40,16 @@ _SHARED_GATE = re.compile(r"(?P<module>shared_expert_gate)\.(?P<suffix>\w+)")
 
 # What a matrix is for: ("router", ""), (3, "up"), ("shared", "up"), ("fused", "gate_up") and so on.
 Place = tuple[int | str, str]
+Blocks = dict[int, tuple[str, list[str]]]  # for each MoE layer, its block's prefix and keys
 
 
 class Block:
     """Sorting goes by the keys alone. Headers are read for the matrices that are asked for."""
 
-    def __init__(self, checkpoint: Checkpoint, layer: int | None) -> None:
+    def __init__(self, checkpoint: Checkpoint, layer: int | None, blocks: Blocks | None = None) -> None:
         self.checkpoint = checkpoint
         self.family = find_family(checkpoint.config)
-        self._blocks = _find_blocks(checkpoint)
+        self._blocks = find_blocks(checkpoint) if blocks is None else blocks
         self.moe_layers = sorted(self._blocks)
         self.layer = self._choose(layer)
         self.prefix, self.keys = self._blocks[self.layer]
@@ -137,7 +139,8 @@ class Block:
         if match := _EXPERT.fullmatch(rest):
             place = int(match["expert"]), _ROLE_OF[match["role"]]
             if int(match["expert"]) >= self.num_experts:
-                raise LabkitError(f"{self._named(key)} is past the {self.num_experts} experts that the config gives")
+                message = f"{self._named(key)} is past the {self.num_experts} experts that the config gives"
+                raise TensorError(message, key, "config-mismatch")
         elif match := _SHARED.fullmatch(rest):
             place = "shared", _ROLE_OF[match["role"]]
         elif match := _FUSED.fullmatch(rest):
@@ -159,7 +162,9 @@ class Block:
 
     def _matrix(self, place: Place, usual_name: str, rows: int, columns: int) -> Matrix:
         if place not in self._modules:
-            raise LabkitError(f"{self.checkpoint.source.location} has no tensor of {self.prefix}.{usual_name}")
+            module = f"{self.prefix}.{usual_name}"
+            message = f"{self.checkpoint.source.location} has no tensor of {module}"
+            raise TensorError(message, f"{module}.weight", "missing-tensor")
         pieces = {suffix: self._piece(key) for suffix, key in self._keys_at[place].items()}
         return Matrix(self.checkpoint, self._modules[place], pieces, rows, columns)
 
@@ -184,7 +189,8 @@ class Block:
         codes = matrix.any_of("weight", "weight_packed")
         piece = codes or matrix.any_of("scales")
         if piece is None:
-            raise LabkitError(f"{self.checkpoint.source.location} has no tensor {matrix.module}.weight")
+            key = f"{matrix.module}.weight"
+            raise TensorError(f"{self.checkpoint.source.location} has no tensor {key}", key, "missing-tensor")
         if len(piece.shape) != 2 or 0 in piece.shape:
             raise piece.wrong_shape("a matrix")
         return piece.shape[0 if codes else 1]
@@ -222,8 +228,7 @@ class Block:
         return shapes == [(self.hidden_size, 2 * self.width), (self.width, self.hidden_size)]
 
 
-def _find_blocks(checkpoint: Checkpoint) -> dict[int, tuple[str, list[str]]]:
-    """For each MoE layer, its block's prefix and keys."""
+def find_blocks(checkpoint: Checkpoint) -> Blocks:
     config = checkpoint.config
     # DeepSeek-V3 and GLM number their multi-token prediction layers on from the model's own.
     predicts = config.integer("num_nextn_predict_layers", 0, least=0)

@@ -6,6 +6,7 @@ from ..errors import LabkitError
 from .config import CONFIG, Config, read_additions
 from .headers import Entry, read_header
 from .quantization import SIDE_FILES, Quantization, read_quantization
+from .refusals import TensorError
 from .sources import INDEX, Source, stays_inside
 
 
@@ -34,7 +35,8 @@ class Checkpoint:
             raise LabkitError(f"{self.source.location} has no tensor {key}")
         shard = self.shard_of[key]
         if key not in self.header(shard):
-            raise LabkitError(f"{self.source.where(shard)} has no tensor {key}, though {INDEX} says so")
+            message = f"{self.source.where(shard)} has no tensor {key}, though {INDEX} says so"
+            raise TensorError(message, key, "missing-tensor")
         return self.header(shard)[key]
 
     def header(self, shard: str) -> dict[str, Entry]:

@@ -9,6 +9,7 @@ import torch
 
 from ..errors import LabkitError
 from .config import LARGEST_JSON, parse_config
+from .refusals import TensorError
 from .sources import Source
 
 DTYPES = {
@@ -57,7 +58,7 @@ def read_header(source: Source, shard: str) -> Header:
         raise LabkitError(f"{where} {claim}: it is damaged or not safetensors, so download it again")
     base = _LENGTH_BYTES + length
     if base > size:
-        raise _truncated(where, size, "its header", base)
+        raise LabkitError(_truncated(where, size, "its header", base))
     header = parse_config(f"the header of {where}", source.read(shard, _LENGTH_BYTES, length))
     described = {key: fields for key, fields in header.values.items() if key != "__metadata__"}
     entries = {key: _read_entry(where, shard, key, fields, base) for key, fields in described.items()}
@@ -67,7 +68,7 @@ def read_header(source: Source, shard: str) -> Header:
             raise LabkitError(f"{where} is damaged: {entry.key} overlaps the tensor before it, at byte {entry.start:,}")
         end = entry.start + entry.nbytes
         if end > size:
-            raise _truncated(where, size, entry.key, end)
+            raise TensorError(_truncated(where, size, entry.key, end), entry.key, "broken-file")
     return Header(entries, dict(header.section("__metadata__").values))
 
 
@@ -88,5 +89,5 @@ def _is_count(value: object) -> bool:
     return type(value) is int and 0 <= value < 2**63
 
 
-def _truncated(where: str, size: int, what: str, end: int) -> LabkitError:
-    return LabkitError(f"{where} is truncated: it has {size:,} bytes, but {what} ends at {end:,}. Download it again")
+def _truncated(where: str, size: int, what: str, end: int) -> str:
+    return f"{where} is truncated: it has {size:,} bytes, but {what} ends at {end:,}. Download it again"

@@ -11,6 +11,7 @@ from ..formats.checks import require_finite
 from ..formats.integer import WORD_BITS, join_fields, read_g_idx, split_words
 from .matrices import FLOAT_DTYPES, Form, Matrix, Parts, Piece
 from .quantization import WHOLE_ROW, Rule
+from .refusals import TensorError
 
 PACKED_EXTRAS = ("weight_shape", "weight_zero_point", "weight_g_idx")
 
@@ -138,18 +139,20 @@ def _fit(matrix: Matrix, shapes: Callable[[int, int], Shapes], allowed_bits: tup
         group_size = matrix.columns if size == WHOLE_ROW else min(size, matrix.columns)
         if rule.bits not in allowed_bits:
             expected = " or ".join(map(str, allowed_bits))
-            refusals.append(f"{quantization.where} gives {matrix.module} {rule.bits} bits: expected {expected}")
+            message = f"{quantization.where} gives {matrix.module} {rule.bits} bits: expected {expected}"
+            refusals.append(TensorError(message, kind="config-mismatch"))
             continue
         try:
             for suffix, shape in shapes(rule.bits, ceil(matrix.columns / group_size)).items():
                 if piece := matrix.any_of(suffix):
                     piece.expect(_dtypes_of(suffix), shape)
-        except LabkitError as error:
+        except TensorError as error:
             basis = "by the config" if rules else "guessed, as the config gives none"
-            refusals.append(f"{error} for {rule.bits} bits in groups of {group_size} ({basis})")
+            message = f"{error} for {rule.bits} bits in groups of {group_size} ({basis})"
+            refusals.append(TensorError(message, error.key, error.kind))
         else:
             return Form(f"int{rule.bits}", (1, group_size))
-    raise LabkitError(refusals[0])
+    raise refusals[0]
 
 
 def _unambiguous_rules(columns: int) -> list[Rule]:

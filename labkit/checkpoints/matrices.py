@@ -11,6 +11,7 @@ from torch import Tensor
 from ..errors import LabkitError
 from .checkpoint import Checkpoint
 from .headers import DTYPES, Entry
+from .refusals import TensorError
 from .sources import Source
 
 FLOAT_DTYPES = ("BF16", "F16", "F32")
@@ -43,16 +44,28 @@ class Piece:
     def nbytes(self) -> int:
         return prod(self.shape) * self.dtype.itemsize
 
+    @property
+    def extent(self) -> range:
+        """The elements of the tensor on disk that hold it. Where gate and up are interleaved, those of both."""
+        size = prod(self._uncut_shape)
+        start = (self.expert or 0) * size
+        if self.rows is None or self.rows.step or self.transposed:
+            return range(start, start + size)
+        row = prod(self._uncut_shape[1:])
+        return range(start + self.rows.start * row, start + self.rows.stop * row)
+
     def expect(self, dtypes: Collection[str], *shapes: Sequence[int]) -> "Piece":
         if self.entry.dtype not in dtypes:
-            raise LabkitError(f"{self} has dtype {self.entry.dtype}: expected {' or '.join(dtypes)}")
+            message = f"{self} has dtype {self.entry.dtype}: expected {' or '.join(dtypes)}"
+            raise TensorError(message, self.entry.key, "unknown-format")
         if shapes and self.shape not in map(tuple, shapes):
             raise self.wrong_shape(" or ".join(str(list(shape)) for shape in shapes))
         return self
 
     def wrong_shape(self, expected: str) -> LabkitError:
         share = "" if self.shape == self.entry.shape else f", which leaves {list(self.shape)} for one matrix"
-        return LabkitError(f"{self} has shape {list(self.entry.shape)}{share}: expected {expected}")
+        message = f"{self} has shape {list(self.entry.shape)}{share}: expected {expected}"
+        return TensorError(message, self.entry.key, "config-mismatch")
 
     def read(self) -> Tensor:
         out = torch.empty(self.shape, dtype=self.dtype, device="cpu")
@@ -70,14 +83,12 @@ class Piece:
 
     def read_into(self, out: Tensor) -> None:
         """`out` is contiguous. Rows that follow each other on disk go straight into it."""
-        stride = prod(self._uncut_shape) * self.dtype.itemsize
-        start = self.entry.start + (self.expert or 0) * stride
         rows = self.rows or ALL_ROWS
         if self.transposed or rows.step:
             uncut = Piece(self.source, self.entry, self.expert).read()
             out.copy_((uncut.T if self.transposed else uncut)[rows])
         elif out.numel():
-            start += rows.start * stride // self._uncut_shape[0] if rows.start else 0
+            start = self.entry.start + self.extent.start * self.dtype.itemsize
             self.source.read_into(self.entry.shard, start, out.view(-1).view(torch.uint8).numpy().data)
 
     @property

@@ -43,7 +43,11 @@ class Quantization:
     method: str
     rules: tuple[Rule, ...]
     zeros_minus_one: bool  # GPTQ v1
-    where: str
+    settings: Config  # as the file has them
+
+    @property
+    def where(self) -> str:
+        return self.settings.where
 
     def rules_for(self, module: str, kind: str) -> list[Rule]:
         """The likeliest first. Rules for other modules come last, as a writer may rename modules when it saves."""
@@ -61,7 +65,7 @@ def read_quantization(settings: Config, additions: Config, default_method: str =
         method,
         tuple(_saved_rules(additions)) or rules,
         zeros_minus_one=method != "gptq" or _gptq_format(settings) == "gptq",
-        where=settings.where,
+        settings=settings,
     )
 
 

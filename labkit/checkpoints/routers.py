@@ -10,6 +10,7 @@ from ..specs.routing import RoutingRule
 from .blocks import Block
 from .families import Habits, is_hash_layer
 from .matrices import FLOAT_DTYPES, Matrix
+from .refusals import TensorError
 from .schemes import Detected, detect
 
 SELECTION_BIAS = "e_score_correction_bias"
@@ -55,7 +56,7 @@ def read_rule(block: Block, habits: Habits) -> RoutingRule:
 def _read_bias(router: Matrix, *suffixes: str) -> Tensor:
     piece = router.any_of(*suffixes)
     if piece is None:
-        raise _missing(router, " or ".join(suffixes))
+        raise _missing(router, *suffixes)
     return piece.expect(FLOAT_DTYPES, [router.rows]).read_checked(require_finite).float()
 
 
@@ -68,5 +69,6 @@ def _read_table(router: Matrix, top_k: int) -> Tensor:
     return table
 
 
-def _missing(router: Matrix, suffix: str) -> LabkitError:
-    return LabkitError(f"{router.checkpoint.source.location} has no tensor {router.module}.{suffix}")
+def _missing(router: Matrix, *suffixes: str) -> LabkitError:
+    message = f"{router.checkpoint.source.location} has no tensor {router.module}.{' or '.join(suffixes)}"
+    return TensorError(message, f"{router.module}.{suffixes[0]}", "missing-tensor")

@@ -4,10 +4,10 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..errors import LabkitError
 from . import float_schemes as floats
 from . import integer_schemes as integers
 from .matrices import FLOAT_DTYPES, Form, Matrix, Parts
+from .refusals import TensorError
 
 INPUT_SCALES = ("input_scale", "activation_scale", "input_global_scale")
 _BESIDE_ANY_WEIGHT = {*INPUT_SCALES, "bias"}
@@ -27,10 +27,9 @@ class Scheme(NamedTuple):
         return self.codes in matrix.pieces and matrix[self.codes].entry.dtype in self.dtypes
 
     def fits(self, matrix: Matrix) -> bool:
-        present = matrix.pieces.keys() - _BESIDE_ANY_WEIGHT - set(self.optional)
         return (
-            present == {self.codes, *self.others}
-            and self.has_its_codes(matrix)
+            self.has_its_codes(matrix)
+            and (matrix.pieces.keys() - _BESIDE_ANY_WEIGHT).difference(self.optional) == {self.codes, *self.others}
             and (not self.method or self.method == matrix.checkpoint.quantization.method)
         )
 
@@ -83,7 +82,7 @@ class Detected:
 def detect(matrix: Matrix) -> Detected:
     scheme = next((scheme for scheme in SCHEMES if scheme.fits(matrix)), None)
     if scheme is None:
-        raise LabkitError(_why_unknown(matrix))
+        raise _unknown(matrix)
     if bias := matrix.any_of("bias"):
         bias.expect(FLOAT_DTYPES, [matrix.rows])
     for suffix in matrix.pieces.keys() & INPUT_SCALES:
@@ -91,19 +90,23 @@ def detect(matrix: Matrix) -> Detected:
     return Detected(matrix, scheme, scheme.form(matrix))
 
 
-def _why_unknown(matrix: Matrix) -> str:
+def _unknown(matrix: Matrix) -> TensorError:
     present = matrix.pieces.keys() - _BESIDE_ANY_WEIGHT
     found = ", ".join(f"{suffix} ({piece.entry.dtype})" for suffix, piece in sorted(matrix.pieces.items()))
     shard = next(iter(matrix.pieces.values())).entry.shard
     opening = f"{matrix.module} in {shard} has {found}, which is no format that labkit reads"
 
-    def differences(scheme: Scheme) -> list[str]:
+    def differences(scheme: Scheme) -> list[tuple[str, str]]:
         needed = {scheme.codes, *scheme.others}
-        missing = [f"{matrix.module}.{suffix} is missing" for suffix in sorted(needed - present)]
-        extra = [f"{matrix[suffix].entry.key} is unknown" for suffix in sorted(present - needed - set(scheme.optional))]
+        missing = [(f"{matrix.module}.{suffix}", "missing") for suffix in sorted(needed - present)]
+        extra = [(matrix[suffix].entry.key, "unknown") for suffix in sorted(present - needed - set(scheme.optional))]
         return missing + extra
 
     has_codes = any(scheme.codes in present for scheme in SCHEMES)
     near = [differences(scheme) for scheme in SCHEMES if scheme.has_its_codes(matrix) or not has_codes]
     nearest = min(near, key=len, default=[])
-    return f"{opening}: {', '.join(nearest)}" if nearest else opening
+    if not nearest:
+        return TensorError(opening, kind="unknown-format")
+    listed = ", ".join(f"{key} is {state}" for key, state in nearest)
+    key, state = nearest[0]
+    return TensorError(f"{opening}: {listed}", key, f"{state}-tensor")

@@ -1,0 +1,131 @@
+"""Checks of the config against the tensors. labkit's loader goes by the tensors, but engines go by the config."""
+
+import fnmatch
+import re
+
+from ...checkpoints.checkpoint import Checkpoint
+from ...checkpoints.config import Config
+from ...checkpoints.quantization import MIXED_METHOD, SIDE_FILES, Quantization, kind_of, read_quantization
+from ...checkpoints.schemes import INPUT_SCALES, Detected
+from ...errors import LabkitError
+from ...formats import mxfp4, nvfp4
+from .findings import Findings, codes_of
+
+_SKIP_LISTS = ("ignore", "exclude_modules", "ignored_layers", "modules_to_not_convert")
+_METHODS_OF = {
+    "ModelOpt": ("modelopt", "fp8"),
+    "compressed-tensors": ("compressed-tensors",),
+    "GPTQ": ("gptq",),
+    "AWQ": ("awq",),
+}
+_FP4_BLOCKS = {"nvfp4": nvfp4.BLOCK, "mxfp4": mxfp4.BLOCK}
+_EXPERT_DTYPES = {"fp4": ("mxfp4", "nvfp4"), "fp8": ("fp8", "nvfp4")}  # NVIDIA's conversions keep DeepSeek's field
+
+
+class Declaration:
+    """What one config file says about quantization."""
+
+    def __init__(self, name: str, quantization: Quantization, expert_dtype: str) -> None:
+        self.name = name
+        self._quantization = quantization
+        self._expert_dtype = expert_dtype
+        settings = quantization.settings
+        groups = [group.section("weights") for group in settings.sections("config_groups").values()]
+        self._group_sizes = {each.integer("group_size", 0, least=-1) for each in (settings, *groups)} - {0}
+        self._kinds = {rule.kind for rule in quantization.rules}
+        self._fp8_blocks = {bool(rule.block) for rule in quantization.rules if rule.kind == "fp8"}
+        overrides = settings.section("dynamic").values
+        self._skipped = [entry for field in _SKIP_LISTS for entry in settings.strings(field)]
+        self._skipped += [f"re:{pattern[2:]}" for pattern in overrides if pattern.startswith("-:")]
+        self._skip_names = set(self._skipped)
+        self._skip_pattern = _one_pattern(settings, self._skipped)
+        # None where the file does not say, or says it module by module.
+        uniform = not any(overrides.values())
+        stated = {_stated(each, "symmetric") for each in groups} or {_stated(settings, "sym")}
+        self.symmetric = stated.pop() if uniform and len(stated) == 1 else None
+        self.act_order = _stated(settings, "desc_act") if uniform else None
+
+    def contradiction(self, detected: Detected) -> str | None:
+        """What the file says that this matrix is not, worded to follow the file's name."""
+        matrix, format = detected.matrix, detected.form.format
+        kind, method = kind_of(format), self._quantization.method
+        if kind == "plain":
+            return "has it quantized" if matrix.expert is not None and self._covers(matrix.module) else None
+        if not method:
+            return "has no quantization_config"
+        if kind not in self._kinds or method not in _METHODS_OF.get(detected.scheme.writer, (method,)):
+            return f"declares {self.summary}"
+        if self._skips(matrix.module):
+            return "lists it among the modules that are not quantized"
+        if kind == "fp8" and (format == "fp8-block") not in self._fp8_blocks:
+            return "gives no block size" if format == "fp8-block" else "gives it a scale for each block"
+        if kind in _FP4_BLOCKS and self._group_sizes and _FP4_BLOCKS[kind] not in self._group_sizes:
+            return f"gives groups of {min(self._group_sizes)}, not {_FP4_BLOCKS[kind]}"
+        if matrix.expert is not None and kind not in _EXPERT_DTYPES.get(self._expert_dtype, (kind,)):
+            return f"has expert_dtype {self._expert_dtype}"
+        return None
+
+    @property
+    def summary(self) -> str:
+        settings = self._quantization.settings
+        details = [settings.values.get(field) for field in ("quant_algo", "moe_quant_algo", "format")]
+        return " ".join([self._quantization.method, *(str(detail) for detail in details if detail)]) or "none"
+
+    def _skips(self, module: str) -> bool:
+        return module in self._skip_names or bool(self._skip_pattern and self._skip_pattern.match(module))
+
+    def _covers(self, module: str) -> bool:
+        """Engines match skip lists in different ways, so the loosest reading is taken."""
+        if self._quantization.settings.has("modules_in_block_to_quantize"):
+            return False
+        aimed_at = any(rule.distance(module) < 2 for rule in self._quantization.rules)
+        return aimed_at and not self._skips(module) and not any(entry in module for entry in self._skipped)
+
+
+def read_declarations(checkpoint: Checkpoint, findings: Findings) -> list[Declaration]:
+    """The config's, and that of any side file: some engines read one, and some the other."""
+    source, config = checkpoint.source, checkpoint.config
+    files = {"config.json": (config.section("quantization_config"), "")} if config.has("quantization_config") else {}
+    for name, method in SIDE_FILES.items():
+        if (not files or source.is_at_hand(name)) and source.first_of(name):
+            with findings.catching("broken-file", "", shard=name):
+                files[name] = source.read_config(name), method
+    declarations = []
+    for name, (settings, method) in (files or {"config.json": (Config("", {}), "")}).items():
+        with findings.catching("config-mismatch", "", shard=name):
+            quantization = read_quantization(settings, Config("", {}), method)
+            if quantization.method != MIXED_METHOD:
+                declarations.append(Declaration(name, quantization, config.word("expert_dtype", "")))
+    return declarations
+
+
+def check_declarations(detected: Detected, declarations: list[Declaration], findings: Findings) -> None:
+    matrix = detected.matrix
+    for declaration in declarations:
+        if contradiction := declaration.contradiction(detected):
+            message = f"It is stored as {detected}, but {declaration.name} {contradiction}."
+            findings.about(matrix, codes_of(matrix), "config-mismatch", message)
+            return
+
+
+def check_for_input_scale(detected: Detected, findings: Findings) -> None:
+    matrix, kind = detected.matrix, kind_of(detected.form.format)
+    if kind == "plain" or matrix.any_of(*INPUT_SCALES):
+        return
+    rules = matrix.checkpoint.quantization.rules_for(matrix.module, kind)
+    if rules and rules[0].static:
+        suffix = "input_global_scale" if "weight_global_scale" in matrix.pieces else "input_scale"
+        findings.missing(matrix, suffix, f"the config asks for static {rules[0].activations} activations")
+
+
+def _one_pattern(settings: Config, skipped: list[str]) -> re.Pattern[str] | None:
+    patterns = [entry[3:] for entry in skipped if entry.startswith("re:")]
+    patterns += [fnmatch.translate(entry) for entry in skipped if "*" in entry and not entry.startswith("re:")]
+    try:
+        return re.compile("|".join(f"(?:{pattern})" for pattern in patterns)) if patterns else None
+    except re.error as error:
+        raise LabkitError(f"{settings.where}: a skipped module is not a regular expression: {error}") from None
+
+
+def _stated(settings: Config, field: str) -> bool | None:
+    return settings.flag(field) if settings.has(field) else None

@@ -1,0 +1,178 @@
+"""A matrix against its original. A mistake is named only if undoing it brings the two together."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...checkpoints.blocks import Block
+from ...checkpoints.matrices import Piece
+from ...checkpoints.schemes import Detected, detect
+from ...checkpoints.stacks import read_values
+from ...errors import LabkitError
+from ...formats import mxfp4, nvfp4
+from .altering import values_with
+from .findings import Findings, codes_of
+from .inventory import Slot, matrix_at
+from .neighbours import scale_of
+from .results import Severity
+from .values import BLOCK_SCALES
+
+# Relative L2 that rounding alone stays under on ordinary weights. Past it mistakes are looked for, and past twice
+# as much the matrix is reported even if none fits.
+_USUAL = {"nvfp4": 0.13, "mxfp4": 0.18, "int4": 0.2, "int8": 0.025, "fp8": 0.04}
+_USUAL_IN_16_BITS = 0.01
+_LEFT_BY_A_FIT = 0.6  # of the distance, at most
+_FP4_BLOCKS = {"nvfp4": nvfp4.BLOCK, "mxfp4": mxfp4.BLOCK}
+_OTHER_ROLE = {"gate": "up", "up": "gate"}
+
+
+@dataclass(frozen=True)
+class _Case:
+    detected: Detected
+    got: Tensor
+    want: Tensor
+    other_half: Callable[[], Tensor] | None  # the original's up for a gate, and its gate for an up
+
+
+class _Trial(NamedTuple):
+    piece: Piece  # where the mistake would be
+    distance: float  # once it is undone
+    finding: str
+
+
+def compare_with_original(detected: Detected, slot: Slot, original: Block, findings: Findings) -> float:
+    """The relative L2 between them, or NaN if the matrix cannot be decoded."""
+    matrix = detected.matrix
+    try:
+        got = read_values(detected).float()
+    except LabkitError:
+        return math.nan  # the other checks say why
+    want = _original_values(original, slot)
+    if got.shape != want.shape:
+        shapes = f"{list(got.shape)}, and {list(want.shape)} in the original"
+        raise LabkitError(f"{matrix.module} is {shapes}: expected the model that this one was quantized from")
+    distance = _distance(got, want)
+    usual = max(_usual(detected), _usual(detect(matrix_at(original, slot))))
+    if not distance > usual:
+        return distance
+    other = slot._replace(role=_OTHER_ROLE.get(slot.role, ""))
+    case = _Case(detected, got, want, (lambda: _original_values(original, other)) if other.role else None)
+    away = f"It is {distance:.3g} from the original in relative L2"
+    for kind, (trials, severity) in _MISTAKES.items():
+        for trial in trials(case):
+            if trial.distance < min(_LEFT_BY_A_FIT * distance, 2 * usual):
+                message = f"{trial.finding}. {away}, and {trial.distance:.3g} once that is undone."
+                findings.about(matrix, trial.piece, kind, message, severity)
+                return distance
+    if distance > 2 * usual:
+        message = f"{away}, where rounding gives under {usual:g}. No known mistake explains it."
+        findings.about(matrix, codes_of(matrix), "far-from-original", message)
+    return distance
+
+
+def _gate_up_swapped(case: _Case) -> Iterator[_Trial]:
+    if case.other_half:
+        yield _Trial(codes_of(case.detected.matrix), _distance(case.got, case.other_half()), "Gate and up are swapped")
+
+
+def _nibbles_swapped(case: _Case) -> Iterator[_Trial]:
+    def swapped(codes: Tensor) -> Tensor:
+        pairs = codes.view(torch.uint8)
+        return (pairs << 4 | pairs >> 4).view(codes.dtype)
+
+    detected = case.detected
+    if detected.form.format.endswith("4"):
+        distance = _distance(values_with(detected, detected.scheme.codes, swapped), case.want)
+        yield _Trial(codes_of(detected.matrix), distance, "The two codes in each byte are swapped")
+
+
+def _scales_swizzled(case: _Case) -> Iterator[_Trial]:
+    def unswizzled(scales: Tensor) -> Tensor:
+        """Blackwell's tensor cores read tiles of 128 rows by 4 scales, with every 32nd row side by side."""
+        tiles = scales.view(len(scales) // 128, -1, 32, 4, 4)
+        return tiles.permute(0, 3, 2, 1, 4).reshape(scales.shape)
+
+    detected = case.detected
+    for suffix, piece in detected.matrix.pieces.items():
+        is_fp4_scale = suffix in BLOCK_SCALES and detected.form.format in _FP4_BLOCKS
+        if is_fp4_scale and piece.shape[0] % 128 == 0 and piece.shape[1] % 4 == 0:
+            distance = _distance(values_with(detected, suffix, unswizzled), case.want)
+            yield _Trial(piece, distance, "The block scales are swizzled into 128 by 4 tiles, not row-major")
+
+
+def _zero_point_off_by_one(case: _Case) -> Iterator[_Trial]:
+    detected = case.detected
+    ones = 0x1111_1111 if detected.form.format == "int4" else 0x0101_0101
+    for suffix in detected.matrix.pieces.keys() & {"qzeros", "weight_zero_point"}:
+        for step, way in ((ones, "low"), (-ones, "high")):
+            distance = _distance(values_with(detected, suffix, torch.tensor(step, dtype=torch.int32).add), case.want)
+            yield _Trial(detected.matrix[suffix], distance, f"The zero points are one too {way}")
+
+
+def _gain(case: _Case) -> Iterator[_Trial]:
+    gain = _fitted_gains(case.got, case.want, (0, 1)).item()
+    yield _Trial(scale_of(case.detected), _distance(case.got / gain, case.want), f"It is {gain:.4g} times the original")
+
+
+def _wrong_scales(case: _Case) -> Iterator[_Trial]:
+    """The catch-all for any other order of the scales, so it is tried after those that can be named."""
+    format, matrix = case.detected.form.format, case.detected.matrix
+    if piece := matrix.any_of(*BLOCK_SCALES):
+        block = (1, _FP4_BLOCKS[format]) if format in _FP4_BLOCKS else case.detected.form.block or (1, matrix.columns)
+        got, want = (_in_blocks(values, block) for values in (case.got, case.want))
+        distance = _distance(got * _fitted_gains(want, got, (1, 3)), want)
+        yield _Trial(piece, distance, "The codes fit but the scales do not: they may be swizzled or transposed")
+
+
+def _channels_rescaled(case: _Case) -> Iterator[_Trial]:
+    if case.detected.form.format.startswith("int"):
+        fitted = case.got
+        for axis in (0, 1, 0, 1):
+            fitted = fitted * _fitted_gains(case.want, fitted, (axis,))
+        finding = "Its channels are rescaled, as AWQ does on purpose; the factors were not checked"
+        yield _Trial(codes_of(case.detected.matrix), _distance(fitted, case.want), finding)
+
+
+# In the order in which they are tried: the fewer numbers a mistake fits, the earlier.
+_MISTAKES: dict[str, tuple[Callable[[_Case], Iterator[_Trial]], Severity]] = {
+    "gate-up-swapped": (_gate_up_swapped, "error"),
+    "nibbles-swapped": (_nibbles_swapped, "error"),
+    "scales-swizzled": (_scales_swizzled, "error"),
+    "zero-point-off-by-one": (_zero_point_off_by_one, "error"),
+    "gain": (_gain, "error"),
+    "wrong-scales": (_wrong_scales, "error"),
+    "channels-rescaled": (_channels_rescaled, "warning"),
+}
+
+
+def _original_values(original: Block, slot: Slot) -> Tensor:
+    try:
+        return read_values(detect(matrix_at(original, slot))).float()
+    except LabkitError as error:
+        raise LabkitError(f"the original cannot be read: {error}") from None
+
+
+def _usual(detected: Detected) -> float:
+    return _USUAL.get(detected.form.format.partition("-")[0], _USUAL_IN_16_BITS)
+
+
+def _distance(got: Tensor, want: Tensor) -> float:
+    # Rows first: one float32 sum over millions of squares would drift.
+    miss, size = (values.flatten(1).norm(dim=1).double().norm() for values in (got - want, want))
+    return (miss / size).item() if miss else 0.0
+
+
+def _fitted_gains(got: Tensor, want: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """The g that brings g * want closest to got, over those axes."""
+    return ((got * want).sum(axes, keepdim=True) / want.square().sum(axes, keepdim=True)).nan_to_num()
+
+
+def _in_blocks(values: Tensor, block: tuple[int, int]) -> Tensor:
+    rows, columns = values.shape
+    height, width = min(block[0], rows), min(block[1], columns)
+    padded = torch.nn.functional.pad(values, (0, -columns % width, 0, -rows % height))
+    return padded.unflatten(1, (-1, width)).unflatten(0, (-1, height))

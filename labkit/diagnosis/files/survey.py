@@ -1,0 +1,195 @@
+"""`checkup`: walk a checkpoint's layers, one matrix at a time."""
+
+import math
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from typing import TypeVar
+
+import torch
+from rich.console import Console
+from rich.progress import track
+
+from ...checkpoints.blocks import ROLES, Block, Blocks, find_blocks, spans
+from ...checkpoints.checkpoint import Checkpoint
+from ...checkpoints.config import CONFIG
+from ...checkpoints.families import find_family
+from ...checkpoints.locating import Location, locate
+from ...checkpoints.samples import Sample
+from ...checkpoints.sources import Source
+from ...errors import LabkitError
+from .bits import ELEMENTS, Reader
+from .choosing import choose_layers, read_layers
+from .declarations import check_declarations, check_for_input_scale, read_declarations
+from .findings import Findings, codes_of
+from .integers import check_integers
+from .inventory import Slot, take_inventory
+from .neighbours import check_neighbours
+from .opening import TolerantBlock, TolerantCheckpoint
+from .originals import compare_with_original
+from .results import Checkup, ExpertFigures
+from .values import Figures, ValueChecks
+from .wording import counted
+
+_CPU = torch.device("cpu")
+_LAYER = re.compile(r"(?:^|\.)layers\.([0-9]{1,6})\.")
+_WITHOUT_AN_ORIGINAL = (
+    "swapped nibbles, swizzled scales, swapped gate and up, or any other wrong values in a well-formed file. "
+    "Give the original to check for these"
+)
+_WITH_AN_ORIGINAL = "damage too small to move a whole matrix, and wrong biases or input scales of a plausible size"
+
+Item = TypeVar("Item")
+
+
+def checkup(
+    source: Location, original: Location | None = None, layers: Iterable[int] | int | str | None = None
+) -> Checkup:
+    """Say what a checkpoint holds and what is wrong with it, reading one matrix at a time on the CPU.
+
+    Given the unquantized `original`, each matrix is compared with it too. `layers` is a number, several, or text such
+    as "0..3". Each of the result's `.findings` has a `.severity`, `.kind`, `.tensor`, `.shard`, `.position` and
+    `.message`, and `.ok` says that none would break a run.
+    """
+    asked = read_layers(layers)
+    located = locate(source, _CPU)
+    compared = None if original is None else Checkpoint(locate(original, _CPU))
+    findings = Findings()
+    if located.first_of(CONFIG):
+        with findings.catching("broken-file", "", shard=CONFIG):
+            located.read_config(CONFIG)
+    if broken := findings.gravest_first():
+        return Checkup(located.label, None, (), {}, broken, (f"everything, since {CONFIG} is broken",), (), ())
+    with closing(Reader(located)) as reader:
+        return _Survey(located, compared, reader, findings).run(asked)
+
+
+class _Survey:
+    def __init__(self, source: Source, original: Checkpoint | None, reader: Reader, findings: Findings) -> None:
+        self._checkpoint = TolerantCheckpoint(source, findings)
+        find_family(self._checkpoint.config)
+        findings.shard_of = self._checkpoint.shard_of
+        self._blocks = find_blocks(self._checkpoint)
+        self._original = original
+        self._original_blocks: Blocks = find_blocks(original) if original else {}
+        self._reader = reader
+        self._findings = findings
+        self._values = ValueChecks(reader, findings)
+        self._declarations = read_declarations(self._checkpoint, findings)
+        self._formats: dict[str, dict[str, None]] = defaultdict(dict)  # for each part, in the order met
+        self._experts: list[ExpertFigures] = []
+        self._unread_matrices = 0
+
+    def run(self, asked: set[int] | None) -> Checkup:
+        checkpoint = self._checkpoint
+        if not self._blocks and not checkpoint.broken:
+            Block(checkpoint, None, self._blocks)  # raises, in the loader's words
+        layers = choose_layers(asked, self._blocks, checkpoint.source.location) if self._blocks else []
+        for layer in _with_progress(layers, "MoE layers"):
+            self._findings.layer = layer
+            self._check_layer(TolerantBlock(checkpoint, layer, self._blocks, self._findings))
+        in_blocks = {key for _, keys in self._blocks.values() for key in keys}
+        others = [key for key in checkpoint.shard_of if key not in in_blocks]
+        if asked is None:
+            self._check_others(others)
+        return Checkup(
+            source=checkpoint.source.label,
+            original=self._original.source.label if self._original else None,
+            layers=tuple(layers),
+            detected=self._detected(layers),
+            findings=self._findings.gravest_first(),
+            not_read=tuple(self._not_read(layers, len(others), whole=asked is None)),
+            not_ruled_out=(_WITH_AN_ORIGINAL if self._original else _WITHOUT_AN_ORIGINAL,),
+            experts=tuple(self._experts),
+        )
+
+    def _check_layer(self, block: Block) -> None:
+        matrices = take_inventory(block, self._findings)
+        original = Block(self._original, block.layer, self._original_blocks) if self._original else None
+        figures = {}
+        for slot, detected in matrices.items():
+            self._formats[slot.part][str(detected)] = None
+            check_declarations(detected, self._declarations, self._findings)
+            if slot.role:  # a router's input is never rounded
+                check_for_input_scale(detected, self._findings)
+            try:
+                figures[slot] = self._values.of_matrix(detected)
+                if detected.form.format.startswith("int"):
+                    check_integers(detected, self._declarations, self._reader, self._findings)
+            except LabkitError as error:
+                self._findings.refused(error, "broken-file", codes_of(detected.matrix).entry.key)
+                continue
+            if original:
+                figures[slot].distance = compare_with_original(detected, slot, original, self._findings)
+        check_neighbours(matrices, figures, self._findings)
+        self._experts += [_summarize(block.layer, expert, figures) for expert in block.stored_experts]
+        self._unread_matrices += len(ROLES) * len(block.stored_experts) - sum(s.expert is not None for s in figures)
+
+    def _check_others(self, keys: Sequence[str]) -> None:
+        """labkit does not know what attention or an embedding should hold, but NaN is wrong anywhere."""
+        checkpoint, findings = self._checkpoint, self._findings
+        present = set(self._blocks)
+        for key in _with_progress(keys, "other tensors"):
+            match = _LAYER.search(key)
+            findings.layer = int(match[1]) if match else None
+            present.update([int(match[1])] if match else [])
+            with findings.catching("broken-file", key):
+                entry = checkpoint.entry(key)
+                if entry.dtype in ELEMENTS:
+                    self._values.largest(entry, range(math.prod(entry.shape)))
+        findings.layer = None
+        stated = checkpoint.config.integer("num_hidden_layers", len(present), least=0)
+        if stated > len(present) and not checkpoint.broken and not checkpoint.additions.values:  # save_moe writes one
+            message = f"It has num_hidden_layers {stated}, but the files hold only the layers {spans(present)}."
+            findings.add("config-mismatch", "", message, "warning", shard=CONFIG)
+
+    def _detected(self, layers: Sequence[int]) -> dict[str, str]:
+        checkpoint = self._checkpoint
+        files = counted(len(set(checkpoint.shard_of.values())), "file")
+        experts = counted(len({each.expert for each in self._experts}), "expert")
+        size = ", synthetic, at its CPU size" if isinstance(checkpoint.source, Sample) else ""
+        return {
+            "model": f"{checkpoint.config.word('model_type')}{size}: {len(checkpoint.shard_of):,} tensors in {files}",
+            "checked": f"MoE layers {spans(layers)}, with {experts} each",
+            "config says": "; ".join(dict.fromkeys(each.summary for each in self._declarations)) or "mixed formats",
+            **{part: "; ".join(formats) for part, formats in self._formats.items()},
+        }
+
+    def _not_read(self, layers: Sequence[int], others: int, *, whole: bool) -> Iterator[str]:
+        if left_out := self._blocks.keys() - set(layers):
+            yield f"MoE layers {spans(left_out)}, which were not asked for"
+        if self._checkpoint.broken:
+            yield f"everything in {', '.join(sorted(self._checkpoint.broken))}"
+        if self._unread_matrices:
+            yield f"the values in {self._unread_matrices:,} of the experts' matrices, for the errors above"
+        if others:
+            but = ", except to look for NaN and infinity" if whole else ""
+            yield f"{counted(others, 'tensor')} outside the MoE blocks{but}"
+        packed = any(name.startswith(("int", "nvfp4", "mxfp4")) for part in self._formats.values() for name in part)
+        if packed and not self._original:
+            yield "integer and FP4 codes, in which any bits are valid, except to see that they are not all zero"
+
+
+def _summarize(layer: int, expert: int, figures: Mapping[Slot, Figures]) -> ExpertFigures:
+    gate, up, down = (figures.get(Slot("experts", expert, role)) or Figures() for role in ROLES)
+
+    def largest(*values: float) -> float | None:
+        return max(filter(math.isfinite, values), default=None)
+
+    return ExpertFigures(
+        layer,
+        expert,
+        largest_weight=largest(gate.largest_weight, up.largest_weight, down.largest_weight),
+        gate_up_ratio=largest(up.matrix_scale / (gate.matrix_scale or math.nan)),
+        input_scale=largest(gate.input_scale, up.input_scale, down.input_scale),
+        distance=largest(gate.distance, up.distance, down.distance),
+    )
+
+
+def _with_progress(items: Sequence[Item], description: str) -> Iterable[Item]:
+    """Only on a terminal: a bar would litter a log or a notebook."""
+    if not sys.stderr.isatty():
+        return items
+    return track(items, description, console=Console(stderr=True), transient=True)
