@@ -13,8 +13,13 @@ import numpy
 import triton
 import triton.language as tl
 
+interpreter_lock = threading.RLock()  # the interpreter works by patching triton.language
+launches = 0  # so that a caller can tell that a time it took was the interpreter's
+
 
 def run_interpreted(kernel: triton.JITFunction, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
+    global launches
+    launches += 1
     with _interpreting(), numpy.errstate(all="ignore"), warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)  # NaN is a value like any other to a kernel
         _interpreted(kernel.fn)[grid](**arguments)
@@ -25,9 +30,6 @@ def _interpreted(function: Any) -> Any:
     from triton.runtime.interpreter import InterpretedFunction
 
     return InterpretedFunction(function)
-
-
-_interpreter_lock = threading.RLock()  # the interpreter works by patching triton.language
 
 
 @contextmanager
@@ -41,7 +43,7 @@ def _interpreting() -> Iterator[None]:
     def call(function: triton.JITFunction, *args: Any, **kwargs: Any) -> Any:
         return _interpreted(function.fn).rewrite()(*args, **kwargs)
 
-    with _interpreter_lock, ExitStack() as stack:
+    with interpreter_lock, ExitStack() as stack:
         stack.enter_context(patch.object(triton.JITFunction, "__call__", call))
         # Compiled code wraps every constant. Here some stay Python integers, which need these to meet a wrapped one.
         for name, operation in (("__rmod__", operator.mod), ("__rlshift__", operator.lshift)):

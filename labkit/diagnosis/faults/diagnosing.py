@@ -1,0 +1,198 @@
+"""`diagnose`: decide between right, a named fault and unknown."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...errors import LabkitError
+from ...layer import MoELayer, Routing
+from ...specs.keywords import checks_keywords
+from ..display import named, percent
+from . import remarks
+from .diagnosis import Diagnosis
+from .judging import Fit, Judge, share_used
+from .locating import locate, wrong_tokens
+from .stages import first_bad_stage, read_stages
+from .suspects import Claim, planted_outputs, suspects, typical_suspects
+from .trial import Trial, read_trial
+
+_MOST_LEFT = 0.5  # of the error. A fault that only nudges an output under the limit has not explained it.
+_SAME_FIT = 0.1  # of the limit: differences below this decide nothing
+_PRICE_OF_FITTING = 0.2  # how much nearer a replay must be if it reads numbers off the output
+
+
+class _Candidate(NamedTuple):
+    claim: Claim
+    fit: Fit
+
+
+class _Search(NamedTuple):
+    fitting: list[_Candidate]  # the best first
+    fits: dict[str, float]  # each fault's least share of the limit
+    shown: dict[str, bool]  # whether this input can show each fault
+
+
+@checks_keywords
+def diagnose(
+    layer: MoELayer,
+    x: Tensor,
+    output: Tensor,
+    *,
+    input_ids: Tensor | None = None,
+    routing: Routing | None = None,
+    stages: Mapping[str, Tensor] | None = None,
+) -> Diagnosis:
+    """Say whether `output` is what `layer(x)` should give, and if not, which known mistake explains it.
+
+    `routing`, as (topk_weights, topk_ids), stands in for the router. The shared expert is still expected: for the
+    routed experts alone, give `layer.replace(shared_expert=None)`. `stages` are intermediate tensors by name
+    (router_logits, gate_out, up_out, activation, down_out, shared_out), of which the first bad one is reported.
+    """
+    trial = read_trial(layer, x, output, input_ids, routing)
+    given = None if stages is None else read_stages(stages, trial, x.numel() // trial.layer.hidden_size)
+    return judge_trial(trial, given)
+
+
+@torch.no_grad()
+def judge_trial(trial: Trial, stages: Mapping[str, Tensor] | None = None, *, prove: bool = True) -> Diagnosis:
+    """Without `prove`, a right output is not told which faults it would have shown, which saves their replays."""
+    judge = Judge(trial)
+    honest = judge.fit(judge.right)
+    evident = _evident_fault(judge, honest)
+    # Between the strict limit and what honest rounding allows, a fault is still named if it fits much better.
+    suspicious = evident is None and share_used(honest.comparison, judge.strict) > 1
+    search = _search(judge, honest, suspicious) if suspicious or prove else _Search([], {}, {})
+    if evident is not None:
+        found = evident
+    elif search.fitting:
+        found = _named(judge, honest, search.fitting)
+    elif honest.used <= 1:
+        found = _with_routing(judge, honest, Diagnosis(None, honest.comparison))
+    else:
+        found = _unknown(judge, honest, search.fits)
+
+    facts = {"error": "" if evident else remarks.describe_error(judge, honest.comparison), **found._facts}
+    if stages:
+        stage, facts["stages"] = _describe_stages(judge, stages, found.fault)
+        found = replace(found, stage=stage)
+    facts |= {"exercised": remarks.describe_coverage(judge), "note": " ".join(trial.notes)}
+    return replace(
+        found,
+        caught=tuple(sorted(fault for fault, shown in search.shown.items() if shown)),
+        missed=tuple(sorted(fault for fault, shown in search.shown.items() if not shown)),
+        _facts=facts,
+        _fits={"": honest.used, **search.fits},
+        _limit=judge.limits.whole,
+    )
+
+
+def _evident_fault(judge: Judge, honest: Fit) -> Diagnosis | None:
+    """The two that need no replay."""
+    trial = judge.trial
+    broken = ~trial.output.isfinite()
+    sound = bool(judge.reference.isfinite().all())
+    if broken.any():
+        tokens = trial.numbered(broken.any(1))
+        cause = f"NaN or infinity in {int(broken.sum()):,} of the values of {named('token', tokens)}"
+        if not sound:
+            cause += "; the reference has them too, so look at the weights"
+        elif (largest := judge.reference.abs().max().item()) > torch.finfo(trial.dtype).max:
+            cause += f"; the right result reaches {largest:.3g}, which this dtype cannot hold"
+        channels = () if broken.any(0).all() else tuple(broken.any(0).nonzero().flatten().tolist())
+        return Diagnosis("non-finite", honest.comparison, tokens=tokens, channels=channels, _cause=cause)
+    if not sound:
+        raise LabkitError("the reference is not finite on this x, so nothing can be judged: check the layer's weights")
+    if honest.used > 1 and not trial.output.any():
+        tokens = tuple(trial.numbers.tolist())
+        return Diagnosis("all-zero", honest.comparison, tokens=tokens, _cause="every value of the output is zero")
+    return None
+
+
+def _search(judge: Judge, honest: Fit, suspicious: bool) -> _Search:
+    fitting = []
+    fits: dict[str, float] = {}
+    shown: dict[str, bool] = defaultdict(bool)
+    for claim, replay in suspects(judge) if suspicious else typical_suspects(judge):
+        if claim.typical and not shown[claim.fault]:
+            shown[claim.fault] = judge.would_catch(judge.own_rows(replay))
+        if suspicious:
+            fit = judge.fit(replay)
+            fits[claim.fault] = min(fit.used, fits.get(claim.fault, fit.used))
+            if fit.used <= min(1, _MOST_LEFT * honest.used):
+                fitting.append(_Candidate(claim, fit))
+    for fault, output in planted_outputs(judge):
+        shown[fault] = judge.would_catch(output)
+    return _Search(sorted(fitting, key=lambda candidate: _cost(judge, candidate)), fits, shown)
+
+
+def _cost(judge: Judge, candidate: _Candidate) -> float:
+    """What is left unexplained, with every token counting the same, and raised for each number that was fitted."""
+    errors = candidate.fit.comparison.row_errors
+    left = errors.where(errors.isfinite(), 0.0).square().mean().sqrt().item()
+    fitted = candidate.claim.fitted
+    return (left + _SAME_FIT * judge.strict.whole) * (1 + _PRICE_OF_FITTING * fitted / (fitted + 1))
+
+
+def _named(judge: Judge, honest: Fit, fitting: list[_Candidate]) -> Diagnosis:
+    claim, fit = fitting[0]
+    left = fit.comparison
+    evidence = f"Replaying that mistake leaves {percent(left.median_row)} in the median row"
+    evidence += f" and {percent(left.rel_l2)} in the whole output, which is rounding."
+    if others := sorted({each.claim.fault for each in fitting} - {claim.fault}):
+        evidence += f" On this input {' and '.join(others)} would fit too."
+    factor = claim.factor
+    if claim.fault == "gain" and factor is None:
+        factor = honest.comparison.gain
+        evidence += f" The output is about {factor:.3g} times what it should be."
+    found = Diagnosis(
+        claim.fault,
+        honest.comparison,
+        residual=left,
+        part=claim.part if judge.shared else None,
+        factor=factor,
+        tokens=claim.tokens or judge.trial.numbered(wrong_tokens(judge, honest)),
+        experts=claim.experts,
+        _cause=claim.words,
+        _facts={"evidence": evidence},
+    )
+    return _with_routing(judge, fit, found)
+
+
+def _unknown(judge: Judge, honest: Fit, fits: dict[str, float]) -> Diagnosis:
+    place = locate(judge, honest)
+    found = Diagnosis(
+        "unknown",
+        honest.comparison,
+        tokens=place.tokens,
+        experts=place.experts,
+        channels=place.channels,
+        _cause="no known fault explains this output",
+        _facts={"where": place.words, "tried": ", ".join(sorted(fits))},
+    )
+    return _with_routing(judge, honest, found)
+
+
+def _with_routing(judge: Judge, fit: Fit, found: Diagnosis) -> Diagnosis:
+    """A token that fits no routing tells nothing about which one it took."""
+    flipped = judge.routings.flipped[fit.row]
+    facts = dict(found._facts)
+    if fit.used > 1:
+        flipped &= ~wrong_tokens(judge, fit)
+    else:
+        facts["rounding"] = remarks.describe_rounding(judge, fit)
+    flips = judge.trial.numbered(flipped & ~judge.routings.tied)
+    ties = judge.trial.numbered(flipped & judge.routings.tied)
+    facts["routing"] = remarks.describe_routing(judge, flips, ties)
+    return replace(found, flips=flips, ties=ties, _facts=facts)
+
+
+def _describe_stages(judge: Judge, stages: Mapping[str, Tensor], fault: str | None) -> tuple[str | None, str]:
+    if bad := first_bad_stage(judge, stages):
+        return bad[0], f"The first bad stage is {bad[0]}, which is off by {percent(bad[1])}."
+    if fault is None:
+        return None, "All that were given are right."
+    return "output", "All that were given are right, so the error comes after them."

@@ -1,0 +1,156 @@
+"""The mistakes that can be made inside an expert. A new one is a small function and an entry in MISTAKES."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...formats.encoding import Encoding
+from ...formats.integer import Integer
+from ...formats.mxfp4 import Mxfp4
+from ...formats.nvfp4 import Nvfp4
+from ...formats.plain import Plain
+from .experts import Expert, Linear, Matrix, Misreading
+
+Change = Callable[[Linear], Linear | None]
+
+
+class Mistake(NamedTuple):
+    fault: str
+    words: str
+    make: Callable[[Expert], Expert | None]  # None where this expert does not allow it
+    typical: bool = True  # the form in which it is planted, to prove that a pass means something
+
+
+def _swap_gate_and_up(expert: Expert) -> Expert:
+    return expert._replace(gate=expert.up, up=expert.gate)
+
+
+def _swap_all_but_biases(expert: Expert) -> Expert | None:
+    gate, up = expert.gate, expert.up
+    if not isinstance(gate.bias, Tensor):
+        return None
+    return expert._replace(gate=gate._replace(matrix=up.matrix), up=up._replace(matrix=gate.matrix))
+
+
+def _swap_all_but_global_scales(expert: Expert) -> Expert | None:
+    return _under_global_scales(lambda gate, up: (up, gate), _swap_gate_and_up(expert))
+
+
+def _under_global_scales(choose: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]], expert: Expert) -> Expert | None:
+    gate, up = expert.gate.matrix.global_scale, expert.up.matrix.global_scale
+    if gate is None or up is None or torch.equal(gate, up):
+        return None
+    for_gate, for_up = choose(gate, up)
+    return expert._replace(
+        gate=expert.gate._replace(factor=_ratio(for_gate, gate)), up=expert.up._replace(factor=_ratio(for_up, up))
+    )
+
+
+def _one_global_scale(choose: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Expert], Expert | None]:
+    return partial(_under_global_scales, lambda gate, up: (choose(gate, up), choose(gate, up)))
+
+
+def _global_scale_to_the(power: int, linear: Linear) -> Linear | None:
+    scale = linear.matrix.global_scale
+    return None if scale is None else linear._replace(factor=_ratio(scale**power, scale))
+
+
+def _ratio(used: Tensor, right: Tensor) -> Tensor:
+    return (used / right).where(right != 0, 1.0)
+
+
+def _without_clamp(expert: Expert) -> Expert | None:
+    if expert.activation.limit == math.inf:
+        return None
+    return expert._replace(activation=replace(expert.activation, limit=math.inf))
+
+
+def _clamp_after(expert: Expert) -> Expert | None:
+    if expert.activation.limit == math.inf or expert.activation.kind != "before":
+        return None
+    return expert._replace(activation=replace(expert.activation, kind="after"))
+
+
+def _swap_nibbles(matrix: Matrix) -> Encoding | None:
+    stored = matrix.stored
+    if not (isinstance(stored, Nvfp4 | Mxfp4) or (isinstance(stored, Integer) and stored.bits == 4)):
+        return None
+    pairs = stored.codes.contiguous().view(torch.uint8)
+    return replace(stored, codes=(pairs << 4 | pairs >> 4).view(stored.codes.dtype))
+
+
+def _shift_zero_points(shift: int, matrix: Matrix) -> Encoding | None:
+    stored = matrix.stored
+    if not isinstance(stored, Integer):
+        return None
+    in_order = torch.arange(stored.shape[2], device=stored.device) // stored.group_size
+    groups = in_order if stored.g_idx is None else stored.g_idx[0].long()
+    return Plain(matrix.values - shift * stored.scales.float()[:, :, groups])
+
+
+def _ignore_g_idx(matrix: Matrix) -> Encoding | None:
+    stored = matrix.stored
+    return replace(stored, g_idx=None) if isinstance(stored, Integer) and stored.g_idx is not None else None
+
+
+def _sort_only_the_weights(matrix: Matrix) -> Encoding | None:
+    stored = matrix.stored
+    if not isinstance(stored, Integer) or stored.g_idx is None:
+        return None
+    return Plain(matrix.values[None, :, stored.g_idx[0].argsort(stable=True)])
+
+
+def _reading(how: Misreading) -> Change:
+    def change(linear: Linear) -> Linear | None:
+        matrix = linear.matrix.misread(how)
+        return None if matrix is None else linear._replace(matrix=matrix)
+
+    return change
+
+
+_SCOPES = {
+    "gate, up and down": ("gate", "up", "down"),
+    "gate and up": ("gate", "up"),
+    "down": ("down",),
+    "gate": ("gate",),
+    "up": ("up",),
+}
+
+
+def _in_any_matrices(fault: str, words: str, change: Change) -> Iterator[Mistake]:
+    def make(roles: tuple[str, ...], expert: Expert) -> Expert | None:
+        changed: dict[str, Any] = {role: change(getattr(expert, role)) for role in roles}
+        return None if any(each is None for each in changed.values()) else expert._replace(**changed)
+
+    for scope, roles in _SCOPES.items():
+        yield Mistake(fault, f"{words} in {scope}", partial(make, roles), typical=len(roles) == 3)
+
+
+MISTAKES = (
+    Mistake("gate-up-swapped", "gate and up have changed places", _swap_gate_and_up),
+    Mistake("gate-up-swapped", "gate and up have changed places, but not their biases", _swap_all_but_biases, False),
+    Mistake(
+        "gate-up-swapped",
+        "gate and up have changed places, but not their global scales",
+        _swap_all_but_global_scales,
+        False,
+    ),
+    Mistake("one-global-scale", "gate's global scale is used for up too", _one_global_scale(lambda gate, _: gate)),
+    Mistake("one-global-scale", "up's global scale is used for gate too", _one_global_scale(lambda _, up: up)),
+    Mistake("one-global-scale", "gate and up both get the larger global scale", _one_global_scale(torch.maximum)),
+    Mistake("no-clamp", "swiglu_limit is not applied", _without_clamp),
+    Mistake("clamp-after-silu", "the gate is clamped after SiLU, not before", _clamp_after),
+    *_in_any_matrices("nibbles-swapped", "each byte's two codes are read in the wrong order", _reading(_swap_nibbles)),
+    *_in_any_matrices("zero-point-off-by-one", "zero points are 1 too high", _reading(partial(_shift_zero_points, 1))),
+    *_in_any_matrices("zero-point-off-by-one", "zero points are 1 too low", _reading(partial(_shift_zero_points, -1))),
+    *_in_any_matrices("g-idx-ignored", "column k takes group k // group_size, not g_idx[k],", _reading(_ignore_g_idx)),
+    *_in_any_matrices("g-idx-ignored", "g_idx sorts the weights but not the inputs", _reading(_sort_only_the_weights)),
+    # Each expert has its own global scale, so these are not one factor on the output.
+    *_in_any_matrices("gain", "the global scale is dropped", partial(_global_scale_to_the, 0)),
+    *_in_any_matrices("gain", "the global scale is inverted", partial(_global_scale_to_the, -1)),
+)

@@ -1,0 +1,79 @@
+"""The sentences that go with a verdict."""
+
+import math
+
+import torch
+
+from ...analysis.comparison import Comparison, compare
+from ...formats.checks import dtype_name
+from ..display import named, percent
+from .judging import Fit, Judge, share_used
+
+_SAME_WEIGHTS = 0.05  # well above what 16-bit logits do to them
+
+
+def describe_error(judge: Judge, error: Comparison) -> str:
+    limits = judge.limits
+    median = "" if limits.median_row is None else f" ({percent(limits.median_row)})"
+    return (
+        f"Median row {percent(error.median_row)}{median}, whole output {percent(error.rel_l2)} "
+        f"({percent(limits.whole)}), worst row {percent(error.row_errors.max().item())} ({percent(limits.worst_row)}); "
+        f"in brackets, what honest rounding allows. {error.dominance}"
+    )
+
+
+def describe_rounding(judge: Judge, fit: Fit) -> str:
+    """What had to be allowed for the replay to fit."""
+    words = []
+    common = int(fit.style.bincount().argmax())
+    if common:
+        words.append(f"It rounds gate, up, SiLU and their product to {dtype_name(judge.intermediates[common])}.")
+    if judge.trial.routing is None and 2 * int(judge.routings.narrow[fit.row].sum()) > len(fit.row):
+        words.append("Its router's logits are in 16 bits.")
+    if (used := share_used(fit.comparison, judge.strict)) > 1:
+        words.append(
+            f"It is at {used:.2g} times the limit for a fused kernel, as one that rounds between steps can be."
+        )
+    return " ".join(words)
+
+
+def describe_routing(judge: Judge, flips: tuple[int, ...], ties: tuple[int, ...]) -> str:
+    if judge.trial.routing is not None:
+        return _describe_given_routing(judge)
+    words = []
+    if flips:
+        words.append(f"A near tie fell the other way for {named('token', flips)}.")
+    if ties:
+        words.append(f"An exact tie went to the higher id for {named('token', ties)}.")
+    return " ".join([*words, "That is no fault: each is judged on the experts that it took."]) if words else ""
+
+
+def _describe_given_routing(judge: Judge) -> str:
+    trial = judge.trial
+    assert trial.routing is not None
+    weights, ids = trial.routing
+    lacks_token_ids = trial.layer._traits.routing.table is not None and trial.input_ids is None
+    if not trial.has_router or lacks_token_ids or ids.shape[1] != trial.layer.top_k:
+        return ""
+    want_weights, want_ids = trial.layer.reference.route(trial.x, trial.input_ids)
+    same = (ids.sort().values == want_ids.sort().values).all(1)
+    words = []
+    if not same.all():
+        words.append(f"The layer's router picks other experts for {named('token', trial.numbered(~same))}.")
+    error = compare(weights[same].sort().values, want_weights[same].sort().values)
+    if error.median_row > _SAME_WEIGHTS:
+        words.append(f"The weights are {error.gain:.3g} times the router's: check their renormalization and scaling.")
+    return " ".join(["The given routing is taken as right.", *words]) if words else ""
+
+
+def describe_coverage(judge: Judge) -> str:
+    trial = judge.trial
+    held = trial.layer._traits.held or range(trial.layer.num_experts)
+    used = set(torch.unique(judge.routings.ids[: len(trial.x)]).tolist())
+    idle = sorted(set(held) - used)
+    words = f"{len(held) - len(idle)} of {len(held)} experts" + (f" (not {named('expert', idle)})." if idle else ".")
+    parts = [part for part in (judge.routed, judge.shared) if part and part.experts.activation.limit != math.inf]
+    if parts:
+        gates, ups = sum(part.clamped_gates for part in parts), sum(part.clamped_ups for part in parts)
+        words += f" The clamp cut {gates:,} values of gate and {ups:,} of up."
+    return words

@@ -1,0 +1,114 @@
+"""The reference, run one expert at a time with many mistakes at once.
+
+A replay is [S, R, H]: for each of S dtypes of the intermediates, a row for each of the R honest routings.
+"""
+
+from collections.abc import Collection, Sequence
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...formats.rounding import Rounding
+from ...layer import MoELayer
+from ...reference._experts import activate
+from ...reference._products import product
+from ...specs.experts import Experts
+from .experts import Expert, Linear, Matrix, take_expert
+from .mistakes import Mistake
+
+
+class Use(NamedTuple):
+    """Where one expert is named, and what it rightly gives."""
+
+    place: int  # in the layer's matrices
+    tokens: Tensor  # [n], each once
+    rows: Tensor  # [pairs]
+    slots: Tensor  # [pairs]
+    index: Tensor  # [pairs]: into `tokens`
+    result: Tensor  # [S, n, H], unweighted
+
+
+class _Runner:
+    """Runs variants of one expert on its tokens. Each first GEMM is done once, however many variants have it."""
+
+    def __init__(self, experts: Experts, tokens: Tensor, intermediates: Sequence[torch.dtype]) -> None:
+        self._experts = experts
+        self._intermediates = intermediates
+        self._rounded = cache(lambda rounding: rounding.apply(tokens))
+        self._products: dict[tuple[Matrix, Rounding], Tensor] = {}
+
+    def gate_and_up(self, expert: Expert) -> tuple[Tensor, Tensor]:
+        return self._first(expert.gate, self._experts.gate.rounding), self._first(expert.up, self._experts.up.rounding)
+
+    def __call__(self, expert: Expert) -> Tensor:
+        gate, up = self.gate_and_up(expert)
+        hidden = torch.cat([activate(gate, up, expert.activation, dtype) for dtype in self._intermediates])
+        down = expert.down
+        result = product(self._experts.down.rounding.apply(hidden), down.matrix.values) * down.factor + down.bias
+        return result.unflatten(0, (len(self._intermediates), -1))
+
+    def _first(self, linear: Linear, rounding: Rounding) -> Tensor:
+        key = linear.matrix, rounding
+        if key not in self._products:
+            self._products[key] = product(self._rounded(rounding), linear.matrix.values)
+        return self._products[key] * linear.factor + linear.bias
+
+
+class Part:
+    """The routed experts or the shared one. `token` [R] is each row's token, and `ids` and `weights` are [R, k]."""
+
+    def __init__(
+        self,
+        layer: MoELayer,
+        x: Tensor,
+        token: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        intermediates: Sequence[torch.dtype],
+    ) -> None:
+        self.experts = layer._experts()
+        self.weights = weights
+        self._x = x
+        self._intermediates = intermediates
+        self.uses: dict[int, Use] = {}  # by the expert's id
+        clamped = torch.zeros(2, dtype=torch.int64, device=x.device)
+        limit = self.experts.activation.limit
+        named = ids[layer._held_ids(ids) >= 0].unique()
+        for number, place in zip(named.tolist(), layer._held_ids(named).tolist(), strict=True):
+            rows, slots = torch.where(ids == number)
+            tokens, index = token[rows].unique(return_inverse=True)
+            expert = take_expert(self.experts, place)
+            run = _Runner(self.experts, x[tokens], intermediates)
+            self.uses[number] = Use(place, tokens, rows, slots, index, run(expert))
+            gate, up = run.gate_and_up(expert)
+            clamped += torch.stack([(gate > limit).sum(), (up.abs() > limit).sum()])
+        self.clamped_gates, self.clamped_ups = clamped.tolist()
+        self.right = self.total(weights)
+
+    def total(self, weights: Tensor, without: Collection[int] = ()) -> Tensor:
+        out = self._x.new_zeros(len(self._intermediates), len(weights), self._x.shape[1], dtype=torch.float32)
+        for number, use in self.uses.items():
+            if number not in without:
+                out.index_add_(1, use.rows, weighted(use, use.result, weights))
+        return out
+
+    def replay(self, mistakes: Sequence[Mistake]) -> dict[Mistake, Tensor]:
+        """Those of the mistakes that some expert in use allows."""
+        replays: dict[Mistake, Tensor] = {}
+        for use in self.uses.values():
+            expert = take_expert(self.experts, use.place)
+            run = _Runner(self.experts, self._x[use.tokens], self._intermediates)
+            for mistake in mistakes:
+                if (mistaken := mistake.make(expert)) is None:
+                    continue
+                if mistake not in replays:
+                    replays[mistake] = self.right.clone()
+                replays[mistake].index_add_(1, use.rows, weighted(use, run(mistaken) - use.result, self.weights))
+        return replays
+
+
+def weighted(use: Use, result: Tensor, weights: Tensor) -> Tensor:
+    """An expert's share of each row that names it, as [S, pairs, H]."""
+    return result[:, use.index] * weights[use.rows, use.slots, None]

@@ -1,0 +1,168 @@
+"""Every explanation that is tried: a fault, where it was made, and the replay that follows from it."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..display import named
+from .judging import Judge
+from .mistakes import MISTAKES, Mistake
+from .replaying import weighted
+
+_VALUES_AT_ONCE = 2**28  # in the replays of one pass over the experts
+_ROUNDS = 3  # of a search whose steps depend on each other
+_SAME_FACTOR = 0.02
+_PLANTED_GAIN = 1.1
+
+
+class Claim(NamedTuple):
+    fault: str
+    words: str
+    part: str  # "routed", "shared" or "both"
+    fitted: int = 0  # how many numbers were read off the output: the fewer, the simpler
+    factor: float | None = None
+    tokens: tuple[int, ...] = ()
+    experts: tuple[int, ...] = ()
+    typical: bool = False  # see Mistake
+
+
+Suspect = tuple[Claim, Tensor]
+
+
+def suspects(judge: Judge) -> Iterator[Suspect]:
+    yield from _in_the_experts(judge, MISTAKES)
+    yield from _in_the_sum(judge)
+    yield from _gains(judge)
+    yield from _dropped_rows(judge)
+    yield from _missing_experts(judge)
+
+
+def typical_suspects(judge: Judge) -> Iterator[Suspect]:
+    """Enough of them to tell which faults this input can show."""
+    yield from _in_the_experts(judge, [mistake for mistake in MISTAKES if mistake.typical])
+    yield from _in_the_sum(judge)
+
+
+def planted_outputs(judge: Judge) -> Iterator[tuple[str, Tensor]]:
+    """An example [T, H] of each fault that has no fixed replay."""
+    right = judge.reference
+    last = torch.tensor([len(right) - 1], device=right.device)
+    yield "non-finite", right.index_fill(0, last, math.nan)
+    yield "all-zero", torch.zeros_like(right)
+    yield "gain", _PLANTED_GAIN * right
+    yield "rows-dropped", right.index_fill(0, last, 0.0)
+    routed = judge.routed
+    if by_load := sorted(routed.uses, key=lambda number: int((routed.uses[number].rows < len(right)).sum())):
+        without = routed.total(routed.weights, [by_load[len(by_load) // 2]])
+        yield "expert-missing", judge.own_rows(without + _shared(judge))
+
+
+def _shared(judge: Judge) -> Tensor | float:
+    return 0.0 if judge.shared is None else judge.shared.right
+
+
+def _splits(judge: Judge) -> Iterator[tuple[str, Tensor, Tensor | float]]:
+    """Each part that a fault can be in, what it gives, and what the rest of the layer gives."""
+    if judge.shared is not None:
+        yield "both", judge.right, 0.0
+    yield "routed", judge.routed.right, _shared(judge)
+    if judge.shared is not None:
+        yield "shared", judge.shared.right, judge.routed.right
+
+
+def _in_the_experts(judge: Judge, mistakes: Sequence[Mistake]) -> Iterator[Suspect]:
+    at_once = max(1, _VALUES_AT_ONCE // judge.right.numel())
+    for start in range(0, len(mistakes), at_once):
+        batch = mistakes[start : start + at_once]
+        routed = judge.routed.replay(batch)
+        shared = {} if judge.shared is None else judge.shared.replay(batch)
+        for mistake in batch:
+            claim = Claim(mistake.fault, mistake.words, "both", typical=mistake.typical)
+            if mistake in routed:
+                yield claim._replace(part="routed"), routed[mistake] + _shared(judge)
+            if mistake in shared:
+                yield claim._replace(part="shared"), judge.routed.right + shared[mistake]
+            if mistake in routed and mistake in shared:
+                yield claim, routed[mistake] + shared[mistake]
+
+
+def _in_the_sum(judge: Judge) -> Iterator[Suspect]:
+    if (weights := judge.routings.unnormalized) is not None:
+        claim = Claim("not-renormalized", "the top-k weights are not divided by their sum", "routed", typical=True)
+        yield claim, judge.routed.total(weights) + _shared(judge)
+    if judge.shared is not None:
+        yield (
+            Claim("shared-expert-missing", "only the routed experts are added", "shared", typical=True),
+            judge.routed.right,
+        )
+        yield Claim("all-zero", "only the shared expert is added", "routed"), judge.shared.right
+
+
+def _gains(judge: Judge) -> Iterator[Suspect]:
+    """By least squares in which every token counts the same, so that a massive one cannot decide alone."""
+    output = judge.trial.output
+    size = judge.reference.abs().amax(1, keepdim=True)
+    weight = (1 / size).where(size > 0, 0.0)
+    for part, scaled, rest in _splits(judge):
+        style, row = judge.nearest(judge.right)
+        for _ in range(_ROUNDS):
+            own = scaled[style, row] * weight
+            target = (output - (rest[style, row] if isinstance(rest, Tensor) else rest)) * weight
+            factor = ((own * target).sum() / own.square().sum()).item()
+            style, row = judge.nearest(factor * scaled + rest)
+        if math.isfinite(factor):
+            words = f"the result is {factor:.4g} times what it should be{_source_of(judge, factor)}"
+            yield Claim("gain", words, part, fitted=1, factor=factor), factor * scaled + rest
+
+
+def _source_of(judge: Judge, factor: float) -> str:
+    layer = judge.trial.layer
+    scaling = layer._traits.routing.scaling
+    sources = [
+        (scaling, f"the routed scaling of {scaling:g} is applied twice"),
+        (1 / scaling if scaling else 1, f"the routed scaling of {scaling:g} is missing"),
+        (layer.top_k, f"it is multiplied by top_k, {layer.top_k}"),
+        (1 / layer.top_k, f"the {layer.top_k} experts are averaged, not summed"),
+    ]
+    likely = [words for value, words in sources if value != 1 and math.isclose(factor, value, rel_tol=_SAME_FACTOR)]
+    return f", as if {likely[0]}" if likely else ", as if a scale were dropped, inverted or applied twice"
+
+
+def _dropped_rows(judge: Judge) -> Iterator[Suspect]:
+    output = judge.trial.output
+    kept_miss = (output - judge.right[judge.nearest(judge.right)]).norm(dim=1)
+    for part, _, rest in _splits(judge):
+        left = torch.zeros_like(judge.right) + rest
+        dropped = 2 * (output - left[judge.nearest(left)]).norm(dim=1) < kept_miss
+        if tokens := judge.trial.numbered(dropped):
+            claim = Claim("rows-dropped", f"nothing is added for {named('token', tokens)}", part, len(tokens))
+            yield claim._replace(tokens=tokens), left.where(dropped[judge.routings.token, None], judge.right)
+
+
+def _missing_experts(judge: Judge) -> Iterator[Suspect]:
+    """Take each expert out, or put it back, whenever that brings its tokens nearer to the output."""
+    routed, token = judge.routed, judge.routings.token
+    size = judge.reference.norm(dim=1)[token, None].clamp(min=torch.finfo(torch.float32).tiny)
+    miss = (judge.right[0] - judge.trial.output[token]) / size
+    errors = miss.square().sum(1)
+    worthwhile = judge.strict.whole**2
+    missing: set[int] = set()
+    for _ in range(_ROUNDS):
+        before = set(missing)
+        for number, use in routed.uses.items():
+            rows, index = use.rows.unique(return_inverse=True)  # a token may name an expert twice
+            share = weighted(use, use.result[:1], routed.weights)[0] / size[use.rows]
+            changed = miss[rows].index_add_(0, index, share, alpha=1 if number in missing else -1)
+            tried = errors.index_copy(0, rows, changed.square().sum(1))
+            if (judge.least_by_token(errors) - judge.least_by_token(tried))[use.tokens].sum() > worthwhile:
+                missing ^= {number}
+                miss[rows], errors = changed, tried
+        if missing == before:
+            break
+    if experts := tuple(sorted(missing)):
+        # A tie in simplicity goes to dropped rows, which come first.
+        claim = Claim("expert-missing", f"nothing is added by {named('expert', experts)}", "routed", len(experts))
+        yield claim._replace(experts=experts), routed.total(routed.weights, missing) + _shared(judge)

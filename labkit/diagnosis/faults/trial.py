@@ -1,0 +1,92 @@
+"""What is being judged: a layer, its tokens and someone's output for them, once they are known to fit together."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ...errors import LabkitError
+from ...formats.checks import dtype_name, read_floats, require_shape
+from ...layer import MoELayer, Routing
+from ...layer.forward import as_rows
+from ...specs.experts import read_tokens
+from ...specs.routing import read_ids, read_weights
+from ..display import named
+
+_COARSEST_FIRST = (torch.bfloat16, torch.float16, torch.float32)
+_FEWEST_VALUES_TO_TELL_A_DTYPE = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    layer: MoELayer
+    x: Tensor  # [T, H]
+    output: Tensor  # float32 [T, H]
+    input_ids: Tensor | None
+    routing: Routing | None  # None: the layer's router decides
+    numbers: Tensor  # [T]: each token's place among the caller's, of which the non-finite ones are left out
+    dtype: torch.dtype  # what the output was computed in
+    notes: tuple[str, ...]
+    has_router: bool = True  # False for a kernel that is handed its routing
+
+    def numbered(self, chosen: Tensor) -> tuple[int, ...]:
+        """The caller's numbers of the tokens in a mask."""
+        return tuple(self.numbers[chosen].tolist())
+
+
+def read_layer(layer: object) -> MoELayer:
+    if not isinstance(layer, MoELayer):
+        raise LabkitError(f"layer is a {type(layer).__name__}: expected an MoELayer, such as load_moe gives")
+    if layer.shared_expert is not None and layer.shared_expert.shared_expert is not None:
+        raise LabkitError("layer's shared expert has a shared expert of its own: expected at most one")
+    return layer.shared_expert if layer.shared_expert and layer._is_only_its_shared_expert else layer
+
+
+def read_trial(layer: object, x: object, output: object, input_ids: object, routing: object) -> Trial:
+    """Tensors are moved to the layer's device, since saved ones come back on the CPU."""
+    layer = read_layer(layer)
+    x = read_tokens(read_floats("x", x).to(layer.device), layer._experts().gate, any_leading=True)
+    output = read_floats("output", output).to(layer.device)
+    rows = as_rows(x)
+    if output.shape[-1:] != x.shape[-1:] or output.numel() != x.numel():
+        require_shape("output", output, x.shape)
+    if len(rows) == 0:
+        raise LabkitError(f"no data: x has shape {list(x.shape)}, so there is nothing to judge")
+    given = None if routing is None else read_routing(routing, x, layer)
+    token_ids = None
+    if given is None or input_ids is not None:
+        token_ids = layer._traits.routing.read_input_ids(input_ids, x, check_values=True)
+
+    kept = rows.isfinite().all(1)
+    if given is not None:
+        kept &= given[0].isfinite().all(1)
+        given = given[0][kept], given[1][kept]
+    if not kept.any():
+        raise LabkitError("no data: every token has a NaN or an infinity in x or in its routing weights")
+    notes = []
+    if not kept.all():
+        notes.append(f"Left out, for a non-finite input: {named('token', (~kept).nonzero().flatten().tolist())}.")
+    rows, output = rows[kept], as_rows(output)[kept]
+    dtype = _working_dtype(rows, output)
+    if dtype not in (rows.dtype, output.dtype):
+        notes.append(f"x and the output hold only {dtype_name(dtype)} values, so they are judged as that.")
+    token_ids = None if token_ids is None else token_ids[kept]
+    return Trial(layer, rows, output.float(), token_ids, given, kept.nonzero().flatten(), dtype, tuple(notes))
+
+
+def read_routing(routing: object, x: Tensor, layer: MoELayer) -> Routing:
+    if not isinstance(routing, tuple | list) or len(routing) != 2:
+        raise LabkitError(f"routing is a {type(routing).__name__}: expected the pair (topk_weights, topk_ids)")
+    weights, ids = (each.to(x.device) if isinstance(each, Tensor) else each for each in routing)
+    ids = read_ids(ids, x, layer.num_experts, check_values=True)
+    return as_rows(read_weights(weights, ids, x)).float(), as_rows(ids).long()
+
+
+def _working_dtype(x: Tensor, output: Tensor) -> torch.dtype:
+    """The coarser of the two. People often widen both before saving them, which the values still show."""
+    telling = int(output.count_nonzero()) >= _FEWEST_VALUES_TO_TELL_A_DTYPE
+
+    def holds(dtype: torch.dtype) -> bool:
+        return all(torch.equal(each.to(dtype).float(), each.float()) for each in (x, output))
+
+    return next(dtype for dtype in _COARSEST_FIRST if dtype in (x.dtype, output.dtype) or (telling and holds(dtype)))

@@ -1,0 +1,1 @@
+"""`check_kernel` and `interpret`: someone else's kernel, put through hard cases."""

@@ -1,0 +1,173 @@
+"""`check_kernel`: run every case, judge each, and then either time the kernel or leave a replay."""
+
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...bench.timing import time
+from ...checkpoints.locating import read_path
+from ...errors import LabkitError
+from ...formats.checks import dtype_name, is_number, read_flag, read_floats
+from ...formats.plain import DTYPES
+from ...layer import MoELayer
+from ...specs.keywords import checks_keywords
+from ..faults.diagnosing import judge_trial
+from ..faults.stages import read_stages
+from ..faults.trial import Trial, read_layer, read_trial
+from .calling import Caller, Calls, InThisProcess, Outcome
+from .cases import OUTLIERS, Case, hard_cases
+from .isolation import isolated
+from .saved import Saved, read_saved, write_replay
+from .verdict import CaseResult, KernelCheck
+
+Location = str | os.PathLike[str]
+
+_GIVEN = "your inputs"
+
+
+@checks_keywords
+def check_kernel(
+    fn: Callable[..., Tensor] | Location,
+    layer: MoELayer,
+    *,
+    isolate: bool = False,
+    timeout: float = 60,
+    inputs: Tensor | Location | None = None,
+    replays: Location | None = "outputs/replays",
+) -> KernelCheck:
+    """Hold `fn(x, w1, w2, topk_weights, topk_ids)` to the layer's routed experts, on a grid of hard cases.
+
+    w1 is [E, 2I, H] with the gate rows first, or a (gate, up) pair if the weights are quantized. `fn` applies the
+    layer's options, such as `swiglu_limit`, itself. With `isolate` it runs in another process, so that a crash, or a
+    call longer than `timeout` seconds, costs one case. `inputs` adds a case and sets the dtype of all: x, or a
+    safetensors file such as a replay. A failure leaves a replay in the folder `replays`, unless that is None.
+
+    In place of `fn`, give a safetensors file with an engine's `x` and `output` to have that judged.
+    """
+    layer = read_layer(layer)
+    if isinstance(fn, str | os.PathLike):
+        if inputs is not None:
+            raise LabkitError("inputs were given with a file of outputs, which brings its own: give a function")
+        return _check_saved(read_saved("fn", fn, layer), layer)
+    if not callable(fn):
+        raise LabkitError(f"fn is a {type(fn).__name__}: expected a function, or the path of a safetensors file")
+    if not is_number(timeout) or not timeout > 0:
+        raise LabkitError(f"timeout is {timeout!r}: expected a positive number of seconds")
+    folder = None if replays is None else read_path("replays", replays)
+    layer = layer.replace(shared_expert=None)
+    cases = _cases(layer, inputs)
+    calls = Calls.of(fn, layer, cases)
+    session: AbstractContextManager[Caller] = (
+        isolated(calls, timeout) if read_flag("isolate", isolate) else nullcontext(InThisProcess(calls))
+    )
+    with session as caller:
+        outcomes = [caller.run(index) for index in range(len(cases))]
+        results = {case.name: _judge(layer, case, outcome) for case, outcome in zip(cases, outcomes, strict=True)}
+        interpreted = any(outcome.interpreted for outcome in outcomes)
+        telling = _most_telling(results)
+        check = KernelCheck(
+            results,
+            results[telling].diagnosis,
+            _subject=getattr(fn, "__name__", "<lambda>").replace("<lambda>", "The kernel"),
+            _diagnosed=telling,
+            _setting=_describe_setting(layer, cases[0].x.dtype, interpreted),
+        )
+        if check.passed:
+            if interpreted:
+                return replace(check, _latency="Not timed: it ran in Triton's interpreter.")
+            return _timed(check, caller.time(0), layer, cases[0])
+    index = list(results).index(telling)
+    check = replace(check, _latency="Not timed: it is not right.")
+    return check if folder is None else _with_replay(check, folder, layer, cases[index], outcomes[index])
+
+
+def _cases(layer: MoELayer, inputs: Tensor | Location | None) -> list[Case]:
+    if inputs is None:
+        return hard_cases(layer, DTYPES.get(layer._formats[0], torch.bfloat16))
+    x: Any = inputs
+    input_ids = routing = None
+    if isinstance(inputs, str | os.PathLike):
+        saved = read_saved("inputs", inputs, layer)
+        x, input_ids, routing = saved.need("x"), saved.get("input_ids"), saved.routing
+    x = read_floats("inputs", x)
+    trial = read_trial(layer, x, x, input_ids, routing)
+    weights, ids = trial.routing or layer.reference.route(trial.x, trial.input_ids)
+    return [Case(_GIVEN, trial.x, weights.contiguous(), ids.contiguous()), *hard_cases(layer, x.dtype)]
+
+
+def _judge(layer: MoELayer, case: Case, outcome: Outcome) -> CaseResult:
+    if outcome.output is None:
+        return CaseResult(outcome.status, len(case.x), problem=outcome.problem)
+    trial = read_trial(layer, case.x, outcome.output, None, (case.weights, case.ids))
+    # No other case can show more faults, since only this one is sure to reach the clamp.
+    return _result_of(replace(trial, has_router=False), None, prove=case.name == OUTLIERS)
+
+
+def _result_of(trial: Trial, stages: dict[str, Tensor] | None, *, prove: bool) -> CaseResult:
+    diagnosis = judge_trial(trial, stages, prove=prove)
+    return CaseResult("wrong" if diagnosis.fault else "right", len(trial.x), diagnosis)
+
+
+def _most_telling(results: dict[str, CaseResult]) -> str:
+    """A named fault, else a wrong output, else a crash. Of a pass, the case that has the proof."""
+
+    def rank(name: str) -> tuple[bool, ...]:
+        result = results[name]
+        wrong = result.status == "wrong"
+        has_name = wrong and result.diagnosis is not None and result.diagnosis.fault != "unknown"
+        return has_name, wrong, result.status != "right", result.status == "right" and name == OUTLIERS
+
+    return max(results, key=rank)
+
+
+def _timed(check: KernelCheck, outcome: Outcome, layer: MoELayer, case: Case) -> KernelCheck:
+    if outcome.timing is None:  # a kernel that cannot be called twice is not right
+        failed = CaseResult(outcome.status, len(case.x), problem=outcome.problem)
+        return replace(check, cases={**check.cases, "repeated calls": failed}, _latency="Not timed: it is not right.")
+    graph = outcome.timing.method == "cuda-graph"
+    ours = time(lambda: layer.routed(case.x, case.weights, case.ids), device=layer.device, graph=graph)
+    return replace(check, timing=outcome.timing, our_timing=ours, _latency=f"For {len(case.x):,} tokens.")
+
+
+def _with_replay(check: KernelCheck, folder: Path, layer: MoELayer, case: Case, outcome: Outcome) -> KernelCheck:
+    try:
+        return replace(
+            check, replay=write_replay(folder, layer, case, outcome.output, outcome.status or f"{check.fault}")
+        )
+    except OSError as error:  # the verdict is worth more than the file
+        return replace(check, _unsaved=f"Not written: {error.strerror}.")
+
+
+def _check_saved(saved: Saved, layer: MoELayer) -> KernelCheck:
+    if saved.is_replay:
+        layer = layer.replace(shared_expert=None)
+        if saved.get("output") is None:
+            raise LabkitError(f"{saved.path} is the replay of a call that gave no output: pass it as inputs=, with fn")
+    x = saved.need("x")
+    trial = read_trial(layer, x, saved.need("output"), saved.get("input_ids"), saved.routing)
+    stages = read_stages(saved.stages, trial, x.numel() // layer.hidden_size)
+    result = _result_of(replace(trial, has_router=not saved.is_replay), stages, prove=True)
+    setting = _describe_setting(layer, trial.dtype, False)
+    return KernelCheck({"saved": result}, result.diagnosis, _subject=saved.path.name, _setting=setting)
+
+
+def _describe_setting(layer: MoELayer, dtype: torch.dtype, interpreted: bool) -> str:
+    rounding = layer._experts().gate.rounding.format
+    words = [repr(layer), f"x in {dtype_name(dtype)}", f"activations={rounding}", f"swiglu_limit={layer.swiglu_limit}"]
+    if layer.device.type == "cuda":
+        words.append(torch.cuda.get_device_name(layer.device))
+    if interpreted:
+        words.append("Triton's interpreter")
+    for package in ("labkit", "torch", "triton"):
+        try:
+            words.append(f"{package} {version(package)}")
+        except PackageNotFoundError:
+            words.append(f"no {package}")
+    return ", ".join(words)

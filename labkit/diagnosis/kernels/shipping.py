@@ -1,0 +1,45 @@
+"""Sends a function and its tensors to another process of the same user, also if it was defined in a notebook."""
+
+import linecache
+import pickle
+import sys
+from pathlib import Path
+from types import FunctionType, SimpleNamespace
+from typing import Any
+
+import cloudpickle
+import torch
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        triton = sys.modules.get("triton")
+        if triton is None or not isinstance(obj, triton.runtime.jit.JITCallable):
+            return super().reducer_override(obj)
+        # A kernel holds locks and compiled code, so it is imported there, or else made again from its source.
+        module = sys.modules.get(obj.fn.__module__)
+        if obj.fn.__module__ != "__main__" and getattr(module, obj.fn.__name__, None) is obj:
+            return getattr, (module, obj.fn.__name__)
+        names = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
+        options = {name: getattr(obj, name) for name in names if hasattr(obj, name)}
+        return _jit_again, (type(obj), obj.fn, linecache.getlines(obj.fn.__code__.co_filename), options)
+
+
+def _jit_again(kind: type, function: FunctionType, source: list[str], options: dict[str, Any]) -> Any:
+    """Triton reads a kernel's source, and a notebook's cell is in no file."""
+    filename = function.__code__.co_filename
+    linecache.cache[filename] = (sum(map(len, source)), None, source, filename)
+    return kind(function, **options)
+
+
+def write(value: object, path: Path) -> None:
+    """Through torch, since plain pickle cannot load FP8 tensors. The file appears whole, or not at all."""
+    pickler: Any = SimpleNamespace(__name__="cloudpickle", Pickler=_Pickler, dump=pickle.dump)
+    partial = path.with_suffix(".partial")
+    torch.save(value, partial, pickle_module=pickler, pickle_protocol=pickle.HIGHEST_PROTOCOL)
+    partial.replace(path)
+
+
+def read(path: Path) -> Any:
+    """Only for what `write` has just put in a private folder."""
+    return torch.load(path, weights_only=False)

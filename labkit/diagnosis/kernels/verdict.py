@@ -1,0 +1,91 @@
+"""What `check_kernel` returns."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...records import METHODS, Timing
+from ..display import Card, percent
+from ..faults.diagnosis import Diagnosis
+
+
+@dataclass(frozen=True, eq=False)
+class CaseResult:
+    status: str  # "right", "wrong", "raised", "crashed" or "timed-out"
+    tokens: int
+    diagnosis: Diagnosis | None = None  # None where there was no output
+    problem: str = ""  # why there was none
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class KernelCheck:
+    cases: Mapping[str, CaseResult]
+    diagnosis: Diagnosis | None  # of the most telling case; None if no case gave an output
+    timing: Timing | None = None  # only if every case is right
+    our_timing: Timing | None = None
+    replay: Path | None = None  # only if one is not
+    _subject: str = ""
+    _diagnosed: str = ""  # the case that `diagnosis` is of
+    _latency: str = ""  # why there is no timing; or else on how many tokens
+    _unsaved: str = ""  # why a failure has no replay
+    _setting: str = ""
+
+    @property
+    def passed(self) -> bool:
+        return all(case.status == "right" for case in self.cases.values())
+
+    @property
+    def fault(self) -> str | None:
+        """None if it passed; a name; or "unknown", which is also what a crash is."""
+        return None if self.passed else (self.diagnosis and self.diagnosis.fault) or "unknown"
+
+    @property
+    def speedup(self) -> float | None:
+        """labkit's time over this kernel's. A wrong kernel has none."""
+        if self.timing and self.our_timing and self.timing.method == self.our_timing.method and self.timing.median_us:
+            return self.our_timing.median_us / self.timing.median_us
+        return None
+
+    @property
+    def summary(self) -> str:
+        """Markdown to paste into a bug report. It names the replay file, but not the folders above it."""
+        return f"```text\n{self._card(self.replay.name if self.replay else '').text()}\n```"
+
+    def __repr__(self) -> str:
+        return self._card(str(self.replay or "")).text()
+
+    def _repr_html_(self) -> str:
+        return self._card(str(self.replay or "")).html()
+
+    def _card(self, replay: str) -> Card:
+        failed = sum(case.status != "right" for case in self.cases.values())
+        weak = self.diagnosis is not None and self.diagnosis.weak
+        if not failed:
+            headline = f"{self._subject} is right in every case{', but the pass is weak' if weak else ''}."
+        else:
+            headline = f"{self._subject} fails {failed} of {len(self.cases)} case{'s' * (len(self.cases) != 1)}."
+        facts = [(name, case.problem) for name, case in self.cases.items()]
+        if self.diagnosis is not None and (self.diagnosis.fault or not failed):
+            if self.diagnosis.fault:
+                headline += f" {self.diagnosis._headline}"
+            facts += [("case below", self._diagnosed * (len(self.cases) > 1)), *self.diagnosis._card().facts]
+        facts += [("latency", self._describe_latency()), ("replay", replay or self._unsaved), ("on", self._setting)]
+        grid = [("case", "tokens", "result", "median row", "worst row")]
+        grid += [_row(name, case) for name, case in self.cases.items()]
+        return Card(headline, "bad" if failed else "doubtful" if weak else "good", facts, grid)
+
+    def _describe_latency(self) -> str:
+        if self.timing is None or self.our_timing is None:
+            return self._latency
+        if self.speedup is None:
+            return f"{self.timing}; labkit {self.our_timing}. {self._latency}"
+        times = f"{self.timing.median_us:,.1f} µs against labkit's {self.our_timing.median_us:,.1f} µs"
+        return f"{times}: {self.speedup:.2f} times its speed ({METHODS[self.timing.method]}). {self._latency}"
+
+
+def _row(name: str, case: CaseResult) -> tuple[str, str, str, str, str]:
+    if case.diagnosis is None:
+        return name, f"{case.tokens:,}", case.status, "", ""
+    error, fault = case.diagnosis.error, case.diagnosis.fault
+    result = f"wrong: {fault}" if fault else "right"
+    return name, f"{case.tokens:,}", result, percent(error.median_row), percent(error.row_errors.max().item())
