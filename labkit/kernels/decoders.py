@@ -1,8 +1,8 @@
 """Tile decoders: one for each way that weights lie in memory.
 
-`fetch` loads a strip's columns k to k + BK as they are stored, and `decode` turns that into a [BN, BK] tile of DTYPE.
-They are apart so that the GEMM can let the loads run ahead of a wait. `layout` is a decoder's own record of whatever
-else it needs.
+A decoder takes (codes, layout, strip, k, K, BK, DTYPE, DRAIN) and returns the strip's columns k to k + BK as a
+[BN, BK] tile of DTYPE. `layout` is its own record of whatever else it needs. Each calls `drain_dots` just before its
+last load, so that as much as possible is done while the step before is still multiplying.
 
 Packed codes are in the order of formats/fragments.py, which is the order in which tensor cores read registers.
 The reshapes and permutes here therefore only rename registers.
@@ -14,16 +14,11 @@ import triton
 import triton.language as tl
 
 from ..formats import fragments
-from .primitives import cast, decode_e4m3, halves, mask_or, multiply, subtract
+from .primitives import cast, decode_e4m3, drain_dots, halves, mask_or, multiply, subtract
 
 _TILE = tl.constexpr(fragments.TILE)
 _LANES = tl.constexpr(fragments.LANES)
 _PAIRS = tl.constexpr(fragments.PAIRS)
-
-
-class Decoder(NamedTuple):
-    fetch: Any  # (codes, layout, strip, k, K, BK) -> stored
-    decode: Any  # (stored, layout, DTYPE) -> tile
 
 
 class Strip(NamedTuple):
@@ -44,28 +39,6 @@ class Strides(NamedTuple):
 
 
 @triton.jit
-def _fetch_by_pointers(
-    codes: tl.tensor, layout: Strides, strip: Strip, k: int, K: tl.constexpr, BK: tl.constexpr
-) -> tl.tensor:
-    """For any size and alignment."""
-    columns = tl.arange(0, BK)
-    starts = codes + strip.expert.to(tl.int64) * layout.expert + strip.rows.to(tl.int64) * layout.row
-    pointers = starts[:, None] + columns + k
-    if K % BK == 0:
-        return tl.load(pointers)
-    else:
-        return tl.load(pointers, (columns < K - k)[None, :], 0.0)
-
-
-@triton.jit
-def _fetch_by_tma(
-    codes: tl.tensor_descriptor, layout: tl.tuple, strip: Strip, k: int, K: tl.constexpr, BK: tl.constexpr
-) -> tl.tensor:
-    """Through the copy engine, which needs aligned rows and fills in zeros past the edges."""
-    return codes.load([strip.expert, strip.first_row, k]).reshape(strip.rows.shape[0], BK)
-
-
-@triton.jit
 def as_operand(tile: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Floats, or e4m3 as bytes, in the dtype of the dot."""
     if tile.dtype == tl.uint8:
@@ -75,19 +48,50 @@ def as_operand(tile: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _decode_row_major(stored: tl.tensor, layout: tl.tuple, DTYPE: tl.constexpr) -> tl.tensor:
-    return as_operand(stored, DTYPE)
+def by_pointers(
+    codes: tl.tensor,
+    layout: Strides,
+    strip: Strip,
+    k: int,
+    K: tl.constexpr,
+    BK: tl.constexpr,
+    DTYPE: tl.constexpr,
+    DRAIN: tl.constexpr,
+) -> tl.tensor:
+    """For any size and alignment."""
+    columns = tl.arange(0, BK)
+    starts = codes + strip.expert.to(tl.int64) * layout.expert + strip.rows.to(tl.int64) * layout.row
+    pointers = starts[:, None] + columns + k
+    drain_dots(DRAIN)
+    if K % BK == 0:
+        return as_operand(tl.load(pointers), DTYPE)
+    else:
+        return as_operand(tl.load(pointers, (columns < K - k)[None, :], 0.0), DTYPE)
 
 
-BY_POINTERS = Decoder(_fetch_by_pointers, _decode_row_major)
-BY_TMA = Decoder(_fetch_by_tma, _decode_row_major)
+@triton.jit
+def by_tma(
+    codes: tl.tensor_descriptor,
+    layout: tl.tuple,
+    strip: Strip,
+    k: int,
+    K: tl.constexpr,
+    BK: tl.constexpr,
+    DTYPE: tl.constexpr,
+    DRAIN: tl.constexpr,
+) -> tl.tensor:
+    """Through the copy engine, which needs aligned rows and fills in zeros past the edges.
+
+    The tile is already of DTYPE and the dot reads it from shared memory, so there is nothing to drain for.
+    """
+    return codes.load([strip.expert, strip.first_row, k]).reshape(strip.rows.shape[0], BK)
 
 
 # What the packed formats share
 
 
 @triton.jit
-def _fetch_words(
+def _load_words(
     words: tl.tensor, row_tiles: int, strip: Strip, k: int, K: tl.constexpr, BK: tl.constexpr, WORDS: tl.constexpr
 ) -> tl.tensor:
     """[BK / 64, BN, WORDS] from an array that has WORDS words for each row of each 64 x 64 tile."""
@@ -148,15 +152,6 @@ class Fp4Layout(NamedTuple):
 
 
 @triton.jit
-def _fetch_fp4(
-    codes: tl.tensor, layout: Fp4Layout, strip: Strip, k: int, K: tl.constexpr, BK: tl.constexpr
-) -> tl.tuple:
-    words = _fetch_words(codes, layout.row_tiles, strip, k, K, BK, WORDS=8)
-    scale_words = _fetch_words(layout.scale_words, layout.row_tiles, strip, k, K, BK, WORDS=1)
-    return words, scale_words
-
-
-@triton.jit
 def _scaled_e2m1(words: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Code words [BK / 64, BN, 8] times BF16 block scales [BK / 64, BN, ...]. The product is exact."""
     TILES: tl.constexpr = words.shape[0]
@@ -174,9 +169,20 @@ def _scaled_e2m1(words: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr) -> tl
 
 
 @triton.jit
-def _decode_nvfp4(stored: tl.tuple, layout: Fp4Layout, DTYPE: tl.constexpr) -> tl.tensor:
+def nvfp4(
+    codes: tl.tensor,
+    layout: Fp4Layout,
+    strip: Strip,
+    k: int,
+    K: tl.constexpr,
+    BK: tl.constexpr,
+    DTYPE: tl.constexpr,
+    DRAIN: tl.constexpr,
+) -> tl.tensor:
     """Code times block scale times 2^-8. The global scale comes last, on the sum."""
-    words, scale_words = stored
+    words = _load_words(codes, layout.row_tiles, strip, k, K, BK, WORDS=8)
+    drain_dots(DRAIN)
+    scale_words = _load_words(layout.scale_words, layout.row_tiles, strip, k, K, BK, WORDS=1)
     scale_pairs = tl.join(
         mask_or(scale_words, _SCALE_FREE_BITS, _SCALE_FIXED_BITS),
         mask_or(_rotate_right(scale_words, 8), _SCALE_FREE_BITS, _SCALE_FIXED_BITS),
@@ -185,14 +191,21 @@ def _decode_nvfp4(stored: tl.tuple, layout: Fp4Layout, DTYPE: tl.constexpr) -> t
 
 
 @triton.jit
-def _decode_mxfp4(stored: tl.tuple, layout: Fp4Layout, DTYPE: tl.constexpr) -> tl.tensor:
+def mxfp4(
+    codes: tl.tensor,
+    layout: Fp4Layout,
+    strip: Strip,
+    k: int,
+    K: tl.constexpr,
+    BK: tl.constexpr,
+    DTYPE: tl.constexpr,
+    DRAIN: tl.constexpr,
+) -> tl.tensor:
     """Code times block scale, relative to the matrix's largest scale."""
-    words, scale_words = stored
+    words = _load_words(codes, layout.row_tiles, strip, k, K, BK, WORDS=8)
+    drain_dots(DRAIN)
+    scale_words = _load_words(layout.scale_words, layout.row_tiles, strip, k, K, BK, WORDS=1)
     return _scaled_e2m1(words, halves(scale_words, tl.bfloat16), DTYPE)
-
-
-NVFP4 = Decoder(_fetch_fp4, _decode_nvfp4)
-MXFP4 = Decoder(_fetch_fp4, _decode_mxfp4)
 
 
 # int4 and int8
@@ -220,16 +233,12 @@ def _columns_with_one_scale(group_size: int, columns: int, depth: int) -> int:
 
 
 @triton.jit
-def _fetch_integer(
-    codes: tl.tensor, layout: IntegerLayout, strip: Strip, k: int, K: tl.constexpr, BK: tl.constexpr
-) -> tl.tuple:
-    words = _fetch_words(codes, layout.row_tiles, strip, k, K, BK, WORDS=2 * layout.BITS)
+def _group_places(layout: IntegerLayout, strip: Strip, k: int, K: tl.constexpr, BK: tl.constexpr) -> tl.tensor:
+    """Where the step's groups are described: [BN, runs of columns that have one scale]."""
     GROUPS: tl.constexpr = (K + layout.GROUP_SIZE - 1) // layout.GROUP_SIZE
     RUN: tl.constexpr = _columns_with_one_scale(layout.GROUP_SIZE, K, BK)
     groups = tl.minimum((k + tl.arange(0, BK // RUN) * RUN) // layout.GROUP_SIZE, GROUPS - 1)
-    places = strip.expert.to(tl.int64) * GROUPS * layout.rows + (strip.rows[:, None] + groups * layout.rows)
-    group_words = tl.load(layout.group_words + places).to(tl.uint32, bitcast=True)
-    return words, group_words, [tl.load(scales + places) for scales in layout.wide_scales]
+    return strip.expert.to(tl.int64) * GROUPS * layout.rows + (strip.rows[:, None] + groups * layout.rows)
 
 
 @triton.jit
@@ -247,21 +256,32 @@ def _offset_codes(words: tl.tensor, BITS: tl.constexpr, OFFSET: tl.constexpr) ->
 
 
 @triton.jit
-def _decode_integer(stored: tl.tuple, layout: IntegerLayout, DTYPE: tl.constexpr) -> tl.tensor:
+def integer(
+    codes: tl.tensor,
+    layout: IntegerLayout,
+    strip: Strip,
+    k: int,
+    K: tl.constexpr,
+    BK: tl.constexpr,
+    DTYPE: tl.constexpr,
+    DRAIN: tl.constexpr,
+) -> tl.tensor:
     """(code - zero point) * scale. The difference is exact, so each weight is rounded once."""
-    words, group_words, wide_scales = stored
-    BK: tl.constexpr = words.shape[0] * _TILE
     SCALES_FIT: tl.constexpr = layout.SCALE_DTYPE == DTYPE
     # BF16 has no room for eight bits, and is no help unless the product can stay in it.
     CARRIER: tl.constexpr = tl.bfloat16 if layout.BITS == 4 and SCALES_FIT and DTYPE == tl.bfloat16 else tl.float16
     OFFSET: tl.constexpr = _BF16_128 if CARRIER == tl.bfloat16 else _FP16_1024
     PRODUCT: tl.constexpr = DTYPE if SCALES_FIT and CARRIER == DTYPE else tl.float32
 
-    codes = _in_column_order(halves(_offset_codes(words, layout.BITS, OFFSET), CARRIER))
+    words = _load_words(codes, layout.row_tiles, strip, k, K, BK, WORDS=2 * layout.BITS)
+    offset_codes = _in_column_order(halves(_offset_codes(words, layout.BITS, OFFSET), CARRIER))
+    drain_dots(DRAIN)
+    places = _group_places(layout, strip, k, K, BK)
+    group_words = tl.load(layout.group_words + places).to(tl.uint32, bitcast=True)
     scale_bits, zero_points = halves(group_words | OFFSET << 16, CARRIER).split()
-    scales = wide_scales[0] if layout.SCALE_DTYPE == tl.float32 else scale_bits.to(layout.SCALE_DTYPE, bitcast=True)
-    levels = subtract(codes, _repeat_columns(zero_points, BK))
+    if layout.SCALE_DTYPE == tl.float32:
+        scales = tl.load(layout.wide_scales[0] + places)
+    else:
+        scales = scale_bits.to(layout.SCALE_DTYPE, bitcast=True)
+    levels = subtract(offset_codes, _repeat_columns(zero_points, BK))
     return cast(multiply(cast(levels, PRODUCT), _repeat_columns(cast(scales, PRODUCT), BK)), DTYPE)
-
-
-INTEGER = Decoder(_fetch_integer, _decode_integer)

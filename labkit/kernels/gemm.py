@@ -17,7 +17,7 @@ from .decoders import as_operand
 from .epilogues import Epilogue
 from .launching import launch
 from .operands import Part, Tokens, Weights, factor, finish, load_tokens, strip_of
-from .primitives import cast, dot, drain_dots, finish_dot
+from .primitives import cast, dot, finish_dot
 from .schedules import Plan, Schedule
 from .tiles import Tile
 
@@ -94,24 +94,21 @@ def _multiply(
     BN: tl.constexpr = strips[0].rows.shape[0]
     DOTS: tl.constexpr = 1 if INTERLEAVED else len(weights)
     IN_REGISTERS: tl.constexpr = weights[0].IN_REGISTERS or weights[len(weights) - 1].IN_REGISTERS
+    DRAIN: tl.constexpr = IN_REGISTERS and WIDTH > _WIDEST_BATCHED
     sums: tl.tuple = [_zeros(BN * len(weights) // DOTS, part, DOTS) for part in parts]
 
     # Naming the stages on the loop, not the launch, makes Triton prefetch the scales as well.
     for k in tl.range(0, K, BK, num_stages=STAGES):
-        stored: tl.tuple = ()
-        for i in tl.static_range(len(weights)):
-            stored = stored + (weights[i].decoder.fetch(codes[i], weights[i].layout, strips[i], k, K, BK),)
-        if IN_REGISTERS and WIDTH > _WIDEST_BATCHED:
-            drain_dots()
         tiles: tl.tuple = ()
         for i in tl.static_range(len(weights)):
-            tiles = tiles + (weights[i].decoder.decode(stored[i], weights[i].layout, weights[i].DTYPE),)
+            tile = weights[i].decode(codes[i], weights[i].layout, strips[i], k, K, BK, weights[i].DTYPE, DRAIN)
+            tiles = tiles + (tile,)
         if INTERLEAVED:
             tiles = (_interleave(tiles[0], tiles[1]),)
         updated: tl.tuple = ()
         for j in tl.static_range(len(parts)):
             updated = updated + (_accumulate(sums[j], tiles, weights, strips, tokens, parts[j], k, K),)
-        if IN_REGISTERS and WIDTH <= _WIDEST_BATCHED:
+        if IN_REGISTERS and not DRAIN:
             updated = [_finish_dots(pending) for pending in updated]
         sums = updated
 

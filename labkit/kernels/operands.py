@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from .decoders import Decoder, Strip
+from .decoders import Strip
 from .primitives import cast
 
 
@@ -34,7 +34,7 @@ class Tokens(NamedTuple):
 
 
 class Weights(NamedTuple):
-    decoder: Decoder
+    decode: Any  # from decoders.py
     layout: tuple
     first_row: int
     scaling: Scaling

@@ -40,7 +40,7 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 
 # Hopper's dots run in the background, and Triton 3.6 lets the next step of a loop overwrite operand registers that
-# one is still reading. A loop whose weights pass through registers must call one of the next two in every step.
+# one is still reading. A loop whose weights pass through registers must finish or drain its dots in every step.
 
 
 @triton.jit
@@ -53,9 +53,12 @@ def finish_dot(total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def drain_dots() -> None:
-    """Wait for earlier steps' MMAs. Triton then goes on to overlap this step's decoding with its own."""
-    if _compiled_for(90, 90):
+def drain_dots(WANTED: tl.constexpr) -> None:
+    """Wait for earlier steps' MMAs. Triton then goes on to overlap this step's decoding with its own.
+
+    LLVM may move arithmetic ahead of the wait, but not a load. So every weight must depend on a load that follows it.
+    """
+    if WANTED and _compiled_for(90, 90):
         tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0;", "=r", [], tl.int32, is_pure=False, pack=1)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -63,7 +64,7 @@ class Decoding(NamedTuple):
     """One format's answers to what the GEMM asks of a matrix."""
 
     codes: Tensor
-    decoder: decoders.Decoder
+    decoder: triton.JITFunction
     layout: tuple
     exact_in: torch.dtype  # the cheapest dtype in which decoding rounds nothing
     bytes_per_weight: float
@@ -78,10 +79,10 @@ class Decoding(NamedTuple):
 def _row_major(codes: Tensor, exact_in: torch.dtype, **more: Any) -> Decoding:
     codes = codes if codes.stride(2) == 1 else codes.contiguous()
     layout = decoders.Strides(*codes.stride()[:2])
-    return Decoding(codes, decoders.BY_POINTERS, layout, exact_in, codes.itemsize, _SHALLOWEST_DOT, **more)
+    return Decoding(codes, decoders.by_pointers, layout, exact_in, codes.itemsize, _SHALLOWEST_DOT, **more)
 
 
-def _packed(stack: Packed, decoder: decoders.Decoder, layout: tuple, exact_in: torch.dtype, **more: Any) -> Decoding:
+def _packed(stack: Packed, decoder: triton.JITFunction, layout: tuple, exact_in: torch.dtype, **more: Any) -> Decoding:
     padded_columns = stack.words.shape[2] * fragments.TILE
     row_bytes = stack.words[0, 0, 0, 0].nbytes + _SCALE_BYTES_PER_TILE_ROW
     return Decoding(
@@ -106,12 +107,12 @@ def _fp8(stack: Fp8) -> Decoding:
 def _nvfp4(stack: nvfp4.PackedNvfp4) -> Decoding:
     layout = decoders.Fp4Layout(stack.scale_words, row_tiles=stack.words.shape[1])
     at_end = (_by_row(stack.global_scale, stack),)
-    return _packed(stack, decoders.NVFP4, layout, torch.bfloat16, at_end=at_end, gain=nvfp4.LEFT_OVER)
+    return _packed(stack, decoders.nvfp4, layout, torch.bfloat16, at_end=at_end, gain=nvfp4.LEFT_OVER)
 
 
 def _mxfp4(stack: PackedMxfp4) -> Decoding:
     layout = decoders.Fp4Layout(stack.scale_words, row_tiles=stack.words.shape[1])
-    return _packed(stack, decoders.MXFP4, layout, torch.bfloat16, at_end=(_by_row(stack.left_over, stack),))
+    return _packed(stack, decoders.mxfp4, layout, torch.bfloat16, at_end=(_by_row(stack.left_over, stack),))
 
 
 def _integer(stack: PackedInteger) -> Decoding:
@@ -125,7 +126,7 @@ def _integer(stack: PackedInteger) -> Decoding:
         SCALE_DTYPE=tl.constexpr(_TRITON_DTYPES[stack.scale_dtype]),
     )
     column_order = () if stack.order is None else (stack.order,)
-    return _packed(stack, decoders.INTEGER, layout, torch.float32, column_order=column_order)
+    return _packed(stack, decoders.integer, layout, torch.float32, column_order=column_order)
 
 
 _DECODINGS: dict[type, Callable[[Any], Decoding]] = {
@@ -151,13 +152,13 @@ def weights_operand(
     in_registers = codes.dtype != dtype
     if not in_registers and dtype != torch.float32 and _suits_tma(codes, card):
         codes = TensorDescriptor.from_tensor(codes, [1, tile.rows, tile.depth])
-        decoder, layout = decoders.BY_TMA, ()
+        decoder, layout = decoders.by_tma, ()
     scaling = Scaling(
         each_step=tuple(each.grid(first_row, tile.rows) for each in decoding.each_step),
         at_end=tuple(each.grid(first_row, tile.rows) for each in decoding.at_end),
     )
     return codes, Weights(
-        decoder=decoder,
+        decode=decoder,
         layout=layout,
         first_row=first_row,
         scaling=scaling,

@@ -3,10 +3,11 @@
 import pytest
 import torch
 import triton
+import triton.language as tl
 
 import labkit
 from labkit.formats.rounding import Rounding
-from labkit.kernels import gemm, triton_backend
+from labkit.kernels import decoders, triton_backend
 from labkit.specs.routing import RoutingRule
 from tests.kernels import sass
 from tests.kernels.compiling import SHARED_MEMORY_KIB, compiling_for
@@ -23,6 +24,8 @@ MAIN_RECIPES = {
 }
 OTHER_RECIPES = {
     "fp32": ("fp32", {}, FP32, {"swiglu_limit": 7.0, "clamp": "after"}),
+    "fp32-narrowed": ("fp32", {}, BF16, {}),
+    "fp16-as-bf16": ("fp16", {}, BF16, {}),
     "w4a4": ("nvfp4", {}, FP16, {"activations": "nvfp4", "swiglu_limit": 10.0}),
     "mxfp4-fp8": ("mxfp4", {}, BF16, {"activations": "fp8-ue8m0"}),
     "w8a16": ("fp8-channel", {}, FP16, {"activations": "none"}),
@@ -72,12 +75,12 @@ def test_hoppers_tiles_fit_and_never_overwrite_an_operand_in_flight(recipe):
 @pytest.mark.skipif(not triton.__version__.startswith("3.6"), reason="the fault is Triton 3.6's")
 def test_the_scan_finds_the_fault_once_the_guard_is_taken_away(monkeypatch):
     @triton.jit
-    def unguarded():
+    def unguarded(WANTED: tl.constexpr):
         pass
 
-    monkeypatch.setattr(gemm, "drain_dots", unguarded)
-    monkeypatch.setattr(gemm, "expert_gemm", triton.jit(gemm.expert_gemm.fn, do_not_specialize=["pair_count"]))
-    monkeypatch.setattr(gemm._multiply, "hash", None)  # or Triton's cache would answer with the guarded kernel
+    monkeypatch.setattr(decoders, "drain_dots", unguarded)
+    # A new function, or Triton's caches would answer with the guarded kernel.
+    monkeypatch.setattr(decoders, "nvfp4", triton.jit(decoders.nvfp4.fn))
     kernels = gemms(compile_layer(90, "nvfp4", [1000]))
     assert any(sass.overwritten_operands(sass.listing(kernel)) for kernel in kernels)
 
