@@ -16,6 +16,7 @@ RECIPES = [
     ("fp8-block", "auto"),
     ("int4", "auto"),
     ("int8", "auto"),
+    ("fp32", "auto"),  # narrowed to the tokens' bfloat16 in registers
 ]
 each_recipe = pytest.mark.parametrize(("format", "activations"), RECIPES)
 
