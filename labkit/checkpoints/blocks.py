@@ -164,7 +164,7 @@ class Block:
         if place not in self._modules:
             module = f"{self.prefix}.{usual_name}"
             message = f"{self.checkpoint.source.location} has no tensor of {module}"
-            raise TensorError(message, f"{module}.weight", "missing-tensor")
+            raise TensorError(message, module if place[0] == "fused" else f"{module}.weight", "missing-tensor")
         pieces = {suffix: self._piece(key) for suffix, key in self._keys_at[place].items()}
         return Matrix(self.checkpoint, self._modules[place], pieces, rows, columns)
 

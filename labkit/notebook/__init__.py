@@ -3,9 +3,12 @@
 People keep copies of the notebooks, so every name in `__all__` keeps working from one release to the next.
 """
 
+from ..analysis.budget import error_budget
 from ..analysis.layers import clipped_shares, format_of, limits_of
 from ..analysis.stacking import drift
 from ..analysis.statistics import histogram, median_by_expert, rerouted_share
+from ..studies.choices import weigh_formats
+from ..studies.damage import damaged_sample
 from ..studies.lab import pick_device, setup
 from ..studies.latency import time_fp8_quantizer, time_layers, time_matmul, time_routed_matmul
 from ..studies.weights import describe_files, values, with_act_order
@@ -15,8 +18,10 @@ from .verdicts import record_error, record_times
 __all__ = [
     "check_in_interpreter",
     "clipped_shares",
+    "damaged_sample",
     "describe_files",
     "drift",
+    "error_budget",
     "format_of",
     "histogram",
     "limits_of",
@@ -34,5 +39,6 @@ __all__ = [
     "time_routed_matmul",
     "transformers_output",
     "values",
+    "weigh_formats",
     "with_act_order",
 ]

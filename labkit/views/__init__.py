@@ -3,9 +3,23 @@
 Every figure takes a `title` and a `basis`: what its numbers rest on. Notebooks rely on the names in `__all__`.
 """
 
+from .budgets import tradeoff, waterfall
 from .charts import bars, columns, histograms, lines, rounding
+from .checkups import explore_checkup
 from .controls import explore
 from .tables import table
 from .timings import latency
 
-__all__ = ["bars", "columns", "explore", "histograms", "latency", "lines", "rounding", "table"]
+__all__ = [
+    "bars",
+    "columns",
+    "explore",
+    "explore_checkup",
+    "histograms",
+    "latency",
+    "lines",
+    "rounding",
+    "table",
+    "tradeoff",
+    "waterfall",
+]

@@ -1,11 +1,13 @@
 """A layer's matrices by their headers: which can be read, and what the others lack."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
 from ...checkpoints.blocks import ROLES, Block
+from ...checkpoints.families import Habits
 from ...checkpoints.matrices import Matrix
 from ...checkpoints.refusals import TensorError
 from ...checkpoints.routers import HASH_TABLE, SELECTION_BIAS, read_rule
@@ -49,10 +51,19 @@ def take_inventory(block: Block, findings: Findings) -> dict[Slot, Detected]:
     # One matrix of each layout. These tell what a missing tensor would have been called.
     examples = list({(each.scheme.codes, *each.matrix.pieces): each for each in readable.values()}.values())
     for slot, matrix, refusal in refused:
-        _explain(slot, matrix, refusal, examples, findings)
+        if matrix is None:
+            _explain_absence(block, slot, refusal, examples, findings)
+        else:
+            _explain(matrix, refusal, examples, findings)
     for role in ROLES:
-        _compare_tensors([each for slot, each in readable.items() if slot[::2] == ("experts", role)], findings)
-    _check_routing(block, findings)
+        _compare_tensors(
+            [each for slot, each in readable.items() if slot.part == "experts" and slot.role == role], findings
+        )
+    habits = block.family.habits(block.checkpoint.config).changed(block.checkpoint.additions.section("routed"))
+    for slot, each in readable.items() if habits.gpt_oss_activation else ():
+        if slot.part == "experts" and "bias" not in each.matrix.pieces:
+            findings.missing(each.matrix, "bias", "gpt-oss's experts need one")
+    _check_routing(block, habits, findings)
     return readable
 
 
@@ -70,22 +81,25 @@ def _slots(block: Block) -> Iterator[Slot]:
             yield Slot("shared gate")
 
 
-def _explain(
-    slot: Slot, matrix: Matrix | None, error: LabkitError, examples: list[Detected], findings: Findings
+def _explain_absence(
+    block: Block, slot: Slot, error: LabkitError, examples: list[Detected], findings: Findings
 ) -> None:
-    if matrix is None:
-        if isinstance(error, TensorError) and error.key not in findings.shard_of and slot.role and examples:
-            error.key = f"{error.key.removesuffix('.weight')}.{examples[-1].scheme.codes}"
-        return findings.refused(error, "unknown-format", "", expert=slot.expert)
+    if isinstance(error, TensorError) and error.key not in findings.shard_of and slot.role and examples:
+        error.key = re.sub(r"\.weight$", f".{examples[-1].scheme.codes}", error.key)  # as its siblings call it
+    first = block.keys[0]
+    findings.refused(error, "unknown-format", first, shard=findings.shard_of[first], expert=slot.expert)
+
+
+def _explain(matrix: Matrix, error: LabkitError, examples: list[Detected], findings: Findings) -> None:
     for example in examples:
         lacking = _lacking(matrix, example)
         for suffix in lacking:
             findings.missing(matrix, suffix, f"{example} weights need it")
         if lacking:
-            return None
+            return
     codes = codes_of(matrix)
-    expert = slot.expert if codes.expert is None else None
-    return findings.refused(error, "unknown-format", codes.entry.key, shard=codes.entry.shard, expert=expert)
+    expert = matrix.expert if codes.expert is None else None
+    findings.refused(error, "unknown-format", codes.entry.key, shard=codes.entry.shard, expert=expert)
 
 
 def _lacking(matrix: Matrix, example: Detected) -> list[str]:
@@ -108,15 +122,13 @@ def _compare_tensors(siblings: list[Detected], findings: Findings) -> None:
                     findings.missing(each.matrix, suffix, "the other experts have one")
 
 
-def _check_routing(block: Block, findings: Findings) -> None:
-    checkpoint = block.checkpoint
-    habits = block.family.habits(checkpoint.config).changed(checkpoint.additions.section("routed"))
+def _check_routing(block: Block, habits: Habits, findings: Findings) -> None:
     try:
         router = block.router()
     except LabkitError:
         return  # the inventory has said so
     extra = router.any_of(HASH_TABLE, SELECTION_BIAS, "bias") or codes_of(router)
-    with findings.catching("bad-routing", extra.entry.key):
+    with findings.catching("bad-routing", extra.entry.key, shard=extra.entry.shard):
         rule = read_rule(block, habits)
         with findings.catching("config-mismatch", codes_of(router).entry.key):
             rule.check(block.num_experts)
