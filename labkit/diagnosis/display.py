@@ -8,7 +8,7 @@ from html import escape
 _MOST_NAMED = 8
 _TEXT_WIDTH = 110
 _COLOURS = {"good": "#0072b2", "doubtful": "#e69f00", "bad": "#d55e00"}  # the headline says the same in words
-_CELL = 'style="text-align: left; vertical-align: top"'
+_CELL = "text-align: left; vertical-align: top"
 
 
 @dataclass(frozen=True)
@@ -44,10 +44,9 @@ class Card:
 
 
 def _row(cells: Sequence[str], headers: int) -> str:
-    tags = ["th" if index < headers else "td" for index in range(len(cells))]
-    return (
-        f"<tr>{''.join(f'<{tag} {_CELL}>{escape(cell)}</{tag}>' for tag, cell in zip(tags, cells, strict=True))}</tr>"
-    )
+    labels = "".join(f'<th style="{_CELL}; white-space: nowrap">{escape(cell)}</th>' for cell in cells[:headers])
+    values = "".join(f'<td style="{_CELL}">{escape(cell)}</td>' for cell in cells[headers:])
+    return f"<tr>{labels}{values}</tr>"
 
 
 def named(noun: str, numbers: Sequence[int]) -> str:

@@ -9,6 +9,7 @@ from ..analysis.stacking import drift
 from ..analysis.statistics import histogram, median_by_expert, rerouted_share
 from ..studies.choices import weigh_formats
 from ..studies.damage import damaged_sample
+from ..studies.faults import planted_faults
 from ..studies.lab import pick_device, setup
 from ..studies.latency import time_fp8_quantizer, time_layers, time_matmul, time_routed_matmul
 from ..studies.weights import describe_files, values, with_act_order
@@ -27,6 +28,7 @@ __all__ = [
     "limits_of",
     "median_by_expert",
     "pick_device",
+    "planted_faults",
     "record_error",
     "record_times",
     "recorded",

@@ -7,12 +7,14 @@ from .budgets import tradeoff, waterfall
 from .charts import bars, columns, histograms, lines, rounding
 from .checkups import explore_checkup
 from .controls import explore
+from .diagnoses import evidence
 from .tables import table
 from .timings import latency
 
 __all__ = [
     "bars",
     "columns",
+    "evidence",
     "explore",
     "explore_checkup",
     "histograms",

@@ -1,6 +1,5 @@
 """`diagnose`: decide between right, a named fault and unknown."""
 
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -17,7 +16,7 @@ from .diagnosis import Diagnosis
 from .judging import Fit, Judge, share_used
 from .locating import locate, wrong_tokens
 from .stages import first_bad_stage, read_stages
-from .suspects import Claim, planted_outputs, suspects, typical_suspects
+from .suspects import Claim, fitted_suspects, planted_outputs, rare_suspects, typical_suspects
 from .trial import Trial, read_trial
 
 _MOST_LEFT = 0.5  # of the error. A fault that only nudges an output under the limit has not explained it.
@@ -113,20 +112,27 @@ def _evident_fault(judge: Judge, honest: Fit) -> Diagnosis | None:
 
 
 def _search(judge: Judge, honest: Fit, suspicious: bool) -> _Search:
-    fitting = []
-    fits: dict[str, float] = {}
-    shown: dict[str, bool] = defaultdict(bool)
-    for claim, replay in suspects(judge) if suspicious else typical_suspects(judge):
-        if claim.typical and not shown[claim.fault]:
-            shown[claim.fault] = judge.would_catch(judge.own_rows(replay))
+    """Unless the output is suspicious, this only finds which faults the input can show."""
+    search = _Search([], {}, {fault: judge.would_catch(output) for fault, output in planted_outputs(judge)})
+
+    def consider(claim: Claim, replay: Tensor) -> None:
+        fit = judge.fit(replay)
+        search.fits[claim.fault] = min(fit.used, search.fits.get(claim.fault, fit.used))
+        if fit.used <= min(1, _MOST_LEFT * honest.used):
+            search.fitting.append(_Candidate(claim, fit))
+
+    for claim, replay in typical_suspects(judge):
+        search.shown[claim.fault] = search.shown.get(claim.fault) or judge.would_catch(judge.own_rows(replay))
         if suspicious:
-            fit = judge.fit(replay)
-            fits[claim.fault] = min(fit.used, fits.get(claim.fault, fit.used))
-            if fit.used <= min(1, _MOST_LEFT * honest.used):
-                fitting.append(_Candidate(claim, fit))
-    for fault, output in planted_outputs(judge):
-        shown[fault] = judge.would_catch(output)
-    return _Search(sorted(fitting, key=lambda candidate: _cost(judge, candidate)), fits, shown)
+            consider(claim, replay)
+    if suspicious:
+        for suspect in fitted_suspects(judge):
+            consider(*suspect)
+        if all(share_used(each.fit.comparison, judge.strict) > 1 for each in search.fitting):
+            for suspect in rare_suspects(judge):
+                consider(*suspect)
+    search.fitting.sort(key=lambda candidate: _cost(judge, candidate))
+    return search
 
 
 def _cost(judge: Judge, candidate: _Candidate) -> float:

@@ -23,7 +23,7 @@ class Diagnosis:
     channels: tuple[int, ...] = ()  # those that hold nearly all of the error
     stage: str | None = None  # the first bad one of `stages`, or "output" if only that is wrong
     flips: tuple[int, ...] = ()  # tokens that went to other experts over a near tie
-    ties: tuple[int, ...] = ()  # the same over an exact tie
+    ties: tuple[int, ...] = ()  # the same over a tie, to float32's last bits
     caught: tuple[str, ...] = ()  # the faults that this input would have shown
     missed: tuple[str, ...] = ()  # those that this layer can have, and this input would not have shown
     _cause: str = ""

@@ -8,8 +8,8 @@ from torch import Tensor
 from ..display import named, percent
 from .judging import Fit, Judge
 
-_OUTSTANDING = 10  # times the energy of a quiet channel
-_QUIET = 0.1  # the quantile that stands for a quiet channel, so that most may be wrong
+_STEEP = 4  # a fall in energy from one channel to the next
+_NOTHING = 1e-12
 _NEARLY_ALL = 0.9
 
 
@@ -22,7 +22,7 @@ class Place(NamedTuple):
 
 def wrong_tokens(judge: Judge, fit: Fit) -> Tensor:
     """A mask [T]. With rounded activations a flipped code moves a row, so beside a gross error more is excused."""
-    errors = fit.comparison.row_errors.to(fit.row.device)
+    errors = fit.comparison.row_errors.float().to(fit.row.device)
     limits = judge.limits
     if limits.median_row is not None and errors.median() > limits.median_row:
         return errors > limits.median_row
@@ -69,13 +69,14 @@ def _experts_to_blame(ids: Tensor, wrong: Tensor) -> tuple[int, ...]:
 
 
 def _channels_to_blame(got: Tensor, want: Tensor) -> tuple[int, ...]:
+    """With the channels in order of their error, those before its steepest fall."""
     miss = got - want
-    energy = (miss / miss.abs().amax(1, keepdim=True)).square().sum(0)
-    # Over few tokens, chance alone leaves some channels far quieter than others.
-    outstanding = energy > _OUTSTANDING * energy.quantile(_QUIET if len(miss) >= 8 else 0.5)
-    if energy[outstanding].sum() < _NEARLY_ALL * energy.sum():
-        return ()
-    return tuple(outstanding.nonzero().flatten().tolist())
+    energy, order = (miss / miss.abs().amax(1, keepdim=True)).square().sum(0).sort(descending=True)
+    fall = energy / energy.roll(-1).clamp(min=_NOTHING * energy[0])
+    fall[energy.cumsum(0) < _NEARLY_ALL * energy.sum()] = 0
+    fall[int(_NEARLY_ALL * len(fall)) :] = 0  # chance leaves the last few far quieter than the rest
+    last = int(fall.argmax())
+    return tuple(sorted(order[: last + 1].tolist())) if fall[last] > _STEEP else ()
 
 
 def _only_lengths_differ(got: Tensor, want: Tensor, limit: float) -> bool:

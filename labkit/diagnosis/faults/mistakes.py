@@ -80,8 +80,26 @@ def _swap_nibbles(matrix: Matrix) -> Encoding | None:
     stored = matrix.stored
     if not (isinstance(stored, Nvfp4 | Mxfp4) or (isinstance(stored, Integer) and stored.bits == 4)):
         return None
-    pairs = stored.codes.contiguous().view(torch.uint8)
-    return replace(stored, codes=(pairs << 4 | pairs >> 4).view(stored.codes.dtype))
+    return replace(stored, codes=_swapped(stored.codes))
+
+
+def _swap_nibbles_of_zeros_too(matrix: Matrix) -> Encoding | None:
+    stored = _swap_nibbles(matrix)
+    if not isinstance(stored, Integer) or stored.zeros is None:
+        return None
+    return replace(stored, zeros=_swapped(stored.zeros))
+
+
+def _swap_nibbles_with_their_groups(matrix: Matrix) -> Encoding | None:
+    stored = _swap_nibbles(matrix)
+    if not isinstance(stored, Integer) or stored.g_idx is None:
+        return None
+    return replace(stored, g_idx=stored.g_idx.unflatten(1, (-1, 2)).flip(2).flatten(1))
+
+
+def _swapped(words: Tensor) -> Tensor:
+    pairs = words.flatten().contiguous().view(torch.uint8)
+    return (pairs << 4 | pairs >> 4).view(words.dtype).view(words.shape)
 
 
 def _shift_zero_points(shift: int, matrix: Matrix) -> Encoding | None:
@@ -122,23 +140,25 @@ _SCOPES = {
 }
 
 
-def _in_any_matrices(fault: str, words: str, change: Change) -> Iterator[Mistake]:
+def _in_any_matrices(fault: str, words: str, change: Change, typical: bool = True) -> Iterator[Mistake]:
     def make(roles: tuple[str, ...], expert: Expert) -> Expert | None:
         changed: dict[str, Any] = {role: change(getattr(expert, role)) for role in roles}
         return None if any(each is None for each in changed.values()) else expert._replace(**changed)
 
     for scope, roles in _SCOPES.items():
-        yield Mistake(fault, f"{words} in {scope}", partial(make, roles), typical=len(roles) == 3)
+        yield Mistake(fault, f"{words} in {scope}", partial(make, roles), typical and len(roles) == 3)
 
 
 MISTAKES = (
     Mistake("gate-up-swapped", "gate and up have changed places", _swap_gate_and_up),
-    Mistake("gate-up-swapped", "gate and up have changed places, but not their biases", _swap_all_but_biases, False),
+    Mistake(
+        "gate-up-swapped", "gate and up have changed places, but not their biases", _swap_all_but_biases, typical=False
+    ),
     Mistake(
         "gate-up-swapped",
         "gate and up have changed places, but not their global scales",
         _swap_all_but_global_scales,
-        False,
+        typical=False,
     ),
     Mistake("one-global-scale", "gate's global scale is used for up too", _one_global_scale(lambda gate, _: gate)),
     Mistake("one-global-scale", "up's global scale is used for gate too", _one_global_scale(lambda _, up: up)),
@@ -146,11 +166,22 @@ MISTAKES = (
     Mistake("no-clamp", "swiglu_limit is not applied", _without_clamp),
     Mistake("clamp-after-silu", "the gate is clamped after SiLU, not before", _clamp_after),
     *_in_any_matrices("nibbles-swapped", "each byte's two codes are read in the wrong order", _reading(_swap_nibbles)),
+    *_in_any_matrices(
+        "nibbles-swapped",
+        "codes and zero points are swapped in pairs",
+        _reading(_swap_nibbles_of_zeros_too),
+        typical=False,
+    ),
+    *_in_any_matrices(
+        "nibbles-swapped", "columns are swapped in pairs", _reading(_swap_nibbles_with_their_groups), typical=False
+    ),
     *_in_any_matrices("zero-point-off-by-one", "zero points are 1 too high", _reading(partial(_shift_zero_points, 1))),
     *_in_any_matrices("zero-point-off-by-one", "zero points are 1 too low", _reading(partial(_shift_zero_points, -1))),
     *_in_any_matrices("g-idx-ignored", "column k takes group k // group_size, not g_idx[k],", _reading(_ignore_g_idx)),
-    *_in_any_matrices("g-idx-ignored", "g_idx sorts the weights but not the inputs", _reading(_sort_only_the_weights)),
+    *_in_any_matrices(
+        "g-idx-ignored", "g_idx sorts the weights but not the inputs", _reading(_sort_only_the_weights), typical=False
+    ),
     # Each expert has its own global scale, so these are not one factor on the output.
-    *_in_any_matrices("gain", "the global scale is dropped", partial(_global_scale_to_the, 0)),
-    *_in_any_matrices("gain", "the global scale is inverted", partial(_global_scale_to_the, -1)),
+    *_in_any_matrices("gain", "the global scale is dropped", partial(_global_scale_to_the, 0), typical=False),
+    *_in_any_matrices("gain", "the global scale is inverted", partial(_global_scale_to_the, -1), typical=False),
 )

@@ -14,12 +14,15 @@ _SAME_WEIGHTS = 0.05  # well above what 16-bit logits do to them
 
 def describe_error(judge: Judge, error: Comparison) -> str:
     limits = judge.limits
-    median = "" if limits.median_row is None else f" ({percent(limits.median_row)})"
-    return (
-        f"Median row {percent(error.median_row)}{median}, whole output {percent(error.rel_l2)} "
-        f"({percent(limits.whole)}), worst row {percent(error.row_errors.max().item())} ({percent(limits.worst_row)}); "
-        f"in brackets, what honest rounding allows. {error.dominance}"
+    figures = (
+        ("Median row", error.median_row, limits.median_row),
+        ("whole output", error.rel_l2, limits.whole),
+        ("worst row", error.row_errors.max().item(), limits.worst_row),
     )
+    words = (
+        f"{name} {percent(value)}" + (f" (limit {percent(most)})" if most else "") for name, value, most in figures
+    )
+    return f"{', '.join(words)}. {error.dominance}".strip()
 
 
 def describe_rounding(judge: Judge, fit: Fit) -> str:
@@ -44,7 +47,7 @@ def describe_routing(judge: Judge, flips: tuple[int, ...], ties: tuple[int, ...]
     if flips:
         words.append(f"A near tie fell the other way for {named('token', flips)}.")
     if ties:
-        words.append(f"An exact tie went to the higher id for {named('token', ties)}.")
+        words.append(f"A tie fell the other way for {named('token', ties)}.")
     return " ".join([*words, "That is no fault: each is judged on the experts that it took."]) if words else ""
 
 

@@ -26,7 +26,7 @@ class Use(NamedTuple):
     tokens: Tensor  # [n], each once
     rows: Tensor  # [pairs]
     slots: Tensor  # [pairs]
-    index: Tensor  # [pairs]: into `tokens`
+    positions: Tensor  # [pairs]: in `tokens`
     result: Tensor  # [S, n, H], unweighted
 
 
@@ -78,10 +78,10 @@ class Part:
         named = ids[layer._held_ids(ids) >= 0].unique()
         for number, place in zip(named.tolist(), layer._held_ids(named).tolist(), strict=True):
             rows, slots = torch.where(ids == number)
-            tokens, index = token[rows].unique(return_inverse=True)
+            tokens, positions = token[rows].unique(return_inverse=True)
             expert = take_expert(self.experts, place)
             run = _Runner(self.experts, x[tokens], intermediates)
-            self.uses[number] = Use(place, tokens, rows, slots, index, run(expert))
+            self.uses[number] = Use(place, tokens, rows, slots, positions, run(expert))
             gate, up = run.gate_and_up(expert)
             clamped += torch.stack([(gate > limit).sum(), (up.abs() > limit).sum()])
         self.clamped_gates, self.clamped_ups = clamped.tolist()
@@ -111,4 +111,4 @@ class Part:
 
 def weighted(use: Use, result: Tensor, weights: Tensor) -> Tensor:
     """An expert's share of each row that names it, as [S, pairs, H]."""
-    return result[:, use.index] * weights[use.rows, use.slots, None]
+    return result[:, use.positions] * weights[use.rows, use.slots, None]

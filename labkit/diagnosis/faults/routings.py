@@ -6,6 +6,7 @@ one row for each routing that rounding allows, and is later held to the nearest.
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,8 @@ from ...specs.routing import RoutingRule
 from .trial import Trial
 
 _NUDGES = 48  # a given pair trades places in one of four, so it is missed once in a million
+_TIE = 2e-6
+_LOGITS_AT_ONCE = 2**22
 _SMALLEST_NUDGE = 1e-5  # the order of a float32 sum moves a logit by this share
 
 
@@ -61,7 +64,8 @@ def honest_routings(trial: Trial) -> Routings:
 
 def _logit_versions(trial: Trial) -> Iterator[Tensor]:
     """The logits with their bias: in float32, then as routers that work in 16 bits have them."""
-    logits = router_logits(trial.x, trial.layer.router.detach())
+    router = trial.layer.router.detach()
+    logits = router_logits(trial.x, router)
     bias = trial.layer._traits.routing.logit_bias
     biased = logits if bias is None else logits + bias
     yield biased
@@ -71,28 +75,33 @@ def _logit_versions(trial: Trial) -> Iterator[Tensor]:
         yield biased.to(dtype).float()
         if bias is not None:
             yield logits.to(dtype).float() + bias
+    if router.dtype != trial.dtype != torch.float32:  # the router's own weights are narrowed with the model's
+        yield (router_logits(trial.x, router.to(trial.dtype)) + (0 if bias is None else bias)).to(trial.dtype).float()
 
 
 def _other_choices(versions: list[Tensor], ids: Tensor, rule: RoutingRule, dtype: torch.dtype) -> Tensor:
     """Rows of (token, its k experts). Nudging the logits finds them under any rule, groups of experts included."""
     if rule.table is not None:
         return ids.new_empty(0, 1 + rule.top_k)
-    logits = versions[0]
-    step = max(torch.finfo(dtype).eps, _SMALLEST_NUDGE) * (logits.abs() + 1)  # the 1 is for rounded scores
-    seeded = torch.Generator(logits.device).manual_seed(0)
-
-    def nudged() -> Tensor:
-        draw = torch.rand(logits.shape, generator=seeded, device=logits.device, dtype=torch.float32) - 0.5
-        return logits + step * (draw + draw.sign() / 2)
-
     own = ids.sort().values
-    token = torch.arange(len(ids), device=ids.device)[:, None]
+    token = torch.arange(len(ids), device=ids.device)
     found = []
-    for index in range(1, len(versions) + _NUDGES):
-        chosen = route(versions[index] if index < len(versions) else nudged(), rule)[1].sort().values
-        found.append(torch.cat([token, chosen], 1)[(chosen != own).any(1)])
+    for batch in chain([torch.stack(versions)], _nudged(versions[0], dtype)):
+        chosen = route(batch.flatten(0, 1), rule)[1].sort().values.unflatten(0, batch.shape[:2])
+        differs = (chosen != own).any(2)
+        found.append(torch.cat([token.expand_as(differs)[differs][:, None], chosen[differs]], 1))
     choices = torch.cat(found)
     return choices.unique(dim=0) if len(choices) else choices
+
+
+def _nudged(logits: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:
+    """Batches [n, T, E] of the logits, each moved up or down by about one step of the dtype."""
+    step = max(torch.finfo(dtype).eps, _SMALLEST_NUDGE) * (logits.abs() + 1)  # the 1 is for rounded scores
+    seeded = torch.Generator(logits.device).manual_seed(0)
+    at_once = max(1, _LOGITS_AT_ONCE // logits.numel())
+    for start in range(0, _NUDGES, at_once):
+        draw = logits.new_empty(min(at_once, _NUDGES - start), *logits.shape).uniform_(-0.5, 0.5, generator=seeded)
+        yield logits + step * (draw + draw.sign() / 2)
 
 
 def _weights_of(ids: Tensor, logits: Tensor, rule: RoutingRule) -> Tensor:
@@ -104,4 +113,5 @@ def _tied(logits: Tensor, rule: RoutingRule) -> Tensor:
     if rule.table is not None or rule.top_k == logits.shape[1]:
         return torch.zeros(len(logits), dtype=torch.bool, device=logits.device)
     merits = ranking(logits, rule).topk(rule.top_k + 1).values
-    return merits[:, -2] == merits[:, -1]
+    # Even two equal rows of a router can give logits that differ in their last bits.
+    return merits[:, -2] - merits[:, -1] <= _TIE * merits[:, 0].abs().clamp(min=1)

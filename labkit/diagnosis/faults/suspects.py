@@ -26,24 +26,27 @@ class Claim(NamedTuple):
     factor: float | None = None
     tokens: tuple[int, ...] = ()
     experts: tuple[int, ...] = ()
-    typical: bool = False  # see Mistake
 
 
 Suspect = tuple[Claim, Tensor]
 
 
-def suspects(judge: Judge) -> Iterator[Suspect]:
-    yield from _in_the_experts(judge, MISTAKES)
+def typical_suspects(judge: Judge) -> Iterator[Suspect]:
+    """Each fault that has a fixed replay, in its usual form. They also tell which faults an input can show."""
+    yield from _in_the_experts(judge, [mistake for mistake in MISTAKES if mistake.typical])
     yield from _in_the_sum(judge)
+
+
+def fitted_suspects(judge: Judge) -> Iterator[Suspect]:
+    """The faults whose factor, tokens or experts are read off the output."""
     yield from _gains(judge)
     yield from _dropped_rows(judge)
     yield from _missing_experts(judge)
 
 
-def typical_suspects(judge: Judge) -> Iterator[Suspect]:
-    """Enough of them to tell which faults this input can show."""
-    yield from _in_the_experts(judge, [mistake for mistake in MISTAKES if mistake.typical])
-    yield from _in_the_sum(judge)
+def rare_suspects(judge: Judge) -> Iterator[Suspect]:
+    """Other forms of the same faults, such as in one matrix alone. They are most of the work."""
+    yield from _in_the_experts(judge, [mistake for mistake in MISTAKES if not mistake.typical])
 
 
 def planted_outputs(judge: Judge) -> Iterator[tuple[str, Tensor]]:
@@ -80,7 +83,7 @@ def _in_the_experts(judge: Judge, mistakes: Sequence[Mistake]) -> Iterator[Suspe
         routed = judge.routed.replay(batch)
         shared = {} if judge.shared is None else judge.shared.replay(batch)
         for mistake in batch:
-            claim = Claim(mistake.fault, mistake.words, "both", typical=mistake.typical)
+            claim = Claim(mistake.fault, mistake.words, "both")
             if mistake in routed:
                 yield claim._replace(part="routed"), routed[mistake] + _shared(judge)
             if mistake in shared:
@@ -91,11 +94,11 @@ def _in_the_experts(judge: Judge, mistakes: Sequence[Mistake]) -> Iterator[Suspe
 
 def _in_the_sum(judge: Judge) -> Iterator[Suspect]:
     if (weights := judge.routings.unnormalized) is not None:
-        claim = Claim("not-renormalized", "the top-k weights are not divided by their sum", "routed", typical=True)
+        claim = Claim("not-renormalized", "the top-k weights are not divided by their sum", "routed")
         yield claim, judge.routed.total(weights) + _shared(judge)
     if judge.shared is not None:
         yield (
-            Claim("shared-expert-missing", "only the routed experts are added", "shared", typical=True),
+            Claim("shared-expert-missing", "only the routed experts are added", "shared"),
             judge.routed.right,
         )
         yield Claim("all-zero", "only the shared expert is added", "routed"), judge.shared.right

@@ -1,6 +1,7 @@
 """`check_kernel`: run every case, judge each, and then either time the kernel or leave a replay."""
 
 import os
+from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -116,13 +117,13 @@ def _result_of(trial: Trial, stages: dict[str, Tensor] | None, *, prove: bool) -
 
 
 def _most_telling(results: dict[str, CaseResult]) -> str:
-    """A named fault, else a wrong output, else a crash. Of a pass, the case that has the proof."""
+    """The fault that is named most often, else a wrong output, else a crash. Of a pass, the case that has the proof."""
+    faults = {name: result.diagnosis and result.diagnosis.fault for name, result in results.items()}
+    counts = Counter(fault for fault in faults.values() if fault not in (None, "unknown"))
 
-    def rank(name: str) -> tuple[bool, ...]:
-        result = results[name]
-        wrong = result.status == "wrong"
-        has_name = wrong and result.diagnosis is not None and result.diagnosis.fault != "unknown"
-        return has_name, wrong, result.status != "right", result.status == "right" and name == OUTLIERS
+    def rank(name: str) -> tuple[int, ...]:
+        status = results[name].status
+        return counts[faults[name]], status == "wrong", status != "right", status == "right" and name == OUTLIERS
 
     return max(results, key=rank)
 

@@ -14,7 +14,8 @@ import torch
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         triton = sys.modules.get("triton")
-        if triton is None or not isinstance(obj, triton.runtime.jit.JITCallable):
+        is_kernel = triton is not None and isinstance(obj, triton.runtime.jit.JITCallable)
+        if not is_kernel:
             return super().reducer_override(obj)
         # A kernel holds locks and compiled code, so it is imported there, or else made again from its source.
         module = sys.modules.get(obj.fn.__module__)

@@ -68,7 +68,10 @@ class KernelCheck:
         if self.diagnosis is not None and (self.diagnosis.fault or not failed):
             if self.diagnosis.fault:
                 headline += f" {self.diagnosis._headline}"
-            facts += [("case below", self._diagnosed * (len(self.cases) > 1)), *self.diagnosis._card().facts]
+            facts += [
+                ("details of", f'the case "{self._diagnosed}"' if self._diagnosed else ""),
+                *self.diagnosis._card().facts,
+            ]
         facts += [("latency", self._describe_latency()), ("replay", replay or self._unsaved), ("on", self._setting)]
         grid = [("case", "tokens", "result", "median row", "worst row")]
         grid += [_row(name, case) for name, case in self.cases.items()]
