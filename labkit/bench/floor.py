@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from ..formats.fp8 import Fp8
+from ..kernels import has_fp8_tensor_cores
 from ..layer import MoELayer
 from ..specs.experts import Projection
 from .timing import wall_us
 
-_FIRST_WITH_FP8 = (8, 9)
 _ROUNDS = 4
 
 
@@ -53,7 +53,7 @@ def ceilings(device: torch.device) -> Ceilings:
     matrix = block.repeat(1, side // 256).to(torch.float32 if on_cpu else torch.bfloat16)
     flops = 2 * side**3
     rate = fp8_rate = flops / best_us(lambda: matrix @ matrix.T)
-    if device.type == "cuda" and torch.version.cuda and torch.cuda.get_device_capability(device) >= _FIRST_WITH_FP8:
+    if has_fp8_tensor_cores(device):
         codes = matrix.to(torch.float8_e4m3fn)
         one = block.new_ones(())
         fp8_rate = flops / best_us(lambda: torch._scaled_mm(codes, codes.T, one, one, out_dtype=torch.bfloat16))

@@ -15,6 +15,7 @@ from ..specs.experts import Experts, Projection
 from ..specs.routing import RoutingRule
 
 _OLDEST_CAPABILITY = (8, 0)  # the first with BF16 tensor cores
+FIRST_WITH_FP8 = 89  # compute capability 8.9
 
 
 class Backend(Protocol):
@@ -39,6 +40,12 @@ def why_not_triton(device: torch.device) -> str:
     if torch.cuda.get_device_capability(device) < _OLDEST_CAPABILITY:
         return f"{torch.cuda.get_device_name(device)} is older than compute capability 8.0"
     return ""
+
+
+def has_fp8_tensor_cores(device: torch.device) -> bool:
+    if device.type != "cuda" or torch.version.cuda is None:
+        return False
+    return torch.cuda.get_device_capability(device) >= divmod(FIRST_WITH_FP8, 10)
 
 
 def backend_name(backend: str, device: torch.device) -> str:

@@ -1,5 +1,6 @@
 """One GEMM, on the host: settle each matrix's dtype, choose the tile, prepare the tokens and launch."""
 
+import warnings
 from collections.abc import Sequence
 from math import gcd
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from torch import Tensor
 from ..errors import LabkitError
 from ..formats.elements import E4M3
 from ..specs.experts import Projection
+from . import FIRST_WITH_FP8
 from .epilogues import Epilogue
 from .gemm import run_gemm
 from .launching import Card, card_of
@@ -19,7 +21,6 @@ from .tiles import Kind, Load, Work, choose_tile
 from .tokens import Form, Prepared, form_of, prepare
 from .weights import Decoding, Scales, decoding_of, weights_operand
 
-_FIRST_WITH_FP8 = 89
 _SHALLOWEST_FP8_DOT = 32
 
 
@@ -96,7 +97,9 @@ def _dot_dtype(decoding: Decoding, form: Form, depth_divides: int, card: Card) -
     if not form.rounded:
         return form.dtype
     both_fp8 = decoding.codes.dtype == form.dtype == E4M3
-    if both_fp8 and card.capability >= _FIRST_WITH_FP8 and depth_divides % _SHALLOWEST_FP8_DOT == 0:
+    if both_fp8 and card.capability < FIRST_WITH_FP8:
+        warnings.warn("This GPU has no FP8 tensor cores, so FP8 is emulated: exact, but at BF16's rate.", stacklevel=1)
+    elif both_fp8 and depth_divides % _SHALLOWEST_FP8_DOT == 0:
         return E4M3
     return decoding.exact_in
 

@@ -11,7 +11,7 @@ from ..errors import LabkitError
 from ..formats.checks import is_integer
 from ..formats.plain import DTYPES
 from ..formats.tensor import read_device
-from ..kernels import backend_name, why_not_triton
+from ..kernels import backend_name, has_fp8_tensor_cores, why_not_triton
 from ..layer import MoELayer, Routing
 from .inputs import read_inputs
 
@@ -46,7 +46,8 @@ class Lab:
     @property
     def execution(self) -> str:
         engine = "Triton kernels" if self.backend == "triton" else "PyTorch back end"
-        return f"{engine} on {name_of_device(self.device)}"
+        lacks_fp8 = self.backend == "triton" and not has_fp8_tensor_cores(self.device)
+        return f"{engine} on {name_of_device(self.device)}" + (", where FP8 is emulated" if lacks_fp8 else "")
 
     @property
     def basis(self) -> str:

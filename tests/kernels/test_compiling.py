@@ -1,5 +1,7 @@
 """Every kernel compiles for every supported card, fits it, and is free of the fault that Triton 3.6 can put in."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import triton
@@ -55,6 +57,7 @@ def assert_fit(kernels, card):
         assert kernel.metadata.shared <= SHARED_MEMORY_KIB[card] * 1024, kernel.name
 
 
+@pytest.mark.filterwarnings("ignore:This GPU has no FP8")
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("card", [80, 89, 100, 120])
 def test_the_largest_tiles_fit_other_cards(card, recipe):
@@ -86,15 +89,17 @@ def test_the_scan_finds_the_fault_once_the_guard_is_taken_away(monkeypatch):
 
 
 @pytest.mark.parametrize("card", [80, 90])
-def test_fp8_uses_its_tensor_cores_where_there_are_any(card):
+def test_fp8_uses_its_tensor_cores_or_says_that_there_are_none(card, recwarn):
     for kernel in gemms(compile_layer(card, "fp8", [1000])):
         assert ("E4M3" in sass.listing(kernel)) == (card == 90)
+    assert any("FP8 is emulated" in str(warning.message) for warning in recwarn) == (card == 80)
 
 
 @pytest.mark.parametrize("card", EACH_CARD)
-def test_the_small_kernels_compile(card):
+def test_the_remaining_kernels_compile(card):
     x = torch.ones(5, 256, dtype=BF16)
     bias = torch.ones(256)
+    gpt_oss = labkit.load_moe(Path(__file__).parents[1] / "golden" / "gpt-oss-mxfp4")
     with compiling_for(card) as kernels:
         triton_backend.router_logits(x, x)
         triton_backend.route(x, RoutingRule(4, True, logit_bias=bias))
@@ -102,5 +107,6 @@ def test_the_small_kernels_compile(card):
         hashed = RoutingRule(6, True, "sqrtsoftplus", table=torch.zeros(9, 6, dtype=torch.int64))
         triton_backend.route(x, hashed, torch.zeros(5, dtype=torch.int64))
         triton_backend.encode_tokens(x, Rounding("fp8", static_scale=1.0))
-        triton_backend.encode_tokens(x, Rounding("nvfp4"))
+        triton_backend.encode_tokens(x, Rounding("nvfp4", static_scale=torch.ones(())))
+        gpt_oss(torch.ones(5, gpt_oss.hidden_size, dtype=BF16), backend="triton")  # its activation and biases
     assert_fit(kernels, card)
