@@ -1,5 +1,6 @@
 """The command line: parse arguments, call, print. Commands import what they need, so `--help` is instant."""
 
+import gc
 import os
 import sys
 from importlib.metadata import version
@@ -130,6 +131,7 @@ def inspect(
     """
     from .diagnosis.files import checkup
 
+    gc.freeze()  # or each full collection, which many small tensors set off, walks all of torch's objects
     result = checkup(source, original, layers)
     print(result.to_json() if as_json else result)
     raise typer.Exit(0 if result.ok else 1)

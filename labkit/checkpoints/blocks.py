@@ -58,6 +58,7 @@ class Block:
         self.hidden_size = config.integer("hidden_size")
         self._modules: dict[Place, str] = {}
         self._keys_at: dict[Place, dict[str, str]] = defaultdict(dict)
+        self._keys_of_expert_module: dict[str, dict[str, str]] = {}  # so that a matrix's name is parsed only once
         for key in self.keys:
             self._sort(key)
 
@@ -103,7 +104,7 @@ class Block:
         shape = self.shape(role, self.width)
         if ("fused", "gate_up") in self._modules or ("fused", "down") in self._modules:
             return self._cut_from_fused(expert, role, shape)
-        return replace(self._matrix((expert, role), f"experts.{expert}.{self._spelling[role]}", *shape), expert=expert)
+        return self._matrix((expert, role), f"experts.{expert}.{self._spelling[role]}", *shape, expert)
 
     @cached_property
     def _spelling(self) -> dict[str, str]:
@@ -134,6 +135,10 @@ class Block:
         return self.checkpoint.config.integer("num_hidden_layers", self.moe_layers[-1] + 1)
 
     def _sort(self, key: str) -> None:
+        module, _, suffix = key.rpartition(".")
+        if module in self._keys_of_expert_module and suffix.isidentifier():
+            self._keys_of_expert_module[module][suffix] = key
+            return
         rest = key.removeprefix(f"{self.prefix}.")
         place: Place
         if match := _EXPERT.fullmatch(rest):
@@ -156,17 +161,19 @@ class Block:
             raise LabkitError(f"{self._named(key)} and {self._modules[place]} are the same matrix under two names")
         suffix = _FUSED_SUFFIXES.get(match["suffix"], match["suffix"]) if place[0] == "fused" else match["suffix"]
         self._keys_at[place][suffix] = key
+        if isinstance(place[0], int):
+            self._keys_of_expert_module[module] = self._keys_at[place]
 
     def _named(self, key: str) -> str:
         return f"{key} in {self.checkpoint.shard_of[key]}"
 
-    def _matrix(self, place: Place, usual_name: str, rows: int, columns: int) -> Matrix:
+    def _matrix(self, place: Place, usual_name: str, rows: int, columns: int, expert: int | None = None) -> Matrix:
         if place not in self._modules:
             module = f"{self.prefix}.{usual_name}"
             message = f"{self.checkpoint.source.location} has no tensor of {module}"
             raise TensorError(message, module if place[0] == "fused" else f"{module}.weight", "missing-tensor")
         pieces = {suffix: self._piece(key) for suffix, key in self._keys_at[place].items()}
-        return Matrix(self.checkpoint, self._modules[place], pieces, rows, columns)
+        return Matrix(self.checkpoint, self._modules[place], pieces, rows, columns, expert)
 
     def _piece(self, key: str) -> Piece:
         try:
@@ -235,7 +242,11 @@ def find_blocks(checkpoint: Checkpoint) -> Blocks:
     end = config.integer("num_hidden_layers", None) if predicts else None
     keys_of: dict[str, list[str]] = defaultdict(list)
     prefix_of: dict[int, str] = {}
+    known = None  # the last MoE block met, which spares most keys the patterns: a block's keys come together
     for key in checkpoint.shard_of:
+        if known and key.startswith(f"{known}.experts."):
+            keys_of[known].append(key)
+            continue
         match = _BLOCK_KEY.fullmatch(key)
         if match is None or _OTHER_TOWER.search(match["block"]) or (end and int(match["layer"]) >= end):
             continue
@@ -246,6 +257,7 @@ def find_blocks(checkpoint: Checkpoint) -> Blocks:
             first = prefix_of.setdefault(int(match["layer"]), prefix)
             if first != prefix:
                 raise LabkitError(f"{checkpoint.source.location} has two MoE blocks in one layer: {first} and {prefix}")
+            known = prefix
     return {layer: (prefix, keys_of[prefix]) for layer, prefix in prefix_of.items()}
 
 

@@ -1,8 +1,8 @@
 """A safetensors header: which bytes of the file each tensor has. The library's own reader keeps these to itself."""
 
 import reprlib
-from dataclasses import dataclass
 from math import prod
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -30,8 +30,7 @@ _LENGTH_BYTES = 8
 _MOST_AXES = 8
 
 
-@dataclass(frozen=True, slots=True)
-class Entry:
+class Entry(NamedTuple):
     key: str
     shard: str
     dtype: str  # as the header spells it. One outside DTYPES matters only if the layer needs that tensor
@@ -63,30 +62,37 @@ def read_header(source: Source, shard: str) -> Header:
     described = {key: fields for key, fields in header.values.items() if key != "__metadata__"}
     entries = {key: _read_entry(where, shard, key, fields, base) for key, fields in described.items()}
     end = base
-    for entry in sorted(entries.values(), key=lambda entry: (entry.start, entry.nbytes)):
+    for entry in sorted(entries.values(), key=attrgetter("start", "nbytes")):
         if entry.start < end:
-            raise LabkitError(f"{where} is damaged: {entry.key} overlaps the tensor before it, at byte {entry.start:,}")
+            overlap = f"{entry.key} overlaps the tensor before it, at byte {entry.start:,}"
+            raise TensorError(f"{where} is damaged: {overlap}", entry.key)
         end = entry.start + entry.nbytes
         if end > size:
-            raise TensorError(_truncated(where, size, entry.key, end), entry.key, "broken-file")
+            raise TensorError(_truncated(where, size, entry.key, end), entry.key)
     return Header(entries, dict(header.section("__metadata__").values))
 
 
-def _read_entry(where: str, shard: str, key: str, fields: object, base: int) -> Entry:
-    match fields:
-        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [begin, end]} if (
-            len(shape) <= _MOST_AXES and all(map(_is_count, (*shape, begin, end))) and begin <= end
-        ):
-            if dtype in DTYPES and prod(shape) * DTYPES[dtype].itemsize != end - begin:
-                claim = f"claims {dtype} {shape}, which is {prod(shape) * DTYPES[dtype].itemsize:,} bytes"
-                raise LabkitError(f"{where} is damaged: {key} {claim}, but has {end - begin:,}. Download it again")
-            return Entry(key, shard, dtype, tuple(shape), base + begin, end - begin)
-    expected = "a dtype, a shape and two data_offsets"
-    raise LabkitError(f"{where} is damaged: {key} is described as {reprlib.repr(fields)}: expected {expected}")
+def _read_entry(where: str, shard: str, key: str, fields: Any, base: int) -> Entry:
+    """Kept lean, as a check-up runs it for each of a model's hundreds of thousands of tensors."""
+    try:
+        dtype, shape, (begin, end) = fields["dtype"], fields["shape"], fields["data_offsets"]
+        good = type(dtype) is str and type(shape) is list and len(shape) <= _MOST_AXES and begin <= end
+    except (KeyError, TypeError, ValueError):
+        good = False
+    if not good or not _are_counts(begin, end, *shape):
+        expected = "a dtype, a shape and two data_offsets"
+        raise TensorError(f"{where} is damaged: {key} is described as {reprlib.repr(fields)}: expected {expected}", key)
+    if dtype in DTYPES and prod(shape) * DTYPES[dtype].itemsize != end - begin:
+        claim = f"claims {dtype} {shape}, which is {prod(shape) * DTYPES[dtype].itemsize:,} bytes"
+        raise TensorError(f"{where} is damaged: {key} {claim}, but has {end - begin:,}. Download it again", key)
+    return Entry(key, shard, dtype, tuple(shape), base + begin, end - begin)
 
 
-def _is_count(value: object) -> bool:
-    return type(value) is int and 0 <= value < 2**63
+def _are_counts(*values: object) -> bool:
+    for value in values:  # noqa: SIM110
+        if type(value) is not int or not 0 <= value < 2**63:
+            return False
+    return True
 
 
 def _truncated(where: str, size: int, what: str, end: int) -> str:

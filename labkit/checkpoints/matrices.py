@@ -18,7 +18,7 @@ FLOAT_DTYPES = ("BF16", "F16", "F32")
 ALL_ROWS = slice(None)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)  # not frozen, which would triple the cost of making one
 class Piece:
     """A tensor on disk, or the share of a fused one that belongs to one matrix."""
 
@@ -33,6 +33,8 @@ class Piece:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        if self.expert is None and self.rows is None and not self.transposed:
+            return self.entry.shape
         shape = self._uncut_shape[::-1] if self.transposed else self._uncut_shape
         return shape if self.rows is None else (len(range(shape[0])[self.rows]), *shape[1:])
 
@@ -96,7 +98,7 @@ class Piece:
         return self.entry.shape if self.expert is None else self.entry.shape[1:]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Matrix:
     checkpoint: Checkpoint
     module: str  # such as model.layers.0.mlp.experts.3.up_proj
@@ -113,7 +115,10 @@ class Matrix:
         return self.pieces[suffix]
 
     def any_of(self, *suffixes: str) -> Piece | None:
-        return next((self.pieces[suffix] for suffix in suffixes if suffix in self.pieces), None)
+        for suffix in suffixes:
+            if suffix in self.pieces:
+                return self.pieces[suffix]
+        return None
 
 
 class Form(NamedTuple):

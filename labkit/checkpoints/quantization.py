@@ -8,6 +8,7 @@ import fnmatch
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import accumulate
 
 from ..errors import LabkitError
@@ -69,6 +70,7 @@ def read_quantization(settings: Config, additions: Config, default_method: str =
     )
 
 
+@cache
 def kind_of(format: str) -> str:
     kinds = ("fp8", "nvfp4", "mxfp4", "int")
     return next((kind for kind in kinds if format.startswith(kind)), "plain")

@@ -6,6 +6,7 @@ Without a folder it writes checkpoints of real models' matrix sizes, one tensor 
 Exits 1 if a check-up takes more than 4 times as long as reading the bytes.
 """
 
+import gc
 import json
 import sys
 import tempfile
@@ -76,6 +77,7 @@ def measure(name, folder):
     calls = (lambda: read_bytes(shards), lambda: read_tensors(shards), lambda: labkit.checkup(folder))
     result = labkit.checkup(folder)
     assert result.ok, result
+    gc.freeze()  # as `labkit inspect` does once its imports are done
     # Taking turns spreads a busy machine's noise over all three.
     raw, tensors, checkup = map(min, zip(*([seconds(call) for call in calls] for _ in range(REPEATS)), strict=True))
     size = sum(shard.stat().st_size for shard in shards) / 1e9

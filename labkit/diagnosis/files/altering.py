@@ -10,7 +10,7 @@ from ...checkpoints.schemes import Detected
 from ...checkpoints.stacks import read_values
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class _Altered(Piece):
     change: Callable[[Tensor], Tensor] = Tensor.clone
 

@@ -56,17 +56,20 @@ class Reader:
     def close(self) -> None:
         if self._file:
             self._file.close()
+            self._file = None
 
     def chunks(self, entry: Entry, extent: range) -> Iterator[np.ndarray]:
         """Those elements as unsigned integers. Each chunk overwrites the one before."""
         buffer = self._buffers[entry.dtype]
-        file = self._file if self._file and entry.shard == self._shard else self._open(entry.shard)
         for start in extent[:: len(buffer)]:
             chunk = buffer[: extent.stop - start]
-            file.seek(entry.start + start * buffer.itemsize)
-            if file.readinto(chunk.data) != chunk.nbytes:
+            if self._at(entry, start).readinto(chunk) != chunk.nbytes:  # type: ignore[arg-type]
                 raise LabkitError(f"{self._source.where(entry.shard)} ended inside {entry.key} while it was read")
             yield chunk
+
+    def pattern(self, entry: Entry, index: int) -> int:
+        """One element. Most scale tensors are no more, and numpy would cost more than reading it."""
+        return int.from_bytes(self._at(entry, index).read(DTYPES[entry.dtype].itemsize), "little")
 
     def find(self, entry: Entry, extent: range, test: Callable[[np.ndarray], np.ndarray]) -> "Found | None":
         """Where the test holds. This is the slow pass, for a tensor that is known to have something to find."""
@@ -81,10 +84,13 @@ class Reader:
             start += len(chunk)
         return found
 
-    def _open(self, shard: str) -> FileIO:
-        self.close()
-        with os_errors(f"cannot read {self._source.where(shard)}"):
-            self._file, self._shard = FileIO(self._source.fetch(shard)), shard
+    def _at(self, entry: Entry, index: int) -> FileIO:
+        if self._file is None or entry.shard != self._shard:
+            self.close()
+            with os_errors(f"cannot read {self._source.where(entry.shard)}"):
+                self._file = FileIO(self._source.fetch(entry.shard))
+            self._shard = entry.shard
+        self._file.seek(entry.start + index * DTYPES[entry.dtype].itemsize)
         return self._file
 
 

@@ -28,7 +28,7 @@ class TolerantCheckpoint(Checkpoint):
 
     def entry(self, key: str) -> Entry:
         shard = self.shard_of[key]
-        if entry := self.header(shard).get(key):
+        if entry := (self._headers.get(shard) or self.header(shard)).get(key):
             return entry
         if shard in self.broken:
             raise InBrokenShard(shard)

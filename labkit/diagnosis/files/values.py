@@ -1,6 +1,7 @@
 """Checks of the numbers in one matrix's tensors. One quick pass clears a healthy tensor; a second locates a fault."""
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -26,11 +27,11 @@ _DIVISORS = ("weight_global_scale", "input_global_scale")  # compressed-tensors 
 
 _LARGEST_CODE = {"nvfp4": E2M1_MAX, "mxfp4": E2M1_MAX, "int4": 8.0, "int8": 128.0}
 _E4M3_SATURATED = 0x7E
+_SATURATED_RUNS = re.compile(rb"\x7e\x7e*")  # a literal start is searched for much faster than \x7e+
 # A quantizer puts a matrix's largest block at 448, and by chance a few others round to it.
 _SATURATED_RUN = 4
 _SATURATED_SHARE = 0.05
 _FEWEST_FOR_A_SHARE = 16
-_GLANCE = 64  # elements
 
 
 @dataclass
@@ -80,7 +81,9 @@ class ValueChecks:
         entry, extent = piece.entry, piece.extent
         if format in _LARGEST_CODE:
             largest = 1.0
-            empty = not self._has_bits(entry, extent[:_GLANCE]) and not self._has_bits(entry, extent)
+            empty = not self._reader.pattern(entry, extent.start) and not any(
+                map(np.any, self._reader.chunks(entry, extent))
+            )
         else:
             largest = self.largest(entry, extent, matrix.expert)
             empty = largest == 0
@@ -89,27 +92,29 @@ class ValueChecks:
             self._findings.about(matrix, piece, "all-zero", message, "warning")
         return largest
 
-    def _has_bits(self, entry: Entry, extent: range) -> bool:
-        return any(map(np.count_nonzero, self._reader.chunks(entry, extent)))
-
     def _scales(self, detected: Detected, suffix: str) -> float:
         """The largest, as a multiplier; NaN if the matrix cannot be used with them."""
         piece = detected.matrix[suffix]
         entry, extent = piece.entry, piece.extent
         element = ELEMENTS.get(entry.dtype) or ELEMENTS["F8_E8M0"]  # which some writers store as bytes
-        low, high, saturated = 1 << 32, 0, 0
-        for chunk in self._reader.chunks(entry, extent):
-            if len(chunk) == 1:  # most scale tensors are one number, and a reduction costs more than reading it
-                low, high = min(low, chunk.item()), max(high, chunk.item())
-                continue
-            low, high = min(low, int(np.minimum.reduce(chunk))), max(high, int(np.maximum.reduce(chunk)))
-            if entry.dtype == "F8_E4M3":
-                saturated += int(np.count_nonzero(chunk == _E4M3_SATURATED))
-        if saturated >= _SATURATED_RUN:
-            self._saturation(detected.matrix, piece, saturated)
+        if len(extent) == 1:
+            low = high = self._reader.pattern(entry, extent.start)
+        else:
+            low, high = self._extremes(detected.matrix, piece)
         if low == 0 or high >= element.nonfinite:  # a set sign bit is above that too
             return self._suspect_scales(detected, suffix, element)
         return 1 / element.value(low) if suffix in _DIVISORS else element.value(high)
+
+    def _extremes(self, matrix: Matrix, piece: Piece) -> tuple[int, int]:
+        """The smallest and the largest pattern. The same pass looks for saturation."""
+        low, high, saturated = 1 << 32, 0, 0
+        for chunk in self._reader.chunks(piece.entry, piece.extent):
+            low, high = min(low, int(np.minimum.reduce(chunk))), max(high, int(np.maximum.reduce(chunk)))
+            if piece.entry.dtype == "F8_E4M3":
+                saturated += int(np.count_nonzero(chunk == _E4M3_SATURATED))
+        if saturated >= _SATURATED_RUN:
+            self._saturation(matrix, piece, saturated)
+        return low, high
 
     def _suspect_scales(self, detected: Detected, suffix: str, element: Element) -> float:
         piece, expert = detected.matrix[suffix], detected.matrix.expert
@@ -140,14 +145,12 @@ class ValueChecks:
 
     def _saturation(self, matrix: Matrix, piece: Piece, count: int) -> None:
         entry, extent = piece.entry, piece.extent
-        at_top = np.concatenate([chunk == _E4M3_SATURATED for chunk in self._reader.chunks(entry, extent)])
-        edges = np.flatnonzero(np.diff(at_top, prepend=False, append=False))
-        starts, lengths = edges[::2], edges[1::2] - edges[::2]
-        longest = int(lengths.argmax())
-        if lengths[longest] >= _SATURATED_RUN or count >= max(_FEWEST_FOR_A_SHARE, _SATURATED_SHARE * len(extent)):
-            share = f"{count:,} of {len(extent):,} block scales are {E4M3_MAX:g}, {lengths[longest]:,} in a row here"
+        scales = b"".join(map(np.ndarray.tobytes, self._reader.chunks(entry, extent)))
+        longest = max(_SATURATED_RUNS.finditer(scales), key=lambda run: len(run[0]))
+        if len(longest[0]) >= _SATURATED_RUN or count >= max(_FEWEST_FOR_A_SHARE, _SATURATED_SHARE * len(extent)):
+            share = f"{count:,} of {len(extent):,} block scales are {E4M3_MAX:g}, {len(longest[0]):,} in a row here"
             message = f"{share}. One is normal; many suggest too small a global scale, which clips the weights."
-            position = position_of(entry, extent[starts[longest]])
+            position = position_of(entry, extent[longest.start()])
             self._findings.add(
                 "saturated-scales", entry.key, message, "warning", position=position, expert=matrix.expert
             )
