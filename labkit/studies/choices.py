@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..analysis.comparison import Comparison, compare
 from ..analysis.layers import format_of
@@ -15,10 +15,13 @@ from ..records import Sweep
 from .lab import Lab
 from .latency import layer_cases
 
+_WEIGHTS_WITHOUT_KERNELS = 8_000_000  # about a second for each format on a CPU
+
 
 @dataclass(frozen=True)
 class Choices:
     errors: dict[str, Comparison]  # for each format, its reference against the stored weights', on the lab's tokens
+    basis: str  # of the errors
     sweep: Sweep  # each format at one count of tokens
 
     @property
@@ -37,6 +40,13 @@ def weigh_formats(lab: Lab, layer: MoELayer, formats: Sequence[str], tokens: int
 
     One count of tokens only, since on a GPU each pair of format and count may need a compilation.
     """
+    basis, part = lab.basis, ""
+    if lab.backend == "torch":
+        basis += " This back end decodes quantized weights at every call, so a GPU ranks them differently."
+        affordable = max(1, _WEIGHTS_WITHOUT_KERNELS // (3 * layer.gate.shape[1] * layer.hidden_size))
+        if affordable < len(layer.gate):
+            part = f" Only the first {affordable} of {len(layer.gate)} experts are used."
+            layer = _first_experts(layer, affordable)
     layers = {format_of(layer): layer}
     names = [choose("format", format, FORMATS) for format in formats]
     for name in names:
@@ -44,10 +54,17 @@ def weigh_formats(lab: Lab, layer: MoELayer, formats: Sequence[str], tokens: int
             layers[name] = layers.get(name) or layer.quantize(name)
     outputs = {name: each.reference.routed(lab.x, *lab.routing) for name, each in layers.items()}
     errors = {name: compare(output, outputs[format_of(layer)]) for name, output in outputs.items()}
-    basis = lab.basis
-    if lab.backend == "torch":
-        basis += " This back end decodes quantized weights at every call, so a GPU ranks them differently."
     if unfit := [name for name in names if name not in layers]:
         basis += f" These weights cannot be put in {' or '.join(unfit)}."
     cases = [case for name, each in layers.items() for case in layer_cases(lab, name, each, [tokens])]
-    return Choices(errors, run_sweep("Error against latency", basis, cases, lab.device))
+    sweep = run_sweep("Latency of each format", basis + part, cases, lab.device)
+    return Choices(errors, f"Against the stored weights. {lab.reference_basis}{part}", sweep)
+
+
+def _first_experts(layer: MoELayer, count: int) -> MoELayer:
+    """As an expert-parallel shard: the routing is the whole layer's."""
+    traits = layer._traits
+    held = tuple(traits.held or range(layer.num_experts))[:count]
+    biases = {role: bias[:count] for role, bias in traits.biases.items()}
+    matrices = {role: getattr(layer, role)[:count] for role in ("gate", "up", "down")}
+    return layer.replace(**matrices, _traits=replace(traits, held=held, biases=biases))

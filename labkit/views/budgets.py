@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
 
 from ..analysis.budget import ErrorBudget
 from ..records import Sweep
@@ -39,28 +40,38 @@ def waterfall(budget: ErrorBudget, *, title: str, basis: str) -> Picture:
     return render(draw, title, f"{budget.verdict} dB is signal over error. {basis}", 3.2)
 
 
-def tradeoff(sweep: Sweep, errors: Mapping[str, float], tokens: int, *, front: Sequence[str] = ()) -> Picture:
-    """Each series' error against its time at that count of tokens. A line joins the series in `front`."""
+def tradeoff(
+    sweep: Sweep, errors: Mapping[str, float], tokens: int, *, title: str, basis: str, front: Sequence[str] = ()
+) -> Picture:
+    """Each series' error against its time at that count of tokens. A line joins the series in `front`.
+
+    `basis` is that of the errors; the sweep brings its own.
+    """
     times = {name: sweep.median_us(name, tokens) for name in sweep.series if name in errors}
     timed = sorted((name for name in times if not math.isnan(times[name])), key=lambda name: -errors[name])
+    lossy = [name for name in errors if errors[name]]  # so that a format looks the same beside any sweep
+
+    def look_of(name: str) -> dict[str, Any]:
+        if name not in lossy:
+            return {"marker": "*", "color": GREY, "markersize": 15}
+        return {"marker": marker(lossy.index(name)), "color": colour(lossy.index(name)), "markersize": 9}
 
     def draw(axes: Axes) -> None:
-        for index, name in enumerate(timed):
+        for name in timed:
             label = f"{name}: {number(errors[name], percent=True)}, {number(times[name])} µs"
-            shape, size = (marker(index), 9) if errors[name] else ("*", 15)
-            look = colour(index) if errors[name] else GREY
-            axes.plot(times[name], errors[name], shape, color=look, ms=size, mec="white", clip_on=False, label=label)
+            axes.plot(times[name], errors[name], ls="", mec="white", clip_on=False, label=label, **look_of(name))
         if len(front) > 1:
             line = [times[name] for name in front], [errors[name] for name in front]
             axes.plot(*line, "--", color=GREY, linewidth=1, zorder=1, label="none is better at both")
         axes.set_xlim(0, 1.1 * max((times[name] for name in timed), default=1))
         axes.set_ylim(bottom=0)
-        axes.set_xlabel(f"time of the whole layer on {tokens:,} token{'s' * (tokens != 1)} (µs)")
+        axes.set_xlabel(f"time of the layer on {tokens:,} token{'s' * (tokens != 1)} (µs)")
         axes.set_ylabel("relative L2 of the median token")
+        axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
         label_ticks(axes.xaxis)
         label_ticks(axes.yaxis, percent=True)
 
-    basis = f"Errors are the reference's, against the stored weights. {sweep.basis} Timing: {sweep.method}."
+    bases = f"ERRORS. {basis} TIMES. {sweep.basis} Timing: {sweep.method}."
     if wrong := [name for name in times if name not in timed]:
-        basis += f" Wrong output, so not timed: {', '.join(wrong)}."
-    return render(draw, f"{sweep.title}: lower left is better", basis, 4.1)
+        bases += f" Wrong output, so not timed: {', '.join(wrong)}."
+    return render(draw, title, bases, 4.3)

@@ -56,7 +56,19 @@ def test_a_format_is_beaten_by_one_that_is_faster_and_more_accurate():
     formats = {"exact": (0.0, 9), "beaten": (0.2, 5), "good": (0.1, 4), "fast": (0.3, 2), "wrong": (0.01, None)}
     errors = {name: labkit.compare(torch.ones(1) + error, torch.ones(1)) for name, (error, _) in formats.items()}
     points = [Point(name, 16, 0, time and Timing(time, 0, "eager"), 1) for name, (_, time) in formats.items()]
-    choices = Choices(errors, Sweep("Formats", "", tuple(points)))
+    choices = Choices(errors, "", Sweep("Formats", "", tuple(points)))
     assert choices.unbeaten == ["fast", "good", "exact"]
     costs = {name: error for name, (error, _) in formats.items()}
-    assert "not timed: wrong" in views.tradeoff(choices.sweep, costs, 16, front=choices.unbeaten).description
+    picture = views.tradeoff(choices.sweep, costs, 16, title="", basis="", front=choices.unbeaten)
+    assert "not timed: wrong" in picture.description
+
+
+def test_a_layer_too_large_for_a_cpu_is_weighed_on_its_first_experts(monkeypatch):
+    case = Case("gpt-oss-mxfp4")
+    layer, shard = case.load(), case.load(experts=range(3))
+    monkeypatch.setattr("labkit.studies.choices._WEIGHTS_WITHOUT_KERNELS", 3 * (3 * 64 * 128))
+    lab = notebook.setup(str(case.folder), layer, most_tokens=32)
+    choices = notebook.weigh_formats(lab, layer, ["INT8"], 4)
+    got, want = (each.reference.routed(lab.x, *lab.routing) for each in (shard.quantize("int8"), shard))
+    assert choices.errors["int8"].rel_l2 == pytest.approx(relative_error(got, want))
+    assert "first 3 of 8 experts" in choices.sweep.basis
