@@ -5,6 +5,9 @@ Four lanes of a warp share each row of a tile. Lane c holds eight pairs of neigh
 columns 8p + 2c and 8p + 2c + 1. A lane's pairs are stored together, so that one load fetches them all.
 """
 
+from functools import cache
+from itertools import chain
+
 import torch
 from torch import Tensor
 
@@ -44,25 +47,31 @@ _E2M1_BIT_PLACES = (
     (10, 11, 12, 19, 26, 27, 28, 3),  # rotate right by 4
     (14, 7, 8, 15, 30, 23, 24, 31),  # in place, but for the lowest bit
 )
+_PACKING = tuple(chain.from_iterable(_E2M1_BIT_PLACES))
+_UNPACKING = tuple(map(_PACKING.index, range(32)))
 
 
 def pack_e2m1(codes: Tensor) -> Tensor:
     """Bytes [E, N, K/2] to words [E, N/64, K/64, 64, lane, 2]."""
-    pairs = to_lanes(codes).unflatten(5, (2, len(_E2M1_BIT_PLACES)))
-    words = pairs.new_zeros(pairs.shape[:-1], dtype=torch.int32)
-    for pair, places in zip(pairs.unbind(-1), _E2M1_BIT_PLACES, strict=True):
-        byte = pair.to(torch.int32, memory_format=torch.contiguous_format)
-        for bit, place in enumerate(places):
-            words |= (byte >> bit & 1) << place
-    return words
+    return _move_bits(to_lanes(codes).unflatten(5, (2, len(_E2M1_BIT_PLACES))), _PACKING)
 
 
 def unpack_e2m1(words: Tensor, rows: int, columns: int) -> Tensor:
     """The inverse of `pack_e2m1`."""
-    pairs = []
-    for places in _E2M1_BIT_PLACES:
-        byte = torch.zeros_like(words)
-        for bit, place in enumerate(places):
-            byte |= (words >> place & 1) << bit
-        pairs.append(byte.to(torch.uint8))
-    return from_lanes(torch.stack(pairs, -1).flatten(5), rows, columns)
+    as_bytes = words.view(torch.uint8).unflatten(5, (2, 4))
+    return from_lanes(_move_bits(as_bytes, _UNPACKING).view(torch.uint8), rows, columns)
+
+
+def _move_bits(word_bytes: Tensor, places: tuple[int, ...]) -> Tensor:
+    """Each word's four bytes, [..., 4], to an int32 [...] that has the word's bit i at places[i]."""
+    words = word_bytes.new_zeros(word_bytes.shape[:-1], dtype=torch.int32)
+    for byte, moved in zip(word_bytes.unbind(-1), _moved_bytes(places, word_bytes.device), strict=True):
+        words |= moved[byte.int()]
+    return words
+
+
+@cache
+def _moved_bytes(places: tuple[int, ...], device: torch.device) -> Tensor:
+    """int32 [4, 256]: what each value of each of a word's bytes turns into. Bit by bit would take 200 launches."""
+    bits = torch.arange(256, device="cpu")[:, None] >> torch.arange(8, device="cpu") & 1
+    return (bits << torch.tensor(places, device="cpu").view(4, 1, 8)).sum(2).int().to(device)
