@@ -16,12 +16,16 @@ def evidence(diagnosis: Diagnosis, *, basis: str) -> Picture:
     """What a verdict of `labkit.diagnose` rests on."""
 
     def draw(axes: Axes) -> None:
+        if len(diagnosis._fits) == 1:  # the fault was plain without any replay
+            return _draw_tokens(axes, diagnosis)
         figure, place = axes.figure, axes.get_subplotspec()
         assert place is not None
         axes.remove()
-        left, right = place.subgridspec(1, 2, width_ratios=(2, 3))
-        _draw_fits(figure.add_subplot(left), diagnosis)
-        _draw_tokens(figure.add_subplot(right), diagnosis)
+        halves = place.subgridspec(1, 2, width_ratios=(2, 3))
+        _draw_fits(figure.add_subplot(halves[0]), diagnosis)
+        tokens = figure.add_subplot(halves[1])
+        _draw_tokens(tokens, diagnosis)
+        tokens.legend(loc="upper center", bbox_to_anchor=(0.45, -0.17), ncols=2, fontsize=8, columnspacing=1)
 
     return render(draw, diagnosis._headline, basis, 4.3)
 
@@ -58,7 +62,4 @@ def _draw_tokens(axes: Axes, diagnosis: Diagnosis) -> None:
     axes.set(xlabel="token", ylabel="relative L2")
     axes.set_title("Each token's error", loc="left", fontsize=9.5)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
-    axes.legend(
-        loc="upper center", bbox_to_anchor=(0.45, -0.2), ncols=2, fontsize=8, columnspacing=1, handletextpad=0.4
-    )
     label_ticks(axes.yaxis, percent=True)

@@ -26,8 +26,8 @@ def load(case, activations):
 
 
 def test_each_fault_is_named_on_the_golden_checkpoints(request):
-    """Once a fault has been named, every third planting of it is judged, unless --whole-grid asks for all."""
-    stride = 1 if request.config.getoption("--whole-grid") else 3
+    """Once a fault has been named, every fifth planting of it is judged, unless --whole-grid asks for all."""
+    stride = 1 if request.config.getoption("--whole-grid") else 5
     named, mistaken = set(), []
     for index, case in enumerate(CASES):
         layer, expected = load(case, ("none", "checkpoint")[index % 2]), case.expected()

@@ -32,7 +32,7 @@ class _Candidate(NamedTuple):
 class _Search(NamedTuple):
     fitting: list[_Candidate]  # the best first
     fits: dict[str, float]  # each fault's least share of the limit
-    shown: dict[str, bool]  # whether this input can show each fault
+    shown: dict[str, float]  # how far each fault would move the output, as a share of the limit
 
 
 @checks_keywords
@@ -62,8 +62,8 @@ def judge_trial(trial: Trial, stages: Mapping[str, Tensor] | None = None, *, pro
     judge = Judge(trial)
     honest = judge.fit(judge.right)
     evident = _evident_fault(judge, honest)
-    # Between the strict limit and what honest rounding allows, a fault is still named if it fits much better.
-    suspicious = evident is None and share_used(honest.comparison, judge.strict) > 1
+    # Between the tightest limit and what honest rounding allows, a fault is still named if it fits much better.
+    suspicious = evident is None and share_used(honest.comparison, judge.finest) > 1
     search = _search(judge, honest, suspicious) if suspicious or prove else _Search([], {}, {})
     if evident is not None:
         found = evident
@@ -81,10 +81,10 @@ def judge_trial(trial: Trial, stages: Mapping[str, Tensor] | None = None, *, pro
     facts |= {"exercised": remarks.describe_coverage(judge), "note": " ".join(trial.notes)}
     return replace(
         found,
-        caught=tuple(sorted(fault for fault, shown in search.shown.items() if shown)),
-        missed=tuple(sorted(fault for fault, shown in search.shown.items() if not shown)),
+        caught=tuple(sorted(fault for fault, shown in search.shown.items() if shown > 1)),
+        missed=tuple(sorted(fault for fault, shown in search.shown.items() if not shown > 1)),
         _facts=facts,
-        _fits={"": honest.used, **search.fits},
+        _fits={"": honest.used, **(search.fits if found.fault else search.shown)},
         _limit=judge.limits.whole,
     )
 
@@ -113,7 +113,7 @@ def _evident_fault(judge: Judge, honest: Fit) -> Diagnosis | None:
 
 def _search(judge: Judge, honest: Fit, suspicious: bool) -> _Search:
     """Unless the output is suspicious, this only finds which faults the input can show."""
-    search = _Search([], {}, {fault: judge.would_catch(output) for fault, output in planted_outputs(judge)})
+    search = _Search([], {}, {fault: judge.visibility(output) for fault, output in planted_outputs(judge)})
 
     def consider(claim: Claim, replay: Tensor) -> None:
         fit = judge.fit(replay)
@@ -122,7 +122,7 @@ def _search(judge: Judge, honest: Fit, suspicious: bool) -> _Search:
             search.fitting.append(_Candidate(claim, fit))
 
     for claim, replay in typical_suspects(judge):
-        search.shown[claim.fault] = search.shown.get(claim.fault) or judge.would_catch(judge.own_rows(replay))
+        search.shown[claim.fault] = max(search.shown.get(claim.fault, 0), judge.visibility(judge.own_rows(replay)))
         if suspicious:
             consider(claim, replay)
     if suspicious:

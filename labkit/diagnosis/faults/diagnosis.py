@@ -28,7 +28,7 @@ class Diagnosis:
     missed: tuple[str, ...] = ()  # those that this layer can have, and this input would not have shown
     _cause: str = ""
     _facts: Mapping[str, str] = field(default_factory=dict)
-    _fits: Mapping[str, float] = field(default_factory=dict)  # each fault's least share of the limit; "" is no fault
+    _fits: Mapping[str, float] = field(default_factory=dict)  # each replay's share of the limit; "" is no fault
     _limit: float = 0.0  # of the whole output
 
     @property

@@ -15,7 +15,8 @@ from .trial import Trial
 
 # With rounded activations, a kernel that keeps some intermediates in 16 bits and not others flips other codes than
 # any replay does. It lands about as far away as the replays are from each other.
-_ALLOWANCE_WHEN_ROUNDED = 1.5
+_ALLOWANCE_WHEN_ROUNDED = 1.5  # times the limit for the whole output
+_SPREADS_IN_THE_MEDIAN = 2
 
 # A row other than the reference's own must be clearly nearer, or chance alone would report it.
 _HANDICAP = 1.03
@@ -35,7 +36,8 @@ class Judge:
         self.trial = trial
         self.routings = routings = honest_routings(trial)
         layer, x, token = trial.layer, trial.x, routings.token
-        self.strict = _limits(trial, "triton")
+        # The shared expert may be in a coarser format than the routed ones, or in a finer one.
+        self.finest, self.strict = _limits(trial, "triton")
         rounded = self.strict.median_row is not None
         # Unless their product is quantized, 16-bit intermediates are just a little more noise.
         self.intermediates = list(dict.fromkeys([torch.float32, torch.bfloat16, trial.dtype][: 3 if rounded else 1]))
@@ -47,7 +49,7 @@ class Judge:
             self.shared = Part(shared, x, token, ids[token], weights[token], self.intermediates)
             self.right = self.right + self.shared.right
         self.reference = self.own_rows(self.right)
-        self.limits = self._allowed_when_rounded() if rounded else _limits(trial, "torch")
+        self.limits = self._allowed_when_rounded() if rounded else _limits(trial, "torch")[1]
         self._output = trial.output[token]
         self._size = self._output.abs().amax(1, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny)
 
@@ -78,15 +80,16 @@ class Judge:
         """[R] to [T]."""
         return values[: len(self.trial.x)].scatter_reduce(0, self.routings.token, values, "amin")
 
-    def would_catch(self, output: Tensor) -> bool:
-        return share_used(compare(output, self.reference), self.limits) > 1
+    def visibility(self, output: Tensor) -> float:
+        """The share of the limit that an output [T, H] would use: above 1 it would be caught."""
+        return share_used(compare(output, self.reference), self.limits)
 
     def _allowed_when_rounded(self) -> Limits:
         strict = self.strict
         assert strict.median_row is not None
         spread = compare(self.own_rows(self.right[1:]), self.reference).median_row
         whole = _ALLOWANCE_WHEN_ROUNDED * strict.whole
-        median = min(whole, max(strict.median_row, _ALLOWANCE_WHEN_ROUNDED * spread))
+        median = min(whole, max(strict.median_row, _SPREADS_IN_THE_MEDIAN * spread))
         return replace(strict, whole=whole, median_row=median)
 
 
@@ -94,14 +97,17 @@ def share_used(comparison: Comparison, limits: Limits) -> float:
     return max(criterion.used for criterion in comparison.criteria(limits))
 
 
-def _limits(trial: Trial, backend: str) -> Limits:
-    """The shared expert may be in a coarser format than the routed ones, and the coarsest decides."""
+def _limits(trial: Trial, backend: str) -> tuple[Limits, Limits]:
+    """The tightest and the loosest among the layer's matrices."""
     parts = [part._experts() for part in (trial.layer, trial.layer.shared_expert) if part is not None]
-    projections = [projection for experts in parts for projection in (experts.gate, experts.up, experts.down)]
-    roundings = {projection.rounding.format for projection in projections}
-    return limits_for(
-        trial.dtype,
-        activations=next(name for name in ("nvfp4", "fp8", "none") if name in roundings),
-        integer_weights=any(isinstance(projection.stack, Integer | PackedInteger) for projection in projections),
-        backend=backend,
-    )
+    found = [
+        limits_for(
+            trial.dtype,
+            activations=projection.rounding.format,
+            integer_weights=isinstance(projection.stack, Integer | PackedInteger),
+            backend=backend,
+        )
+        for experts in parts
+        for projection in (experts.gate, experts.up, experts.down)
+    ]
+    return min(found, key=lambda limits: limits.whole), max(found, key=lambda limits: limits.whole)

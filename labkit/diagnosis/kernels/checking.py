@@ -118,8 +118,8 @@ def _result_of(trial: Trial, stages: dict[str, Tensor] | None, *, prove: bool) -
 
 def _most_telling(results: dict[str, CaseResult]) -> str:
     """The fault that is named most often, else a wrong output, else a crash. Of a pass, the case that has the proof."""
-    faults = {name: result.diagnosis and result.diagnosis.fault for name, result in results.items()}
-    counts = Counter(fault for fault in faults.values() if fault not in (None, "unknown"))
+    faults = {name: result.diagnosis.fault if result.diagnosis else None for name, result in results.items()}
+    counts: Counter[str | None] = Counter(fault for fault in faults.values() if fault not in (None, "unknown"))
 
     def rank(name: str) -> tuple[int, ...]:
         status = results[name].status

@@ -12,6 +12,7 @@ from unittest.mock import patch
 import numpy
 import torch
 import triton.language as tl
+from triton._C.libtriton import interpreter as memory
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, ReduceScanOpInterface, TensorHandle
 
@@ -118,16 +119,14 @@ def _adding_atomically(update: Method) -> Method:
     def mend(builder: Any, operation: Any, pointers: Any, values: Any, mask: Any, *order: Any) -> TensorHandle:
         if not _is_bits(values) or operation.name != "FADD":
             return update(builder, operation, pointers, values, mask, *order)
-        old = numpy.zeros_like(values.data)
+        old = numpy.zeros(values.data.shape, values.data.dtype)
         waiting = numpy.array(numpy.broadcast_to(mask.data, old.shape), dtype=bool, order="C")
         while waiting.any():  # lanes with the same address take turns
             lanes = numpy.flatnonzero(waiting)
             turn = numpy.zeros(old.shape, bool)
             turn.flat[lanes[numpy.unique(pointers.data.flat[lanes], return_index=True)[1]]] = True
-            active = TensorHandle(turn, tl.int1)
-            found = builder.create_masked_load(pointers, active, None, None, None, False)
-            builder.create_masked_store(pointers, builder.create_fadd(found, values), active, None, None)
-            old[turn] = found.data[turn]
+            old = memory.load(pointers.data, turn, old, old.dtype)  # the other lanes keep what they found
+            memory.store(pointers.data, builder.create_fadd(TensorHandle(old, values.dtype), values).data, turn)
             waiting &= ~turn
         return TensorHandle(old, values.dtype)
 

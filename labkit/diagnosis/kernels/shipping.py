@@ -13,17 +13,23 @@ import torch
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
-        triton = sys.modules.get("triton")
-        is_kernel = triton is not None and isinstance(obj, triton.runtime.jit.JITCallable)
-        if not is_kernel:
-            return super().reducer_override(obj)
-        # A kernel holds locks and compiled code, so it is imported there, or else made again from its source.
-        module = sys.modules.get(obj.fn.__module__)
-        if obj.fn.__module__ != "__main__" and getattr(module, obj.fn.__name__, None) is obj:
-            return getattr, (module, obj.fn.__name__)
-        names = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
-        options = {name: getattr(obj, name) for name in names if hasattr(obj, name)}
-        return _jit_again, (type(obj), obj.fn, linecache.getlines(obj.fn.__code__.co_filename), options)
+        return _reduce_kernel(obj) if _is_kernel(obj) else super().reducer_override(obj)
+
+
+def _is_kernel(obj: object) -> bool:
+    triton = sys.modules.get("triton")
+    return triton is not None and isinstance(obj, triton.runtime.jit.JITCallable)
+
+
+def _reduce_kernel(kernel: Any) -> tuple[Any, ...]:
+    """A kernel holds locks and compiled code, so it is imported there, or else made again from its source."""
+    function = kernel.fn
+    module = sys.modules.get(function.__module__)
+    if function.__module__ != "__main__" and getattr(module, function.__name__, None) is kernel:
+        return getattr, (module, function.__name__)
+    names = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
+    options = {name: getattr(kernel, name) for name in names if hasattr(kernel, name)}
+    return _jit_again, (type(kernel), function, linecache.getlines(function.__code__.co_filename), options)
 
 
 def _jit_again(kind: type, function: FunctionType, source: list[str], options: dict[str, Any]) -> Any:
