@@ -22,6 +22,9 @@ def address(tmp_path):
     """Of `labkit lab` on its own copy of the notebooks, with none of the user's settings."""
     private = ["JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR", "XDG_CACHE_HOME"]
     environment = os.environ | {name: str(tmp_path / name) for name in private} | {"CUDA_VISIBLE_DEVICES": ""}
+    settings = tmp_path / "JUPYTER_CONFIG_DIR/lab/user-settings/@jupyterlab/notebook-extension"
+    settings.mkdir(parents=True)
+    (settings / "tracker.jupyterlab-settings").write_text('{"windowingMode": "none"}')  # draw cells out of view too
     options = [
         "--no-browser",
         "--ip=127.0.0.1",
@@ -58,8 +61,7 @@ def test_run_a_notebook_move_a_control_and_see_the_figure_change(address):
 
     expect.set_options(timeout=PATIENCE_MS)
     with sync_playwright() as driver:
-        # JupyterLab draws only the cells that are in view.
-        page = driver.chromium.launch(executable_path=CHROMIUM).new_page(viewport={"width": 1200, "height": 12000})
+        page = driver.chromium.launch(executable_path=CHROMIUM).new_page()
         page.set_default_timeout(PATIENCE_MS)
         requests = []
         page.on("request", lambda request: requests.append(request.url))
