@@ -14,7 +14,9 @@ BLOCK = 32
 
 # The kernels read a code as its value times 2^-126. To undo that in BF16 without overflow, each scale is stored
 # relative to its matrix's largest, which becomes 2^127. They multiply by the rest once, at the end.
+# A block of zeros may have any scale, so its own is stored as it is and never counts as the largest.
 _TOP_EXPONENT = 254
+_BOTH_MAGNITUDES = 0x77  # of a byte of codes
 _BF16_MANTISSA_BITS = 7
 _SCALES_PER_TILE = fragments.TILE // BLOCK
 
@@ -34,8 +36,9 @@ class Mxfp4(Encoding):
         return blocks.mul_(decode_e8m0(self.scales)[..., None]).flatten(2)
 
     def packed(self) -> "PackedMxfp4":
-        largest = self.scales.amax((1, 2))
-        exponents = self.scales.int() - largest[:, None, None] + _TOP_EXPONENT
+        in_use = _blocks_in_use(self.codes)
+        largest = (self.scales * in_use).amax((1, 2))
+        exponents = self.scales.int() + in_use * (_TOP_EXPONENT - largest[:, None, None].int())
         first, second = fragments.to_tiles(exponents << _BF16_MANTISSA_BITS, _SCALES_PER_TILE).unbind(-1)
         _, rows, columns = self.shape
         return PackedMxfp4(
@@ -57,8 +60,13 @@ class PackedMxfp4(Packed):
     def unpacked(self) -> Mxfp4:
         tiles = torch.stack([self.scale_words & 0xFFFF, self.scale_words >> 16], -1)
         exponents = fragments.from_tiles(tiles, self.rows, self.columns // BLOCK) >> _BF16_MANTISSA_BITS
-        scales = exponents - _TOP_EXPONENT + self.largest[:, None, None]
-        return Mxfp4(fragments.unpack_e2m1(self.words, self.rows, self.columns), scales.to(torch.uint8))
+        codes = fragments.unpack_e2m1(self.words, self.rows, self.columns)
+        scales = exponents - _blocks_in_use(codes) * (_TOP_EXPONENT - self.largest[:, None, None].int())
+        return Mxfp4(codes, scales.to(torch.uint8))
+
+
+def _blocks_in_use(codes: Tensor) -> Tensor:
+    return (codes & _BOTH_MAGNITUDES).unflatten(2, (-1, BLOCK // 2)).amax(3) != 0
 
 
 def from_parts(*, codes: Tensor, scales: Tensor) -> Mxfp4:

@@ -8,6 +8,8 @@ from torch import Tensor
 from .launching import launch
 from .primitives import cast
 
+_VALUES_PER_LAUNCH = 2**30  # the offsets of `permute_columns` are 32-bit
+
 
 @triton.jit
 def permute_columns(
@@ -36,19 +38,22 @@ def in_weight_order(source: Tensor, pairs_per_row: int, order: Tensor, ids: Tens
     out = source.new_empty(ids.numel(), columns)
     as_bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[source.itemsize]  # sm_80 rejects e4m3 even to move it
     block = 1024
-    launch(
-        permute_columns,
-        (len(out), triton.cdiv(columns, block)),
-        source.device,
-        source=source.view(as_bits),
-        order=order,
-        ids=ids,
-        out=out.view(as_bits),
-        pairs_per_row=pairs_per_row,
-        E=experts,
-        K=columns,
-        BLOCK=block,
-    )
+    rows_at_once = max(1, _VALUES_PER_LAUNCH // (pairs_per_row * columns))
+    for first in range(0, len(source), rows_at_once):
+        pairs = slice(first * pairs_per_row, (first + rows_at_once) * pairs_per_row)
+        launch(
+            permute_columns,
+            (len(out[pairs]), triton.cdiv(columns, block)),
+            source.device,
+            source=source[first:].view(as_bits),
+            order=order,
+            ids=ids.flatten()[pairs],
+            out=out[pairs].view(as_bits),
+            pairs_per_row=pairs_per_row,
+            E=experts,
+            K=columns,
+            BLOCK=block,
+        )
     return out
 
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import labkit
-from labkit.kernels import triton_backend
+from labkit.kernels import moving, triton_backend
 from tests.kernels.support import (
     BF16,
     DEVICE,
@@ -197,6 +197,24 @@ def test_chunks_of_tokens_change_nothing(monkeypatch):
     monkeypatch.setattr(triton_backend, "_CHUNK_VALUES", 1000)
     assert same_bits(check_experts(*arguments), whole)
     assert same_bits(labkit.routed_matmul(arguments[0], w1, arguments[4], backend="triton"), product)
+
+
+def test_act_order_tokens_may_be_permuted_in_several_launches(monkeypatch):
+    weight = matrices(3, 16, 64, "int4", group_size=32, act_order=True)
+    x, (_, ids) = randn(7, 64), routing(7, 3, 2)
+    monkeypatch.setattr(moving, "_VALUES_PER_LAUNCH", 3 * 2 * 64)
+    hold(labkit.routed_matmul(x, weight, ids, backend="triton"), labkit.reference.routed_matmul(x, weight, ids), "int4")
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+def test_the_scale_of_an_mxfp4_block_of_zeros_does_not_matter(dtype):
+    parts = matrices(1, 16, 128, "mxfp4")[0].parts()
+    parts["codes"][3, :16] = 0x80  # 0.0 and -0.0
+    parts["scales"][3, 0] = 254
+    weight = labkit.QuantizedTensor.from_parts("mxfp4", **parts)
+    x = randn(4, 128, dtype=dtype)
+    hold(labkit.matmul(x, weight, backend="triton"), labkit.reference.matmul(x, weight), "mxfp4")
+    assert same_bits(weight._encoding.packed().parts()["scales"], parts["scales"])
 
 
 @settings(max_examples=10, derandomize=True, database=None, deadline=None)
