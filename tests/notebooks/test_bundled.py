@@ -1,10 +1,13 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import nbformat
 import pytest
+
+from labkit.bench.archive import bundled_recordings
 
 ROOT = Path(__file__).parents[2]
 NOTEBOOKS = sorted(path.stem for path in (ROOT / "notebooks").glob("*.ipynb"))
@@ -40,3 +43,13 @@ def test_a_quantized_hash_layer_with_a_shared_expert_and_saved_tokens(tmp_path):
     case = ROOT / "tests/golden/deepseek-v4-mxfp4-hash"
     runs = run(tmp_path, "02", "03", "08", "-p", "model", str(case), "-p", "inputs", str(case / "expected.safetensors"))
     assert [each["status"] for each in runs] == ["passed"] * 3
+
+
+def test_every_gpu_curve_that_a_notebook_draws_is_recorded_with_right_outputs():
+    sources = "".join(cell.source for path in ROOT.glob("notebooks/*.ipynb") for cell in nbformat.read(path, 4).cells)
+    wanted = set(re.findall(r'recorded\(lab, "([^"]+)"\)', sources))
+    recordings = bundled_recordings()
+    assert wanted and recordings
+    for recording in recordings:
+        assert wanted == recording.sweeps.keys()
+        assert all(point.timing for sweep in recording.sweeps.values() for point in sweep.points)
