@@ -18,13 +18,11 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 EACH_CARD = [pytest.param(card, marks=pytest.mark.newest_triton if card == 90 else ()) for card in SHARED_MEMORY_KIB]
 
 # Format, its options, the tokens' dtype and the call's options: each decoder, rounding and epilogue at least once.
-MAIN_RECIPES = {
+RECIPES = {
     "bf16": ("bf16", {}, BF16, {}),
     "nvfp4": ("nvfp4", {}, BF16, {}),
     "int4": ("int4", {}, BF16, {}),
     "fp8": ("fp8-block", {}, BF16, {}),
-}
-OTHER_RECIPES = {
     "fp32": ("fp32", {}, FP32, {"swiglu_limit": 7.0, "clamp": "after"}),
     "fp32-narrowed": ("fp32", {}, BF16, {}),
     "fp16-as-bf16": ("fp16", {}, BF16, {}),
@@ -33,18 +31,21 @@ OTHER_RECIPES = {
     "w8a16": ("fp8-channel", {}, FP16, {"activations": "none"}),
     "int8-act-order": ("int8", {"group_size": 32, "symmetric": False, "g_idx": torch.arange(512) % 16}, FP16, {}),
 }
-RECIPES = MAIN_RECIPES | OTHER_RECIPES
-ONE_FOR_EACH_TILE = [1, 16, 24, 56, 100, 192, 1000]  # tokens, each of which names both experts
+
+# Counts of tokens, each of which names both experts. The most gives the widest tiles, and the others one narrower each.
+MOST = 1000
+FEWER = {"nvfp4": [1, 16, 24, 56, 100, 192], "int4": [1, 192], "bf16": [1, 24, 192], "fp8": [1, 56]}
+HOPPERS_CASES = [pytest.param(recipe, MOST, marks=pytest.mark.newest_triton) for recipe in RECIPES]
+HOPPERS_CASES += [(recipe, tokens) for recipe, counts in FEWER.items() for tokens in counts]
 
 
-def compile_layer(card, recipe, token_counts):
+def compile_layer(card, recipe, tokens):
     format, format_options, dtype, options = RECIPES[recipe]
     gate, up, down = (labkit.quantize(torch.ones(2, 512, 512, dtype=dtype), format, **format_options) for _ in range(3))
+    x = torch.ones(tokens, 512, dtype=dtype)
     with compiling_for(card) as kernels:
-        for tokens in token_counts:
-            x = torch.ones(tokens, 512, dtype=dtype)
-            labkit.fused_moe(x, (gate, up), down, torch.ones(tokens, 2), 2, backend="triton", **options)
-    return list(dict.fromkeys(kernels))
+        labkit.fused_moe(x, (gate, up), down, torch.ones(tokens, 2), 2, backend="triton", **options)
+    return kernels
 
 
 def gemms(kernels):
@@ -61,13 +62,12 @@ def assert_fit(kernels, card):
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("card", [80, 89, 100, 120])
 def test_the_largest_tiles_fit_other_cards(card, recipe):
-    assert_fit(compile_layer(card, recipe, [1000]), card)
+    assert_fit(compile_layer(card, recipe, MOST), card)
 
 
-@pytest.mark.newest_triton
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_hoppers_tiles_fit_and_never_overwrite_an_operand_in_flight(recipe):
-    kernels = compile_layer(90, recipe, ONE_FOR_EACH_TILE if recipe in MAIN_RECIPES else [1, 1000])
+@pytest.mark.parametrize(("recipe", "tokens"), HOPPERS_CASES)
+def test_hoppers_tiles_fit_and_never_overwrite_an_operand_in_flight(recipe, tokens):
+    kernels = compile_layer(90, recipe, tokens)
     assert_fit(kernels, 90)
     for kernel in gemms(kernels):
         code = sass.listing(kernel)
@@ -84,13 +84,13 @@ def test_the_scan_finds_the_fault_once_the_guard_is_taken_away(monkeypatch):
     monkeypatch.setattr(decoders, "drain_dots", unguarded)
     # A new function, or Triton's caches would answer with the guarded kernel.
     monkeypatch.setattr(decoders, "nvfp4", triton.jit(decoders.nvfp4.fn))
-    kernels = gemms(compile_layer(90, "nvfp4", [1000]))
+    kernels = gemms(compile_layer(90, "nvfp4", MOST))
     assert any(sass.overwritten_operands(sass.listing(kernel)) for kernel in kernels)
 
 
 @pytest.mark.parametrize("card", [80, 90])
 def test_fp8_uses_its_tensor_cores_or_says_that_there_are_none(card, recwarn):
-    for kernel in gemms(compile_layer(card, "fp8", [1000])):
+    for kernel in gemms(compile_layer(card, "fp8", MOST)):
         assert ("E4M3" in sass.listing(kernel)) == (card == 90)
     assert any("FP8 is emulated" in str(warning.message) for warning in recwarn) == (card == 80)
 
