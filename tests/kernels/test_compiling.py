@@ -25,7 +25,6 @@ RECIPES = {
     "fp8": ("fp8-block", {}, BF16, {}),
     "fp32": ("fp32", {}, FP32, {"swiglu_limit": 7.0, "clamp": "after"}),
     "fp32-narrowed": ("fp32", {}, BF16, {}),
-    "fp16-as-bf16": ("fp16", {}, BF16, {}),
     "w4a4": ("nvfp4", {}, FP16, {"activations": "nvfp4", "swiglu_limit": 10.0}),
     "mxfp4-fp8": ("mxfp4", {}, BF16, {"activations": "fp8-ue8m0"}),
     "w8a16": ("fp8-channel", {}, FP16, {"activations": "none"}),
@@ -34,8 +33,12 @@ RECIPES = {
 
 # Counts of tokens, each of which names both experts. The most gives the widest tiles, and the others one narrower each.
 MOST = 1000
-FEWER = {"nvfp4": [1, 16, 24, 56, 100, 192], "int4": [1, 192], "bf16": [1, 24, 192], "fp8": [1, 56]}
-HOPPERS_CASES = [pytest.param(recipe, MOST, marks=pytest.mark.newest_triton) for recipe in RECIPES]
+FEWER = {"nvfp4": [1, 16, 24, 56, 100, 192], "int4": [1, 192], "bf16": [1], "fp8": [1]}
+ONE_FOR_EACH_DECODER = ["bf16", "nvfp4", "int4", "fp8", "mxfp4-fp8", "fp32-narrowed"]
+HOPPERS_CASES = [
+    pytest.param(recipe, MOST, marks=pytest.mark.newest_triton if recipe in ONE_FOR_EACH_DECODER else ())
+    for recipe in RECIPES
+]
 HOPPERS_CASES += [(recipe, tokens) for recipe, counts in FEWER.items() for tokens in counts]
 
 

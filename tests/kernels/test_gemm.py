@@ -81,7 +81,7 @@ def test_rounded_activations(name, activations, static):
     check_experts(randn(16, 256), w1, w2, *routing(16, 2, 2), activations=activations, input_scales=scales)
 
 
-@pytest.mark.parametrize("name", ["bf16", "nvfp4", "fp8-block", "int4-act-order"])
+@pytest.mark.parametrize("name", ["bf16", "nvfp4", "fp8-block", pytest.param("int4-act-order", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     "counts",
     [(1, 0), (16, 17, 33, 0), (48, 49, 65, 0), (80, 96, 97, 1), (128, 144, 160, 161, 0), (288, 289, 64)],
