@@ -38,7 +38,7 @@ def _interpreting() -> Iterator[None]:
 
     TRITON_INTERPRET would do so for the whole process, and only if it were set before Triton's first import.
     """
-    from triton.runtime.interpreter import _patch_lang
+    from triton.runtime.interpreter import InterpreterBuilder, _patch_lang
 
     def call(function: triton.JITFunction, *args: Any, **kwargs: Any) -> Any:
         return _interpreted(function.fn).rewrite()(*args, **kwargs)
@@ -48,6 +48,9 @@ def _interpreting() -> Iterator[None]:
         # Compiled code wraps every constant. Here some stay Python integers, which need these to meet a wrapped one.
         for name, operation in (("__rmod__", operator.mod), ("__rlshift__", operator.lshift)):
             stack.enter_context(patch.object(tl.constexpr, name, _reflected(operation), create=True))
+        stack.enter_context(
+            patch.object(InterpreterBuilder, "create_splat", _keeping_bools(InterpreterBuilder.create_splat))
+        )
         # The launch patches the names that our kernels use. Triton's own helpers, such as this one, use others.
         stack.callback(_patch_lang(tl.zeros.fn).restore)
         yield
@@ -55,3 +58,15 @@ def _interpreting() -> Iterator[None]:
 
 def _reflected(operation: Callable[[int, int], int]) -> Callable[[tl.constexpr, int], int]:
     return lambda right, left: operation(left, right.value)
+
+
+def _keeping_bools(splat: Callable[..., Any]) -> Callable[..., Any]:
+    """A scalar comparison is spread over a block in its operands' dtype, which Triton 3.9 then refuses as a mask."""
+
+    def mended(builder: Any, block_type: Any, scalar: Any) -> Any:
+        block = splat(builder, block_type, scalar)
+        if scalar.data.dtype == bool:
+            block.data = block.data.astype(bool)
+        return block
+
+    return mended
