@@ -1,18 +1,15 @@
-"""The command line: parse arguments, call, print. Commands import what they need, so `--help` is instant."""
+"""The commands that work on notebooks."""
 
-import gc
 import os
-import sys
-from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
-from .errors import LabkitError
+from ..errors import LabkitError
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+commands = typer.Typer()
 
 _JOINT = "\0"  # the one character that no argument can hold
 
@@ -38,22 +35,7 @@ def _split_pair(pair: str) -> tuple[str, str]:
     return name, value
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
-        print(f"labkit {version('labkit')}")
-        raise typer.Exit
-
-
-@app.callback()
-def _root(
-    _version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
-    ] = False,
-) -> None:
-    """Is this quantized Mixture-of-Experts layer right, and how fast is it?"""
-
-
-@app.command(cls=_CommandWithPairs)
+@commands.command(cls=_CommandWithPairs)
 def run(
     notebooks: Annotated[
         list[str] | None,
@@ -74,9 +56,9 @@ def run(
 
     Exits 0 when the runs pass, 1 when they do not, and 2 on bad usage.
     """
-    from .runs.batch import run_batch
-    from .runs.plan import plan_jobs
-    from .runs.terminal import Terminal
+    from ..runs.batch import run_batch
+    from ..runs.plan import plan_jobs
+    from ..runs.terminal import Terminal
 
     if timeout is not None and not timeout > 0:
         raise LabkitError(f"--timeout must be a positive number of seconds, got {timeout:g}")
@@ -89,7 +71,7 @@ def run(
     raise typer.Exit(0 if results.passed else 1)
 
 
-@app.command(context_settings={"ignore_unknown_options": True})
+@commands.command(context_settings={"ignore_unknown_options": True})
 def lab(
     arguments: Annotated[
         list[str] | None,
@@ -103,43 +85,10 @@ def lab(
 
     Options after DIR, such as --port 9000, go to JupyterLab.
     """
-    from .runs.workbench import open_lab, prepare_folder
+    from ..runs.workbench import open_lab, prepare_folder
 
     options = list(arguments or [])
     names_folder = bool(options) and not options[0].startswith("-")
     folder = prepare_folder(Path(os.path.expanduser(options.pop(0))) if names_folder else None)
     print(f"Notebooks: {folder}", flush=True)
     open_lab(folder, options)
-
-
-@app.command()
-def inspect(
-    source: Annotated[
-        str, typer.Argument(metavar="SOURCE", help="A folder, a .safetensors file, a hub id or sample:NAME.")
-    ],
-    original: Annotated[
-        str | None, typer.Option(metavar="SOURCE", help="The unquantized model, to compare each matrix with.")
-    ] = None,
-    layers: Annotated[
-        str | None, typer.Option(metavar="0..3", help="Only these layers, both ends included. Or a list: 0,7.")
-    ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print every finding, for a program to read.")] = False,
-) -> None:
-    """Say what is in a checkpoint, and what is wrong with it.
-
-    Exits 1 on a finding that would break a run, 2 if the source cannot be checked at all, and otherwise 0.
-    """
-    from .diagnosis.files import checkup
-
-    gc.freeze()  # or each full collection, which many small tensors set off, walks all of torch's objects
-    result = checkup(source, original, layers)
-    print(result.to_json() if as_json else result)
-    raise typer.Exit(0 if result.ok else 1)
-
-
-def main() -> None:
-    try:
-        app(prog_name="labkit")
-    except LabkitError as error:
-        print(f"labkit: {error}", file=sys.stderr)
-        sys.exit(2)
