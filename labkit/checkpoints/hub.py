@@ -1,68 +1,131 @@
-"""A checkpoint on the Hugging Face hub. Files are downloaded one by one as they are asked for."""
+"""A checkpoint on the Hugging Face hub. Small files come whole, and shards by the byte ranges that are read."""
 
+import hashlib
+import json
+import os
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import try_to_load_from_cache
 
 from ..errors import LabkitError
-from .config import CONFIG
-from .sources import Source
+from .ranges import CELL, Ranges, cache_errors, cache_folder, fill_all, write_whole
+from .remote import NoSuchFile, Remote
+from .sources import SHARD_SUFFIX, Source, Span
+
+# A reader that comes back this often without a prefetch is walking through the model, and is given whole cells.
+_MOST_EXACT_READS = 16
 
 
 class Hub(Source):
-    def __init__(self, repository: str) -> None:
-        self.label = self.location = repository
-        self._revision: str | None = None
-        self._paths: dict[str, Path] = {}
-        # A snapshot's folder is named after its commit. Holding on to it keeps cached and new files from two apart.
-        self._revision = self.fetch(CONFIG).parent.name
+    def __init__(self, repository: str, revision: str = "main") -> None:
+        self.label = self.location = repository if revision == "main" else f"{repository}@{revision}"
+        self._remote = Remote(repository, revision, self.location)
+        self._folder = cache_folder(repository)
+        self._stores: dict[str, Path | Ranges] = {}
+        self._probed: set[str] = set()
+        self._misses: Counter[str] = Counter()
 
     def first_of(self, *names: str) -> str | None:
-        cached = next(filter(self.is_at_hand, names), None)
-        return cached or next((name for name in names if self._find(name)), None)
+        for name in sorted(names, key=self.is_at_hand, reverse=True):
+            with suppress(NoSuchFile):
+                self._store(name)
+                return name
+        return None
 
     def fetch(self, name: str) -> Path:
-        path = self._paths.get(name) or self._find(name)
-        if path is None:
-            raise LabkitError(f"{self.location} on the hub has no file {name} (HTTP 404)")
-        self._paths[name] = path
-        return path
+        store = self._stores.get(name)
+        if not isinstance(store, Path):
+            store = self._stores[name] = self._in_hub_cache(name) or self._remote.download(name)
+        return store
 
     def is_at_hand(self, name: str) -> bool:
-        return isinstance(try_to_load_from_cache(self.location, name, revision=self._revision), str)
+        return os.path.isfile(self._remote.snapshot / name) or os.path.isfile(self._record(name))
 
-    def _find(self, name: str) -> Path | None:
-        cached = try_to_load_from_cache(self.location, name, revision=self._revision)
-        if cached is not None:
-            return Path(cached) if isinstance(cached, str) else None  # the cache also remembers what does not exist
-        try:
-            return Path(hf_hub_download(self.location, name, revision=self._revision))
-        except Exception as error:  # the HTTP client's errors share no base with the hub's or the disk's
-            # A mirror may not say what it did not find, but once the config has come it cannot be the model.
-            if isinstance(error, errors.RemoteEntryNotFoundError) or (self._revision and _status(error) == 404):
-                return None
-            raise LabkitError(f"cannot get {name} of {self.location} from the hub: {_cause(error)}") from error
+    def size(self, name: str) -> int:
+        store = self._store(name)
+        return store.size if isinstance(store, Ranges) else super().size(name)
+
+    def prefetch(self, spans: Iterable[Span]) -> None:
+        wanted = defaultdict(list)
+        for name, start, stop in spans:
+            wanted[name].append(range(start, stop))
+        requests = []
+        for name, ranges in wanted.items():
+            store = self._store(name)
+            if isinstance(store, Ranges) and (gaps := store.missing(ranges)) and self._comes_in_ranges(name):
+                requests += [(store, gap, partial(self._remote.read, name)) for gap in gaps]
+        if requests:
+            fill_all(self.label, requests)
+
+    def read_into(self, name: str, start: int, buffer: memoryview) -> None:
+        if self._read_kept(name, start, buffer):
+            return
+        stop = start + buffer.nbytes
+        size = self.size(name)
+        if stop > size:
+            raise LabkitError(f"{self.where(name)} is truncated: it ends before byte {stop:,}")
+        self._misses[name] += 1
+        step = CELL if self._misses[name] > _MOST_EXACT_READS else 1
+        self.prefetch([Span(name, start - start % step, min(stop + -stop % step, size))])
+        if not self._read_kept(name, start, buffer):
+            raise LabkitError(f"the cache at {self._folder} was emptied while {self.where(name)} was read: try again")
+
+    def _read_kept(self, name: str, start: int, buffer: memoryview) -> bool:
+        store = self._store(name)
+        if isinstance(store, Ranges):
+            return store.read_into(start, buffer)
+        super().read_into(name, start, buffer)
+        return True
+
+    def _store(self, name: str) -> Path | Ranges:
+        """Where the file's bytes are kept. The hub's own cache comes first."""
+        if name not in self._stores:
+            whole = not name.endswith(SHARD_SUFFIX) or self._in_hub_cache(name)
+            self._stores[name] = self.fetch(name) if whole else self._open_shard(name)
+        return self._stores[name]
+
+    def _in_hub_cache(self, name: str) -> Path | None:
+        cached = try_to_load_from_cache(self._remote.repository, name, revision=self._remote.commit)
+        if cached is not None and not isinstance(cached, str):  # the cache also remembers what does not exist
+            raise NoSuchFile.of(self.location, name)
+        return Path(cached) if cached else None
+
+    def _open_shard(self, name: str) -> Path | Ranges:
+        """Bytes are kept under the file's ETag, so a commit that leaves it alone costs no download."""
+        record = self._record(name)
+        with suppress(OSError, ValueError, KeyError, TypeError):  # a record that is absent or damaged is made again
+            known = json.loads(record.read_bytes())
+            return Ranges(self._folder / _digest(known["etag"], known["size"]), int(known["size"]))
+        described = self._remote.describe(name)
+        if not described.etag or not described.size:
+            return self.fetch(name)
+        if os.path.isfile(self._remote.snapshot.parents[1] / "blobs" / described.etag):
+            return self.fetch(name)  # downloaded for another commit, so it is only linked
+        with cache_errors(self._folder):
+            record.parent.mkdir(parents=True, exist_ok=True)
+            write_whole(record, json.dumps({"etag": described.etag, "size": described.size}).encode())
+        return Ranges(self._folder / _digest(described.etag, described.size), described.size)
+
+    def _record(self, name: str) -> Path:
+        """What the hub said of a shard at this commit, for use offline."""
+        return self._folder / "commits" / self._remote.commit / f"{name}.json"
+
+    def _comes_in_ranges(self, name: str) -> bool:
+        """If not, the whole file is here once this returns."""
+        if name not in self._probed:
+            if not self._remote.serves_ranges(name):
+                message = f"the server does not send byte ranges, so all of {self.where(name)} is downloaded"
+                warnings.warn(message, stacklevel=2)
+                self.fetch(name)
+            self._probed.add(name)
+        return isinstance(self._stores[name], Ranges)
 
 
-def _status(error: BaseException) -> int | None:
-    answers = [each for each in (error, error.__cause__) if isinstance(each, errors.HfHubHTTPError)]
-    return answers[0].response.status_code if answers else None
-
-
-def _cause(error: BaseException) -> str:
-    # The hub's client reports a refusal as "not found locally", which reads like a network fault.
-    if isinstance(error, errors.LocalEntryNotFoundError):
-        if error.__cause__ is None or isinstance(error.__cause__, errors.OfflineModeIsEnabled):
-            return "offline mode is on (HF_HUB_OFFLINE) and the file is not in the cache"
-        error = error.__cause__
-    status = _status(error)
-    if status is None:
-        return f"the connection or the download failed ({type(error).__name__}: {error})"
-    if isinstance(error, errors.GatedRepoError):
-        return f"the model is gated (HTTP {status}). Accept its terms on its page, then run `hf auth login`"
-    if isinstance(error, errors.RepositoryNotFoundError) or status == 404:
-        advice = "Check the spelling, or run `hf auth login` if it is private"
-        return f"there is no such model (HTTP {status}), and no such folder here. {advice}"
-    if status in (401, 403):
-        return f"access was refused (HTTP {status}). Check the spelling, your token's permissions and any proxy"
-    return f"the server answered HTTP {status}"
+def _digest(etag: str, size: int) -> str:
+    """A server's words are no name for a folder."""
+    return hashlib.sha256(f"{etag} {size}".encode()).hexdigest()[:32]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from ..errors import LabkitError
 from ..specs.experts import ACTIVATIONS
 from ..specs.traits import StoredActivations
-from .matrices import FLOAT_DTYPES, Matrix
+from .matrices import FLOAT_DTYPES, Matrix, prefetch
 from .quantization import Rule, kind_of
 from .schemes import INPUT_SCALES, Detected
 
@@ -59,10 +59,12 @@ def _rule_of(detected: Detected, has_scales: bool) -> Rule:
 
 def _largest_scales(rounding: str, matrices: Mapping[str, Sequence[Matrix]]) -> tuple[float, float]:
     first = matrices["gate"][0]
-    if not any(matrix.any_of(*INPUT_SCALES) for role in matrices.values() for matrix in role):
+    pieces = [piece for role in matrices.values() for matrix in role if (piece := matrix.any_of(*INPUT_SCALES))]
+    if not pieces:
         asked = _NAMES.get(rounding, "static activations")
         lack = f"the file has no input scales for the {asked} that it asks for, from {first.module} on"
         raise LabkitError(f'{lack}. Calibrate them with with_activations, or run weight-only with activations="none"')
+    prefetch(pieces)
     largest = {role: max(map(_read_scale, of_role)) for role, of_role in matrices.items()}
     return max(largest["gate"], largest["up"]), largest["down"]
 

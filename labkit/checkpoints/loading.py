@@ -21,7 +21,7 @@ from .checkpoint import Checkpoint
 from .families import Habits
 from .input_scales import read_stored_activations
 from .locating import Location, locate
-from .matrices import Matrix
+from .matrices import Matrix, prefetch
 from .room import require_room
 from .routers import detect_router, plain_rule, read_rule
 from .schemes import Detected, detect
@@ -29,6 +29,8 @@ from .stacks import read_biases, read_stack, read_values, stack_bytes
 
 Device = torch.device | str | int | None
 Roles = Mapping[str, Sequence[Detected]]  # gate, up and down, each with one matrix for every expert
+
+_ACTIVATIONS = (*ACTIVATIONS, "checkpoint")
 
 
 def load_moe(
@@ -44,21 +46,37 @@ def load_moe(
     `experts` loads an expert-parallel shard. The one that holds expert 0 has the shared expert too, and
     `experts=()` is the shared expert alone. `activations="checkpoint"` rounds activations as the file asks.
     """
-    activations = choose("activations", activations, (*ACTIVATIONS, "checkpoint"))
+    activations = choose("activations", activations, _ACTIVATIONS)
     target = read_device("cpu" if device is None else device)
     block = Block(Checkpoint(locate(source, target)), layer)
-    habits = block.family.habits(block.checkpoint.config).changed(block.checkpoint.additions.section("routed"))
-    router = detect_router(block)
-    rule = read_rule(block, habits)
-    _check_rule(block, rule)
-
     held = _choose_experts(block, experts)
-    routed = {role: [detect(block.expert(expert, role)) for expert in held] for role in ROLES}
     with_shared = _has_shared_expert(block) and (experts is None or 0 in held or not held)
     if not held and not with_shared:
         raise LabkitError(
             f"no experts were asked for, and {block.prefix} has no shared expert: nothing is left to load"
         )
+    return _load(block, held, with_shared, target, activations)
+
+
+def load_share(
+    source: Location, layer: int | None, rank: int, ranks: int, device: torch.device, activations: str
+) -> MoELayer:
+    """One of `ranks` shards whose outputs sum to the layer's. Their sizes differ by one at most, and may be zero."""
+    activations = choose("activations", activations, _ACTIVATIONS)
+    block = Block(Checkpoint(locate(source, device)), layer)
+    each, left_over = divmod(len(block.stored_experts), ranks)
+    start, stop = (at * each + min(at, left_over) for at in (rank, rank + 1))
+    held = tuple(block.stored_experts[start:stop])
+    return _load(block, held, rank == 0 and _has_shared_expert(block), device, activations)
+
+
+def _load(block: Block, held: tuple[int, ...], with_shared: bool, target: torch.device, activations: str) -> MoELayer:
+    habits = block.family.habits(block.checkpoint.config).changed(block.checkpoint.additions.section("routed"))
+    router = detect_router(block)
+    rule = read_rule(block, habits)
+    _check_rule(block, rule)
+
+    routed = {role: [detect(block.expert(expert, role)) for expert in held] for role in ROLES}
     shared = {role: [detect(block.shared(role))] for role in ROLES} if with_shared else {}
     _require_room(block, [*routed.values(), *shared.values()], len(held), target)
 
@@ -93,6 +111,7 @@ def _assemble(
 ) -> MoELayer:
     if activations == "checkpoint" and traits.stored.problem:  # the layer would say so too, but after all the reading
         raise LabkitError(f'activations="checkpoint" cannot be met: {traits.stored.problem}')
+    prefetch(piece for role in matrices.values() for each in role for piece in each.matrix.pieces.values())
     # Each stack moves before the next is read, so the host never holds more than one on its way to a GPU.
     gate, up, down = (
         (read_stack(matrices[role]) if matrices[role] else _empty(block, role)).to(device) for role in ROLES

@@ -8,7 +8,7 @@ import torch
 from ..errors import LabkitError
 from .config import CONFIG
 from .samples import PREFIX, Sample
-from .sources import SHARD_SUFFIX, Folder, Source, os_errors, refuse_unread_weights
+from .sources import SHARD_SUFFIX, Folder, Source, os_errors, refuse_unread_weights, stays_inside
 
 Location = str | os.PathLike[str]
 
@@ -23,10 +23,13 @@ def locate(source: Location, device: torch.device) -> Source:
             return Folder(path)
         if path.is_file():
             return _beside(path)
-    if isinstance(source, str) and _is_hub_id(source.strip()):
+    repository, at, revision = (word.strip() for word in os.fspath(source).partition("@"))
+    if isinstance(source, str) and _is_hub_id(repository):
+        if at and not stays_inside(revision):  # it becomes a file's name in the hub's cache
+            raise LabkitError(f"{source!r} names no revision: expected a branch, a tag or a commit after the @")
         from .hub import Hub  # its imports are slow, and a folder needs none of them
 
-        return Hub(source.strip())
+        return Hub(repository, revision or "main")
     expected = f"a folder, a {SHARD_SUFFIX} file, a hub id such as owner/name, or {PREFIX}NAME"
     raise LabkitError(f"{path} does not exist: expected {expected}")
 

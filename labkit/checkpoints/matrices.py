@@ -1,6 +1,6 @@
 """The tensors on disk that make up one matrix."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from ..errors import LabkitError
 from .checkpoint import Checkpoint
 from .headers import DTYPES, Entry
 from .refusals import TensorError
-from .sources import Source
+from .sources import Source, Span
 
 FLOAT_DTYPES = ("BF16", "F16", "F32")
 ALL_ROWS = slice(None)
@@ -56,6 +56,12 @@ class Piece:
         row = prod(self._uncut_shape[1:])
         return range(start + self.rows.start * row, start + self.rows.stop * row)
 
+    @property
+    def span(self) -> Span:
+        """The bytes of its extent."""
+        start, stop = (self.entry.start + at * self.dtype.itemsize for at in (self.extent.start, self.extent.stop))
+        return Span(self.entry.shard, start, stop)
+
     def expect(self, dtypes: Collection[str], *shapes: Sequence[int]) -> "Piece":
         if self.entry.dtype not in dtypes:
             message = f"{self} has dtype {self.entry.dtype}: expected {' or '.join(dtypes)}"
@@ -90,12 +96,18 @@ class Piece:
             uncut = Piece(self.source, self.entry, self.expert).read()
             out.copy_((uncut.T if self.transposed else uncut)[rows])
         elif out.numel():
-            start = self.entry.start + self.extent.start * self.dtype.itemsize
-            self.source.read_into(self.entry.shard, start, out.view(-1).view(torch.uint8).numpy().data)
+            self.source.read_into(self.entry.shard, self.span.start, out.view(-1).view(torch.uint8).numpy().data)
 
     @property
     def _uncut_shape(self) -> tuple[int, ...]:
         return self.entry.shape if self.expert is None else self.entry.shape[1:]
+
+
+def prefetch(pieces: Iterable[Piece]) -> None:
+    """Tell their one source that these are about to be read."""
+    known = [piece for piece in pieces if piece.entry.dtype in DTYPES]  # any other is refused when its turn comes
+    if known:
+        known[0].source.prefetch(piece.span for piece in known)
 
 
 @dataclass(eq=False)

@@ -1,9 +1,10 @@
 """Where a checkpoint's bytes come from. A source offers files by name, and byte ranges of them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import NamedTuple
 
 from ..errors import LabkitError
 from .config import CONFIG, LARGEST_JSON, Config, parse_config
@@ -14,6 +15,12 @@ SHARD_SUFFIX = ".safetensors"
 UNREAD_WEIGHTS = {".bin": "a pickle", ".pt": "a pickle", ".pth": "a pickle", ".gguf": "GGUF"}
 
 _LFS_POINTER = b"version https://git-lfs"
+
+
+class Span(NamedTuple):
+    name: str  # of a file
+    start: int
+    stop: int
 
 
 class Source(ABC):
@@ -38,6 +45,9 @@ class Source(ABC):
     def is_at_hand(self, name: str) -> bool:
         """Whether looking at the file is cheap."""
         return False
+
+    def prefetch(self, spans: Iterable[Span]) -> None:  # noqa: B027
+        """These bytes are about to be read. A source that is far away gets them in few requests."""
 
     def where(self, name: str) -> str:
         return f"{self.location}/{name}"

@@ -1,95 +1,376 @@
-"""Hub ids, against a stand-in for the hub on loopback that serves the golden checkpoints."""
+"""Hub ids, against a stand-in for the hub on loopback."""
 
-import hashlib
-import json
+import errno
+import itertools
+import os
+import re
+import shutil
+import subprocess
+import sys
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import time
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
+from huggingface_hub.utils import _http
 
 import labkit
-from tests.golden.cases import GOLDEN, Case
+from labkit.checkpoints import describe_layer, ranges
+from labkit.checkpoints import hub as hub_module
+from labkit.checkpoints.hub import Hub
+from tests.checkpoints.standin import StandIn, commit_of
+from tests.golden.cases import CASES, GOLDEN, Case
 
-REFUSALS = {"gated": (403, "GatedRepo"), "absent": (404, "RepoNotFound"), "blocked": (403, "")}
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_HEAD(self):
-        self.answer()
-
-    def do_GET(self):
-        self.server.downloads.append(self.path.rpartition("/")[2])
-        self.wfile.write(self.answer())
-
-    def answer(self):
-        self.server.requests += 1
-        name, *_, file = self.path.split("/")[2:]
-        path = GOLDEN / name / file
-        status, code = REFUSALS.get(name, (200, "") if path.is_file() else (404, self.server.no_file))
-        body = path.read_bytes() if status == 200 else b""
-        self.send_response(status)
-        self.send_header("X-Error-Code", code)
-        self.send_header("X-Repo-Commit", "a" * 40)
-        self.send_header("ETag", hashlib.sha256(body).hexdigest())
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        return body
-
-    def log_message(self, *arguments):
-        pass
+SHARD = "model.safetensors"
+MIXTRAL = Case("mixtral-bf16")
+MODEL = "golden/mixtral-bf16"
+CELL = 2**14  # so that a small layer takes many requests, as a real one does
 
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.downloads, server.requests, server.no_file = [], 0, "EntryNotFound"
-        address = f"http://127.0.0.1:{server.server_port}"
+    with StandIn() as server:
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(constants, "ENDPOINT", address)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        settings = {
+            "ENDPOINT": server.address,
+            "HUGGINGFACE_CO_URL_TEMPLATE": server.address + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "hub"),
+            "HF_ASSETS_CACHE": str(tmp_path / "my assets"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setattr(_http, "time", SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None}))
         yield server
         server.shutdown()
 
 
-def test_only_the_layers_shards_are_downloaded_and_only_once(hub):
-    case = Case("qwen3-bf16")
-    layer = labkit.load_moe("golden/qwen3-bf16", 1)
-    assert torch.equal(layer.down.dequantize(), case.load().down.dequantize())
-    weight_map = json.loads((case.folder / "model.safetensors.index.json").read_text())["weight_map"]
-    needed = {shard for key, shard in weight_map.items() if "layers.1.mlp" in key}
-    assert needed < set(weight_map.values())
-    assert sorted(hub.downloads) == sorted({"config.json", "model.safetensors.index.json", *needed})
-    hub.requests = 0
-    labkit.load_moe("golden/qwen3-bf16", 1)
-    assert hub.requests == 0
+@pytest.fixture
+def small_cells(monkeypatch):
+    monkeypatch.setattr(ranges, "CELL", CELL)
+    monkeypatch.setattr(hub_module, "CELL", CELL)
 
 
-def test_a_mirror_that_gives_no_reason_for_a_404(hub):
-    hub.no_file = ""
-    assert labkit.load_moe("golden/mixtral-bf16").num_experts == 4
+def assert_same(got, want):
+    for role in ("gate", "up", "down"):
+        assert torch.equal(getattr(got, role).dequantize(), getattr(want, role).dequantize())
+    assert torch.equal(got.router, want.router)
+    assert got.input_scales == want.input_scales
+
+
+def entries():
+    return sorted(Path(constants.HF_ASSETS_CACHE).glob("labkit/ranges-1/*/*/*/[0-9]*-[0-9]*"))
+
+
+def assert_cache_is_true():
+    data = (MIXTRAL.folder / SHARD).read_bytes()
+    assert entries()
+    for entry in entries():
+        start, stop = map(int, entry.name.split("-"))
+        assert entry.read_bytes() == data[start:stop]
+
+
+def header_bytes(folder, shards):
+    return sum(8 + int.from_bytes((folder / shard).read_bytes()[:8], "little") for shard in shards)
+
+
+def past_the_middle(fault):
+    middle = (MIXTRAL.folder / SHARD).stat().st_size // 2
+    return lambda part: fault if part.start > middle and len(part) == CELL else ""
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_only_the_layers_bytes_and_headers_come(case, hub):
+    index = case.facts["layer"]
+    layer = labkit.load_moe(f"golden/{case}", index, activations="none")
+    expected = case.expected()
+    assert torch.equal(layer(expected["x"], expected["input_ids"]), case.load()(expected["x"], expected["input_ids"]))
+    tensors = describe_layer(case.folder, index).tensors
+    shards = {tensor.shard for tensor in tensors}
+    assert {file for file, _ in hub.sent if file.endswith(".safetensors")} == shards
+    assert hub.shard_bytes <= 1.01 * sum(tensor.nbytes for tensor in tensors) + header_bytes(case.folder, shards)
+    assert len(hub.requests) <= 16 + 6 * len(shards)  # not one for each tensor
+
+
+@pytest.mark.parametrize("name", ["qwen3-bf16-fused", "gpt-oss-mxfp4", "deepseek-v4-nvfp4"])
+def test_a_shard_brings_its_own_experts_and_the_rest_comes_later(name, hub, small_cells):
+    case, source = Case(name), f"golden/{name}"
+    index = case.facts["layer"]
+    shard = labkit.load_moe(source, index, experts=[1])
+    assert_same(shard, labkit.load_moe(case.folder, index, experts=[1]))
+    assert hub.shard_bytes < 1.2 * shard.nbytes + header_bytes(case.folder, [SHARD])
+    assert_same(labkit.load_moe(source, index), labkit.load_moe(case.folder, index))
+    sent = [at for file, part in hub.sent if file == SHARD and part != range(1) for at in part]
+    assert len(sent) == len(set(sent))
+
+
+def test_a_second_load_only_asks_where_the_branch_is(hub):
+    labkit.load_moe(MODEL)
+    hub.forget()
+    assert_same(labkit.load_moe(MODEL), MIXTRAL.load())
+    assert hub.requests == ["HEAD"]
+    labkit.load_moe(f"{MODEL}@{commit_of(MIXTRAL.folder)}")
+    assert hub.requests == ["HEAD"]
+
+
+def test_the_hubs_own_cache_comes_first_even_from_an_earlier_commit(hub, tmp_path):
+    hf_hub_download(MODEL, SHARD)
+    hub.forget()
+    labkit.load_moe(MODEL)
+    hub.publish(MIXTRAL.name, shutil.copytree(MIXTRAL.folder, tmp_path / "new readme"))
+    assert_same(labkit.load_moe(MODEL), MIXTRAL.load())
+    assert hub.shard_bytes == 0
+
+
+def test_a_commit_that_leaves_the_shard_alone_costs_nothing(hub, tmp_path):
+    labkit.load_moe(MODEL)
+    hub.publish(MIXTRAL.name, shutil.copytree(MIXTRAL.folder, tmp_path / "new readme"))
+    hub.forget()
+    assert_same(labkit.load_moe(MODEL), MIXTRAL.load())
+    assert hub.shard_bytes == 0
+
+
+@pytest.fixture
+def versions(hub, tmp_path):
+    """Two layers whose files have the same names, sizes and headers."""
+    old = MIXTRAL.load().quantize("bf16")
+    new = old.replace(down=-old.down.dequantize().bfloat16())
+    for name, layer in (("old", old), ("new", new)):
+        labkit.save_moe(layer, tmp_path / name)
+    hub.publish("model", tmp_path / "old")
+    return old, new.quantize("bf16")
+
+
+@pytest.mark.parametrize("revision", ["v2", "refs/pr/7"])
+def test_a_revision_follows_the_at_sign(revision, versions, hub, tmp_path):
+    hub.publish("model", tmp_path / "new", revision)
+    assert_same(labkit.load_moe("me/model"), versions[0])
+    assert_same(labkit.load_moe(f" me/model@{revision}\r\n"), versions[1])
+    assert describe_layer(f"me/model@{revision}").source == f"me/model@{revision}"
+
+
+def test_a_branch_that_moves_during_a_load_is_followed_by_the_next(versions, hub, tmp_path, small_cells):
+    hub.fault = lambda part: hub.publish("model", tmp_path / "new")
+    assert_same(labkit.load_moe("me/model"), versions[0])
+    assert_same(labkit.load_moe("me/model"), versions[1])
+
+
+def test_the_token_goes_with_every_request(hub, monkeypatch):
+    hub.token = "hf_made_up"
+    with pytest.raises(labkit.LabkitError, match="hf auth login"):
+        labkit.load_moe(MODEL)
+    monkeypatch.setenv("HF_TOKEN", hub.token)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
+    assert_same(labkit.load_moe(MODEL), MIXTRAL.load())
+    assert entries()
 
 
 def test_offline_the_cache_serves_what_it_has(hub, monkeypatch):
-    labkit.load_moe("golden/qwen3-nvfp4-ct")
+    case = Case("qwen3-gptq-int4-actorder")
+    labkit.load_moe(f"golden/{case}", experts=[0, 1])
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert labkit.load_moe("golden/qwen3-nvfp4-ct").gate.format == "nvfp4"
-    with pytest.raises(labkit.LabkitError, match="offline mode is on"):
-        labkit.load_moe("golden/mixtral-bf16")
+    hub.forget()
+    assert_same(labkit.load_moe(f"golden/{case}", experts=[1]), labkit.load_moe(case.folder, experts=[1]))
+    for source in (f"golden/{case}", MODEL):
+        with pytest.raises(labkit.LabkitError, match="offline mode is on"):
+            labkit.load_moe(source)
+    assert not hub.requests
+
+
+def test_with_the_hub_down_the_cache_serves_what_it_has(hub):
+    labkit.load_moe(MODEL)
+    hub.hangs_up = True
+    assert_same(labkit.load_moe(MODEL), MIXTRAL.load())
+    with pytest.raises(labkit.LabkitError, match="the connection or the download failed"):
+        labkit.load_moe("golden/qwen3-bf16")
 
 
 @pytest.mark.parametrize(
     ("name", "cause"),
-    [("gated", "gated"), ("absent", r"no such model \(HTTP 404\)"), ("blocked", r"refused \(HTTP 403\)")],
+    [
+        ("gated", r"gated \(HTTP 403\)"),
+        ("anonymous", r"gated \(HTTP 401\)"),
+        ("absent", r"no such model \(HTTP 404\).*spelling"),
+        ("misspelt", r"no such model \(HTTP 401\).*spelling"),
+        ("blocked", r"refused \(HTTP 403\)"),
+        ("mixtral-bf16@mian", "no such revision"),
+        ("without-a-config", "no such file"),
+    ],
 )
 def test_a_refusal_names_its_cause(name, cause, hub):
     with pytest.raises(labkit.LabkitError, match=f"golden/{name} from the hub: .*{cause}"):
         labkit.load_moe(f"golden/{name}")
+
+
+@pytest.mark.parametrize("revision", ["", "../main", "/main"])
+def test_what_cannot_be_a_revision(revision, hub):
+    with pytest.raises(labkit.LabkitError, match="names no revision"):
+        labkit.load_moe(f"{MODEL}@{revision}")
+
+
+def test_a_mirror_that_gives_no_reason_for_a_404(hub):
+    hub.no_file = ""
+    assert_same(labkit.load_moe(MODEL), MIXTRAL.load())
+
+
+@pytest.mark.parametrize("mirror", [{"fault": lambda part: "ignore"}, {"has_listings": False}], ids=["Range", "API"])
+def test_without_ranges_the_shard_comes_whole(mirror, hub):
+    vars(hub).update(mirror)
+    with pytest.warns(UserWarning, match=f"all of {MODEL}/{SHARD} is downloaded"):
+        assert_same(labkit.load_moe(MODEL), MIXTRAL.load())
+    assert not entries()
+    assert len([file for file, _ in hub.sent if file == SHARD]) == 2  # one of them hung up on
+
+
+@pytest.mark.parametrize("fault", ["drop", 429, 503])
+def test_a_passing_fault_is_ridden_out(fault, hub, small_cells):
+    faults = iter([fault] * 3)
+    hub.fault = lambda part: next(faults, "") if len(part) == CELL else ""
+    assert_same(labkit.load_moe(MODEL), MIXTRAL.load())
+    assert not list(faults)
+    assert_cache_is_true()
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("drop", "the connection or the download failed"),
+        ("short", "sent 16,383 bytes for a range of 16,384"),
+        ("ignore", "bytes for a range of 16,384"),
+        (401, r"refused \(HTTP 401\)"),
+        (403, r"refused \(HTTP 403\)"),
+        (404, f"has no file {SHARD}"),
+        (500, "answered HTTP 500"),
+    ],
+)
+def test_a_lasting_fault_fails_cleanly_and_the_next_load_resumes(fault, cause, hub, small_cells):
+    hub.fault = past_the_middle(fault)
+    with pytest.raises(labkit.LabkitError, match=cause):
+        labkit.load_moe(MODEL)
+    assert_cache_is_true()
+    kept = sum(entry.stat().st_size for entry in entries())
+    assert kept > CELL
+    hub.fault = lambda part: ""
+    hub.forget()
+    assert_same(labkit.load_moe(MODEL), MIXTRAL.load())
+    assert hub.shard_bytes <= (MIXTRAL.folder / SHARD).stat().st_size - kept + 1
+
+
+def test_a_damaged_cache_mends_itself(hub, small_cells):
+    labkit.load_moe(MODEL)
+    largest = max(entries(), key=lambda entry: entry.stat().st_size)
+    os.truncate(largest, 100)
+    next(Path(constants.HF_ASSETS_CACHE).rglob("*.json")).write_text("{")
+    hub.forget()
+    assert_same(labkit.load_moe(MODEL), MIXTRAL.load())
+    assert hub.shard_bytes == CELL + 1
+    assert_cache_is_true()
+
+
+def failing(number):
+    def fail(*arguments, **keywords):
+        raise OSError(number, os.strerror(number))
+
+    return fail
+
+
+def test_a_cache_without_room_is_refused_before_the_download(hub, monkeypatch):
+    usage = shutil.disk_usage(GOLDEN)._replace(free=2 * CELL)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    with pytest.raises(labkit.LabkitError, match=r"MB more, and the cache at .* MB free \(HF_ASSETS_CACHE"):
+        labkit.load_moe(MODEL)
+    assert hub.shard_bytes < usage.free
+
+
+def test_a_cache_that_fills_up_meanwhile(hub, small_cells, monkeypatch):
+    writes = itertools.count()
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", lambda file: next(writes) > 5 and failing(errno.ENOSPC)())
+        with pytest.raises(labkit.LabkitError, match=r"my assets.*HF_ASSETS_CACHE.*No space left"):
+            labkit.load_moe(MODEL)
+    assert_cache_is_true()
+    assert not list(Path(constants.HF_ASSETS_CACHE).rglob(".*-*"))
+    assert_same(labkit.load_moe(MODEL), MIXTRAL.load())
+
+
+def test_a_read_only_cache_serves_what_it_has(hub, monkeypatch):
+    """Permissions would not stop root, as whom CI may run."""
+    labkit.load_moe(MODEL, experts=[0])
+    for name in ("mkdir", "replace", "open"):
+        monkeypatch.setattr(os, name, failing(errno.EROFS))
+    monkeypatch.setattr(Path, "mkdir", failing(errno.EROFS))
+    assert_same(labkit.load_moe(MODEL, experts=[0]), MIXTRAL.load(experts=[0]))
+    with pytest.raises(labkit.LabkitError, match=r"HF_ASSETS_CACHE moves it.*Read-only"):
+        labkit.load_moe(MODEL)
+    with pytest.raises(labkit.LabkitError, match=r"HF_HUB_CACHE moves it.*Read-only"):
+        labkit.load_moe("golden/qwen3-bf16")
+
+
+TWO_LOADS = f"""
+import os, sys
+import labkit.checkpoints.hub
+labkit.checkpoints.ranges.CELL = {CELL}
+child = os.fork()  # spares a second import of torch
+got, want = (labkit.load_moe(source).down.dequantize() for source in sys.argv[1:])
+assert got.equal(want)
+os._exit(child and os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_two_processes_share_one_download(hub):
+    probes = threading.Barrier(2, timeout=60)  # each process asks for one byte first, so they start together
+
+    def slowly(part):
+        if part == range(1):
+            probes.wait()
+        time.sleep(0.02)
+        return ""
+
+    hub.fault = slowly
+    settings = {name: getattr(constants, name) for name in ("HF_HUB_CACHE", "HF_ASSETS_CACHE")}
+    settings |= {"HF_ENDPOINT": hub.address, "HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
+    settings |= {"HF_HUB_DISABLE_TELEMETRY": "1"}
+    command = [sys.executable, "-c", TWO_LOADS, MODEL, MIXTRAL.folder]
+    subprocess.run(command, env=os.environ | settings, cwd=GOLDEN.parents[1], check=True, timeout=300)
+    assert_cache_is_true()
+    assert hub.shard_bytes == sum(entry.stat().st_size for entry in entries()) + 2
+
+
+def test_reading_tensor_by_tensor_takes_few_requests(hub, small_cells):
+    source, data = Hub(MODEL), (MIXTRAL.folder / SHARD).read_bytes()
+    pieces = [source.read(SHARD, start, min(300, len(data) - start)) for start in range(0, len(data), 300)]
+    assert b"".join(pieces) == data
+    assert len(hub.sent) < 20 + len(data) / CELL
+    with pytest.raises(labkit.LabkitError, match="truncated"):
+        source.read(SHARD, len(data) - 1, 2)
+
+
+def test_progress_counts_the_bytes_on_a_terminal(hub, small_cells, capsys, monkeypatch):
+    labkit.load_moe(MODEL, experts=[0])
+    assert MODEL not in capsys.readouterr().err
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    labkit.load_moe(MODEL)
+    assert re.search(rf"{MODEL}: .*0\.00/[0-9.]+k", capsys.readouterr().err)
+
+
+def test_a_checkup_finds_the_same_as_in_a_folder(hub):
+    case = Case("qwen3-bf16")
+    got = labkit.checkup(f"golden/{case}", original=f"golden/{case}", layers=1)
+    want = labkit.checkup(case.folder, original=case.folder, layers=1)
+    assert (got.findings, got.experts) == (want.findings, want.experts)
+    needed = {tensor.shard for tensor in describe_layer(case.folder, 1).tensors}
+    assert {file for file, _ in hub.sent if file.endswith(".safetensors")} == needed
+
+
+def test_a_checkup_does_not_ask_again_for_what_was_refused(hub):
+    hub.fault = lambda part: 403 if len(part) > CELL else ""
+    checkup = labkit.checkup(MODEL)
+    assert not checkup.ok
+    assert "refused (HTTP 403)" in checkup.findings[0].message
+    assert len(hub.requests) < 15
