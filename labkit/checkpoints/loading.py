@@ -43,6 +43,8 @@ def load_moe(
 ) -> MoELayer:
     """One MoE layer (by default the first) of a folder, a .safetensors file, a hub id or `sample:NAME`.
 
+    From the hub only that layer's bytes are fetched, and `owner/name@REVISION` names a branch, a tag or a commit.
+
     `experts` loads an expert-parallel shard. The one that holds expert 0 has the shared expert too, and
     `experts=()` is the shared expert alone. `activations="checkpoint"` rounds activations as the file asks.
     """

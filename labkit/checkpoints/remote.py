@@ -129,7 +129,7 @@ def _cause(error: BaseException) -> str:
     if isinstance(error, errors.RemoteEntryNotFoundError):
         return f"the repository has no such file (HTTP {status}). labkit reads safetensors with a {CONFIG}, not GGUF"
     if isinstance(error, errors.RepositoryNotFoundError) or status == 404:
-        advice = "Check the spelling, or run `hf auth login` if it is private"
+        advice = "Check the spelling, also of any revision, or run `hf auth login` if it is private"
         return f"there is no such model (HTTP {status}), and no such folder here. {advice}"
     if status in (401, 403):
         return f"access was refused (HTTP {status}). Check the spelling, your token's permissions and any proxy"

@@ -25,7 +25,7 @@ class Span(NamedTuple):
 
 class Source(ABC):
     label: str  # for a report, so it holds no path of this machine
-    location: str  # for messages, and what transformers knows the checkpoint by
+    location: str  # for messages: a folder's path, or a hub id with any @REVISION
 
     @abstractmethod
     def first_of(self, *names: str) -> str | None:
@@ -33,7 +33,7 @@ class Source(ABC):
 
     @abstractmethod
     def fetch(self, name: str) -> Path:
-        """The file on this machine, downloaded or generated if need be."""
+        """The whole file on this machine, downloaded or generated if need be. `read_into` may cost far less."""
 
     def weight_files(self) -> list[str]:
         """The index alone, or else every shard."""

@@ -105,12 +105,14 @@ class _Ranks:
 
     def together(self, step: Callable[[], tuple[Result, Facts]]) -> Result:
         """Raises on every rank if the step fails on any, or if their facts differ. Else the others would wait."""
-        try:
-            result, facts = step()
-        except Exception as error:
-            self._gather((f"{type(error).__name__}: {error}", {}))
-            raise
-        reports = self._gather(("", facts))
+        # NCCL sends objects from the current GPU. An index of -1 leaves that alone.
+        with torch.cuda.device(self.device.index if self.device.type == "cuda" else -1):
+            try:
+                result, facts = step()
+            except Exception as error:
+                self._gather((f"{type(error).__name__}: {error}", {}))
+                raise
+            reports = self._gather(("", facts))
         for rank, (failure, _) in enumerate(reports):
             if failure:
                 raise LabkitError(f"rank {rank} failed, so rank {self.rank} stops too. {failure}")
@@ -135,12 +137,10 @@ class _Ranks:
     @contextmanager
     def _collective(self) -> Iterator[None]:
         try:
-            # NCCL sends objects from the current GPU. An index of -1 leaves that alone.
-            with torch.cuda.device(self.device.index if self.device.type == "cuda" else -1):
-                yield
+            yield
         except RuntimeError as error:
-            cause = "one has died, or did not make this call in time"
-            raise LabkitError(f"rank {self.rank} cannot reach the other ranks: {cause}. {error}") from error
+            guess = "One may have died, or missed this call"
+            raise LabkitError(f"rank {self.rank} cannot reach the other ranks. {guess}: {error}") from error
 
 
 def _own_gpu() -> torch.device:
