@@ -10,6 +10,8 @@ A matrix is [N, K] = [out, in].
 from importlib import import_module
 from typing import Any
 
+from .integrations.registration import register_on_import as _register_on_import
+
 # Names resolve on first use, so that `import labkit` loads neither torch nor Jupyter.
 _HOMES = {
     "LabkitError": "errors",
@@ -25,6 +27,9 @@ _HOMES = {
     "load_moe": "checkpoints",
     "save_moe": "checkpoints",
     "capture": "integrations.activations",
+    "register_experts": "integrations.registration",
+    "quantize_experts": "integrations.quantizing",
+    "load_expert_parallel": "integrations.distributed",
     "compare": "analysis.comparison",
     "time": "bench.timing",
     "checkup": "diagnosis.files",
@@ -37,6 +42,8 @@ _HOMES = {
 }
 
 __all__ = [*_HOMES, "reference"]
+
+_register_on_import()
 
 
 def __getattr__(name: str) -> Any:

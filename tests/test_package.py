@@ -38,6 +38,16 @@ def test_nothing_heavy_loads_until_it_is_needed(arguments):
     assert not packages_imported(*arguments) & HEAVY
 
 
+@pytest.mark.parametrize("first", ["labkit", "transformers.integrations.moe"])
+def test_transformers_learns_of_our_experts_whichever_is_imported_first(first, tmp_path):
+    """On a stand-in with the real one's names, which would take seconds to import."""
+    (tmp_path / "transformers/integrations").mkdir(parents=True)
+    (tmp_path / "transformers/__init__.py").touch()
+    registry = "class ExpertsInterface:\n    register = lambda name, function: print(name)"
+    (tmp_path / "transformers/integrations/moe.py").write_text(registry)
+    assert python("-c", f"import {first}, labkit, transformers.integrations.moe", cwd=tmp_path).stdout == "labkit\n"
+
+
 def test_version():
     assert python("-m", "labkit", "--version").stdout == f"labkit {version('labkit')}\n"
 

@@ -13,6 +13,7 @@ from ..studies.faults import planted_faults
 from ..studies.lab import pick_device, setup
 from ..studies.latency import time_fp8_quantizer, time_layers, time_matmul, time_routed_matmul
 from ..studies.weights import describe_files, values, with_act_order
+from .models import read_with_model
 from .optional import check_in_interpreter, recorded, time_beside_transformers, transformers_output
 from .verdicts import record_error, record_times
 
@@ -29,6 +30,7 @@ __all__ = [
     "median_by_expert",
     "pick_device",
     "planted_faults",
+    "read_with_model",
     "record_error",
     "record_times",
     "recorded",

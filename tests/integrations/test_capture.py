@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import sys
 
@@ -8,31 +9,26 @@ from safetensors.torch import load_file, save_file
 
 import labkit
 from labkit.checkpoints import describe_layer
-from tests.golden.cases import GOLDEN, relative_error
-
-transformers = pytest.importorskip("transformers")
-tokenizers = pytest.importorskip("tokenizers")
+from tests.checkpoints import handmade
+from tests.golden.cases import CASES, GOLDEN, relative_error
+from tests.integrations.tiny_models import INPUT_IDS, TEXT, save_model, save_tokenizer, tiny_model, transformers
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-TEXT = "A router sends each token to a few experts.\nTheir answers are weighted and summed."
+
+
+@torch.no_grad()
+def received(model, layer):
+    seen = []
+    with model.model.layers[layer].mlp.register_forward_pre_hook(lambda block, inputs: seen.append(inputs[0][0])):
+        model(INPUT_IDS)
+    return seen[0]
 
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
     """A whole Qwen3 of three layers, of which the first is dense: its folder and the model."""
-    folder = tmp_path_factory.mktemp("tiny")
-    characters = tokenizers.models.BPE({chr(code): code for code in range(128)}, [])
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(characters))
-    config = transformers.Qwen3MoeConfig(
-        vocab_size=128, hidden_size=32, intermediate_size=16, moe_intermediate_size=16, num_hidden_layers=3,
-        num_attention_heads=2, num_key_value_heads=2, num_experts=4, num_experts_per_tok=2, mlp_only_layers=[0],
-        max_position_embeddings=200,
-    )  # fmt: skip
-    torch.manual_seed(0)
-    model = transformers.Qwen3MoeForCausalLM(config).eval()
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return folder, model
+    model = tiny_model()
+    return save_model(model, tmp_path_factory.mktemp("tiny")), model
 
 
 @pytest.mark.parametrize(("asked", "index"), [(None, 1), (2, 2)])
@@ -41,12 +37,68 @@ def test_it_is_what_the_block_receives_in_the_whole_model(asked, index, tiny, ca
     capfd.readouterr()
     x, input_ids = labkit.capture(folder, TEXT, asked)
     assert capfd.readouterr() == ("", "")
-    seen = []
-    with model.model.layers[index].mlp.register_forward_pre_hook(lambda block, inputs: seen.append(inputs[0][0])):
-        model(input_ids[None])
     assert input_ids.tolist() == list(TEXT.encode())
     assert not x.requires_grad
-    assert relative_error(x, seen[0].detach()) < 1e-5
+    assert relative_error(x, received(model, index)) < 1e-5
+
+
+def test_biases_and_transposed_experts(tmp_path):
+    model = tiny_model("gpt_oss")
+    assert relative_error(labkit.capture(save_model(model, tmp_path), TEXT, 2)[0], received(model, 2)) < 1e-5
+
+
+def _compressed(**weights):
+    return {"quant_method": "compressed-tensors", "config_groups": {"all": {"weights": weights}}}
+
+
+@pytest.mark.parametrize(
+    ("write", "settings"),
+    [
+        (handmade.fp8("weight_scale_inv", (16, 16)), {"quant_method": "fp8", "weight_block_size": [16, 16]}),
+        (handmade.nvfp4(input_scale=1.0), {"quant_method": "modelopt", "quant_algo": "NVFP4"}),
+        (handmade.nvfp4(compressed_tensors=True), _compressed(type="float", num_bits=4, group_size=16)),
+        (handmade.packed(8, 16, symmetric=False), _compressed(num_bits=8, group_size=16)),
+        (handmade.gptq(8, 16, act_order=True), {"quant_method": "gptq", "bits": 8, "group_size": 16}),
+        (handmade.awq(16), {"quant_method": "awq", "bits": 4, "group_size": 16}),
+    ],
+    ids=["fp8", "modelopt", "nvfp4", "packed", "gptq", "awq"],
+)
+def test_a_quantized_checkpoint_reads_as_its_values_do(write, settings, tiny, tmp_path):
+    """Attention and the dense layer are quantized too, as they are in published checkpoints."""
+    torch.manual_seed(0)
+    quantized, decoded = (shutil.copytree(tiny[0], tmp_path / name) for name in ("quantized", "decoded"))
+    values = load_file(tiny[0] / "model.safetensors")
+    stored = dict(values)
+    for key in [key for key in values if key.endswith("_proj.weight")]:
+        tensors, values[key] = write(*stored.pop(key).shape)
+        stored |= {key.removesuffix("weight") + suffix: tensor.contiguous() for suffix, tensor in tensors.items()}
+    save_file(stored, quantized / "model.safetensors")
+    save_file(values, decoded / "model.safetensors")
+    config = json.loads((quantized / "config.json").read_text())
+    (quantized / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
+    want = received(transformers.AutoModelForCausalLM.from_pretrained(decoded), 2)
+    assert relative_error(labkit.capture(quantized, TEXT, 2)[0], want) < 1e-5
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if not case.name.startswith("qwen3-")], ids=str)
+def test_each_familys_own_names_reach_transformers(case, tmp_path):
+    """Or `capture` would refuse, for a tensor that is missing or has the wrong shape."""
+    folder = shutil.copytree(case.folder, tmp_path / "model")
+    save_tokenizer(folder)
+    x, _ = labkit.capture(folder, "\x01\x02\x03", case.facts["layer"])
+    assert x.shape == (3, case.expected()["x"].shape[-1])
+    assert x.isfinite().all()
+
+
+def test_shards_of_later_layers_and_of_its_own_experts_are_never_opened(tiny, tmp_path):
+    save_model(tiny[1], tmp_path, max_shard_size="8KB")
+    shard_of = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
+    before = re.compile(r"model\.(embed_tokens|layers\.0|layers\.1\.(?!mlp\.experts))")
+    needless = set(shard_of.values()) - {shard for key, shard in shard_of.items() if before.match(key)}
+    assert {shard_of["lm_head.weight"], shard_of["model.layers.1.mlp.experts.2.up_proj.weight"]} <= needless
+    for shard in needless:
+        (tmp_path / shard).unlink()
+    assert relative_error(labkit.capture(tmp_path, TEXT, 1)[0], received(tiny[1], 1)) < 1e-5
 
 
 def test_text_saved_on_windows_reads_the_same(tiny):
@@ -86,7 +138,7 @@ def test_a_checkpoints_own_code_never_runs(tiny, tmp_path):
     config = json.loads((folder / "config.json").read_text())
     config["auto_map"] = {"AutoConfig": "custom.Config", "AutoModel": "custom.Model"}
     (folder / "config.json").write_text(json.dumps(config))
-    assert labkit.capture(folder, TEXT, 1)[0].shape == (len(TEXT), 32)
+    assert labkit.capture(folder, TEXT, 1)[0].shape == (len(TEXT), 64)
 
 
 def test_without_transformers(tiny, monkeypatch):

@@ -23,7 +23,13 @@ def run(out, *arguments):
 
 @pytest.mark.parametrize("name", NOTEBOOKS)
 def test_a_notebook_passes_and_gives_the_report_what_it_needs(name, tmp_path):
-    (result,) = run(tmp_path, name)
+    arguments, weights = [], "synthetic sample:"
+    if name == "10_real_model":
+        from tests.integrations.tiny_models import save_model, tiny_model
+
+        model = save_model(tiny_model(), tmp_path / "tiny")
+        arguments, weights = ["-p", "enabled", "true", "-p", "model", str(model), "-p", "formats", "int8"], "tiny,"
+    (result,) = run(tmp_path, name, *arguments)
     assert result["status"] == "passed"
     assert any(metric["passed"] for metric in result["metrics"].values())
 
@@ -35,8 +41,18 @@ def test_a_notebook_passes_and_gives_the_report_what_it_needs(name, tmp_path):
 
     assert any("image/png" in output.get("data", {}) for output in outputs("key-plot"))
     assert any({WIDGET, "image/png"} <= output.get("data", {}).keys() for output in outputs())
-    assert outputs("basis")[0].text.startswith("Weights: synthetic sample:")
+    assert outputs("basis")[0].text.startswith(f"Weights: {weights}")
     assert outputs("conclusion")
+
+
+def test_the_whole_model_is_skipped_unless_it_is_asked_for():
+    cells = nbformat.read(ROOT / "notebooks/10_real_model.ipynb", 4).cells
+    script = "\n".join(cell.source for cell in cells if cell.cell_type == "code")
+    lines = subprocess.run(
+        [sys.executable, "-"], input=script, capture_output=True, encoding="utf-8"
+    ).stdout.splitlines()
+    assert [line.split()[1] for line in lines] == ["Skipped", "Skipped"]  # the reason, and the verdict
+    assert "labkit run 10 -p enabled true" in lines[0]
 
 
 def test_a_quantized_hash_layer_with_a_shared_expert_and_saved_tokens(tmp_path):

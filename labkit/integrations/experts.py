@@ -1,0 +1,67 @@
+"""Our kernels as the experts of a transformers model. Decoding is bound by the host, so a call does little here."""
+
+from dataclasses import replace
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from ..errors import LabkitError
+from ..kernels import pick_backend, should_check_ids
+from ..kernels.repeats import repeatable
+from ..specs.experts import Activation, Experts, describe_experts, read_tokens
+from ..specs.routing import read_ids, read_weights
+from .layouts import biases_of, halves, matrices_of, read_layout
+
+
+def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """What `experts_implementation="labkit"` calls. The weights are used as they are at each call."""
+    if "_labkit_layout" not in vars(module):
+        module._labkit_layout = read_layout(module)
+    matrices = matrices_of(module)
+    return run(hidden_states, top_k_index, top_k_weights, *matrices, biases_of(module), "none", *module._labkit_layout)
+
+
+@torch.compiler.disable
+def run(x: Tensor, *arguments: Any) -> Tensor:
+    """x [T, H], ids and weights [T, k], and then the arguments of `describe`."""
+    return _WithoutGradient.apply(x, *arguments) if torch.is_grad_enabled() else _run(x, *arguments)
+
+
+def describe(
+    w1: Any, w2: Any, biases: tuple[Tensor, ...], activations: str, interleaved: bool, kind: str, limit: float
+) -> Experts:
+    """`fused_experts` has neither biases nor gpt-oss's activation. w1 is gate_up, or a (gate, up) pair."""
+    if interleaved and isinstance(w1, Tensor):
+        w1 = halves(w1, interleaved)
+    experts = describe_experts(w1, w2, swiglu_limit=None, clamp="before", activations=activations, input_scales=None)
+    projections = [experts.gate, experts.up, experts.down]
+    if biases:
+        each_bias = (*halves(biases[0], interleaved), biases[1])
+        projections = [replace(each, bias=bias.detach()) for each, bias in zip(projections, each_bias, strict=True)]
+    gate, up, down = projections
+    return Experts(gate, up, down, Activation(kind, limit))
+
+
+@repeatable
+def _run(x: Tensor, top_k_index: Tensor, top_k_weights: Tensor, *description: Any) -> Tensor:
+    experts = describe(*description)
+    tokens = read_tokens(x, experts.gate)
+    ids = read_ids(top_k_index, x, experts.gate.experts, check_values=False)
+    weights = read_weights(top_k_weights, ids, x)
+    # transformers gives another rank's expert an id past the last. The kernels on a GPU pass over those by themselves.
+    if should_check_ids("auto", x.device, False):
+        ids = ids.masked_fill(ids >= experts.gate.experts, -1)
+    return pick_backend("auto", x.device).run_experts(tokens, experts, weights, ids).to(x.dtype)
+
+
+class _WithoutGradient(torch.autograd.Function):
+    """A model is often called with gradients on and never asked for one. If it is, none is better than a wrong one."""
+
+    @staticmethod
+    def forward(context: Any, *arguments: Any) -> Tensor:
+        return _run(*arguments)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> NoReturn:
+        raise LabkitError("labkit's experts are for inference only: train with another experts_implementation")

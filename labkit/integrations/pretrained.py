@@ -1,0 +1,53 @@
+"""Having transformers load from one of our sources."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..checkpoints.sources import Folder, Source
+from ..errors import LabkitError
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+
+
+def from_pretrained(loader: Any, source: Source, **options: Any) -> Any:
+    """`loader` is one of transformers' Auto classes. A checkpoint's own code never runs."""
+    name, _, revision = (source.location, "", "") if isinstance(source, Folder) else source.location.partition("@")
+    return loader.from_pretrained(name, revision=revision or "main", trust_remote_code=False, **options)
+
+
+def refuse_missing(source: Source, names: Iterable[str]) -> None:
+    """transformers fills what it does not find with random numbers."""
+    if missing := sorted(names):
+        raise LabkitError(f"transformers found no {missing[0]} in {source.location}: reading text takes a whole model")
+
+
+def clean_text(text: object) -> str:
+    if not isinstance(text, str):
+        raise LabkitError(f"text is a {type(text).__name__}: expected a string, such as a file's contents")
+    cleaned = text.removeprefix("\ufeff").replace("\r\n", "\n")  # how the file was saved is no part of what it says
+    if not cleaned.strip():
+        raise LabkitError("the text is empty: the model needs something to read")
+    return cleaned
+
+
+def tokenize(transformers: Any, source: Source, text: str) -> Tensor:
+    # Without these files transformers makes up a tokenizer that knows no words.
+    if source.first_of(*_TOKENIZER_FILES) is None:
+        raise LabkitError(f"{source.location} has no tokenizer to read text with: expected {_TOKENIZER_FILES[0]} in it")
+    with blamed_on_transformers(source, "load the tokenizer of"):
+        tokenizer = from_pretrained(transformers.AutoTokenizer, source)
+        return torch.tensor(tokenizer(text)["input_ids"], dtype=torch.int64)
+
+
+@contextmanager
+def blamed_on_transformers(source: Source, verb: str) -> Iterator[None]:
+    try:
+        yield
+    except LabkitError:
+        raise
+    except Exception as error:  # it has no error class of its own
+        raise LabkitError(f"transformers cannot {verb} {source.location}: {type(error).__name__}: {error}") from error
