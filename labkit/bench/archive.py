@@ -1,14 +1,16 @@
 """Sweeps recorded on a GPU, as JSON files in `data/`."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 from .._bundled import bundled
 from ..errors import LabkitError
 from ..records import Sweep
+from .breakdown import Breakdown
 
-FORMAT = 1
+FORMAT = 2  # 1 has no breakdown
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,18 @@ class Recording:
     command: str
     ceilings: dict[str, float]
     sweeps: dict[str, Sweep]
+    breakdown: Breakdown | None = None
+
+    def continued_by(self, later: "Recording") -> "Recording":
+        """This one's contents, under dates and commands that cover both."""
+        if (setting := self._setting) != later._setting:
+            raise LabkitError(f"that recording is from {setting}, and this is {later._setting}: write another file")
+        dates = dict.fromkeys([self.date.partition(" to ")[0], later.date])
+        return replace(self, date=" to ".join(dates), command=f"{self.command}; {later.command}")
+
+    @property
+    def _setting(self) -> str:
+        return f"{self.card} with torch {self.versions.get('torch')} and Triton {self.versions.get('triton')}"
 
     def write(self, path: Path) -> None:
         data = {"format": FORMAT, **asdict(self)}
@@ -30,12 +44,26 @@ class Recording:
     def read(cls, path: Path) -> "Recording":
         try:
             data = json.loads(path.read_bytes())
-            if (found := data.pop("format")) != FORMAT:
-                raise ValueError(f"it has format {found!r}, and this labkit reads format {FORMAT}")
-            return cls(**data | {"sweeps": {name: Sweep.from_json(each) for name, each in data["sweeps"].items()}})
+            if (found := data.pop("format")) not in (1, FORMAT):
+                raise ValueError(f"it has format {found!r}, and this labkit reads formats up to {FORMAT}")
+            sweeps = {name: Sweep.from_json(each) for name, each in data["sweeps"].items()}
+            breakdown = data.get("breakdown") and Breakdown.from_json(data["breakdown"])
+            return cls(**data | {"sweeps": sweeps, "breakdown": breakdown})
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise LabkitError(f"{path} is not a latency recording: {error}") from None
 
 
 def bundled_recordings() -> list[Recording]:
     return [Recording.read(path) for path in sorted(bundled("data").glob("latency*.json"))]
+
+
+def installed_versions(*peers: str) -> dict[str, str]:
+    """Of what a measurement rests on."""
+    return {package: _version(package) for package in ("labkit", "torch", "triton", *peers)}
+
+
+def _version(package: str) -> str:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return "not installed"

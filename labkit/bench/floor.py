@@ -32,9 +32,11 @@ class Ceilings:
     flops_per_us: float
     fp8_flops_per_us: float
 
+    def arithmetic_us(self, work: Work) -> float:
+        return work.flops / self.flops_per_us + work.fp8_flops / self.fp8_flops_per_us
+
     def floor_us(self, work: Work) -> float:
-        arithmetic = work.flops / self.flops_per_us + work.fp8_flops / self.fp8_flops_per_us
-        return max(work.bytes / self.bytes_per_us, arithmetic)
+        return max(work.bytes / self.bytes_per_us, self.arithmetic_us(work))
 
 
 @cache
@@ -71,16 +73,18 @@ def gemm_work(projection: Projection, matrices_read: int, rows: int) -> Work:
 
 def layer_work(layer: MoELayer, x: Tensor, ids: Tensor) -> Work:
     """Reading x, the router and every expert in use once, writing the output, and the experts' three GEMMs."""
-    return Work(2 * x.nbytes + layer.router.nbytes) + _experts_work(layer, ids)
+    work = Work(2 * x.nbytes + layer.router.nbytes) + experts_work(layer, ids)
+    if layer.shared_expert is not None:
+        work += experts_work(layer.shared_expert, torch.zeros_like(ids[:, :1]))
+    return work
 
 
-def _experts_work(layer: MoELayer, ids: Tensor) -> Work:
+def experts_work(layer: MoELayer, ids: Tensor) -> Work:
+    """The routed experts' weights and GEMMs."""
     held = layer._held_ids(ids)
     used = held[held >= 0]
     experts = layer._experts()
     work = Work(0)
     for projection in (experts.gate, experts.up, experts.down):
         work += gemm_work(projection, len(used.unique()), len(used))
-    if layer.shared_expert is not None:
-        work += _experts_work(layer.shared_expert, torch.zeros_like(ids[:, :1]))
     return work

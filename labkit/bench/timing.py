@@ -42,7 +42,7 @@ def time(fn: Call, *, device: torch.device | str | None = None, graph: bool = Tr
     if target.type != "cuda":
         return _summarize(_sample(fn, target), "wall-clock")
     with torch.cuda.device(target):
-        flush = _flusher(target)
+        flush = flusher(target)
         note = ""
         if graph:
             try:
@@ -74,7 +74,7 @@ def _device_of(result: object) -> torch.device:
     return torch.device("cpu")
 
 
-def _flusher(device: torch.device) -> Call:
+def flusher(device: torch.device) -> Call:
     """A call that evicts L2 by reading. Writing would leave dirty lines, for the timed call to write back."""
     size = _FLUSH_TIMES_L2 * torch.cuda.get_device_properties(device).L2_cache_size
     rows = torch.zeros(size // (4 * _FLUSH_ROW) + 1, _FLUSH_ROW, dtype=torch.float32, device=device)

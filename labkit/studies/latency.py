@@ -29,7 +29,9 @@ def time_layers(
     lab: Lab, layers: Mapping[str, MoELayer], tokens: Counts = None, *, title: str = "Latency of the whole layer"
 ) -> Sweep:
     """Router, experts and shared expert, for each named layer at each count of tokens."""
-    cases = [case for name, layer in layers.items() for case in layer_cases(lab, name, layer, _counts(lab, tokens))]
+    cases = [
+        case for name, layer in layers.items() for case in layer_cases(lab, name, layer, counts_to_time(lab, tokens))
+    ]
     basis = lab.basis
     if any(layer.activations == "nvfp4" for layer in layers.values()):
         basis += " NVFP4 activations are emulated."
@@ -47,14 +49,14 @@ def layer_cases(lab: Lab, name: str, layer: MoELayer, counts: Sequence[int]) -> 
     limits = whole_layer_limits(layer, lab.x.dtype)
     for (x, input_ids), (_, ids), want in zip(batches, routings, wants, strict=True):
         call = partial(layer, x, input_ids)
-        yield Case(name, len(x), call, _tolerance_used(call(), want, limits), layer_work(layer, x, ids))
+        yield Case(name, len(x), call, tolerance_used(call(), want, limits), layer_work(layer, x, ids))
 
 
 def time_fp8_quantizer(lab: Lab, group_sizes: Mapping[str, int], tokens: Counts = None) -> Sweep:
     """`quantize_activations` with each named group size. Its codes and scales must be the reference's."""
     cases = []
     for name, group_size in group_sizes.items():
-        for count in _counts(lab, tokens):
+        for count in counts_to_time(lab, tokens):
             x, _ = lab.batch(count)
             call = partial(ops.quantize_activations, x, "fp8", group_size=group_size)
             got, want = call(), reference.quantize_activations(x, "fp8", group_size=group_size)
@@ -70,11 +72,11 @@ def time_matmul(lab: Lab, matrices: Mapping[str, Weight], tokens: Counts = None)
     cases = []
     for name, matrix in matrices.items():
         projection = describe_projection(name, matrix, "auto")
-        for count in _counts(lab, tokens):
+        for count in counts_to_time(lab, tokens):
             x, _ = lab.batch(count)
             call = partial(ops.matmul, x, matrix)
             got = call()
-            used = _tolerance_used(got, reference.matmul(x, matrix), _gemm_limits(lab, matrix))
+            used = tolerance_used(got, reference.matmul(x, matrix), _gemm_limits(lab, matrix))
             cases.append(Case(name, count, call, used, Work(x.nbytes + got.nbytes) + gemm_work(projection, 1, count)))
     shapes = " and ".join({" by ".join(map(str, matrix.shape)): None for matrix in matrices.values()})
     return run_sweep(f"Latency of a dense matmul, {shapes}", lab.basis, cases, lab.device)
@@ -85,18 +87,18 @@ def time_routed_matmul(lab: Lab, stacks: Mapping[str, Weight], tokens: Counts = 
     cases = []
     for name, stack in stacks.items():
         projection = describe_projection(name, stack, "auto")
-        for count in _counts(lab, tokens):
+        for count in counts_to_time(lab, tokens):
             x, _ = lab.batch(count)
             ids = lab.routing[1][lab.rows(count)]
             call = partial(ops.routed_matmul, x, stack, ids)
             got = call()
-            used = _tolerance_used(got, reference.routed_matmul(x, stack, ids), _gemm_limits(lab, stack))
+            used = tolerance_used(got, reference.routed_matmul(x, stack, ids), _gemm_limits(lab, stack))
             work = Work(x.nbytes + got.nbytes) + gemm_work(projection, len(ids.unique()), ids.numel())
             cases.append(Case(name, count, call, used, work))
     return run_sweep("Latency of one routed GEMM", lab.basis, cases, lab.device)
 
 
-def _counts(lab: Lab, tokens: Counts) -> list[int]:
+def counts_to_time(lab: Lab, tokens: Counts) -> list[int]:
     return sorted(set(tokens or (_COUNTS_ON_A_CPU if lab.device.type == "cpu" else _COUNTS_ELSEWHERE)))
 
 
@@ -109,5 +111,5 @@ def _gemm_limits(lab: Lab, weight: Weight) -> Limits:
     )
 
 
-def _tolerance_used(got: Tensor, want: Tensor, limits: Limits) -> float:
+def tolerance_used(got: Tensor, want: Tensor, limits: Limits) -> float:
     return max(criterion.used for criterion in compare(got, want).criteria(limits))

@@ -1,0 +1,216 @@
+import json
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from labkit import LabkitError
+from labkit.bench.floor import Ceilings
+from labkit.bench.race import contenders, course, entry, tables
+from labkit.bench.race.contenders import CONTENDERS, Contender
+from labkit.bench.race.layers import ours
+from labkit.bench.race.results import Heat, Race, Result
+from labkit.bench.race.running import Track
+from labkit.cli.bench import commands
+
+CPU = torch.device("cpu")
+CARD = Ceilings(bytes_per_us=1e3, flops_per_us=7e4, fp8_flops_per_us=4e4)
+E, K, H, INNER = 4, 2, 128, 128
+TOKENS = 64  # which makes four batches
+
+
+class CountingClock:
+    """Its rounds take 4, 8, ... 28 µs on the GPU, and ten times the median of those in eager calls."""
+
+    captured = True
+
+    def __init__(self, calls):
+        self.output = calls()
+        self.rounds = 0
+
+    def gpu_us(self):
+        self.rounds += 1
+        return 4.0 * self.rounds
+
+    def eager_us(self):
+        return 160.0
+
+
+@pytest.fixture(autouse=True)
+def tiny_model(monkeypatch):
+    monkeypatch.setitem(course.MODELS, "tiny", course.Model("Tiny", E, K, H, INNER, (TOKENS,)))
+
+
+def heats(peers, formats=("bf16",), tokens=(TOKENS,), clock=CountingClock, **options):
+    track = Track({"labkit": CONTENDERS["labkit"], **peers}, CPU, CARD, clock=clock, **options)
+    return list(track.heats("tiny", formats, tokens))
+
+
+def peer(change):
+    def build(weights, format):
+        run = ours(weights, format)
+        return lambda x, logits: change(run(x, logits))
+
+    return Contender(build, ("bf16",))
+
+
+def test_every_format_is_checked_and_timed_per_call_beside_its_floor():
+    found = heats({}, course.FORMATS)
+    assert [(heat.results["labkit"].us, heat.results["labkit"].eager_us) for heat in found] == [(4, 40)] * 4
+    bf16, fp8, int4, _ = found
+    assert 0 < bf16.results["labkit"].error < fp8.results["labkit"].error < int4.results["labkit"].error
+    assert bf16.floor_us == pytest.approx((E * 3 * H * INNER * 2 + 4 * TOKENS * H) / 1e3)
+    assert int4.floor_us == pytest.approx(6 * TOKENS * K * H * INNER / 7e4)
+    assert fp8.floor_us == pytest.approx(6 * TOKENS * K * H * INNER / 4e4)
+
+
+def test_skew_leaves_experts_unused():
+    (heat,) = heats({}, skew=1e3)
+    assert heat.floor_us == pytest.approx((K * 3 * H * INNER * 2 + 4 * TOKENS * H) / 1e3)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda out: 1.02 * out,
+        lambda out: torch.cat([out[:-1], 1.05 * out[-1:]]),  # too little to show in the whole output's error
+        lambda out: out.index_fill(0, torch.tensor(3), torch.nan),
+    ],
+)
+def test_a_wrong_output_gets_no_time(change):
+    (heat,) = heats({"wrong": peer(change), "right": peer(lambda out: out)})
+    assert list(heat.results) == ["labkit", "right"]
+    assert "wrong output" in heat.failures["wrong"]
+
+
+def test_a_failure_costs_only_its_own_cells():
+    def refuse(weights, format):
+        raise ImportError("undefined symbol")
+
+    peers = {"unbuilt": Contender(refuse, ("bf16",)), "picky": peer(lambda out: out.view(TOKENS, H))}
+    few, many, int4, _ = heats(peers, ["bf16", "int4"], [20, TOKENS])
+    assert (list(few.results), list(few.failures)) == (["labkit"], ["unbuilt", "picky"])
+    assert (list(many.results), many.failures) == (["labkit", "picky"], {"unbuilt": "ImportError: undefined symbol"})
+    assert (list(int4.results), int4.failures) == (["labkit"], {})
+
+
+def test_a_failure_while_timing_costs_only_its_own_cell():
+    class Breaking(CountingClock):
+        def eager_us(self):
+            return 1 / (self.output.dtype == torch.bfloat16 or self.rounds < 3)
+
+    (heat,) = heats({"late": peer(lambda out: out.float())}, clock=Breaking)
+    assert (list(heat.results), list(heat.failures)) == (["labkit"], ["late"])
+
+
+def test_transformers_does_the_same_job():
+    pytest.importorskip("transformers")
+    (heat,) = heats({name: CONTENDERS[name] for name in ("hf-eager", "hf-grouped")})
+    assert (len(heat.results), heat.failures) == (3, {})
+
+
+@pytest.fixture
+def bench(monkeypatch):
+    """The command, with the CPU standing in for a card on which no peer is installed."""
+    monkeypatch.setattr(entry, "require_gpu", lambda: CPU)
+    monkeypatch.setattr(entry, "ceilings", lambda device: CARD)
+    monkeypatch.setattr(entry, "Track", partial(Track, clock=CountingClock))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Some Card")
+    monkeypatch.setattr(contenders, "find_spec", lambda module: None)
+    return lambda *words: CliRunner().invoke(commands, ["--models", "tiny", *map(str, words)], catch_exceptions=False)
+
+
+def test_the_command_prints_tables_and_writes_json(bench, tmp_path):
+    out = tmp_path / "new folder" / "race.json"
+    done = bench("--tokens", 40, 20, "--formats=BF16", "int4", "--skew", 1, "--out", out)
+    assert done.exit_code == 0
+    assert "Not installed: humming (needs vllm and humming-kernels)" in done.stdout
+    race = Race.read(out)
+    assert tables.report(race) + "\n" == done.stdout
+    assert (race.card, race.skew, race.formats) == ("Some Card", 1, ["bf16", "int4"])
+    assert race.shapes == [("tiny", 20), ("tiny", 40)]
+    assert json.loads(out.read_text())["format"] == 2
+
+
+@pytest.mark.parametrize(("name", "code"), [("labkit", 1), ("marlin", 0)])
+def test_only_labkits_own_failure_fails_the_command(bench, monkeypatch, name, code):
+    monkeypatch.setitem(CONTENDERS, name, peer(torch.zeros_like))
+    done = bench("--formats", "bf16")
+    assert done.exit_code == code
+    assert f"No time for {name} on tiny, bf16, T = 64: ArithmeticError: wrong output" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--formats", "fp4"], "unknown format 'fp4': expected one of bf16"),
+        (["--tokens", 4, -1], "--tokens has -1"),
+        (["--skew", "nan"], "--skew is nan"),
+        (["--contenders", "marlin"], "marlin needs vllm"),
+        (["--out", "."], "cannot write"),
+    ],
+)
+def test_bad_usage_is_named_and_spares_an_earlier_file(bench, tmp_path, words, message):
+    (tmp_path / "race.json").write_text("earlier")
+    with pytest.raises(LabkitError, match=message):
+        bench("--out", tmp_path / "race.json", *words)
+    assert (tmp_path / "race.json").read_text() == "earlier"
+
+
+def test_without_a_gpu_it_says_so(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(LabkitError, match="needs an NVIDIA GPU"):
+        CliRunner().invoke(commands, [], catch_exceptions=False)
+
+
+def test_the_summary_uses_each_points_best_peer_and_marks_losses():
+    won = Heat("mixtral", "bf16", 1, 5, {"labkit": Result(10), "a": Result(80), "b": Result(90)})
+    lost = Heat("mixtral", "bf16", 4096, 500, {"labkit": Result(4000), "a": Result(9000), "b": Result(2000)})
+    failed = Heat("mixtral", "int4", 1, 5, {"a": Result(7)}, {"labkit": "wrong"})
+    lines = tables.summary(Race("Card", "", {}, 0, {}, [lost, won, failed])).splitlines()
+    assert [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines[2:]] == [
+        ["Mixtral-8x7B", "1", "10 (8.00)", "no time"],
+        ["", "4,096", "4,000 (**0.50**)", ""],
+        ["Speed-up, geometric mean", "", "2.00", ""],
+        ["Time over the floor, geometric mean", "", "4.00", ""],
+    ]
+
+
+POINT = {"model": "mixtral", "format": "bf16", "tokens": 1, "floor_us": 5}
+OURS = {"us": 10, "eager_us": 50, "error": 0.003}
+UNVERSIONED = {"gpu": "Card", "torch": "2", "skew": 0, "rows": [POINT | {"results": {"labkit": OURS, "a": {"us": 12}}}]}
+FORMAT_1 = {
+    "card": "Card",
+    "date": "",
+    "versions": {},
+    "points": [POINT | OURS | {"best_peer": "a", "best_peer_us": 12}],
+}
+
+
+@pytest.mark.parametrize("data", [UNVERSIONED, FORMAT_1 | {"format": 1}])
+def test_older_files_open(tmp_path, data):
+    (tmp_path / "race.json").write_text(json.dumps(data | {"ceilings": {}}), encoding="utf-8-sig")
+    (heat,) = Race.read(tmp_path / "race.json").heats
+    assert (heat.best_peer, heat.speedup, heat.over_floor) == ("a", 1.2, 2)
+
+
+@pytest.mark.parametrize("text", ["", "[]", "{}", '{"format": 3}'])
+def test_a_file_that_is_no_race_is_named(tmp_path, text):
+    (tmp_path / "race.json").write_text(text)
+    with pytest.raises(LabkitError, match=r"race\.json does not hold a race's results"):
+        Race.read(tmp_path / "race.json")
+
+
+def test_the_races_that_ship_open():
+    races = [Race.read(path) for path in (Path(__file__).parents[2] / "data").glob("race*.json")]
+    assert races and all(heat.speedup for race in races for heat in race.heats)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_a_contender_that_waits_for_the_device_is_marked():
+    waiting = peer(lambda out: out + 0 * out.sum().item())
+    track = Track({"labkit": CONTENDERS["labkit"], "waiting": waiting}, torch.device("cuda"), CARD)
+    (heat,) = track.heats("tiny", ["bf16"], [TOKENS])
+    assert {name: result.captured for name, result in heat.results.items()} == {"labkit": True, "waiting": False}
