@@ -50,7 +50,7 @@ def load_moe(
     """
     activations = choose("activations", activations, _ACTIVATIONS)
     target = read_device("cpu" if device is None else device)
-    block = Block(Checkpoint(locate(source, target)), layer)
+    block = _open_block(source, layer, target)
     held = _choose_experts(block, experts)
     with_shared = _has_shared_expert(block) and (experts is None or 0 in held or not held)
     if not held and not with_shared:
@@ -65,11 +65,17 @@ def load_share(
 ) -> MoELayer:
     """One of `ranks` shards whose outputs sum to the layer's. Their sizes differ by one at most, and may be zero."""
     activations = choose("activations", activations, _ACTIVATIONS)
-    block = Block(Checkpoint(locate(source, device)), layer)
+    block = _open_block(source, layer, device)
     each, left_over = divmod(len(block.stored_experts), ranks)
     start, stop = (at * each + min(at, left_over) for at in (rank, rank + 1))
     held = tuple(block.stored_experts[start:stop])
     return _load(block, held, rank == 0 and _has_shared_expert(block), device, activations)
+
+
+def _open_block(source: Location, layer: int | None, device: torch.device) -> Block:
+    block = Block(Checkpoint(locate(source, device)), layer)
+    detect_router(block)  # its shape refutes an absurd count of experts in the config, before anything lists them
+    return block
 
 
 def _load(block: Block, held: tuple[int, ...], with_shared: bool, target: torch.device, activations: str) -> MoELayer:

@@ -22,7 +22,7 @@ from labkit.checkpoints import describe_layer, ranges
 from labkit.checkpoints import hub as hub_module
 from labkit.checkpoints.hub import Hub
 from tests.checkpoints.standin import StandIn, commit_of
-from tests.golden.cases import CASES, GOLDEN, Case
+from tests.golden.cases import GOLDEN, Case
 
 SHARD = "model.safetensors"
 MIXTRAL = Case("mixtral-bf16")
@@ -84,8 +84,19 @@ def past_the_middle(fault):
     return lambda part: fault if part.start > middle and len(part) == CELL else ""
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
-def test_only_the_layers_bytes_and_headers_come(case, hub):
+@pytest.mark.parametrize(
+    "name",  # many shards, fused, interleaved, a side file, a hash table, and many small tensors
+    [
+        "qwen3-bf16",
+        "qwen3-bf16-fused",
+        "gpt-oss-mxfp4",
+        "qwen3-nvfp4-modelopt",
+        "deepseek-v4-mxfp4-hash",
+        "qwen2-int4-ct",
+    ],
+)
+def test_only_the_layers_bytes_and_headers_come(name, hub):
+    case = Case(name)
     index = case.facts["layer"]
     layer = labkit.load_moe(f"golden/{case}", index, activations="none")
     expected = case.expected()

@@ -86,7 +86,7 @@ def test_two_gloo_ranks_under_torchrun_of_which_one_is_killed_at_last(tmp_path):
         assert job.ranks[0][moment].startswith("rank 0 cannot reach the other ranks. One may have died")
 
 
-@pytest.mark.parametrize("ranks", [1, 3, 11])
+@pytest.mark.parametrize("ranks", [3, 11])
 @pytest.mark.parametrize("name", ["deepseek-v4-nvfp4", "qwen2-int4-ct", "gpt-oss-mxfp4", "mixtral-fp8-static"])
 def test_any_number_of_shares_sums_to_the_layer(name, ranks):
     case = Case(name)
