@@ -12,31 +12,53 @@ from ..errors import LabkitError
 commands = typer.Typer()
 
 _JOINT = "\0"  # the one character that no argument can hold
+_PAIRS = {"-p": "-p layer 0", "--sweep": "--sweep layer 0..47"}  # options of two values, each with an example
+_WORDS = "labkit.words"
+
+_Strict = Annotated[bool, typer.Option("--strict", help="Count any skip as a failure.")]
+_Out = Annotated[Path, typer.Option(metavar="DIR", help="Where the report goes.")]
+_Baseline = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Fail if a metric is worse than in this baseline or results.json.")
+]
 
 
-class _CommandWithPairs(TyperCommand):
-    """Typer cannot repeat an option of two values, so `-p NAME VALUE` is joined into one before it parses."""
+class _ReportingCommand(TyperCommand):
+    """Keeps the words as they were typed, for the report to quote.
+
+    Typer cannot repeat an option of two values, so `-p NAME VALUE` is joined into one before it parses.
+    """
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        ctx.meta[_WORDS] = ["labkit", self.name, *args]
         joined: list[str] = []
         rest = list(args)
         while rest:
             joined.append(rest.pop(0))
-            if joined[-1] == "-p":
+            if joined[-1] in _PAIRS:
                 joined.append(_JOINT.join(rest[:2]))
                 del rest[:2]
         return super().parse_args(ctx, joined)
 
 
-def _split_pair(pair: str) -> tuple[str, str]:
-    name, joint, value = pair.partition(_JOINT)
-    if not joint or "=" in name:
-        raise LabkitError(f"-p takes a name and a value, as in `-p layer 0`; got {name!r}")
-    return name, value
+def _split_pairs(option: str, pairs: list[str] | None) -> dict[str, str]:
+    found = {}
+    for pair in pairs or []:
+        name, joint, value = pair.partition(_JOINT)
+        if not joint or "=" in name:
+            raise LabkitError(f"{option} takes a name and a value, as in `{_PAIRS[option]}`; got {name!r}")
+        if option == "--sweep" and name in found:
+            raise LabkitError(f"--sweep {name} is given twice: list all its values in one")
+        found[name] = value
+    return found
 
 
-@commands.command(cls=_CommandWithPairs)
+def _expand(path: Path) -> Path:
+    return Path(os.path.expanduser(path))
+
+
+@commands.command(cls=_ReportingCommand)
 def run(
+    context: typer.Context,
     notebooks: Annotated[
         list[str] | None,
         typer.Argument(
@@ -48,27 +70,63 @@ def run(
         list[str] | None,
         typer.Option("-p", metavar="NAME VALUE", help="Set a parameter in every notebook that has it. May repeat."),
     ] = None,
+    sweeps: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--sweep", metavar="NAME VALUES", help="One run for each of 1,16,64 or 0..47. Several make a product."
+        ),
+    ] = None,
+    baseline: _Baseline = None,
+    update_baseline: Annotated[
+        bool, typer.Option("--update-baseline", help="If the runs pass, store them in FILE instead of comparing.")
+    ] = False,
     timeout: Annotated[float | None, typer.Option(metavar="S", help="Seconds that each run may take.")] = None,
-    strict: Annotated[bool, typer.Option("--strict", help="Count any skip as a failure.")] = False,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the report goes.")] = Path("outputs/latest"),
+    jobs: Annotated[
+        int, typer.Option(metavar="N", help="Runs at a time. Where there are GPUs, at most one on each.")
+    ] = 1,
+    strict: _Strict = False,
+    out: _Out = Path("outputs/latest"),
 ) -> None:
-    """Run notebooks, check their bounds and write one report.
+    """Run notebooks, check their bounds and write one report. Under torchrun, the ranks share the runs.
 
     Exits 0 when the runs pass, 1 when they do not, and 2 on bad usage.
     """
-    from ..runs.batch import run_batch
+    from ..runs.commands import Reporting, run_notebooks
     from ..runs.plan import plan_jobs
-    from ..runs.terminal import Terminal
 
     if timeout is not None and not timeout > 0:
         raise LabkitError(f"--timeout must be a positive number of seconds, got {timeout:g}")
-    out = Path(os.path.expanduser(out))
-    jobs = plan_jobs(notebooks or [], dict(map(_split_pair, pairs or [])), out)
+    if jobs < 1:
+        raise LabkitError(f"--jobs must be at least 1, got {jobs}")
+    if update_baseline and baseline is None:
+        raise LabkitError("--update-baseline needs --baseline FILE, the file to write")
+    out, baseline = _expand(out), baseline and _expand(baseline)
+    planned = plan_jobs(notebooks or [], _split_pairs("-p", pairs), _split_pairs("--sweep", sweeps), out)
 
-    with Terminal(jobs) as terminal:
-        results = run_batch(jobs, out, terminal, timeout=timeout, strict=strict)
-    terminal.conclude(results, out / "report.html")
-    raise typer.Exit(0 if results.passed else 1)
+    reporting = Reporting(context.meta[_WORDS], out, strict, compare_with=None if update_baseline else baseline)
+    passed = run_notebooks(planned, reporting, jobs, timeout, update=baseline if update_baseline else None)
+    raise typer.Exit(0 if passed else 1)
+
+
+@commands.command(cls=_ReportingCommand)
+def report(
+    context: typer.Context,
+    sources: Annotated[
+        list[Path],
+        typer.Argument(metavar="NOTEBOOK_OR_DIR", help="Executed notebooks, results.json files, or folders of them."),
+    ],
+    out: _Out,
+    baseline: _Baseline = None,
+    strict: _Strict = False,
+) -> None:
+    """Write one report from runs that were made elsewhere, plain papermill's included. Nothing is run.
+
+    Exits as `labkit run` does.
+    """
+    from ..runs.commands import Reporting, report_runs
+
+    reporting = Reporting(context.meta[_WORDS], _expand(out), strict, compare_with=baseline and _expand(baseline))
+    raise typer.Exit(0 if report_runs([_expand(source) for source in sources], reporting) else 1)
 
 
 @commands.command(context_settings={"ignore_unknown_options": True})
@@ -89,6 +147,6 @@ def lab(
 
     options = list(arguments or [])
     names_folder = bool(options) and not options[0].startswith("-")
-    folder = prepare_folder(Path(os.path.expanduser(options.pop(0))) if names_folder else None)
+    folder = prepare_folder(_expand(Path(options.pop(0))) if names_folder else None)
     print(f"Notebooks: {folder}", flush=True)
     open_lab(folder, options)

@@ -1,1 +1,1 @@
-"""A notebook's metrics, executing notebooks, and the report. Nothing here needs torch."""
+"""A notebook's metrics, executing notebooks, baselines and the report. Nothing here needs torch."""

@@ -1,53 +1,86 @@
-"""Running the jobs one after another, and writing everything that `labkit run` leaves in its folder."""
+"""Running jobs, one to a seat, and writing the files that sum them up."""
 
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from datetime import UTC, datetime
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from queue import SimpleQueue
 from threading import Event
 
+from .baselines import Baseline
 from .copies import write_copy
-from .execution import execute
-from .junit import write_junit
+from .execution import Interruption, execute
+from .files import write_json, write_whole
+from .junit import render_junit
 from .plan import Job
-from .report import write_report
-from .results import Results
+from .report import render_report
+from .results import Results, Run
+from .seats import Seat
 from .terminal import Terminal
 
-_WRITERS = {"results.json": Results.write_json, "junit.xml": write_junit, "report.html": write_report}
+
+@dataclass(frozen=True)
+class Batch:
+    jobs: list[Job]
+    out: Path
+    seats: list[Seat]
+    timeout: float | None
+    baseline: Baseline | None
+    terminal: Terminal
+
+    def run(self, interruption: Interruption, on_kept: Callable[[Run], None] = lambda run: None) -> list[Run]:
+        """The runs come back in the order of the jobs, whichever ends first."""
+        free: SimpleQueue[Seat] = SimpleQueue()
+        for seat in self.seats:
+            free.put(seat)
+
+        def work(job: Job) -> Run:
+            seat = free.get()
+            try:
+                if not interruption():
+                    self.terminal.start(job.output.stem)
+                on_progress = partial(self.terminal.advance, job.output.stem)
+                run = self.keep(execute(job, seat, self.timeout, interruption, on_progress))
+            finally:
+                free.put(seat)
+            on_kept(run)
+            return run
+
+        with self.terminal, ThreadPoolExecutor(len(self.seats)) as pool:
+            return list(pool.map(work, self.jobs))
+
+    def keep(self, run: Run) -> Run:
+        if self.baseline:
+            run = self.baseline.compare(run)
+        write_copy(run, self.out)
+        self.terminal.finish(run)
+        return run
 
 
-def run_batch(jobs: list[Job], out: Path, terminal: Terminal, *, timeout: float | None, strict: bool) -> Results:
-    # If this process is killed outright, an earlier pass must not be taken for its verdict.
-    for name in _WRITERS:
+def remove_summaries(out: Path) -> None:
+    """If this process is killed outright, an earlier pass must not be taken for its verdict."""
+    for name in ("results.json", "junit.xml", "report.html"):
         (out / name).unlink(missing_ok=True)
 
-    started = datetime.now(UTC)
-    runs = []
-    with _catch_interrupts() as interrupted:
-        for job in jobs:
-            terminal.start(job)
-            run = execute(job, timeout, interrupted, terminal.advance)
-            write_copy(run.executed, run.output, run.to_json())
-            terminal.finish(run)
-            runs.append(run)
 
-        results = Results(runs, strict, started)
-        for name, write in _WRITERS.items():
-            write(results, out / name)
-    return results
+def write_summaries(results: Results, out: Path) -> None:
+    write_json(out / "results.json", results.to_json())
+    write_whole(out / "junit.xml", render_junit(results))
+    write_whole(out / "report.html", render_report(results))
 
 
 @contextmanager
-def _catch_interrupts() -> Iterator[Event]:
-    """Ctrl-C sets an event instead of raising, so the kernel is stopped in order and the report is still written."""
+def catch_interrupts() -> Iterator[Interruption]:
+    """Ctrl-C sets an event instead of raising, so kernels are stopped in order and the report is still written."""
     interrupted = Event()
     previous = {
         number: signal.signal(number, lambda *_: interrupted.set()) for number in (signal.SIGINT, signal.SIGTERM)
     }
     try:
-        yield interrupted
+        yield lambda: "interrupted" if interrupted.is_set() else ""
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)

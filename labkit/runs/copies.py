@@ -2,28 +2,49 @@
 
 import json
 from hashlib import sha256
+from itertools import chain, count
 from pathlib import Path
-from typing import Any
 
 import nbformat
 from nbformat import NotebookNode
 
 from ..errors import LabkitError
+from .files import write_whole
+from .results import Run
 from .sources import read_notebook
 
 
-def write_copy(notebook: NotebookNode, path: Path, run: dict[str, Any]) -> None:
-    """`run` is kept in the copy, because cells alone cannot tell a crash from a time-out."""
-    notebook.metadata["labkit"] = {"run": run, "fingerprint": _fingerprint(notebook)}
-    path.write_text(nbformat.writes(notebook), encoding="utf-8", errors="backslashreplace")
+def write_copy(run: Run, out: Path) -> None:
+    """The run is kept in the copy, because cells alone cannot tell a crash from a time-out."""
+    run.executed.metadata["labkit"] = {"run": run.to_json(), "fingerprint": _fingerprint(run.executed)}
+    write_whole(out / run.output, nbformat.writes(run.executed))
 
 
-def is_untouched_copy(path: Path) -> bool:
+def is_untouched(notebook: NotebookNode) -> bool:
+    return notebook.metadata.get("labkit", {}).get("fingerprint") == _fingerprint(notebook)
+
+
+def place_copies(stems: list[str], out: Path, sources: list[Path]) -> list[Path]:
+    """For each stem NAME.ipynb, or else NAME-2.ipynb and so on: the first that holds nobody's work."""
+    places: dict[str, Path] = {}
+
+    def is_free(path: Path) -> bool:
+        if path.name.casefold() in places:
+            return False
+        return not path.exists() or (_is_untouched_copy(path) and not any(map(path.samefile, sources)))
+
+    for stem in stems:
+        suffixes = chain([""], (f"-{number}" for number in count(2)))
+        path = next(filter(is_free, (out / f"{stem}{suffix}.ipynb" for suffix in suffixes)))
+        places[path.name.casefold()] = path
+    return list(places.values())
+
+
+def _is_untouched_copy(path: Path) -> bool:
     try:
-        notebook = read_notebook(path)
+        return is_untouched(read_notebook(path))
     except LabkitError:
         return False
-    return notebook.metadata.get("labkit", {}).get("fingerprint") == _fingerprint(notebook)
 
 
 def _fingerprint(notebook: NotebookNode) -> str:

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable
 from copy import deepcopy
-from threading import Event
+from dataclasses import replace
 
 import papermill
 from nbformat import NotebookNode, ValidationError
@@ -13,22 +13,45 @@ from papermill.clientwrap import PapermillNotebookClient
 from papermill.engines import NotebookExecutionManager
 
 from .kernel import start_kernel
+from .machine import describe_machine
 from .plan import Job
+from .privacy import shareable
 from .results import Ending, Run, Status, judge
+from .seats import Seat
+from .sources import typed_name
 
-_INTERRUPTED = Ending(Status.INCOMPLETE, "interrupted")
+Interruption = Callable[[], str]  # why runs must stop now; empty for as long as they may go on
+Progress = Callable[[float], None]
 
 # The libraries log what a run's status and message already say.
 _SILENT = logging.Logger("labkit.silent", logging.CRITICAL)
 
 
-def execute(job: Job, timeout: float | None, interrupted: Event, on_progress: Callable[[float], None]) -> Run:
+def execute(job: Job, seat: Seat, timeout: float | None, interruption: Interruption, on_progress: Progress) -> Run:
     """Whatever the notebook does, this returns a run with the outputs made so far."""
+    if reason := interruption():
+        return unstarted(job, Ending(Status.INCOMPLETE, reason))
     started = time.monotonic()
     notebook = _prepare(job)
-    ending = _INTERRUPTED if interrupted.is_set() else _run_cells(notebook, job, timeout, interrupted, on_progress)
-    seconds = time.monotonic() - started
-    return Run(job.source, job.output, job.parameters, notebook, ending.status, ending.message, seconds)
+    ending = _run_cells(notebook, job, seat, timeout, interruption, on_progress)
+    return _as_run(job, notebook, ending, time.monotonic() - started)
+
+
+def unstarted(job: Job, ending: Ending) -> Run:
+    return _as_run(job, _prepare(job), ending, 0.0)
+
+
+def _as_run(job: Job, notebook: NotebookNode, ending: Ending, seconds: float) -> Run:
+    notebook, source, message = shareable([notebook, typed_name(job.source), ending.message], job.parameters)
+    run = Run.of(notebook, source, Ending(ending.status, message)).on_machine(describe_machine())
+    return replace(
+        run,
+        notebook=job.source.stem,
+        seconds=seconds,
+        swept=job.swept,
+        output=job.output.name,
+        folder=job.source.parent,
+    )
 
 
 def _prepare(job: Job) -> NotebookNode:
@@ -45,7 +68,9 @@ def _prepare(job: Job) -> NotebookNode:
     # Papermill's own check of names misreads some valid cells, and the plan has made a better one.
     logging.getLogger("papermill").setLevel(logging.ERROR)
     notebook = papermill.execute_notebook(notebook, None, job.parameters, prepare_only=True)
-    notebook.metadata.papermill.update(input_path=job.source.name, output_path=job.output.name)
+    notebook.metadata.papermill.update(
+        input_path=job.source.name, output_path=job.output.name, parameters=job.parameters
+    )
     return notebook
 
 
@@ -54,15 +79,20 @@ def _left_by_papermill(cell: NotebookNode) -> bool:
 
 
 def _run_cells(
-    notebook: NotebookNode, job: Job, timeout: float | None, interrupted: Event, on_progress: Callable[[float], None]
+    notebook: NotebookNode,
+    job: Job,
+    seat: Seat,
+    timeout: float | None,
+    interruption: Interruption,
+    on_progress: Progress,
 ) -> Ending:
     deadline = time.monotonic() + (timeout or math.inf)
 
     def should_stop() -> bool:
-        return interrupted.is_set() or time.monotonic() > deadline
+        return bool(interruption()) or time.monotonic() > deadline
 
     bookkeeper = NotebookExecutionManager(notebook, progress_bar=False, autosave_cell_every=0)
-    with start_kernel(job.source.resolve().parent, should_stop) as kernel:
+    with start_kernel(job.source.resolve().parent, seat, should_stop) as kernel:
         client = PapermillNotebookClient(
             bookkeeper,
             km=kernel.manager,
@@ -81,8 +111,8 @@ def _run_cells(
         except RuntimeError:  # how nbclient reports a dead kernel, at its start or later
             if not kernel.was_stopped:
                 return Ending(Status.CRASHED, kernel.cause_of_death())
-            if interrupted.is_set():
-                return _INTERRUPTED
+            if reason := interruption():
+                return Ending(Status.INCOMPLETE, reason)
             return Ending(Status.TIMED_OUT, f"stopped after {timeout:g} s")
         except ValidationError as error:
             return Ending(Status.FAILED, f"a cell's output cannot be stored in a notebook: {error.message}")

@@ -44,10 +44,10 @@ class Kernel:
 
 
 @contextmanager
-def start_kernel(import_from: Path, should_stop: Callable[[], bool]) -> Iterator[Kernel]:
+def start_kernel(import_from: Path, variables: dict[str, str], should_stop: Callable[[], bool]) -> Iterator[Kernel]:
     """Kills the kernel as soon as `should_stop()`: unlike an interrupt, that also ends a call stuck in native code."""
     with TemporaryDirectory(prefix="labkit-") as folder:
-        kernel = _launch(Path(folder), import_from)
+        kernel = _launch(Path(folder), import_from, variables)
         done = threading.Event()
 
         def watch() -> None:
@@ -77,7 +77,7 @@ async def _cancel_leftover_tasks() -> None:
     await asyncio.gather(*tasks, return_exceptions=True)
 
 
-def _launch(folder: Path, import_from: Path) -> Kernel:
+def _launch(folder: Path, import_from: Path, variables: dict[str, str]) -> Kernel:
     manager = AsyncKernelManager(
         kernel_name="python3",
         # With no folders to search, no installed "python3" can stand in for this interpreter.
@@ -96,7 +96,7 @@ def _launch(folder: Path, import_from: Path) -> Kernel:
         f"--IPKernelApp.code_to_run=__import__('sys').path.append({str(import_from)!r})",
     ]
     # Servers often set MPLBACKEND=Agg, under which a notebook shows no plot.
-    environment = {name: value for name, value in os.environ.items() if name != "MPLBACKEND"}
+    environment = {name: value for name, value in os.environ.items() if name != "MPLBACKEND"} | variables
     log = folder / "kernel.log"
     with log.open("wb") as stream:
         run_sync(manager.start_kernel)(extra_arguments=arguments, env=environment, stdout=stream, stderr=stream)

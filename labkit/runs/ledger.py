@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 MIME_TYPE = "application/vnd.labkit.ledger.v1+json"
 
-_NUMERIC_FIELDS = ("value", "at_most", "at_least", "tolerance")
+_OPTIONAL_NUMBERS = ("at_most", "at_least", "tolerance", "spread")
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,14 @@ class Metric:
     unit: str | None = None
     better: str | None = None
     tolerance: float | None = None
+    spread: float | None = None  # of a timing, as is the method
+    method: str | None = None
+
+    @property
+    def direction(self) -> str | None:
+        """Which way is better. A single bound says so too."""
+        by_bounds = {(True, False): "lower", (False, True): "higher"}
+        return self.better or by_bounds.get((self.at_most is not None, self.at_least is not None))
 
     @property
     def passed(self) -> bool | None:
@@ -47,12 +55,15 @@ class Metric:
         return repr(number) if self.failed and _short(self.value) in bounds else _short(number)
 
     def to_json(self) -> dict[str, Any]:
-        return {**json_safe(asdict(self)), "passed": self.passed}
+        data = {**json_safe(asdict(self)), "passed": self.passed}
+        return {key: item for key, item in data.items() if self.method or key not in ("spread", "method")}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Metric":
-        numbers = {name: float(data[name]) if isinstance(data[name], str) else data[name] for name in _NUMERIC_FIELDS}
-        return cls(**numbers, unit=data["unit"], better=data["better"])
+        numbers = {name: _number(data[name]) for name in _OPTIONAL_NUMBERS if data.get(name) is not None}
+        words = {name: str(data[name]) for name in ("unit", "better", "method") if data.get(name) is not None}
+        fields: dict[str, Any] = numbers | words
+        return cls(_number(data["value"]), **fields)
 
 
 @dataclass(frozen=True)
@@ -60,20 +71,22 @@ class Ledger:
     metrics: dict[str, Metric] = field(default_factory=dict)
     skipped: tuple[str, ...] = ()
     finished: bool = False
+    machine: dict[str, str] = field(default_factory=dict)  # this and the seeds are noted by `finish()`
+    seeds: dict[str, int] = field(default_factory=dict)
 
     @classmethod
     def merge(cls, ledgers: Iterable["Ledger"]) -> "Ledger":
         """A name keeps its last value, unless an earlier one failed: a loop must not bury a failure."""
         metrics: dict[str, Metric] = {}
         skipped: list[str] = []
-        finished = False
+        finish = cls()
         for ledger in ledgers:
             for name, metric in ledger.metrics.items():
                 if name not in metrics or not metrics[name].failed:
                     metrics[name] = metric
             skipped += ledger.skipped
-            finished |= ledger.finished
-        return cls(metrics, tuple(dict.fromkeys(skipped)), finished)
+            finish = ledger if ledger.finished else finish
+        return replace(finish, metrics=metrics, skipped=tuple(dict.fromkeys(skipped)))
 
     @property
     def failure(self) -> str | None:
@@ -86,8 +99,12 @@ class Ledger:
         return "; ".join(failures) or None
 
     @property
+    def bounds_held(self) -> list[bool]:
+        return [metric.passed for metric in self.metrics.values() if metric.passed is not None]
+
+    @property
     def summary(self) -> str:
-        verdicts = [metric.passed for metric in self.metrics.values() if metric.passed is not None]
+        verdicts = self.bounds_held
         parts = [counted(len(self.metrics), "metric")]
         if verdicts:
             parts.append(f"{sum(verdicts)} of {counted(len(verdicts), 'bound')} held")
@@ -97,12 +114,14 @@ class Ledger:
 
     def to_json(self) -> dict[str, Any]:
         metrics = {name: metric.to_json() for name, metric in self.metrics.items()}
-        return {"metrics": metrics, "skipped": list(self.skipped), "finished": self.finished}
+        origin = {"machine": self.machine, "seeds": self.seeds}
+        return {"metrics": metrics, "skipped": list(self.skipped), "finished": self.finished, **origin}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Ledger":
         metrics = {name: Metric.from_json(metric) for name, metric in data["metrics"].items()}
-        return cls(metrics, tuple(data["skipped"]), data["finished"])
+        origin = dict(data.get("machine", {})), dict(data.get("seeds", {}))
+        return cls(metrics, tuple(data.get("skipped", ())), data.get("finished", False), *origin)
 
 
 def json_safe(value: Any) -> Any:
@@ -118,6 +137,10 @@ def json_safe(value: Any) -> Any:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def _number(stored: Any) -> float:
+    return stored if isinstance(stored, int) else float(stored)
 
 
 def _short(number: float) -> str:

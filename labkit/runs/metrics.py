@@ -5,12 +5,16 @@ Each call leaves a ledger in its cell's output, so an executed notebook holds al
 
 import math
 import numbers
+import re
 import sys
+from dataclasses import replace
 from html import escape
 from typing import Any, Literal, SupportsFloat
 
 from ..errors import LabkitError
+from ..records import Timing
 from .ledger import MIME_TYPE, Ledger, Metric
+from .machine import describe_machine
 
 # Keyed by the cell that made them. Only an editor names its cells: under papermill and in a script the key is None.
 _ledgers: dict[str | None, Ledger] = {}
@@ -22,7 +26,7 @@ _MARKS = {True: "✓", False: "✗", None: "•"}
 
 def record(
     name: str,
-    value: SupportsFloat,
+    value: SupportsFloat | Timing,
     *,
     at_most: SupportsFloat | None = None,
     at_least: SupportsFloat | None = None,
@@ -33,7 +37,8 @@ def record(
     """Show a number and keep it for the report. A bound that fails raises at `finish()`, so the notebook goes on.
 
     Bounds include their ends, and NaN or an infinity fails any bound.
-    `better` and `tolerance` are stored with the value, for comparing one run with another.
+    Against a baseline, `better` says which way is better, and `tolerance` what share of its value is noise.
+    What `labkit.time` returns is kept in µs with its spread and its method, which make that comparison sounder.
     """
     if not isinstance(name, str) or not name.strip():
         raise LabkitError(f"record: name must be a non-empty string, got {name!r}")
@@ -42,13 +47,17 @@ def record(
     if better not in (None, "lower", "higher"):
         raise LabkitError(f"record({name!r}): better must be 'lower' or 'higher', got {better!r}")
     metric = Metric(
-        value=_number(value, f"record({name!r}): value"),
+        value=_number(value.median_us if isinstance(value, Timing) else value, f"record({name!r}): value"),
         at_most=_limit(at_most, f"record({name!r}): at_most"),
         at_least=_limit(at_least, f"record({name!r}): at_least"),
         tolerance=_limit(tolerance, f"record({name!r}): tolerance"),
         unit=unit,
         better=better,
     )
+    if isinstance(value, Timing):
+        if unit not in (None, "µs", "μs", "us"):
+            raise LabkitError(f"record({name!r}): a timing is kept in µs, so unit cannot be {unit!r}")
+        metric = replace(metric, unit="µs", better=better or "lower", spread=value.spread_us, method=value.method)
     if metric.tolerance is not None and metric.tolerance < 0:
         raise LabkitError(f"record({name!r}): tolerance must not be negative, got {metric.tolerance}")
 
@@ -69,7 +78,7 @@ def skip(reason: str) -> None:
 def finish() -> None:
     """The last cell. Raises if a bound failed, so that plain papermill exits non-zero too."""
     # The whole ledger is shown again, because a cell may have cleared or captured its own output.
-    ledger = Ledger.merge([*_ledgers.values(), Ledger(finished=True)])
+    ledger = Ledger.merge([*_ledgers.values(), Ledger(finished=True, machine=describe_machine(), seeds=_seeds())])
     # A script starts afresh. In an editor a result stands for as long as its cell shows it.
     _ledgers.pop(None, None)
 
@@ -80,6 +89,16 @@ def finish() -> None:
         _show(ledger, "○", "Skipped", ledger.summary)
     else:
         _show(ledger, "✓", "Passed", ledger.summary)
+
+
+def _seeds() -> dict[str, int]:
+    """The notebook's variables that are named as seeds, and what `torch.manual_seed` was given."""
+    shell = _kernel_shell()
+    variables = shell.user_ns.items() if shell else ()
+    seeds = {name: value for name, value in variables if type(value) is int and re.search("seed$", name, re.IGNORECASE)}
+    if "torch" in sys.modules and (seed := sys.modules["torch"].initial_seed()) < 2**32:  # unasked, it takes a long one
+        seeds["torch.manual_seed"] = seed
+    return seeds
 
 
 def _number(value: Any, what: str) -> float:

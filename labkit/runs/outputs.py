@@ -16,9 +16,10 @@ def read_ledger(notebook: NotebookNode) -> Ledger:
 def read_error(notebook: NotebookNode) -> str | None:
     """One line on the exception that stopped the notebook. Leaving with `sys.exit(0)` is not an error."""
     for cell in notebook.cells:
-        if not cell.metadata.get("papermill", {}).get("exception"):
+        errors = [output for output in cell.get("outputs", []) if output.output_type == "error"]
+        # Papermill knows an error that was raised from one that was only shown. A notebook run by hand does not.
+        if not cell.metadata.get("papermill", {"exception": errors}).get("exception"):
             continue
-        errors = [output for output in cell.outputs if output.output_type == "error"]
         if not errors:
             # IPython only prints some errors, such as an unknown magic.
             return _one_line(" ".join(output.get("text", "") for output in cell.outputs[-1:])) or "a cell failed"

@@ -1,4 +1,4 @@
-"""A notebook's parameters, and `-p` text converted to their types.
+"""A notebook's parameters, and typed text converted to their types.
 
 Papermill guesses a type from the text alone: "false" stays a true string and "007" becomes 7.
 """
@@ -25,11 +25,11 @@ class Parameter:
     name: str
     annotation: ast.expr  # as written, or else the default's type
 
-    def convert(self, text: str) -> Any:
+    def convert(self, text: str, option: str) -> Any:
         try:
             return _convert(text, self.annotation)
         except ValueError:
-            raise LabkitError(f"-p {self.name} expects {ast.unparse(self.annotation)}, got {text!r}") from None
+            raise LabkitError(f"{option} {self.name} expects {ast.unparse(self.annotation)}, got {text!r}") from None
 
 
 def read_parameters(notebook: NotebookNode) -> dict[str, Parameter]:

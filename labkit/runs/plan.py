@@ -1,17 +1,20 @@
 """From what the user typed to the jobs to run. Every usage error is found here, before a kernel starts."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import chain, count
+from itertools import chain, product
 from pathlib import Path
-from tempfile import TemporaryFile
 from typing import Any
 
 from nbformat import NotebookNode
 
 from ..errors import LabkitError
-from .copies import is_untouched_copy
+from .copies import place_copies
 from .parameters import Parameter, read_parameters
+from .privacy import shareable
 from .sources import find_notebooks, read_notebook, suggest
+from .sweeps import MOST_RUNS, name_run, read_values
 
 
 @dataclass(frozen=True)
@@ -19,19 +22,27 @@ class Job:
     source: Path
     notebook: NotebookNode
     parameters: dict[str, Any]
+    swept: tuple[str, ...]  # the names of those parameters that come from a sweep
     output: Path  # the executed copy. Its stem tells this job from every other
 
 
-def plan_jobs(names: list[str], settings: dict[str, str], out: Path) -> list[Job]:
-    """Also makes the folder `out`."""
+def plan_jobs(names: list[str], settings: Mapping[str, str], sweeps: Mapping[str, str], out: Path) -> list[Job]:
+    """Notebook by notebook, and within each in sweep order: the last sweep changes fastest."""
     sources = find_notebooks(names)
     notebooks = [read_notebook(source) for source in sources]
-    declared = [_declared(*pair) if settings else {} for pair in zip(sources, notebooks, strict=True)]
-    _check_names(settings, declared)
-    values = [{name: own[name].convert(text) for name, text in settings.items() if name in own} for own in declared]
+    declared = [_declared(*pair) if settings or sweeps else {} for pair in zip(sources, notebooks, strict=True)]
+    _check_names([*settings, *sweeps], declared)
+    axes = _read_axes(sweeps, settings)
 
-    _make_folder(out)
-    return [Job(*job) for job in zip(sources, notebooks, values, _outputs(sources, out), strict=True)]
+    drafts, stems = [], []
+    for source, notebook, own in zip(sources, notebooks, declared, strict=True):
+        fixed = {name: own[name].convert(text, "-p") for name, text in settings.items() if name in own}
+        swept = {name: [own[name].convert(text, "--sweep") for text in axes[name]] for name in axes if name in own}
+        for values in product(*swept.values()):
+            point = dict(zip(swept, values, strict=True))
+            drafts.append((source, notebook, fixed | point, tuple(swept)))
+            stems.append(name_run(source.stem, shareable(point, point)))
+    return [Job(*draft, output) for draft, output in zip(drafts, place_copies(stems, out, sources), strict=True)]
 
 
 def _declared(source: Path, notebook: NotebookNode) -> dict[str, Parameter]:
@@ -41,34 +52,18 @@ def _declared(source: Path, notebook: NotebookNode) -> dict[str, Parameter]:
         raise LabkitError(f"{source}: line {error.lineno} of the parameters cell: {error.msg}") from error
 
 
-def _check_names(settings: dict[str, str], declared: list[dict[str, Parameter]]) -> None:
+def _check_names(names: list[str], declared: list[dict[str, Parameter]]) -> None:
     known = dict.fromkeys(chain(*declared))
-    for name in settings:
+    for name in names:
         if name not in known:
             advice = suggest(name, known) if known else "Assign it in a cell tagged 'parameters'."
             raise LabkitError(f"no selected notebook has the parameter {name!r}. {advice}")
 
 
-def _make_folder(out: Path) -> None:
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        TemporaryFile(dir=out).close()
-    except FileExistsError as error:
-        raise LabkitError(f"--out {out} is a file, expected a folder") from error
-    except OSError as error:
-        raise LabkitError(f"cannot write to {out}: {error.strerror}") from error
-
-
-def _outputs(sources: list[Path], out: Path) -> list[Path]:
-    """NAME.ipynb, or else NAME-2.ipynb and so on: the first that holds nobody's work."""
-    outputs: list[Path] = []
-
-    def is_free(path: Path) -> bool:
-        if any(path.name.casefold() == output.name.casefold() for output in outputs):
-            return False
-        return not path.exists() or (is_untouched_copy(path) and not any(map(path.samefile, sources)))
-
-    for source in sources:
-        suffixes = chain([""], (f"-{number}" for number in count(2)))
-        outputs.append(next(filter(is_free, (out / f"{source.stem}{suffix}.ipynb" for suffix in suffixes))))
-    return outputs
+def _read_axes(sweeps: Mapping[str, str], settings: Mapping[str, str]) -> dict[str, list[str]]:
+    if both := sorted(sweeps.keys() & settings.keys()):
+        raise LabkitError(f"{both[0]!r} is given to both -p and --sweep")
+    axes = {name: read_values(name, text) for name, text in sweeps.items()}
+    if (count := math.prod(map(len, axes.values()))) > MOST_RUNS:
+        raise LabkitError(f"these sweeps make {count:,} runs of a notebook, and the most is {MOST_RUNS:,}")
+    return axes

@@ -1,19 +1,20 @@
 """The outcome of each run and of all together, and results.json. docs/running.md defines that file's format."""
 
-import json
-import platform
+import shlex
 from collections import Counter
-from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from enum import StrEnum
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
 from nbformat import NotebookNode
+from nbformat.v4 import new_notebook
 
+from .comparison import Comparison, Verdict
+from .files import require_format
 from .ledger import Ledger, json_safe
+from .machine import PACKAGES
 from .outputs import read_error, read_ledger, read_text, read_title
 
 # Raise this only when a key is removed or changes its meaning. Adding a key keeps the format.
@@ -36,6 +37,13 @@ class Ending:
     status: Status
     message: str | None = None
 
+    @property
+    def gave_no_verdict(self) -> bool:
+        return self.status in (Status.CRASHED, Status.TIMED_OUT, Status.INCOMPLETE)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"status": self.status.value, "message": self.message}
+
 
 def judge(notebook: NotebookNode) -> Ending:
     """The ending of a notebook whose kernel lived."""
@@ -51,59 +59,117 @@ def judge(notebook: NotebookNode) -> Ending:
     return Ending(Status.PASSED)
 
 
+def rerun_command(source: str, parameters: dict[str, Any]) -> str:
+    settings = [word for name, value in parameters.items() for word in ("-p", name, str(value))]
+    return shlex.join(["labkit", "run", source, *settings])
+
+
 @dataclass(frozen=True)
 class Run:
-    source: Path
-    output: Path
+    notebook: str  # the source's stem
+    output: str  # the executed copy's file name
+    title: str
     parameters: dict[str, Any]
-    executed: NotebookNode
-    status: Status
-    message: str | None
+    own_ending: Ending  # before any baseline
+    ledger: Ledger
+    basis: str | None
+    conclusion: str | None
     seconds: float
+    command: str
+    swept: tuple[str, ...] = ()
+    comparison: Comparison | None = None
+    executed: NotebookNode = field(default_factory=new_notebook)  # has no cells if the copy is lost
+    folder: Path = Path()  # where the pictures of its Markdown cells lie
+
+    @classmethod
+    def of(cls, executed: NotebookNode, source: str, ending: Ending) -> "Run":
+        """From what papermill and the cells have left in the notebook."""
+        papermill = executed.metadata.get("papermill", {})
+        parameters = json_safe(papermill.get("parameters") or {})
+        return cls(
+            notebook=Path(source).stem,
+            output=Path(source).name,
+            title=read_title(executed) or Path(source).stem,
+            parameters=parameters,
+            own_ending=ending,
+            ledger=read_ledger(executed),
+            basis=read_text(executed, "basis"),
+            conclusion=read_text(executed, "conclusion"),
+            seconds=round(papermill.get("duration") or 0.0, 3),
+            command=rerun_command(source, parameters),
+            executed=executed,
+        )
 
     @property
     def name(self) -> str:
-        return self.output.stem
+        return Path(self.output).stem
 
     @property
-    def title(self) -> str:
-        return read_title(self.executed) or self.source.stem
+    def status(self) -> Status:
+        return self.ending.status
 
     @property
-    def ledger(self) -> Ledger:
-        return read_ledger(self.executed)
+    def message(self) -> str | None:
+        return self.ending.message
 
     @property
-    def basis(self) -> str | None:
-        return read_text(self.executed, "basis")
+    def ending(self) -> Ending:
+        if self.comparison is None or self.own_ending.status not in (Status.PASSED, Status.SKIPPED):
+            return self.own_ending
+        worse = self.comparison.named(Verdict.WORSE)
+        causes = [
+            f"{name} is {self.ledger.metrics[name].value_text}, worse than the baseline ({finding.detail})"
+            for name, finding in worse.items()
+        ]
+        if missing := self.comparison.named(Verdict.MISSING):
+            causes.append(f"the baseline has metrics that this run lacks: {', '.join(map(repr, missing))}")
+        return Ending(Status.FAILED if worse else Status.INCOMPLETE, "; ".join(causes)) if causes else self.own_ending
 
-    @property
-    def conclusion(self) -> str | None:
-        return read_text(self.executed, "conclusion")
+    def on_machine(self, machine: dict[str, str]) -> "Run":
+        """For a run that did not say where it ran: only `finish()` does."""
+        return replace(self, ledger=replace(self.ledger, machine=self.ledger.machine or machine))
 
     def to_json(self) -> dict[str, Any]:
         ledger = self.ledger.to_json()
-        return {
-            "notebook": self.source.stem,
+        data = {
+            "notebook": self.notebook,
             "title": self.title,
-            "parameters": json_safe(self.parameters),
-            "status": self.status.value,
-            "message": self.message,
+            "parameters": self.parameters,
+            "swept": list(self.swept),
+            **self.ending.to_json(),
             "metrics": ledger["metrics"],
             "skipped": ledger["skipped"],
             "basis": self.basis,
             "conclusion": self.conclusion,
             "seconds": round(self.seconds, 3),
-            "output": self.output.name,
+            "output": self.output,
+            "machine": ledger["machine"],
+            "seeds": ledger["seeds"],
+            "command": self.command,
         }
+        if self.comparison:
+            data["baseline"] = {**self.comparison.to_json(), "without": self.own_ending.to_json()}
+        return data
 
-
-def installed_versions() -> dict[str, str]:
-    versions = {"python": platform.python_version()}
-    for package in ("labkit", "torch", "triton", "transformers"):
-        with suppress(PackageNotFoundError):
-            versions[package] = version(package)
-    return versions
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Run":
+        """The keys read with `get` came after the first release."""
+        baseline = data.get("baseline")
+        ending = baseline["without"] if baseline else data
+        return cls(
+            notebook=data["notebook"],
+            output=Path(data["output"]).name,  # never a way out of the folder
+            title=data["title"],
+            parameters=dict(data["parameters"]),
+            own_ending=Ending(Status(ending["status"]), ending["message"]),
+            ledger=Ledger.from_json(data),
+            basis=data["basis"],
+            conclusion=data["conclusion"],
+            seconds=float(data["seconds"]),
+            command=data.get("command") or rerun_command(f"{data['notebook']}.ipynb", data["parameters"]),
+            swept=tuple(data.get("swept", ())),
+            comparison=Comparison.from_json(baseline) if baseline else None,
+        )
 
 
 @dataclass(frozen=True)
@@ -111,13 +177,12 @@ class Results:
     runs: list[Run]
     strict: bool
     started: datetime
-    versions: dict[str, str] = field(default_factory=installed_versions)
-    platform: str = field(default_factory=platform.platform)
+    command: str
 
     def objection(self, run: Run) -> str | None:
         """Why this run counts against the verdict, if it does."""
         if run.status not in (Status.PASSED, Status.SKIPPED):
-            return run.message
+            return run.message or run.status
         if self.strict and run.ledger.skipped:
             return f"--strict allows no skip: {'; '.join(run.ledger.skipped)}"
         return None
@@ -139,14 +204,34 @@ class Results:
     def seconds(self) -> float:
         return sum(run.seconds for run in self.runs)
 
-    def write_json(self, path: Path) -> None:
-        document = {
+    @property
+    def comparisons(self) -> list[Comparison]:
+        return [run.comparison for run in self.runs if run.comparison]
+
+    @property
+    def machine(self) -> dict[str, str]:
+        """Where the runs differ, each of their values."""
+        machines = [run.ledger.machine for run in self.runs]
+        names = dict.fromkeys(name for machine in machines for name in machine)
+        return {name: ", ".join({each[name]: None for each in machines if name in each}) for name in names}
+
+    def to_json(self) -> dict[str, Any]:
+        machine = self.machine
+        return {
             "format": FORMAT,
             "passed": self.passed,
             "strict": self.strict,
             "started": self.started.isoformat(timespec="seconds"),
-            "platform": self.platform,
-            "versions": self.versions,
+            "platform": machine.get("platform", ""),
+            "versions": {name: machine[name] for name in ("python", *PACKAGES) if name in machine},
+            "command": self.command,
             "runs": [run.to_json() for run in self.runs],
         }
-        path.write_text(json.dumps(document, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any], path: Path) -> "Results":
+        require_format(path, data, FORMAT)
+        runs = [Run.from_json(run) for run in data["runs"]]
+        if "command" not in data:  # the first release described one machine for all runs
+            runs = [run.on_machine({"platform": data["platform"], **data["versions"]}) for run in runs]
+        return cls(runs, data["strict"], datetime.fromisoformat(data["started"]), data.get("command", ""))

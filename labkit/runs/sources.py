@@ -13,11 +13,17 @@ from nbformat import NotebookNode
 
 from .._bundled import bundled
 from ..errors import LabkitError
+from .files import read_json
 
 
 def bundled_notebooks() -> list[Path]:
     # In a checkout the folder also collects Untitled.ipynb and 02_fused_moe-Copy1.ipynb.
     return sorted(path for path in bundled("notebooks").glob("*.ipynb") if re.fullmatch(r"\d\d_\w+", path.stem))
+
+
+def typed_name(source: Path) -> str:
+    """What to type for it: a bundled notebook has its name on every machine."""
+    return source.stem if source in bundled_notebooks() else str(source)
 
 
 def find_notebooks(names: list[str]) -> list[Path]:
@@ -50,12 +56,7 @@ def suggest(typed: str, names: Iterable[str]) -> str:
 
 
 def read_notebook(path: Path) -> NotebookNode:
-    try:
-        data = json.loads(path.read_bytes())  # from bytes, json reads past a BOM
-    except OSError as error:
-        raise LabkitError(f"cannot read {path}: {error.strerror}") from error
-    except ValueError as error:
-        raise LabkitError(f"{path} is not a Jupyter notebook: it is not JSON ({error})") from error
+    data = read_json(path, "Jupyter notebook")
     if not isinstance(data, dict) or data.get("nbformat") != 4:
         raise LabkitError(f"{path} is not a Jupyter notebook of format 4")
     try:

@@ -1,13 +1,15 @@
 """What `labkit run` prints: a live bar on a terminal, and plain lines everywhere."""
 
+from collections.abc import Iterator
 from pathlib import Path
+from threading import Lock
 from typing import Self
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from .plan import Job
+from .comparison import Verdict, tally
 from .results import Results, Run, Status
 
 _STYLES = {Status.PASSED: "bold green", Status.SKIPPED: "bold yellow"}
@@ -15,7 +17,7 @@ _STATUS_WIDTH = max(map(len, Status)) + 2
 
 
 class Terminal:
-    def __init__(self, jobs: list[Job]) -> None:
+    def __init__(self, names: list[str], *, bars: bool = True) -> None:
         # Without wrapping or markup, paths and messages can be copied as they are.
         self._console = Console(soft_wrap=True, markup=False, emoji=False, highlight=False)
         self._progress = Progress(
@@ -27,11 +29,12 @@ class Terminal:
             console=self._console,
             transient=True,
             refresh_per_second=4,  # drawing competes with the notebooks that measure time
-            disable=not self._console.is_interactive,
+            disable=not (bars and self._console.is_interactive),
         )
-        self._task = self._progress.add_task("", total=1)
-        self._positions = {job.output: f"{number}/{len(jobs)}" for number, job in enumerate(jobs, 1)}
-        self._name_width = max(len(job.output.stem) for job in jobs)
+        self._tasks: dict[str, TaskID] = {}
+        self._positions = {name: f"{number}/{len(names)}" for number, name in enumerate(names, 1)}
+        self._name_width = max(map(len, names))
+        self._lock = Lock()  # runs that end together must not mix their lines
 
     def __enter__(self) -> Self:
         self._progress.start()
@@ -40,27 +43,47 @@ class Terminal:
     def __exit__(self, *_: object) -> None:
         self._progress.stop()
 
-    def start(self, job: Job) -> None:
-        description = f"{job.output.stem} ({self._positions[job.output]})"
-        self._progress.reset(self._task, description=description)
+    def start(self, name: str) -> None:
+        description = f"{name} ({self._positions[name]})"
+        self._tasks[name] = self._progress.add_task(description, total=1)
         if self._progress.disable:
-            self._line("running", "dim", description)
+            with self._lock:
+                self._line("running", "dim", description)
 
-    def advance(self, share_done: float) -> None:
-        self._progress.update(self._task, completed=share_done)
+    def advance(self, name: str, share_done: float) -> None:
+        self._progress.update(self._tasks[name], completed=share_done)
 
     def finish(self, run: Run) -> None:
+        if run.name in self._tasks:
+            self._progress.remove_task(self._tasks.pop(run.name))
         facts = f"{run.name:<{self._name_width}}  {run.seconds:5.1f} s  {run.ledger.summary}"
-        self._line(run.status, _STYLES.get(run.status, "bold red"), facts)
-        if run.message and run.status != Status.SKIPPED:
-            self._line("", "", run.message)
-        for reason in run.ledger.skipped:
-            self._line("", "", f"skipped: {reason}")
+        with self._lock:
+            self._line(run.status, _STYLES.get(run.status, "bold red"), facts)
+            for detail in _details(run):
+                self._line("", "", detail)
+
+    def note(self, text: str) -> None:
+        self._console.print(text)
 
     def conclude(self, results: Results, report: Path) -> None:
         verdict = ("Passed", "bold green") if results.passed else ("Not passed", "bold red")
         self._console.print(Text.assemble("\n", verdict, f": {results.summary}"))
-        self._console.print(f"Report: {report.resolve()}")
+        if results.comparisons:
+            self.note(f"Against the baseline: {tally(results.comparisons)}")
+        self.note(f"Report: {report.resolve()}")
 
     def _line(self, status: str, style: str, text: str) -> None:
         self._console.print(Text.assemble((f"{status:<{_STATUS_WIDTH}}", style), text))
+
+
+def _details(run: Run) -> Iterator[str]:
+    if run.message and run.status != Status.SKIPPED:
+        yield run.message
+    for reason in run.ledger.skipped:
+        yield f"skipped: {reason}"
+    if run.comparison and run.comparison.findings:
+        if run.comparison.changes:
+            yield f"changed: {'; '.join(run.comparison.changes)}"
+        yield f"against the baseline: {run.comparison.summary}"
+        for name, finding in run.comparison.named(Verdict.BETTER).items():
+            yield f"better: {name} is {run.ledger.metrics[name].value_text} ({finding.detail})"

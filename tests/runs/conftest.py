@@ -1,13 +1,18 @@
+import io
 import json
 import os
 import subprocess
 import sys
+from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 
 import nbformat
 import pytest
+from bs4 import BeautifulSoup
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
+
+from labkit.cli import main
 
 
 @dataclass
@@ -34,10 +39,27 @@ class Workspace:
             text=True,
         )
 
+    def labkit(self, *arguments, **environment):
+        """In this process, which saves importing Jupyter again."""
+        with (
+            pytest.MonkeyPatch.context() as patch,
+            redirect_stdout(io.StringIO()) as output,
+            redirect_stderr(output),
+            pytest.raises(SystemExit) as exit,
+        ):
+            patch.chdir(self.folder)
+            patch.setattr(sys, "argv", ["labkit", *map(str, arguments)])
+            for name, value in environment.items():
+                patch.setenv(name, value)
+            main()
+        return subprocess.CompletedProcess(arguments, exit.value.code, output.getvalue())
+
     def run(self, *arguments, **environment):
-        process = self.start("run", *arguments, **environment)
-        output, _ = process.communicate(timeout=300)
-        return subprocess.CompletedProcess(arguments, process.returncode, output)
+        return self.labkit("run", *arguments, **environment)
+
+    @property
+    def page(self):
+        return BeautifulSoup((self.out / "report.html").read_text(), "html.parser")
 
     @property
     def out(self):

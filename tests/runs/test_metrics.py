@@ -2,6 +2,7 @@ import contextlib
 import math
 import subprocess
 import sys
+from importlib.metadata import version
 
 import numpy as np
 import pytest
@@ -9,6 +10,8 @@ import torch
 from jupyter_client.manager import start_new_kernel
 
 import labkit
+from labkit.records import Timing
+from labkit.runs import metrics
 from labkit.runs.ledger import Ledger, Metric
 
 
@@ -62,12 +65,19 @@ def test_scalars_of_numpy_and_torch(value, capsys):
         ({"better": "less"}, "'lower' or 'higher'"),
         ({"tolerance": -1}, "tolerance must not be negative"),
         ({"unit": 3}, "unit must be a string"),
+        ({"value": Timing(1, 0, "eager"), "unit": "ms"}, "a timing is kept in µs"),
         ({"name": ""}, "name must be"),
     ],
 )
 def test_bad_arguments_are_named(arguments, cause):
     with pytest.raises(labkit.LabkitError, match=cause):
         labkit.record(**{"name": "a", "value": 1, **arguments})
+
+
+def test_a_timing_keeps_its_spread_and_method():
+    labkit.record("latency", Timing(30.0, 0.2, "cuda-graph"))
+    stored = Ledger.from_json(metrics._ledgers[None].to_json())
+    assert stored.metrics["latency"] == Metric(30.0, unit="µs", better="lower", spread=0.2, method="cuda-graph")
 
 
 def test_finish_names_every_failure_and_then_starts_afresh():
@@ -130,3 +140,10 @@ def test_plain_papermill_fails_when_a_bound_fails(workspace, error, code):
     done = subprocess.run([sys.executable, "-m", *command], capture_output=True, text=True)
     assert done.returncode == code
     assert ("e is 2, expected at most 1" in done.stderr) == bool(code)
+
+    # The source lies in the same folder, and is no run.
+    assert workspace.labkit("report", ".", "--out", workspace.out).returncode == code
+    [run] = workspace.results["runs"]
+    assert (run["notebook"], run["status"]) == ("a", "failed" if code else "passed")
+    assert (run["parameters"], run["metrics"]["e"]["value"]) == ({"error": float(error)}, float(error))
+    assert run["machine"]["torch"] == version("torch")

@@ -6,7 +6,7 @@ from labkit.runs.plan import plan_jobs
 
 def convert(workspace, declaration, text):
     source = workspace.notebook("a", parameters=declaration)
-    [job] = plan_jobs([str(source)], {"x": text}, workspace.out)
+    [job] = plan_jobs([str(source)], {"x": text}, {}, workspace.out)
     return job.parameters["x"]
 
 
@@ -65,7 +65,7 @@ def test_what_does_not_fit_is_refused(workspace, declaration, text, message):
 def test_a_parameter_goes_only_to_the_notebooks_that_have_it(workspace):
     declarations = {"a": "layer = 1", "b": "layer = ''", "c": "other = 1"}
     sources = [str(workspace.notebook(name, parameters=code)) for name, code in declarations.items()]
-    jobs = plan_jobs(sources, {"layer": "0"}, workspace.out)
+    jobs = plan_jobs(sources, {"layer": "0"}, {}, workspace.out)
     assert [job.parameters for job in jobs] == [{"layer": 0}, {"layer": "0"}, {}]
 
 

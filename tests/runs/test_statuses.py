@@ -1,3 +1,4 @@
+import json
 import signal
 import time
 from xml.etree import ElementTree
@@ -47,6 +48,10 @@ def test_every_ending_has_its_status_and_costs_only_its_own_run(workspace):
     suite = ElementTree.parse(workspace.out / "junit.xml").find("testsuite")
     assert [suite.get(count) for count in ("tests", "failures", "errors", "skipped")] == ["11", "7", "2", "1"]
 
+    # Each copy knows its own ending, without results.json.
+    workspace.labkit("report", *[workspace.out / run["output"] for run in runs.values()], "--out", "again")
+    assert json.loads((workspace.folder / "again" / "results.json").read_text())["runs"] == list(runs.values())
+
 
 def test_format_1_of_results_json(workspace):
     """Users store these files. A key may be added here, but never removed or changed."""
@@ -65,9 +70,10 @@ def test_format_1_of_results_json(workspace):
     assert done.returncode == 0
     assert f"Report: {workspace.out / 'report.html'}" in done.stdout
     assert "\x1b" not in done.stdout
-    assert set(results) == {"format", "passed", "strict", "started", "platform", "versions"}
+    assert set(results) == {"format", "passed", "strict", "started", "platform", "versions", "command"}
     assert (results["format"], results["passed"], results["strict"]) == (1, True, False)
     assert isinstance(run.pop("seconds"), float)
+    assert run.pop("machine").items() >= results["versions"].items()
     metric = {"at_most": 1, "at_least": None, "unit": "%", "better": "lower", "tolerance": 0.1, "passed": True}
     assert run == {
         "notebook": "a",
@@ -80,6 +86,9 @@ def test_format_1_of_results_json(workspace):
         "basis": "sample weights",
         "conclusion": "It is.",
         "output": "a.ipynb",
+        "swept": [],
+        "seeds": {},
+        "command": f"labkit run {source} -p layer 0",
     }
 
 
@@ -113,24 +122,26 @@ def test_a_kernel_that_cannot_start_is_a_crash_with_its_cause(workspace):
     assert "the kernel exited with code 1: broken install" in done.stdout
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupt_leaves_a_report_and_no_process(workspace, number):
-    hang = "import subprocess; child = subprocess.Popen(['sleep', '600']); open('ready', 'w').close(); child.wait()"
-    process = workspace.start("run", workspace.notebook("a", PASS, hang), workspace.notebook("b", PASS, FINISH))
-    while process.poll() is None and not (workspace.folder / "ready").exists():
+@pytest.mark.parametrize(("number", "jobs"), [(signal.SIGINT, 2), (signal.SIGTERM, 1)])
+def test_an_interrupt_leaves_a_report_and_no_process(workspace, number, jobs):
+    hang = "import subprocess; child = subprocess.Popen(['sleep', '600']); open(f'ready{n}', 'w').close(); child.wait()"
+    source = workspace.notebook("a", PASS, hang, parameters="n = 0")
+    process = workspace.start("run", source, "--sweep", "n", f"0..{jobs}", "--jobs", jobs, CUDA_VISIBLE_DEVICES="")
+    while process.poll() is None and len(list(workspace.folder.glob("ready*"))) < jobs:
         time.sleep(0.05)
     descendants = psutil.Process(process.pid).children(recursive=True)
     process.send_signal(number)
     output, _ = process.communicate(timeout=120)
 
-    assert len(descendants) == 2
+    assert len(descendants) == 2 * jobs
     assert not any(map(is_alive, descendants))
     assert process.returncode == 1
     assert "Traceback" not in output
     assert [(run["status"], list(run["metrics"])) for run in workspace.runs.values()] == [
-        ("incomplete", ["error"]),
+        *[("incomplete", ["error"])] * jobs,
         ("incomplete", []),
     ]
+    assert "Not passed" in workspace.page.h1.text
 
 
 def is_alive(process):

@@ -23,6 +23,19 @@ FINISH = "labkit.finish()"
         (["--timeout", "0"], "--timeout must be a positive number"),
         (["--out", "a.ipynb"], "is a file"),
         (["--stirct"], "stirct"),
+        (["--jobs", "0"], "--jobs must be at least 1"),
+        (["--sweep", "layer"], "--sweep takes a name and a value"),
+        (["--sweep", "layr", "0..1"], "Did you mean 'layer'?"),
+        (["--sweep", "layer", "0,x"], "--sweep layer expects int, got 'x'"),
+        (["--sweep", "layer", ","], "has no values"),
+        (["--sweep", "layer", "3..1"], "a range goes upwards"),
+        (["--sweep", "layer", "0..99999999999"], "at most 10,000 values"),
+        (["--sweep", "layer", "0", "--sweep", "layer", "1"], "given twice"),
+        (["--sweep", "layer", "0", "-p", "layer", "1"], "both -p and --sweep"),
+        (["--update-baseline"], "needs --baseline FILE"),
+        (["--baseline", "b.json"], "there is no baseline at b.json"),
+        (["--baseline", "a.ipynb", "--update-baseline"], "a.ipynb is not a labkit baseline"),
+        (["--baseline", "a.ipynb/b.json", "--update-baseline"], "is a file"),
     ],
 )
 def test_bad_usage_exits_2_before_a_kernel_starts(workspace, arguments, cause):
@@ -41,7 +54,7 @@ def test_bad_usage_exits_2_before_a_kernel_starts(workspace, arguments, cause):
 def test_a_file_that_is_no_notebook_is_named(tmp_path, content):
     (tmp_path / "bad.ipynb").write_bytes(content)
     with pytest.raises(LabkitError, match=r"bad\.ipynb is not a"):
-        plan_jobs([str(tmp_path / "bad.ipynb")], {}, tmp_path)
+        plan_jobs([str(tmp_path / "bad.ipynb")], {}, {}, tmp_path)
 
 
 def test_bundled_notebooks_by_name_and_prefix(workspace, monkeypatch):
@@ -95,7 +108,7 @@ def test_an_executed_copy_is_replaced_unless_it_is_run_or_edited(workspace):
     source = workspace.notebook("a", "labkit.record('x', x)", FINISH, parameters="x = 1")
     copy = workspace.out / "a.ipynb"
     workspace.run(source, "-p", "x", "2")
-    assert plan_jobs([str(source)], {}, workspace.out)[0].output == copy
+    assert plan_jobs([str(source)], {}, {}, workspace.out)[0].output == copy
 
     workspace.run(copy)
     assert workspace.runs["a-2"]["metrics"]["x"]["value"] == 1  # not the value injected before
@@ -103,4 +116,4 @@ def test_an_executed_copy_is_replaced_unless_it_is_run_or_edited(workspace):
     edited = nbformat.read(copy, 4)
     edited.cells[0].source += "  # my note"
     nbformat.write(edited, copy)
-    assert plan_jobs([str(source)], {}, workspace.out)[0].output == workspace.out / "a-2.ipynb"
+    assert plan_jobs([str(source)], {}, {}, workspace.out)[0].output == workspace.out / "a-2.ipynb"

@@ -1,0 +1,83 @@
+"""What `labkit run` and `labkit report` do, from their arguments to whether the runs passed."""
+
+import os
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from .baselines import check_update, read_baseline, update_baseline
+from .batch import Batch, catch_interrupts, remove_summaries, write_summaries
+from .files import make_folder
+from .gathering import copy_runs, first_start, gather_runs
+from .plan import Job
+from .privacy import shareable_command
+from .results import Results, Run
+from .seats import find_seats
+from .terminal import Terminal
+
+
+@dataclass(frozen=True)
+class Reporting:
+    """The options that both commands have."""
+
+    words: list[str]  # the command as it was typed
+    out: Path
+    strict: bool
+    compare_with: Path | None
+
+    def publish(self, runs: list[Run], started: datetime, terminal: Terminal) -> Results:
+        results = Results(runs, self.strict, started, shareable_command(self.words))
+        write_summaries(results, self.out)
+        terminal.conclude(results, self.out / "report.html")
+        return results
+
+
+def run_notebooks(
+    jobs: list[Job], reporting: Reporting, at_once: int, timeout: float | None, update: Path | None
+) -> bool:
+    under_torchrun = "TORCHELASTIC_RUN_ID" in os.environ
+    if under_torchrun:
+        from . import ranks  # its locks are POSIX's
+
+        rank = ranks.become_rank()
+    notebooks = [job.source.stem for job in jobs]
+    baseline = read_baseline(reporting.compare_with, notebooks) if reporting.compare_with else None
+    if update:
+        check_update(update, jobs)
+    make_folder(reporting.out)
+
+    terminal = Terminal([job.output.stem for job in jobs], bars=not under_torchrun)
+    wanted = min(at_once, len(jobs))
+    batch = Batch(jobs, reporting.out, find_seats(wanted), timeout, baseline, terminal)
+    if len(batch.seats) < wanted:
+        terminal.note(f"Running {len(batch.seats)} at a time, since runs never share a GPU.")
+    started = datetime.now(UTC)
+
+    def conclude(runs: list[Run]) -> bool:
+        results = reporting.publish(runs, started, terminal)
+        if update and results.passed:
+            update_baseline(update, results)
+            terminal.note(f"Baseline updated: {update}")
+        elif update:
+            terminal.note("The baseline is left as it was, since the runs did not pass.")
+        return results.passed
+
+    with catch_interrupts() as interruption:
+        if under_torchrun:
+            return ranks.run_share(batch, rank, interruption, conclude)
+        remove_summaries(reporting.out)
+        return conclude(batch.run(interruption))
+
+
+def report_runs(paths: list[Path], reporting: Reporting) -> bool:
+    runs = gather_runs(paths)
+    if reporting.compare_with:
+        baseline = read_baseline(reporting.compare_with, [run.notebook for run in runs])
+        runs = [baseline.compare(run) for run in runs]
+    make_folder(reporting.out)
+
+    runs = copy_runs(runs, reporting.out)
+    terminal = Terminal([run.name for run in runs])
+    for run in runs:
+        terminal.finish(run)
+    return reporting.publish(runs, first_start(runs), terminal).passed

@@ -1,0 +1,148 @@
+"""Each metric of a sweep against the swept parameter.
+
+`labkit.views` would bring torch with it, so these small figures are drawn here.
+"""
+
+import math
+import textwrap
+import warnings
+from base64 import b64encode
+from collections import defaultdict
+from dataclasses import dataclass
+from io import BytesIO
+from typing import Any
+
+import matplotlib.style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, MaxNLocator
+from PIL import Image
+
+from ..comparison import Verdict
+from ..results import Run
+
+_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#000000")  # Okabe and Ito's, less the red
+_MARKERS = "os^DvPX"
+_GREY, _RED = "#8b949e", "#b4232a"
+_MOST_LABELS = 12
+_LOGARITHMIC_SPAN = 30
+_STYLE: dict[Any, Any] = {
+    "font.size": 9,
+    "text.parse_math": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": _GREY,
+    "axes.grid": True,
+    "axes.formatter.useoffset": False,
+    "axes.formatter.limits": (-4, 6),
+    "grid.color": "#e6e8eb",
+    "legend.frameon": False,
+    "legend.fontsize": 8,
+    "lines.markersize": 4,
+}
+
+
+@dataclass(frozen=True)
+class Plot:
+    metric: str
+    parameter: str
+    png: str  # in base64
+
+
+def plot_metric(runs: list[Run], metric: str) -> Plot:
+    """The parameter with the most values goes along the axis, and the others make a line each."""
+    swept = dict.fromkeys(name for run in runs for name in run.swept)
+    parameter = max(swept, key=lambda name: len({str(run.parameters.get(name)) for run in runs}))
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings(action="ignore"):  # about glyphs
+        figure = Figure(figsize=(4.9, 2.6), dpi=130, layout="constrained")
+        axes = figure.subplots()
+        places = _lay_out(axes, parameter, [run.parameters.get(parameter, "default") for run in runs])
+        lines = defaultdict(list)
+        for place, run in zip(places, runs, strict=True):
+            label = ", ".join(f"{name} = {_label(run.parameters.get(name))}" for name in swept if name != parameter)
+            lines[label].append((place, run))
+        for number, (label, points) in enumerate(lines.items()):
+            _draw_line(axes, sorted(points, key=lambda point: point[0]), metric, label, number)
+        _annotate(axes, runs, metric)
+        drawn = BytesIO()
+        figure.savefig(drawn, format="png")
+    packed = BytesIO()
+    Image.open(drawn).convert("RGB").quantize(64, Image.Quantize.MAXCOVERAGE).save(packed, "png")  # a third the size
+    return Plot(metric, parameter, b64encode(packed.getvalue()).decode())
+
+
+def _lay_out(axes: Axes, parameter: str, values: list[Any]) -> list[float]:
+    """Each value's place along the axis."""
+    axes.set_xlabel(parameter)
+    values = [value[0] if isinstance(value, list) and len(value) == 1 else value for value in values]
+    if not all(type(value) in (int, float) for value in values):
+        names = list(dict.fromkeys(map(str, values)))
+        slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if sum(map(len, names)) > 50 else {}
+        axes.set_xticks(range(len(names)), map(_label, names), **slant)
+        return [names.index(str(value)) for value in values]
+
+    distinct = sorted(set(values))
+    if distinct[0] > 0 and distinct[-1] > 4 * distinct[(len(distinct) - 1) // 2] > 4 * distinct[0]:
+        axes.set_xscale("log")
+        axes.minorticks_off()
+        ticks = distinct[:: math.ceil(len(distinct) / 8)]
+        axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+    else:
+        axes.xaxis.set_major_locator(MaxNLocator(8, integer=True))
+    axes.update_datalim([(distinct[0], 0), (distinct[-1], 0)], updatey=False)  # a run with no value leaves a gap
+    return values
+
+
+def _draw_line(axes: Axes, points: list[tuple[float, Run]], metric: str, label: str, number: int) -> None:
+    places = [place for place, _ in points]
+    colour = _COLOURS[number % len(_COLOURS)]
+    values = [_value(run, metric) for _, run in points]
+    axes.plot(places, values, color=colour, marker=_MARKERS[number % len(_MARKERS)], label=label)
+    before = [_before(run, metric) for _, run in points]
+    if any(map(math.isfinite, before)):
+        axes.plot(places, before, color=_GREY, linestyle=":", marker="_", markersize=8, label="baseline", zorder=1.9)
+    for (place, run), value in zip(points, values, strict=True):
+        if not math.isfinite(value):
+            axes.plot(place, 0.03, "x", color=_RED, transform=axes.get_xaxis_transform(), label="no value")
+        elif run.ledger.metrics[metric].failed or (run.comparison and metric in run.comparison.named(Verdict.WORSE)):
+            axes.plot(place, value, "o", color=_RED, markersize=10, fillstyle="none", label="failed")
+
+
+def _annotate(axes: Axes, runs: list[Run], name: str) -> None:
+    metrics = [run.ledger.metrics[name] for run in runs if name in run.ledger.metrics]
+    axes.set_title(textwrap.fill(name, 60, max_lines=2), loc="left", fontsize=9.5, fontweight="bold")
+    axes.set_ylabel(metrics[0].unit or "")
+
+    values = [metric.value for metric in metrics if math.isfinite(metric.value)]
+    if values and 0 < _LOGARITHMIC_SPAN * min(values) < max(values):
+        axes.set_yscale("log")
+        if max(values) < 1000 * min(values):  # powers of ten alone would be too few
+            axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axes.yaxis.set_major_formatter(lambda value, _: f"{value:g}")
+        axes.tick_params(axis="y", which="minor", left=False, labelleft=False)
+
+    # A distant bound would flatten the curve, so only one within the picture is drawn.
+    bottom, top = axes.get_ylim()
+    for bounds in ({metric.at_most for metric in metrics}, {metric.at_least for metric in metrics}):
+        if len(bounds) == 1 and (bound := bounds.pop()) is not None and bottom <= bound <= top:
+            axes.axhline(bound, color=_RED, linestyle="--", linewidth=1, label="bound", zorder=1.8)
+
+    handles, labels = axes.get_legend_handles_labels()
+    legend = dict(zip(labels, handles, strict=True))
+    if 0 < len(legend) <= _MOST_LABELS:
+        axes.legend(legend.values(), legend.keys(), loc="upper left", bbox_to_anchor=(1, 1))
+
+
+def _value(run: Run, metric: str) -> float:
+    return run.ledger.metrics[metric].value if metric in run.ledger.metrics else math.nan
+
+
+def _before(run: Run, metric: str) -> float:
+    findings = run.comparison.findings if run.comparison else {}
+    return findings[metric].before if metric in findings else math.nan
+
+
+def _label(value: Any) -> str:
+    """Paths differ at their ends."""
+    text = str(value)
+    return text if len(text) <= 20 else f"…{text[-19:]}"

@@ -1,0 +1,221 @@
+import json
+import math
+import os
+import shutil
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from labkit import LabkitError
+from labkit.runs.baselines import read_baseline, update_baseline
+from labkit.runs.comparison import compare_ledgers
+from labkit.runs.ledger import Ledger, Metric
+from labkit.runs.results import Ending, Results, Run, Status
+
+RELEASED = Path(__file__).parent / "released"
+H200 = {"card": "NVIDIA H200", "cpu": "Xeon", "driver": "580", "torch": "2.11"}
+LOWER = {"better": "lower"}
+GRAPH = {"unit": "µs", "better": "lower", "method": "cuda-graph", "spread": 0.05}
+
+
+def test_a_regression_inside_the_bounds_fails_and_is_named(workspace):
+    cells = ["labkit.record('error', float(open('kernel').read()), at_most=1)", "labkit.record('gain', 1)"]
+    source = workspace.notebook("a", *cells, "labkit.finish()")
+    kernel, baseline = workspace.folder / "kernel", workspace.folder / "my baselines" / "b.json"
+
+    def run(error, *options):
+        kernel.write_text(str(error))
+        return workspace.run(source, "--baseline", baseline, *options)
+
+    assert run(0.1, "--update-baseline").returncode == 0
+    stored = baseline.read_bytes()
+    assert run(0.1).returncode == 0
+
+    done = run(0.12)
+    message = "error is 0.12, worse than the baseline (was 0.1: +20.0%, noise 5.0%)"
+    assert (done.returncode, workspace.runs["a"]["status"], workspace.runs["a"]["message"]) == (1, "failed", message)
+    assert workspace.runs["a"]["metrics"]["error"]["passed"] is True
+    assert message in done.stdout
+    assert message in workspace.page.select_one(".objection").text
+    assert ElementTree.parse(workspace.out / "junit.xml").find(".//failure").get("message") == message
+
+    # Judged again, by its own numbers.
+    again = workspace.labkit("report", workspace.out, "--baseline", workspace.out / "results.json", "--out", "again")
+    assert "no run that passed" in again.stdout
+    baseline.with_name("loose.json").write_bytes(stored.replace(b"0.1,", b"0.12,"))
+    options = ["--baseline", baseline.with_name("loose.json"), "--out", "again"]
+    assert workspace.labkit("report", workspace.out, *options).returncode == 0
+
+    assert run(2, "--update-baseline").returncode == 1
+    assert baseline.read_bytes() == stored
+
+
+@pytest.mark.parametrize(
+    ("before", "now", "options", "verdict"),
+    [
+        (1, 1.04, LOWER, "within noise"),
+        (1, 1.06, LOWER, "worse"),
+        (1, 0.9, LOWER, "better"),
+        (-1, -1.1, {"better": "higher"}, "worse"),
+        (1, 0.9, {"at_least": 0}, "worse"),
+        (1, 1.1, {**LOWER, "tolerance": 0.1}, "within noise"),
+        (1, 1.001, {**LOWER, "tolerance": 0}, "worse"),
+        (1, 2, {}, "not comparable"),
+        (1, 0.5, {"tolerance": 0.1}, "worse"),
+        (0, 1, {"at_most": 5}, "worse"),
+        (0, 9e-9, {"at_most": 1e-5}, "within noise"),
+        (1, math.nan, LOWER, "worse"),
+        (1, math.inf, {"better": "higher"}, "worse"),
+        (math.nan, math.nan, LOWER, "within noise"),
+        (math.nan, 1, LOWER, "not comparable"),
+        (100, 105, GRAPH, "within noise"),
+        (100, 120 / 1.05, GRAPH, "worse"),  # 20% slower, beside a baseline that was itself 5% slow
+        (14, 14 * 1.12, GRAPH, "within noise"),
+        (14, 14 * 1.2, GRAPH, "worse"),
+        (100, 80, GRAPH, "better"),
+        (100, 120, {**GRAPH, "spread": 8}, "within noise"),
+        (100, 130, {**GRAPH, "method": "eager"}, "within noise"),
+        (100, 160, {**GRAPH, "method": "eager"}, "worse"),
+        (100, 300, {**GRAPH, "method": "wall-clock"}, "not comparable"),
+        (100, 300, {**GRAPH, "method": "wall-clock", "tolerance": 1}, "worse"),
+        (1, 1.08, {**LOWER, "unit": "ms"}, "within noise"),
+        (1, 1.2, {**LOWER, "unit": "ms"}, "worse"),
+    ],
+)
+def test_the_noise_rule(before, now, options, verdict):
+    now, before = (Ledger({"m": Metric(value, **options)}, machine=H200) for value in (now, before))
+    assert compare_ledgers(now, before)["m"].verdict == verdict
+
+
+@pytest.mark.parametrize("machine", [{**H200, "card": "NVIDIA H100"}, {"cpu": "Xeon"}, {}])
+@pytest.mark.parametrize(
+    ("unit", "is_time"),
+    [
+        ("µs", True),
+        ("us", True),
+        ("tokens/s", True),
+        ("ms/token", True),
+        ("TFLOPS", True),
+        ("bits", False),
+        (None, False),
+    ],
+)
+def test_times_are_compared_only_on_the_same_kind_of_card(machine, unit, is_time):
+    now = Ledger({"m": Metric(2, unit=unit, **LOWER)}, machine=machine)
+    before = Ledger({"m": Metric(1, unit=unit, **LOWER)}, machine=H200)
+    assert compare_ledgers(now, before)["m"].verdict == ("not comparable" if is_time else "worse")
+
+
+@pytest.mark.parametrize("change", [{"unit": "ms"}, {"method": "eager"}])
+def test_nor_across_units_or_methods(change):
+    now, before = (Ledger({"m": each}, machine=H200) for each in (Metric(500, **GRAPH | change), Metric(1, **GRAPH)))
+    assert compare_ledgers(now, before)["m"].verdict == "not comparable"
+
+
+def a_run(error, notebook="a", swept=(), machine=H200, **parameters):
+    ledger = Ledger({"error": Metric(error, **LOWER)}, machine=machine)
+    return Run(notebook, "a.ipynb", "", parameters, Ending(Status.PASSED), ledger, None, None, 0, "", swept)
+
+
+def store(path, *runs):
+    update_baseline(path, Results(list(runs), False, datetime.now(UTC), ""))
+    return read_baseline(path, [run.notebook for run in runs])
+
+
+def test_what_changed_is_listed(tmp_path):
+    baseline = store(tmp_path / "b.json", a_run(1, model="x"))
+    run = baseline.compare(a_run(2, machine={**H200, "driver": "590", "torch": "2.13"}, model="y", layer=3))
+    changes = ("driver: 580 → 590", "torch: 2.11 → 2.13", "model: x → y", "layer: its default → 3")
+    assert (run.status, run.comparison.changes) == ("failed", changes)
+
+
+@pytest.mark.parametrize("ending", [Ending(Status.PASSED), Ending(Status.SKIPPED, "no GPU")])
+def test_skipping_what_the_baseline_has_is_incomplete(tmp_path, ending):
+    baseline = store(tmp_path / "b.json", a_run(1))
+    run = baseline.compare(replace(a_run(1), own_ending=ending, ledger=Ledger(skipped=("no GPU",))))
+    assert (run.status, run.message) == ("incomplete", "the baseline has metrics that this run lacks: 'error'")
+
+
+def test_each_point_of_a_sweep_has_its_own_entry_and_an_update_keeps_the_rest(tmp_path):
+    path = tmp_path / "b.json"
+    store(path, a_run(9, "other"), *[a_run(layer, swept=("layer",), layer=layer) for layer in (1, 2)])
+    baseline = store(path, a_run(5, layer=2), a_run(7, layer=3))
+
+    runs = [a_run(0, "other"), *[a_run(0, layer=layer) for layer in (1, 2, 3, 4)], a_run(0)]
+    before = [baseline.compare(run).comparison.findings["error"].before for run in runs]
+    assert repr(before) == "[9, 1, 5, 7, nan, nan]"
+
+
+def test_an_update_that_fails_midway_leaves_the_baseline_whole(tmp_path, monkeypatch):
+    path = tmp_path / "b.json"
+    store(path, a_run(1))
+    stored = path.read_bytes()
+
+    def full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(LabkitError, match=r"cannot write .*b\.json: No space"):
+        store(path, a_run(2))
+    assert (list(tmp_path.iterdir()), path.read_bytes()) == ([path], stored)
+
+
+def test_format_1_of_a_baseline_opens_with_a_bom_and_crlf(tmp_path):
+    entry = {
+        "notebook": "a",
+        "parameters": {},
+        "swept": [],
+        "machine": H200,
+        "metrics": {"error": {"value": 1, **LOWER}},
+    }
+    document = {"kind": "labkit baseline", "format": 1, "runs": [entry]}
+    path = tmp_path / "b.json"
+    store(path, a_run(1))
+    assert json.loads(path.read_text()) == document
+    path.write_text(json.dumps(document, indent=1), encoding="utf-8-sig", newline="\r\n")
+    assert read_baseline(path, ["a"]).compare(a_run(2)).status == "failed"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("}", "", "it is not JSON"),
+        ('"format": 1', '"format": 2', "has format 2, and this labkit reads format 1"),
+        ('"value": 1', '"value": "one"', "could not convert"),
+        ('"metrics"', '"metric"', "lacks the key 'metrics'"),
+        ('"notebook": "a"', '"notebook": "b"', "has none of these notebooks. It has: b"),
+    ],
+)
+def test_a_baseline_that_cannot_serve_is_named(tmp_path, old, new, cause):
+    path = tmp_path / "b.json"
+    store(path, a_run(1))
+    path.write_text(path.read_text().replace(old, new))
+    with pytest.raises(LabkitError, match=rf"b\.json.*{cause}"):
+        read_baseline(path, ["a"])
+
+
+def test_a_results_json_of_the_first_release_opens_as_a_report(workspace):
+    assert workspace.labkit("report", RELEASED, "--out", workspace.out).returncode == 1
+    old, new = json.loads((RELEASED / "results.json").read_text()), workspace.results
+    assert all(now.items() >= then.items() for now, then in zip(new.pop("runs"), old.pop("runs"), strict=True))
+    assert new.items() >= old.items()
+    assert [name.text for name in workspace.page.select("#notebooks summary b")] == ["my_kernel"]
+
+
+def test_and_as_a_baseline_whose_card_is_unknown(workspace):
+    path = Path(shutil.copy(RELEASED / "results.json", workspace.folder))
+    done = workspace.run(RELEASED / "my_kernel.ipynb", "-p", "error", "0.003", "--baseline", path)
+    findings = workspace.runs["my_kernel"]["baseline"]["metrics"]
+    verdicts = {"kernel error": "worse", "latency": "not comparable", "gain": "within noise"}
+    assert (done.returncode, {name: each["verdict"] for name, each in findings.items()}) == (1, verdicts)
+    assert workspace.run(RELEASED / "my_kernel.ipynb", "--baseline", path, "--update-baseline").returncode == 2
+
+
+@pytest.mark.parametrize(("source", "cause"), [(".", "there are no runs in ."), ("gone", "cannot read gone")])
+def test_a_report_needs_runs(workspace, source, cause):
+    done = workspace.labkit("report", source, "--out", "out")
+    assert (done.returncode, list(workspace.folder.iterdir())) == (2, [])
+    assert cause in done.stdout

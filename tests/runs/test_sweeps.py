@@ -1,0 +1,142 @@
+import base64
+import json
+import os
+import random
+from io import BytesIO
+
+import nbformat
+import pytest
+from nbformat.v4 import new_code_cell, new_notebook, new_output
+from PIL import Image
+
+from labkit.runs import machine
+from labkit.runs.ledger import MIME_TYPE, Ledger, Metric
+from labkit.runs.plan import plan_jobs
+from labkit.runs.report import plots
+from labkit.runs.seats import find_seats
+
+
+@pytest.mark.parametrize(
+    ("declaration", "text", "expected"),
+    [
+        ("x = 0", "64, 1,16,", [64, 1, 16]),
+        ("x: int | None = None", "-1..1,none,7 .. 7", [-1, 0, 1, None, 7]),
+        ("x = 0.5", "1..2,1e-3", [1.0, 2.0, 1e-3]),
+        ("x = ''", "../a,sample:qwen3,007", ["../a", "sample:qwen3", "007"]),
+        ("x: list[int] = []", "[1,16],64", [[1, 16], [64]]),
+        ("x = 0", "1,1", [1, 1]),
+    ],
+)
+def test_values_take_the_declared_type_and_keep_their_order(workspace, declaration, text, expected):
+    jobs = plan_jobs([str(workspace.notebook("a", parameters=declaration))], {}, {"x": text}, workspace.out)
+    assert repr([job.parameters["x"] for job in jobs]) == repr(expected)
+    assert {job.output.parent for job in jobs} == {workspace.out}
+    assert len({job.output for job in jobs}) == len(expected)
+
+
+def test_sweeps_make_a_product_of_the_parameters_that_a_notebook_has(workspace):
+    declarations = {"both": "x = 0\ny = ''", "one": "y = ''", "none": "z = 0"}
+    sources = [str(workspace.notebook(name, parameters=code)) for name, code in declarations.items()]
+    jobs = plan_jobs(sources, {}, {"x": "9..10", "y": "b,a"}, workspace.out)
+    assert [job.output.stem for job in jobs] == [
+        *["both-x-9-y-b", "both-x-9-y-a", "both-x-10-y-b", "both-x-10-y-a"],
+        *["one-y-b", "one-y-a", "none"],
+    ]
+
+
+# The first run waits for the last to start, so it ends after the second. Holding a GPU twice raises.
+SHARING = """
+import os, time
+gpu = os.environ['CUDA_VISIBLE_DEVICES']
+open(f'holds-{gpu}', 'x').close()
+open(f'started-{n}', 'x').close()
+while n == 0 and not os.path.exists('started-2'):
+    time.sleep(0.02)
+labkit.record('gpu', int(gpu))
+labkit.record('square', n * n, at_most=9)
+os.remove(f'holds-{gpu}')
+if n == 1:
+    os.kill(os.getpid(), 9)
+"""
+
+
+def test_runs_overlap_on_separate_gpus_and_are_listed_and_plotted_in_order(workspace):
+    source = workspace.notebook("a", SHARING, "labkit.finish()", parameters="n = 0")
+    done = workspace.run(source, "--sweep", "n", "0..2", "--jobs", 3, "--timeout", 200, CUDA_VISIBLE_DEVICES="4,6")
+
+    assert "Running 2 at a time" in done.stdout
+    runs = workspace.results["runs"]
+    assert [(run["parameters"]["n"], run["status"]) for run in runs] == [(0, "passed"), (1, "crashed"), (2, "passed")]
+    first, second, third = (run["metrics"]["gpu"]["value"] for run in runs)
+    assert ({first, second}, third) == ({4, 6}, second)
+    assert [plot["alt"] for plot in workspace.page.select(".plots img")] == ["gpu against n", "square against n"]
+
+
+@pytest.fixture
+def two_cards(tmp_path, monkeypatch):
+    program = tmp_path / "nvidia-smi"
+    program.write_text("#!/bin/sh\necho '0, GPU-aa, NVIDIA H100, 580.1'\necho '1, GPU-bb, NVIDIA H200, 580.1'\n")
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    machine._cards.cache_clear()
+    yield
+    machine._cards.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("visible", "seats", "card"),
+    [
+        (None, ["0", "1"], "NVIDIA H100 and NVIDIA H200"),
+        ("1", [None], "NVIDIA H200"),
+        ("GPU-aa", [None], "NVIDIA H100"),
+        ("", [None] * 3, None),
+        ("-1", [None] * 3, None),
+    ],
+)
+def test_seats_and_the_card_follow_the_visible_gpus(two_cards, monkeypatch, visible, seats, card):
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert [seat.get("CUDA_VISIBLE_DEVICES") for seat in find_seats(3)] == seats
+    assert machine.describe_machine().get("card") == card
+
+
+def write_executed(path, parameters, value, picture=b""):
+    """As plain papermill leaves it."""
+    ledger = Ledger({"error": Metric(value, at_most=1)}, finished=True).to_json()
+    data = [{MIME_TYPE: ledger}, {"image/png": base64.b64encode(picture).decode()}]
+    cell = new_code_cell("work()", execution_count=1, outputs=[new_output("display_data", each) for each in data])
+    papermill = {"parameters": parameters, "input_path": "a.ipynb"}
+    nbformat.write(new_notebook(cells=[cell], metadata={"papermill": papermill}), path)
+
+
+def test_a_long_sweep_shows_the_first_run_and_as_many_failures_as_fit_in_10_mb(workspace):
+    picture = random.Random(0).randbytes(250_000)
+    for layer in range(48):
+        write_executed(workspace.folder / f"{layer}.ipynb", {"layer": layer}, 0.5 if layer < 5 else 2, picture)
+    workspace.labkit("report", ".", "--out", workspace.out)
+
+    assert 9e6 < (workspace.out / "report.html").stat().st_size < 10e6
+    page = workspace.page
+    assert [name.text for name in page.select("#notebooks summary b")][:3] == ["0", "5", "6"]
+    assert len(page.select(".point")) == 48
+    assert all(page.select(link) for link in {tag["href"] for tag in page.select("[href]")} - {"#verdict"})
+
+
+def test_a_plot_has_a_line_for_each_value_of_the_other_parameter(workspace, monkeypatch):
+    points = {(256, "a"): 0.3, (1, "a"): 0.1, (16, "a"): 0.2, (1, "$b"): 0.4, (16, "$b"): 2, (256, "$b"): float("nan")}
+    for number, ((tokens, format), value) in enumerate(points.items()):
+        write_executed(workspace.folder / f"{number}.ipynb", {"format": format, "tokens": tokens}, value)
+    drawn = []
+    annotate = plots._annotate
+    monkeypatch.setattr(plots, "_annotate", lambda axes, *rest: (drawn.append(axes), annotate(axes, *rest)))
+    workspace.labkit("report", ".", "--out", workspace.out)
+
+    [axes] = drawn
+    lines = {line.get_label(): json.dumps(line.get_xydata().tolist()) for line in axes.lines}
+    assert lines["format = a"] == "[[1.0, 0.1], [16.0, 0.2], [256.0, 0.3]]"
+    assert lines["format = $b"] == "[[1.0, 0.4], [16.0, 2.0], [256.0, NaN]]"
+    assert lines["failed"] == "[[16.0, 2.0]]"
+    assert {"no value", "bound"} < lines.keys()
+    assert (axes.get_xlabel(), axes.get_xscale()) == ("tokens", "log")
+    Image.open(BytesIO(base64.b64decode(workspace.page.select_one(".plots img")["src"].partition(",")[2]))).verify()

@@ -1,0 +1,95 @@
+import os
+import subprocess
+import sys
+
+import psutil
+
+from labkit.runs import ranks
+
+CELLS = [
+    """
+import os, time
+assert 'RANK' not in os.environ
+labkit.record('gpu', int(os.environ['CUDA_VISIBLE_DEVICES']))
+if n == fatal:
+    while not os.path.exists('started-2'):
+        time.sleep(0.02)
+    open('kernel', 'w').write(str(os.getpid()))
+    os.kill(os.getppid(), 9)
+    time.sleep(600)
+open(f'started-{n}', 'w').close()
+while n == 2 and fatal and not os.path.exists('kernel'):
+    time.sleep(0.02)
+time.sleep(1 if n == 2 and fatal else 0)  # for torchrun's signal to arrive in the middle of this run
+""",
+    "labkit.finish()",
+]
+
+
+def torchrun(workspace, *arguments):
+    source = workspace.notebook("a", *CELLS, parameters="n = 0\nfatal = 0")
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    return subprocess.run(
+        [*launcher, "--nproc-per-node", "2", "-m", "labkit", "run", source, *arguments],
+        cwd=workspace.folder,
+        env={**os.environ, "CUDA_VISIBLE_DEVICES": "4,6"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=300,
+    )
+
+
+def outcomes(workspace):
+    return [(run["status"], run["metrics"].get("gpu", {}).get("value")) for run in workspace.results["runs"]]
+
+
+def test_two_ranks_share_a_sweep_on_a_gpu_each_and_merge_one_report(workspace):
+    options = ["--baseline", "b.json", "--update-baseline"]
+    done = torchrun(workspace, "--sweep", "n", "3..5", *options)
+
+    assert done.returncode == 0, done.stdout
+    assert outcomes(workspace) == [("passed", 4), ("passed", 6), ("passed", 4)]
+    assert (done.stdout.count("Report:"), done.stdout.count("Baseline updated")) == (1, 1)
+    assert len(workspace.page.select("#notebooks > details")) == 3
+    assert not list(workspace.out.glob(".*"))
+
+
+def test_a_killed_rank_leaves_its_runs_marked_and_every_other_result_whole(workspace):
+    """Rank 0, which a simpler scheme would have merge, is killed in its second run while rank 1 is in its own."""
+    stale = workspace.out / ".ranks" / "0" / "a-n-5.ipynb.saved"
+    stale.parent.mkdir(parents=True)
+    stale.touch()
+    done = torchrun(workspace, "--sweep", "n", "1,3,4,2,5", "-p", "fatal", "4")
+
+    assert done.returncode == 1
+    assert "closing signal SIGTERM" in done.stdout
+    assert outcomes(workspace) == [("passed", 4), ("passed", 6), ("crashed", None), ("passed", 6), ("crashed", None)]
+    assert workspace.runs["a-n-4"]["message"] == "rank 0 died before this run ended"
+    assert "3 passed, 2 crashed" in workspace.page.select_one(".tally").text
+    assert has_ended(int((workspace.folder / "kernel").read_text()))
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def as_rank_0(workspace, **environment):
+    given = dict.fromkeys(ranks._VARIABLES, "0") | {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    return workspace.run(workspace.notebook("a"), **given, **environment)
+
+
+def test_more_ranks_than_gpus_are_refused(workspace):
+    done = as_rank_0(workspace, CUDA_VISIBLE_DEVICES="0")
+    assert done.returncode == 2
+    assert "--nproc-per-node can be at most 1" in done.stdout
+
+
+def test_ranks_that_share_no_folder_say_so(workspace, monkeypatch):
+    monkeypatch.setattr(ranks, "_ARRIVAL_SECONDS", 0)
+    done = as_rank_0(workspace, CUDA_VISIBLE_DEVICES="")
+    assert done.returncode == 2
+    assert "rank 1 did not arrive" in done.stdout
