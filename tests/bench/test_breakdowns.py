@@ -1,0 +1,127 @@
+import json
+from dataclasses import asdict
+
+import pytest
+import torch
+import typer
+
+import labkit
+from labkit import LabkitError, notebook
+from labkit.bench import archive, profiling, recording
+from labkit.bench.breakdown import Breakdown, Launch, Profile, Rates, Roofline, Timeline
+from labkit.bench.floor import Ceilings, layer_work
+from labkit.bench.profiling import Span
+from labkit.kernels import torch_backend
+from labkit.records import Point, Sweep, Timing
+from labkit.studies import breakdowns, catalogue
+
+CARD = Ceilings(bytes_per_us=10, flops_per_us=100, fp8_flops_per_us=200)
+SWEEP = Sweep("Latency", "Basis.", (Point("bf16", 2, 0.3, Timing(4, 0.5, "cuda-graph"), 1),))
+BREAKDOWN = Breakdown(
+    Profile("Kernels", "Basis.", (Timeline("bf16", 2, (Launch("gemm", 0, 3),)),)),
+    Roofline("Roofline", "Basis.", (Rates("bf16", 2, 1, 2, 3, 4),)),
+    SWEEP,
+)
+
+
+def small_layer(device="cpu"):
+    gate, up, down = torch.randn(3, 16, 32, 64, generator=torch.Generator().manual_seed(0)).bfloat16() / 8
+    return labkit.MoELayer(gate, up, down.mT, gate[:, 0], 2, renormalize=True).to(device)
+
+
+def test_launches_are_medians_between_the_flushes_and_add_up_to_the_call():
+    def call(start, length):
+        return [
+            Span(start - 50, start - 1, "flush"),
+            Span(start, start + length, "gemm"),
+            Span(start + length - 2, start + length + 5, "gemm"),  # it starts before the first has ended
+            Span(start + length + 6, start + length + 9, "void at::(anonymous namespace)::add<float, a::b>(int)"),
+        ]
+
+    spans = [*call(100, 10)[2:], *call(200, 30), *call(300, 10), *call(400, 12)]
+    found = profiling.launches_between(spans[::-1], {"flush"})
+    assert found == (Launch("gemm", 0, 12), Launch("gemm", 0, 5), Launch("add", 1, 3))
+    assert Timeline("bf16", 1, found).us == 12 + 9
+
+
+def test_a_profiler_that_sees_nothing_is_named():
+    with pytest.raises(LabkitError, match="saw no kernels"):
+        profiling.launches_between([], set())
+
+
+def test_the_roofline_divides_the_floors_work_by_the_time(monkeypatch):
+    monkeypatch.setattr(breakdowns, "ceilings", lambda device: CARD)
+    layers = {"bf16": small_layer(), "fp8": small_layer().quantize("fp8-tensor")}
+    lab = notebook.setup("mine", layers["bf16"])
+    points = (*SWEEP.points, Point("fp8", 2, 0.3, Timing(8, 0, "cuda-graph"), 1), Point("fp8", 3, 9, None, 1))
+    bf16, fp8 = breakdowns.roofline(lab, layers, Sweep("", "", points)).points
+    work = layer_work(layers["bf16"], lab.batch(2)[0], lab.routing[1][lab.rows(2)])
+    assert bf16 == Rates("bf16", 2, work.bytes / 4, work.flops / 4, 10, pytest.approx(100))
+    assert (fp8.flops_per_us, fp8.peak_flops_per_us) == pytest.approx((work.flops / 8, 200))
+
+
+def test_routings_are_even_skewed_and_the_routers_own():
+    layer = small_layer()
+    lab = notebook.setup("mine", layer)
+    even, skewed, own = (ids for _, ids in breakdowns.routings(lab, layer, 2).values())
+    mean_load = even.numel() / layer.num_experts
+    assert even.flatten().bincount().max() < 2 * mean_load < skewed.flatten().bincount().max()
+    assert torch.equal(own, layer.reference.route(lab.x)[1])
+    with pytest.raises(LabkitError, match="skew is -1"):
+        breakdowns.routings(lab, layer, -1)
+
+
+def test_each_routing_has_its_own_floor_and_a_wrong_output_no_time(monkeypatch):
+    layer = small_layer()
+    lab = notebook.setup("mine", layer)
+    routings = breakdowns.routings(lab, layer, 1e3)
+    right = torch_backend.run_experts
+    monkeypatch.setattr(torch_backend, "run_experts", lambda *arguments: 1.05 * right(*arguments))
+    monkeypatch.setattr("labkit.bench.sweeps.ceilings", lambda device: Ceilings(1, 1e9, 1e9))
+    sweep = breakdowns.time_routings(lab, layer, routings, [8])
+    assert [point.timing for point in sweep.points] == [None] * 3
+    assert sweep.floor_us("even", 8) > sweep.floor_us("skewed by 1000", 8) == 2 * (2 * 3 * 32 * 64 + 2 * 8 * 64)
+
+
+def test_a_recorded_breakdown_is_marked_and_its_lack_is_said(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(archive, "bundled", lambda _: tmp_path)
+    lab = notebook.setup("mine", small_layer())
+    header = {"card": "Some Card", "versions": {}, "date": "2026-01-02", "command": "", "ceilings": {}}
+    old = {"format": 1, **header, "sweeps": {"formats": asdict(SWEEP)}}
+    (tmp_path / "latency-old.json").write_text(json.dumps(old))
+    assert notebook.recorded_breakdowns(lab) == []
+    labkit.finish()
+    assert "the recording lacks them" in capsys.readouterr().out
+
+    archive.Recording(**header, sweeps={}, breakdown=BREAKDOWN).write(tmp_path / "latency-new.json")
+    assert [each.breakdown for each in archive.bundled_recordings()] == [BREAKDOWN, None]
+    (shown,) = notebook.recorded_breakdowns(lab)
+    for figure in (shown.kernels, shown.roofline, shown.routing):
+        assert figure.title.endswith("recorded on Some Card")
+        assert figure.basis.startswith("Not this run: recorded 2026-01-02.")
+
+
+def test_recording_one_sweep_keeps_the_others_and_never_mixes_cards(tmp_path, monkeypatch):
+    monkeypatch.setattr(recording, "ceilings", lambda device: CARD)
+    monkeypatch.setattr(catalogue.Experiment, "run", lambda self, device: SWEEP)
+    path = tmp_path / "latency.json"
+    versions = archive.installed_versions()
+    archive.Recording("the CPU", versions, "2020-01-02", "first", {}, {"formats": SWEEP}, BREAKDOWN).write(path)
+    with pytest.raises(typer.Exit):
+        recording.main(path, "cpu", ["Integer GEMM"])
+    both = archive.Recording.read(path)
+    assert (list(both.sweeps), both.breakdown) == (["formats", "integer GEMM"], BREAKDOWN)
+    assert both.date.startswith("2020-01-02 to ")
+    assert both.command.startswith("first; python")
+
+    monkeypatch.setattr(recording, "name_of_device", lambda device: "Another Card")
+    with pytest.raises(LabkitError, match="is from the CPU with"):
+        recording.main(path, "cpu", ["formats"])
+    assert archive.Recording.read(path) == both
+
+
+@pytest.mark.gpu
+def test_the_profiler_finds_a_calls_kernels_without_the_flush():
+    x = torch.ones(2**20, device="cuda")
+    one, three = profiling.profile_calls([x.sin, lambda: x.sin().cos().sin()], x.device)
+    assert (len(one), len(three)) == (1, 3)
