@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Callable, Iterator
-from io import FileIO
+from io import RawIOBase
 from typing import NamedTuple
 
 import numpy as np
@@ -49,7 +49,7 @@ class Reader:
     def __init__(self, source: Source) -> None:
         self._source = source
         self._shard = ""
-        self._file: FileIO | None = None
+        self._file: RawIOBase | None = None
         buffer = np.empty(_BUFFER_BYTES, np.uint8)
         self._buffers = {name: buffer.view(f"<u{dtype.itemsize}") for name, dtype in DTYPES.items()}
 
@@ -84,11 +84,11 @@ class Reader:
             start += len(chunk)
         return found
 
-    def _at(self, entry: Entry, index: int) -> FileIO:
+    def _at(self, entry: Entry, index: int) -> RawIOBase:
         if self._file is None or entry.shard != self._shard:
             self.close()
             with os_errors(f"cannot read {self._source.where(entry.shard)}"):
-                self._file = FileIO(self._source.fetch(entry.shard))
+                self._file = self._source.open(entry.shard)
             self._shard = entry.shard
         self._file.seek(entry.start + index * DTYPES[entry.dtype].itemsize)
         return self._file

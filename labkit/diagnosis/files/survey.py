@@ -17,6 +17,7 @@ from ...checkpoints.checkpoint import Checkpoint
 from ...checkpoints.config import CONFIG
 from ...checkpoints.families import find_family
 from ...checkpoints.locating import Location, locate
+from ...checkpoints.matrices import prefetch
 from ...checkpoints.samples import Sample
 from ...checkpoints.sources import Source
 from ...errors import LabkitError
@@ -108,6 +109,7 @@ class _Survey:
     def _check_layer(self, block: Block) -> None:
         matrices = take_inventory(block, self._findings)
         original = Block(self._original, block.layer, self._original_blocks) if self._original else None
+        prefetch(piece for each in matrices.values() for piece in each.matrix.pieces.values())
         figures = {}
         for slot, detected in matrices.items():
             self._formats[slot.part][str(detected)] = None
