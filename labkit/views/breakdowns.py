@@ -13,12 +13,13 @@ _LONGEST_NAME = 28
 def kernels(profile: Profile) -> Picture:
     """One bar for each call, cut into its launches in the order that they ran."""
     timelines = sorted(profile.timelines, key=lambda timeline: timeline.tokens)
-    basis = f"{profile.basis} Numbers are µs. In a gap the GPU is idle, and profiling widens the gaps."
-    return render(lambda axes: _draw_kernels(axes, timelines), profile.title, basis, 2.3 + 0.25 * len(timelines))
-
-
-def _draw_kernels(axes: Axes, timelines: list[Timeline]) -> None:
     names = list(dict.fromkeys(launch.kernel for timeline in timelines for launch in timeline.launches))
+    basis = f"{profile.basis} Numbers are µs. In a gap the GPU is idle, and profiling widens the gaps."
+    height = 2.3 + 0.25 * max(len(timelines), len(names))  # the legend must fit too
+    return render(lambda axes: _draw_kernels(axes, timelines, names), profile.title, basis, height)
+
+
+def _draw_kernels(axes: Axes, timelines: list[Timeline], names: list[str]) -> None:
     counts = list(dict.fromkeys(timeline.tokens for timeline in timelines))
     places = [row + 0.5 * counts.index(timeline.tokens) for row, timeline in enumerate(timelines)]
     unlisted = set(names)

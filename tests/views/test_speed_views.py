@@ -32,6 +32,6 @@ def test_speedups_need_a_peer(tmp_path):
 
 @pytest.mark.parametrize("count", [0, 1])
 def test_kernels_and_roofline_draw_with_one_point_or_none(count):
-    launches = tuple(Launch(f"_kernel_{index}", 1, index) for index in range(9))
+    launches = tuple(Launch(f"_kernel_{index}", 1, index) for index in range(20))
     assert views.kernels(Profile("Title", "Basis.", (Timeline("bf16", 1, launches),) * count)).png.startswith(PNG)
     assert views.roofline(Roofline("Title", "Basis.", (Rates("bf16", 1, 1, 2, 3, 4),) * count)).png.startswith(PNG)
