@@ -22,9 +22,10 @@ def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weigh
     return run(hidden_states, top_k_index, top_k_weights, *matrices, biases_of(module), "none", *module._labkit_layout)
 
 
-@torch.compiler.disable
 def run(x: Tensor, *arguments: Any) -> Tensor:
     """x [T, H], ids and weights [T, k], and then the arguments of `describe`."""
+    if torch.compiler.is_compiling():  # as a decorator, `disable` would cost every importer seconds
+        return torch.compiler.disable(run)(x, *arguments)
     return _WithoutGradient.apply(x, *arguments) if torch.is_grad_enabled() else _run(x, *arguments)
 
 

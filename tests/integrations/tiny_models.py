@@ -19,7 +19,6 @@ _SIZES = {
     "gpt_oss": {
         "num_local_experts": 4,
         "head_dim": 32,
-        "swiglu_limit": 0.5,
         "rope_parameters": {"rope_type": "default"},
     },
 }
@@ -31,8 +30,8 @@ def tiny_model(family="qwen3_moe", **changes):
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
     for name, parameter in model.named_parameters():
-        if name.endswith("_proj_bias"):  # they start as zeros
-            torch.nn.init.normal_(parameter, std=0.3)
+        if name.endswith("_proj_bias"):  # they start as zeros, and should reach gpt-oss's clamp at 7
+            torch.nn.init.normal_(parameter, std=5)
     return model.eval()
 
 
