@@ -22,7 +22,9 @@ from .plan import Job
 from .results import Ending, Run, Status
 
 _ARRIVAL_SECONDS = 120
-_GRACE_SECONDS = 20  # when a rank dies, torchrun asks the others to stop and kills them 30 s later
+_GRACE_SECONDS = (
+    15  # when a rank dies, torchrun kills the others 30 s after asking them to stop, and merging takes time
+)
 _POLL_SECONDS = 0.05
 
 # Left in place, they would make a notebook take itself for a rank.

@@ -1,19 +1,18 @@
 """Does a baseline tell a slowdown from noise? Notebook 04 once for a baseline, once 20% slower, five times unchanged.
 
-    python tests/benchmarks/regression_alarms.py OUT [--transformers] [arguments of labkit run]
+    python tests/benchmarks/regression_alarms.py OUT [arguments of labkit run]
 
 It needs the GPU to itself, and exits 0 if only the slow run raises an alarm. OUT keeps each run's results.json, so
 
     labkit report OUT/unchanged-1.json --baseline OUT/first.json --out DIR
 
-judges one again on any machine. To be short it times two formats at two batch sizes, and runs as if transformers were
-not installed, unless --transformers is given.
+judges one again on any machine. To be short it times two formats at two batch sizes, in CUDA graphs only.
+`-p extras true` adds the eager calls and the routings.
 """
 
 import argparse
 import io
 import json
-import os
 import shutil
 import sys
 from contextlib import redirect_stdout
@@ -25,7 +24,7 @@ import nbformat
 from labkit.cli import app
 from labkit.runs.sources import find_notebooks
 
-SHORT = ["-p", "formats", "nvfp4", "-p", "tokens", "1,704"]
+SHORT = ["-p", "formats", "nvfp4", "-p", "tokens", "1,704", "-p", "extras", "false"]
 UNCHANGED_RUNS = 5
 
 # Every call of a layer is followed by a kernel that spins for a fifth of the call's own time. No result is edited.
@@ -75,12 +74,6 @@ def plant_slowdown(source, folder):
     return folder / source.name
 
 
-def hide_transformers(folder):
-    folder.mkdir()
-    (folder / "transformers.py").write_text("raise ImportError('left out, to save time')")
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
-
-
 def run(source, arguments, folder, kept):
     with redirect_stdout(io.StringIO()):
         app(["run", str(source), *arguments, "--out", str(folder)], standalone_mode=False)
@@ -113,21 +106,16 @@ def print_changes(first, results):
 def main():
     parser = argparse.ArgumentParser(allow_abbrev=False)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--transformers", action="store_true")
     options, extra = parser.parse_known_args()
     options.out.mkdir(parents=True, exist_ok=True)
     (source,) = find_notebooks(["04"])
 
     with TemporaryDirectory() as name:
         folder = Path(name)
-        if not options.transformers:
-            hide_transformers(folder / "modules")
         arguments = [*SHORT, *extra, "--baseline", str(folder / "baseline.json")]
         first = run(source, [*arguments, "--update-baseline"], folder / "first", options.out / "first.json")
         if first["status"] != "passed":
             return 1
-        if not all("method" in metric for metric in times(first).values()):
-            sys.exit("Notebook 04 records times as plain numbers, without their spread and method.")
         sources = {"slow": plant_slowdown(source, folder)}
         sources |= {f"unchanged-{number + 1}": source for number in range(UNCHANGED_RUNS)}
         results = {

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import psutil
 
@@ -93,3 +94,12 @@ def test_ranks_that_share_no_folder_say_so(workspace, monkeypatch):
     done = as_rank_0(workspace, CUDA_VISIBLE_DEVICES="")
     assert done.returncode == 2
     assert "rank 1 did not arrive" in done.stdout
+
+
+def test_a_survivor_stops_before_torchrun_would_kill_it(tmp_path, monkeypatch):
+    now = 0
+    monkeypatch.setattr(ranks, "time", SimpleNamespace(monotonic=lambda: now))
+    check = ranks._with_grace(lambda: "interrupted", [ranks._Desk(1, tmp_path)])
+    assert check() == ""
+    now = 20
+    assert check() == "torchrun stopped this rank, because rank 1 died"
