@@ -1,6 +1,7 @@
 """A safetensors header: which bytes of the file each tensor has. The library's own reader keeps these to itself."""
 
 import reprlib
+from functools import lru_cache
 from math import prod
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -28,6 +29,7 @@ DTYPES = {
 
 _LENGTH_BYTES = 8
 _MOST_AXES = 8
+_LARGEST_COUNT = 2**63
 
 
 class Entry(NamedTuple):
@@ -59,8 +61,8 @@ def read_header(source: Source, shard: str) -> Header:
     if base > size:
         raise LabkitError(_truncated(where, size, "its header", base))
     header = parse_config(f"the header of {where}", source.read(shard, _LENGTH_BYTES, length))
-    described = {key: fields for key, fields in header.values.items() if key != "__metadata__"}
-    entries = {key: _read_entry(where, shard, key, fields, base) for key, fields in described.items()}
+    described = header.values.items()
+    entries = {key: _read_entry(where, shard, key, fields, base) for key, fields in described if key != "__metadata__"}
     end = base
     for entry in sorted(entries.values(), key=attrgetter("start", "nbytes")):
         if entry.start < end:
@@ -75,24 +77,26 @@ def read_header(source: Source, shard: str) -> Header:
 def _read_entry(where: str, shard: str, key: str, fields: Any, base: int) -> Entry:
     """Kept lean, as a check-up runs it for each of a model's hundreds of thousands of tensors."""
     try:
-        dtype, shape, (begin, end) = fields["dtype"], fields["shape"], fields["data_offsets"]
-        good = type(dtype) is str and type(shape) is list and len(shape) <= _MOST_AXES and begin <= end
+        shape, (begin, end) = fields["shape"], fields["data_offsets"]
+        layout = _layout(fields["dtype"], *shape) if type(shape) is list and len(shape) <= _MOST_AXES else None
     except (KeyError, TypeError, ValueError):
-        good = False
-    if not good or not _are_counts(begin, end, *shape):
+        layout = None
+    if layout is None or not (type(begin) is type(end) is int and 0 <= begin <= end < _LARGEST_COUNT):
         expected = "a dtype, a shape and two data_offsets"
         raise TensorError(f"{where} is damaged: {key} is described as {reprlib.repr(fields)}: expected {expected}", key)
-    if dtype in DTYPES and prod(shape) * DTYPES[dtype].itemsize != end - begin:
-        claim = f"claims {dtype} {shape}, which is {prod(shape) * DTYPES[dtype].itemsize:,} bytes"
+    dtype, sizes, nbytes = layout
+    if nbytes != end - begin and dtype in DTYPES:
+        claim = f"claims {dtype} {shape}, which is {nbytes:,} bytes"
         raise TensorError(f"{where} is damaged: {key} {claim}, but has {end - begin:,}. Download it again", key)
-    return Entry(key, shard, dtype, tuple(shape), base + begin, end - begin)
+    return Entry(key, shard, dtype, sizes, base + begin, end - begin)
 
 
-def _are_counts(*values: object) -> bool:
-    for value in values:  # noqa: SIM110
-        if type(value) is not int or not 0 <= value < 2**63:
-            return False
-    return True
+@lru_cache(typed=True)  # a model's many tensors have few layouts
+def _layout(dtype: Any, *shape: Any) -> tuple[str, tuple[int, ...], int] | None:
+    """The dtype, the shape and the bytes that they take, unless they are malformed."""
+    if type(dtype) is not str or not all(type(size) is int and 0 <= size < _LARGEST_COUNT for size in shape):
+        return None
+    return dtype, shape, prod(shape) * DTYPES[dtype].itemsize if dtype in DTYPES else 0
 
 
 def _truncated(where: str, size: int, what: str, end: int) -> str:

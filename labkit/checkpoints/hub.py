@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
+from io import RawIOBase
 from pathlib import Path
 
 from huggingface_hub import try_to_load_from_cache
@@ -15,7 +16,7 @@ from huggingface_hub import try_to_load_from_cache
 from ..errors import LabkitError
 from .ranges import CELL, Ranges, cache_errors, cache_folder, fill_all, write_whole
 from .remote import NoSuchFile, Remote
-from .sources import SHARD_SUFFIX, Source, Span
+from .sources import SHARD_SUFFIX, Source, Span, Window
 
 # A reader that comes back this often without a prefetch is walking through the model, and is given whole cells.
 _MOST_EXACT_READS = 16
@@ -49,6 +50,9 @@ class Hub(Source):
     def size(self, name: str) -> int:
         store = self._store(name)
         return store.size if isinstance(store, Ranges) else super().size(name)
+
+    def open(self, name: str) -> RawIOBase:
+        return Window(self, name) if isinstance(self._store(name), Ranges) else super().open(name)
 
     def prefetch(self, spans: Iterable[Span]) -> None:
         wanted = defaultdict(list)

@@ -18,7 +18,7 @@ FLOAT_DTYPES = ("BF16", "F16", "F32")
 ALL_ROWS = slice(None)
 
 
-@dataclass(eq=False)  # not frozen, which would triple the cost of making one
+@dataclass(eq=False, slots=True)  # not frozen, which would triple the cost of making one
 class Piece:
     """A tensor on disk, or the share of a fused one that belongs to one matrix."""
 
@@ -49,6 +49,8 @@ class Piece:
     @property
     def extent(self) -> range:
         """The elements of the tensor on disk that hold it. Where gate and up are interleaved, those of both."""
+        if self.expert is None and self.rows is None:
+            return range(prod(self.entry.shape))
         size = prod(self._uncut_shape)
         start = (self.expert or 0) * size
         if self.rows is None or self.rows.step or self.transposed:
@@ -110,7 +112,7 @@ def prefetch(pieces: Iterable[Piece]) -> None:
         known[0].source.prefetch(piece.span for piece in known)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Matrix:
     checkpoint: Checkpoint
     module: str  # such as model.layers.0.mlp.experts.3.up_proj

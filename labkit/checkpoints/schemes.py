@@ -60,7 +60,7 @@ SCHEMES = (
 )
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Detected:
     """A matrix whose headers make sense."""
 

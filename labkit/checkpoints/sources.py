@@ -3,8 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from io import SEEK_SET, FileIO, RawIOBase
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..errors import LabkitError
 from .config import CONFIG, LARGEST_JSON, Config, parse_config
@@ -62,6 +63,10 @@ class Source(ABC):
             if file.readinto(buffer) != buffer.nbytes:
                 raise LabkitError(f"{self.where(name)} is truncated: it ends before byte {start + buffer.nbytes:,}")
 
+    def open(self, name: str) -> RawIOBase:
+        """For many small reads, each after a `seek` from the start."""
+        return FileIO(self.fetch(name))
+
     def read(self, name: str, start: int, length: int) -> bytes:
         buffer = bytearray(length)
         self.read_into(name, start, memoryview(buffer))
@@ -78,6 +83,25 @@ class Source(ABC):
     def refuse_lfs_pointer(self, name: str) -> None:
         if self.read(name, 0, min(self.size(name), len(_LFS_POINTER))) == _LFS_POINTER:
             raise LabkitError(f"{self.where(name)} is a Git LFS pointer, not the file itself: run `git lfs pull`")
+
+
+class Window(RawIOBase):
+    """A file of a source that does not have it whole."""
+
+    def __init__(self, source: Source, name: str) -> None:
+        self._source = source
+        self._name = name
+        self._at = 0
+
+    def seek(self, offset: int, whence: int = SEEK_SET) -> int:
+        self._at = offset
+        return offset
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")
+        self._source.read_into(self._name, self._at, view)
+        self._at += view.nbytes
+        return view.nbytes
 
 
 class Folder(Source):

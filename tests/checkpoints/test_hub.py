@@ -375,13 +375,28 @@ def test_a_checkup_finds_the_same_as_in_a_folder(hub):
     got = labkit.checkup(f"golden/{case}", original=f"golden/{case}", layers=1)
     want = labkit.checkup(case.folder, original=case.folder, layers=1)
     assert (got.findings, got.experts) == (want.findings, want.experts)
-    needed = {tensor.shard for tensor in describe_layer(case.folder, 1).tensors}
-    assert {file for file, _ in hub.sent if file.endswith(".safetensors")} == needed
+    tensors = describe_layer(case.folder, 1).tensors
+    shards = {tensor.shard for tensor in tensors}
+    assert hub.shard_bytes <= 1.01 * sum(tensor.nbytes for tensor in tensors) + header_bytes(case.folder, shards)
 
 
-def test_a_checkup_does_not_ask_again_for_what_was_refused(hub):
+def test_a_whole_checkup_reads_every_tensor_by_range(hub, small_cells):
+    got, want = labkit.checkup(MODEL), labkit.checkup(MIXTRAL.folder)
+    assert (got.findings, got.experts, got.not_read) == (want.findings, want.experts, want.not_read)
+    assert_cache_is_true()
+
+
+def test_a_checkup_does_not_call_a_refused_file_broken(hub):
     hub.fault = lambda part: 403 if len(part) > CELL else ""
-    checkup = labkit.checkup(MODEL)
-    assert not checkup.ok
-    assert "refused (HTTP 403)" in checkup.findings[0].message
-    assert len(hub.requests) < 15
+    with pytest.raises(labkit.LabkitError, match=r"refused \(HTTP 403\)"):
+        labkit.checkup(MODEL)
+
+
+def test_what_was_refused_is_not_asked_for_again(hub):
+    source = Hub(MODEL)
+    hub.fault = lambda part: 403
+    for _ in range(2):
+        hub.forget()
+        with pytest.raises(labkit.LabkitError, match="refused"):
+            source.read(SHARD, 0, 8)
+    assert not hub.requests

@@ -21,5 +21,7 @@ class _Altered(Piece):
 
 def values_with(detected: Detected, suffix: str, change: Callable[[Tensor], Tensor]) -> Tensor:
     """`change` sees the tensor as the writer laid it out, so it need not know the format."""
-    pieces = {**detected.matrix.pieces, suffix: _Altered(**vars(detected.matrix[suffix]), change=change)}
+    piece = detected.matrix[suffix]
+    altered = _Altered(piece.source, piece.entry, piece.expert, piece.transposed, piece.rows, change)
+    pieces = {**detected.matrix.pieces, suffix: altered}
     return read_values(replace(detected, matrix=replace(detected.matrix, pieces=pieces)))

@@ -17,6 +17,7 @@ _METHODS_OF = {
     "compressed-tensors": ("compressed-tensors",),
     "GPTQ": ("gptq",),
     "AWQ": ("awq",),
+    "gpt-oss": ("mxfp4",),
 }
 _FP4_BLOCKS = {"nvfp4": nvfp4.BLOCK, "mxfp4": mxfp4.BLOCK}
 _EXPERT_DTYPES = {"fp4": ("mxfp4", "nvfp4"), "fp8": ("fp8", "nvfp4")}  # NVIDIA's conversions keep DeepSeek's field

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ...checkpoints.blocks import ROLES, Block
 from ...checkpoints.families import Habits
 from ...checkpoints.matrices import Matrix
+from ...checkpoints.quantization import kind_of
 from ...checkpoints.refusals import TensorError
 from ...checkpoints.routers import HASH_TABLE, SELECTION_BIAS, read_rule
 from ...checkpoints.schemes import INPUT_SCALES, Detected, detect
@@ -17,6 +18,9 @@ from .findings import Findings, codes_of
 
 _MOST_EXPERTS_PER_KEY = 4096  # fused tensors hold many experts; past this the config's count is absurd
 _OPTIONAL = ("g_idx", "weight_g_idx", "weight_zero_point", "bias", *INPUT_SCALES)  # the loader runs without them
+_SIZED_BY_RULES = ("fp8", "int")  # the config gives their blocks and bits
+
+_Layouts = dict[tuple[object, ...], Detected]
 
 
 class Slot(NamedTuple):
@@ -41,11 +45,12 @@ def take_inventory(block: Block, findings: Findings) -> dict[Slot, Detected]:
     """The matrices that can be read. Each of the others gets a finding."""
     readable: dict[Slot, Detected] = {}
     refused: list[tuple[Slot, Matrix | None, LabkitError]] = []
+    known: _Layouts = {}
     for slot in _slots(block):
         matrix = None
         try:
             matrix = matrix_at(block, slot)
-            readable[slot] = detect(matrix)
+            readable[slot] = _detect_once(matrix, known)
         except LabkitError as error:
             refused.append((slot, matrix, error))
     # One matrix of each layout. These tell what a missing tensor would have been called.
@@ -65,6 +70,19 @@ def take_inventory(block: Block, findings: Findings) -> dict[Slot, Detected]:
             findings.missing(each.matrix, "bias", "gpt-oss's experts need one")
     _check_routing(block, habits, findings)
     return readable
+
+
+def _detect_once(matrix: Matrix, known: _Layouts) -> Detected:
+    """Matrices with the same headers have the same form, unless the config's rules can tell them apart."""
+    pieces = [(suffix, piece.entry.dtype, piece.shape) for suffix, piece in matrix.pieces.items()]
+    layout = (matrix.rows, matrix.columns, *pieces)
+    if like := known.get(layout):
+        return Detected(matrix, like.scheme, like.form)
+    detected = detect(matrix)
+    kind = kind_of(detected.form.format)
+    if kind not in _SIZED_BY_RULES or len(matrix.checkpoint.quantization.rules_for(matrix.module, kind)) < 2:
+        known[layout] = detected
+    return detected
 
 
 def _slots(block: Block) -> Iterator[Slot]:

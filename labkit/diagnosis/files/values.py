@@ -1,7 +1,6 @@
 """Checks of the numbers in one matrix's tensors. One quick pass clears a healthy tensor; a second locates a fault."""
 
 import math
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -27,14 +26,13 @@ _DIVISORS = ("weight_global_scale", "input_global_scale")  # compressed-tensors 
 
 _LARGEST_CODE = {"nvfp4": E2M1_MAX, "mxfp4": E2M1_MAX, "int4": 8.0, "int8": 128.0}
 _E4M3_SATURATED = 0x7E
-_SATURATED_RUNS = re.compile(rb"\x7e\x7e*")  # a literal start is searched for much faster than \x7e+
 # A quantizer puts a matrix's largest block at 448, and by chance a few others round to it.
 _SATURATED_RUN = 4
 _SATURATED_SHARE = 0.05
 _FEWEST_FOR_A_SHARE = 16
 
 
-@dataclass
+@dataclass(slots=True)
 class Figures:
     """What the neighbours are compared by. NaN where there is no such number, or it is broken."""
 
@@ -94,26 +92,30 @@ class ValueChecks:
 
     def _scales(self, detected: Detected, suffix: str) -> float:
         """The largest, as a multiplier; NaN if the matrix cannot be used with them."""
-        piece = detected.matrix[suffix]
+        piece = detected.matrix.pieces[suffix]
         entry, extent = piece.entry, piece.extent
         element = ELEMENTS.get(entry.dtype) or ELEMENTS["F8_E8M0"]  # which some writers store as bytes
         if len(extent) == 1:
             low = high = self._reader.pattern(entry, extent.start)
         else:
-            low, high = self._extremes(detected.matrix, piece)
+            low, high = self._extremes(detected.matrix, piece, extent)
         if low == 0 or high >= element.nonfinite:  # a set sign bit is above that too
             return self._suspect_scales(detected, suffix, element)
         return 1 / element.value(low) if suffix in _DIVISORS else element.value(high)
 
-    def _extremes(self, matrix: Matrix, piece: Piece) -> tuple[int, int]:
+    def _extremes(self, matrix: Matrix, piece: Piece, extent: range) -> tuple[int, int]:
         """The smallest and the largest pattern. The same pass looks for saturation."""
-        low, high, saturated = 1 << 32, 0, 0
-        for chunk in self._reader.chunks(piece.entry, piece.extent):
-            low, high = min(low, int(np.minimum.reduce(chunk))), max(high, int(np.maximum.reduce(chunk)))
-            if piece.entry.dtype == "F8_E4M3":
-                saturated += int(np.count_nonzero(chunk == _E4M3_SATURATED))
-        if saturated >= _SATURATED_RUN:
-            self._saturation(matrix, piece, saturated)
+        low, high, saturated, may_run = 1 << 32, 0, 0, False
+        for chunk in self._reader.chunks(piece.entry, extent):
+            # On a small tensor these take half as long as min and max.
+            low, high = min(low, chunk.item(chunk.argmin())), max(high, chunk.item(chunk.argmax()))
+            if high >= _E4M3_SATURATED and piece.entry.dtype == "F8_E4M3":
+                hits = chunk == _E4M3_SATURATED
+                saturated += int(np.count_nonzero(hits))
+                may_run = may_run or (saturated > 1 and _has_an_aligned_pair(hits))
+        too_many = saturated >= max(_FEWEST_FOR_A_SHARE, _SATURATED_SHARE * len(extent))
+        if too_many or may_run:
+            self._saturation(matrix, piece, too_many)
         return low, high
 
     def _suspect_scales(self, detected: Detected, suffix: str, element: Element) -> float:
@@ -143,14 +145,16 @@ class ValueChecks:
         elif _has_weights_under_zero_scales(detected, suffix):
             self._locate(*place, "zero, and the weights under them are lost", _is_zero(element))
 
-    def _saturation(self, matrix: Matrix, piece: Piece, count: int) -> None:
+    def _saturation(self, matrix: Matrix, piece: Piece, too_many: bool) -> None:
         entry, extent = piece.entry, piece.extent
-        scales = b"".join(map(np.ndarray.tobytes, self._reader.chunks(entry, extent)))
-        longest = max(_SATURATED_RUNS.finditer(scales), key=lambda run: len(run[0]))
-        if len(longest[0]) >= _SATURATED_RUN or count >= max(_FEWEST_FOR_A_SHARE, _SATURATED_SHARE * len(extent)):
-            share = f"{count:,} of {len(extent):,} block scales are {E4M3_MAX:g}, {len(longest[0]):,} in a row here"
+        saturated = np.concatenate([chunk == _E4M3_SATURATED for chunk in self._reader.chunks(entry, extent)])
+        starts, stops = np.flatnonzero(np.diff(saturated, prepend=False, append=False)).reshape(-1, 2).T
+        lengths = stops - starts
+        if too_many or lengths.max() >= _SATURATED_RUN:
+            share = f"{lengths.sum():,} of {len(extent):,} block scales are {E4M3_MAX:g}"
+            share += f", {lengths.max():,} in a row here"
             message = f"{share}. One is normal; many suggest too small a global scale, which clips the weights."
-            position = position_of(entry, extent[longest.start()])
+            position = position_of(entry, extent[starts[lengths.argmax()]])
             self._findings.add(
                 "saturated-scales", entry.key, message, "warning", position=position, expert=matrix.expert
             )
@@ -174,6 +178,12 @@ class ValueChecks:
                 message += f" at {list(found.position)}; {share} {state}"
             self._findings.add(kind, entry.key, f"{message}.", severity, position=found.position, expert=expert)
         return found is not None
+
+
+def _has_an_aligned_pair(mask: np.ndarray) -> bool:
+    """Every run of three or more has one, even across chunks, and this is much quicker than measuring the runs."""
+    pairs = mask[: len(mask) // 2 * 2].view(np.uint16)
+    return len(pairs) > 0 and pairs.item(pairs.argmax()) == 0x0101
 
 
 def _is_nonfinite(element: Element) -> Callable[[np.ndarray], np.ndarray]:
