@@ -1,6 +1,6 @@
 """`diagnose`: decide between right, a named fault and unknown."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from . import remarks
 from .diagnosis import Diagnosis
 from .judging import Fit, Judge, share_used
 from .locating import locate, wrong_tokens
+from .mistakes import MISTAKES
 from .stages import first_bad_stage, read_stages
 from .suspects import Claim, fitted_suspects, planted_outputs, rare_suspects, typical_suspects
 from .trial import Trial, read_trial
@@ -22,6 +23,7 @@ from .trial import Trial, read_trial
 _MOST_LEFT = 0.5  # of the error. A fault that only nudges an output under the limit has not explained it.
 _SAME_FIT = 0.1  # of the limit: differences below this decide nothing
 _PRICE_OF_FITTING = 0.2  # how much nearer a replay must be if it reads numbers off the output
+_NEAR_MISS = 8  # times the limit: twice as far as an emulation in 16 bits has been seen to land
 
 
 class _Candidate(NamedTuple):
@@ -59,12 +61,33 @@ def diagnose(
 @torch.no_grad()
 def judge_trial(trial: Trial, stages: Mapping[str, Tensor] | None = None, *, prove: bool = True) -> Diagnosis:
     """Without `prove`, a right output is not told which faults it would have shown, which saves their replays."""
-    judge = Judge(trial)
+    found = _verdict(Judge(trial), stages, prove, {mistake.fault for mistake in MISTAKES})
+    if found.fault != "unknown":
+        return found
+    near = {fault for fault, used in found._fits.items() if used <= _NEAR_MISS}
+    for judge in _rarer_arithmetic(trial, near):
+        if (again := _verdict(judge, stages, prove, near)).fault != "unknown":
+            return again
+    return replace(found, _facts={**found._facts, "activations": remarks.describe_other_rounding(trial, found.error)})
+
+
+def _rarer_arithmetic(trial: Trial, near: Collection[str]) -> Iterator[Judge]:
+    """Each flips its own activation codes, so that only its own replay is sure to come near it."""
+    if not near or not trial.rounds_activations or trial.dtype == torch.float32:
+        return
+    judge = Judge(replace(trial, first_outputs=trial.dtype))
+    if judge.fit(judge.right).used <= 1:  # it is so near the usual forms that a second search would not pay
+        yield judge
+    yield Judge(replace(trial, operands=trial.dtype))
+
+
+def _verdict(judge: Judge, stages: Mapping[str, Tensor] | None, prove: bool, rare: Collection[str]) -> Diagnosis:
+    """`rare` are the faults whose rarer forms are worth replaying."""
     honest = judge.fit(judge.right)
     evident = _evident_fault(judge, honest)
     # Between the tightest limit and what honest rounding allows, a fault is still named if it fits much better.
     suspicious = evident is None and share_used(honest.comparison, judge.finest) > 1
-    search = _search(judge, honest, suspicious) if suspicious or prove else _Search([], {}, {})
+    search = _search(judge, honest, suspicious, rare) if suspicious or prove else _Search([], {}, {})
     if evident is not None:
         found = evident
     elif search.fitting:
@@ -78,7 +101,7 @@ def judge_trial(trial: Trial, stages: Mapping[str, Tensor] | None = None, *, pro
     if stages:
         stage, facts["stages"] = _describe_stages(judge, stages, found.fault)
         found = replace(found, stage=stage)
-    facts |= {"exercised": remarks.describe_coverage(judge), "note": " ".join(trial.notes)}
+    facts |= {"exercised": remarks.describe_coverage(judge), "note": " ".join(judge.trial.notes)}
     return replace(
         found,
         caught=tuple(sorted(fault for fault, shown in search.shown.items() if shown > 1)),
@@ -111,7 +134,7 @@ def _evident_fault(judge: Judge, honest: Fit) -> Diagnosis | None:
     return None
 
 
-def _search(judge: Judge, honest: Fit, suspicious: bool) -> _Search:
+def _search(judge: Judge, honest: Fit, suspicious: bool, rare: Collection[str]) -> _Search:
     """Unless the output is suspicious, this only finds which faults the input can show."""
     search = _Search([], {}, {fault: judge.visibility(output) for fault, output in planted_outputs(judge)})
 
@@ -129,7 +152,7 @@ def _search(judge: Judge, honest: Fit, suspicious: bool) -> _Search:
         for suspect in fitted_suspects(judge):
             consider(*suspect)
         if all(share_used(each.fit.comparison, judge.strict) > 1 for each in search.fitting):
-            for suspect in rare_suspects(judge):
+            for suspect in rare_suspects(judge, rare):
                 consider(*suspect)
     search.fitting.sort(key=lambda candidate: _cost(judge, candidate))
     return search

@@ -42,11 +42,12 @@ class Matrix:
 
 
 class Linear(NamedTuple):
-    """tokens @ matrix.T * factor + bias"""
+    """tokens @ matrix.T * factor + bias, kept within the bounds if it has any"""
 
     matrix: Matrix
     factor: Tensor | float
     bias: Tensor | float
+    bounds: tuple[float, float] | tuple[()] = ()
 
 
 class Expert(NamedTuple):

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...analysis.comparison import Comparison, compare
 from ...analysis.limits import Limits, limits_for
 from ...formats.integer import Integer, PackedInteger
-from .replaying import Part
+from .replaying import Arithmetic, Part
 from .routings import honest_routings
 from .trial import Trial
 
@@ -38,15 +38,16 @@ class Judge:
         layer, x, token = trial.layer, trial.x, routings.token
         # The shared expert may be in a coarser format than the routed ones, or in a finer one.
         self.finest, self.strict = _limits(trial, "triton")
-        rounded = self.strict.median_row is not None
+        rounded = trial.rounds_activations
         # Unless their product is quantized, 16-bit intermediates are just a little more noise.
         self.intermediates = list(dict.fromkeys([torch.float32, torch.bfloat16, trial.dtype][: 3 if rounded else 1]))
-        self.routed = Part(layer, x, token, routings.ids, routings.weights, self.intermediates)
+        arithmetic = Arithmetic(self.intermediates, trial.operands, trial.first_outputs)
+        self.routed = Part(layer, x, token, routings.ids, routings.weights, arithmetic)
         self.shared = None
         self.right = self.routed.right
         if shared := layer.shared_expert:
             weights, ids = shared.reference.route(x)
-            self.shared = Part(shared, x, token, ids[token], weights[token], self.intermediates)
+            self.shared = Part(shared, x, token, ids[token], weights[token], arithmetic)
             self.right = self.right + self.shared.right
         self.reference = self.own_rows(self.right)
         self.limits = self._allowed_when_rounded() if rounded else _limits(trial, "torch")[1]

@@ -10,13 +10,16 @@ import torch
 from torch import Tensor
 
 from ...formats.encoding import Encoding
-from ...formats.integer import Integer
+from ...formats.integer import Integer, join_fields
 from ...formats.mxfp4 import Mxfp4
-from ...formats.nvfp4 import Nvfp4
+from ...formats.nvfp4 import Nvfp4, under_one_global_scale
 from ...formats.plain import Plain
+from ...specs.experts import GPT_OSS_SHARPNESS
 from .experts import Expert, Linear, Matrix, Misreading
 
 Change = Callable[[Linear], Linear | None]
+
+_STEPS_TO_A_FIXED_POINT = 16
 
 
 class Mistake(NamedTuple):
@@ -55,6 +58,14 @@ def _one_global_scale(choose: Callable[[Tensor, Tensor], Tensor]) -> Callable[[E
     return partial(_under_global_scales, lambda gate, up: (choose(gate, up), choose(gate, up)))
 
 
+def _merge_global_scales(expert: Expert) -> Expert | None:
+    gate, up = expert.gate.matrix.stored, expert.up.matrix.stored
+    if not (isinstance(gate, Nvfp4) and isinstance(up, Nvfp4)) or torch.equal(gate.global_scale, up.global_scale):
+        return None
+    for_gate, for_up = map(Matrix, under_one_global_scale(gate, up))
+    return expert._replace(gate=expert.gate._replace(matrix=for_gate), up=expert.up._replace(matrix=for_up))
+
+
 def _global_scale_to_the(power: int, linear: Linear) -> Linear | None:
     scale = linear.matrix.global_scale
     return None if scale is None else linear._replace(factor=_ratio(scale**power, scale))
@@ -70,10 +81,27 @@ def _without_clamp(expert: Expert) -> Expert | None:
     return expert._replace(activation=replace(expert.activation, limit=math.inf))
 
 
+def _clamp_only_gate(expert: Expert) -> Expert | None:
+    bounded = expert.gate._replace(bounds=(-math.inf, expert.activation.limit))
+    return _without_clamp(expert._replace(gate=bounded))
+
+
+def _clamp_only_up(expert: Expert) -> Expert | None:
+    limit = expert.activation.limit
+    return _without_clamp(expert._replace(up=expert.up._replace(bounds=(-limit, limit))))
+
+
 def _clamp_after(expert: Expert) -> Expert | None:
-    if expert.activation.limit == math.inf or expert.activation.kind != "before":
+    limit, kind = expert.activation.limit, expert.activation.kind
+    if limit == math.inf or kind == "after":
         return None
-    return expert._replace(activation=replace(expert.activation, kind="after"))
+    if kind == "before":
+        return expert._replace(activation=replace(expert.activation, kind="after"))
+    # gpt-oss's activation has no such order, but clamping the gate where it reaches the limit comes to the same.
+    reach = limit
+    for _ in range(_STEPS_TO_A_FIXED_POINT):
+        reach = limit * (1 + math.exp(-GPT_OSS_SHARPNESS * reach))
+    return _clamp_only_up(expert._replace(gate=expert.gate._replace(bounds=(-math.inf, reach))))
 
 
 def _swap_nibbles(matrix: Matrix) -> Encoding | None:
@@ -95,6 +123,16 @@ def _swap_nibbles_with_their_groups(matrix: Matrix) -> Encoding | None:
     if not isinstance(stored, Integer) or stored.g_idx is None:
         return None
     return replace(stored, g_idx=stored.g_idx.unflatten(1, (-1, 2)).flip(2).flatten(1))
+
+
+def _swap_nibbles_as_awq_packs_them(zeros_too: bool, matrix: Matrix) -> Encoding | None:
+    """AWQ packs along N, and a byte holds the rows n and n + 2."""
+    stored = matrix.stored
+    if not isinstance(stored, Integer) or stored.bits != 4 or stored.zeros is None or stored.shape[1] % 8:
+        return None
+    partner = torch.arange(stored.shape[1], device=stored.device) ^ 2
+    zeros = join_fields(stored.zero_points()[:, partner].mT, 4).mT if zeros_too else stored.zeros
+    return replace(stored, codes=stored.codes[:, partner], zeros=zeros)
 
 
 def _swapped(words: Tensor) -> Tensor:
@@ -163,7 +201,15 @@ MISTAKES = (
     Mistake("one-global-scale", "gate's global scale is used for up too", _one_global_scale(lambda gate, _: gate)),
     Mistake("one-global-scale", "up's global scale is used for gate too", _one_global_scale(lambda _, up: up)),
     Mistake("one-global-scale", "gate and up both get the larger global scale", _one_global_scale(torch.maximum)),
+    Mistake(
+        "one-global-scale",
+        "gate and up both get the larger global scale, and the other's block scales are rounded again",
+        _merge_global_scales,
+        typical=False,
+    ),
     Mistake("no-clamp", "swiglu_limit is not applied", _without_clamp),
+    Mistake("no-clamp", "swiglu_limit is applied to gate, but not to up", _clamp_only_gate, typical=False),
+    Mistake("no-clamp", "swiglu_limit is applied to up, but not to gate", _clamp_only_up, typical=False),
     Mistake("clamp-after-silu", "the gate is clamped after SiLU, not before", _clamp_after),
     *_in_any_matrices("nibbles-swapped", "each byte's two codes are read in the wrong order", _reading(_swap_nibbles)),
     *_in_any_matrices(
@@ -174,6 +220,18 @@ MISTAKES = (
     ),
     *_in_any_matrices(
         "nibbles-swapped", "columns are swapped in pairs", _reading(_swap_nibbles_with_their_groups), typical=False
+    ),
+    *_in_any_matrices(
+        "nibbles-swapped",
+        "the two codes of each byte as AWQ packs them are swapped",
+        _reading(partial(_swap_nibbles_as_awq_packs_them, False)),
+        typical=False,
+    ),
+    *_in_any_matrices(
+        "nibbles-swapped",
+        "codes and zero points as AWQ packs them are swapped in pairs",
+        _reading(partial(_swap_nibbles_as_awq_packs_them, True)),
+        typical=False,
     ),
     *_in_any_matrices("zero-point-off-by-one", "zero points are 1 too high", _reading(partial(_shift_zero_points, 1))),
     *_in_any_matrices("zero-point-off-by-one", "zero points are 1 too low", _reading(partial(_shift_zero_points, -1))),

@@ -1,15 +1,20 @@
 """The sentences that go with a verdict."""
 
 import math
+from dataclasses import replace
 
 import torch
 
 from ...analysis.comparison import Comparison, compare
+from ...errors import LabkitError
 from ...formats.checks import dtype_name
 from ..display import named, percent
 from .judging import Fit, Judge, share_used
+from .trial import Trial, roundings_of
 
 _SAME_WEIGHTS = 0.05  # well above what 16-bit logits do to them
+_ROUNDINGS = ("none", "checkpoint", "fp8", "fp8-ue8m0", "nvfp4")
+_MOST_FROM_ROUNDING = 0.3  # in the median row
 
 
 def describe_error(judge: Judge, error: Comparison) -> str:
@@ -29,7 +34,13 @@ def describe_rounding(judge: Judge, fit: Fit) -> str:
     """What had to be allowed for the replay to fit."""
     words = []
     common = int(fit.style.bincount().argmax())
-    if common:
+    if judge.trial.operands != torch.float32:
+        words.append(
+            f"It dequantizes weights and activations to {dtype_name(judge.trial.operands)}, as an emulation does."
+        )
+    if judge.trial.first_outputs != torch.float32:
+        words.append(f"It rounds gate and up to {dtype_name(judge.trial.first_outputs)}.")
+    elif common:
         words.append(f"It rounds gate, up, SiLU and their product to {dtype_name(judge.intermediates[common])}.")
     if judge.trial.routing is None and 2 * int(judge.routings.narrow[fit.row].sum()) > len(fit.row):
         words.append("Its router's logits are in 16 bits.")
@@ -38,6 +49,28 @@ def describe_rounding(judge: Judge, fit: Fit) -> str:
             f"It is at {used:.2g} times the limit for a fused kernel, as one that rounds between steps can be."
         )
     return " ".join(words)
+
+
+def describe_other_rounding(trial: Trial, error: Comparison) -> str:
+    """The commonest reason for an error that no fault explains: the layer does not round as the kernel does."""
+    tried = [roundings_of(trial.layer)]
+    for activations in _ROUNDINGS if error.median_row <= _MOST_FROM_ROUNDING else ():
+        try:
+            layer = trial.layer.with_activations(activations)
+        except LabkitError:
+            continue  # its sizes or its file do not allow that rounding
+        if roundings_of(layer) in tried:
+            continue
+        tried.append(roundings_of(layer))
+        judge = Judge(replace(trial, layer=layer))
+        fit = judge.fit(judge.right)
+        if fit.used <= 1 and fit.comparison.median_row <= error.median_row / 2:
+            left = percent(fit.comparison.median_row)
+            return (
+                f'It is right for layer.with_activations("{activations}"), which leaves {left} in the median row. '
+                "If the kernel is meant to round that way, give that layer."
+            )
+    return ""
 
 
 def describe_routing(judge: Judge, flips: tuple[int, ...], ties: tuple[int, ...]) -> str:

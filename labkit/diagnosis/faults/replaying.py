@@ -30,12 +30,18 @@ class Use(NamedTuple):
     result: Tensor  # [S, n, H], unweighted
 
 
+class Arithmetic(NamedTuple):
+    intermediates: Sequence[torch.dtype]  # each gives a replay of its own
+    operands: torch.dtype
+    first_outputs: torch.dtype
+
+
 class _Runner:
     """Runs variants of one expert on its tokens. Each first GEMM is done once, however many variants have it."""
 
-    def __init__(self, experts: Experts, tokens: Tensor, intermediates: Sequence[torch.dtype]) -> None:
+    def __init__(self, experts: Experts, tokens: Tensor, arithmetic: Arithmetic) -> None:
         self._experts = experts
-        self._intermediates = intermediates
+        self._intermediates, self._operands, self._first_outputs = arithmetic
         self._rounded = cache(lambda rounding: rounding.apply(tokens))
         self._products: dict[tuple[Matrix, Rounding], Tensor] = {}
 
@@ -45,15 +51,25 @@ class _Runner:
     def __call__(self, expert: Expert) -> Tensor:
         gate, up = self.gate_and_up(expert)
         hidden = torch.cat([activate(gate, up, expert.activation, dtype) for dtype in self._intermediates])
-        down = expert.down
-        result = product(self._experts.down.rounding.apply(hidden), down.matrix.values) * down.factor + down.bias
+        result = self._product(self._experts.down.rounding.apply(hidden), expert.down) + expert.down.bias
         return result.unflatten(0, (len(self._intermediates), -1))
 
     def _first(self, linear: Linear, rounding: Rounding) -> Tensor:
-        key = linear.matrix, rounding
-        if key not in self._products:
-            self._products[key] = product(self._rounded(rounding), linear.matrix.values)
-        return self._products[key] * linear.factor + linear.bias
+        if self._operands != torch.float32:  # the factor is then rounded with the weights, so nothing can be shared
+            result = self._product(self._rounded(rounding), linear) + linear.bias
+        else:
+            key = linear.matrix, rounding
+            if key not in self._products:
+                self._products[key] = product(self._rounded(rounding), linear.matrix.values)
+            result = self._products[key] * linear.factor + linear.bias
+        result = result.to(self._first_outputs).float()
+        return result.clamp(*linear.bounds) if linear.bounds else result
+
+    def _product(self, tokens: Tensor, linear: Linear) -> Tensor:
+        if self._operands == torch.float32:
+            return product(tokens, linear.matrix.values) * linear.factor
+        matrix = (linear.matrix.values.T * linear.factor).T
+        return product(tokens.to(self._operands).float(), matrix.to(self._operands).float())
 
 
 class Part:
@@ -66,12 +82,12 @@ class Part:
         token: Tensor,
         ids: Tensor,
         weights: Tensor,
-        intermediates: Sequence[torch.dtype],
+        arithmetic: Arithmetic,
     ) -> None:
         self.experts = layer._experts()
         self.weights = weights
         self._x = x
-        self._intermediates = intermediates
+        self._arithmetic = arithmetic
         self.uses: dict[int, Use] = {}  # by the expert's id
         clamped = torch.zeros(2, dtype=torch.int64, device=x.device)
         limit = self.experts.activation.limit
@@ -80,7 +96,7 @@ class Part:
             rows, slots = torch.where(ids == number)
             tokens, positions = token[rows].unique(return_inverse=True)
             expert = take_expert(self.experts, place)
-            run = _Runner(self.experts, x[tokens], intermediates)
+            run = _Runner(self.experts, x[tokens], arithmetic)
             self.uses[number] = Use(place, tokens, rows, slots, positions, run(expert))
             gate, up = run.gate_and_up(expert)
             clamped += torch.stack([(gate > limit).sum(), (up.abs() > limit).sum()])
@@ -88,7 +104,8 @@ class Part:
         self.right = self.total(weights)
 
     def total(self, weights: Tensor, without: Collection[int] = ()) -> Tensor:
-        out = self._x.new_zeros(len(self._intermediates), len(weights), self._x.shape[1], dtype=torch.float32)
+        styles = len(self._arithmetic.intermediates)
+        out = self._x.new_zeros(styles, len(weights), self._x.shape[1], dtype=torch.float32)
         for number, use in self.uses.items():
             if number not in without:
                 out.index_add_(1, use.rows, weighted(use, use.result, weights))
@@ -99,7 +116,7 @@ class Part:
         replays: dict[Mistake, Tensor] = {}
         for use in self.uses.values():
             expert = take_expert(self.experts, use.place)
-            run = _Runner(self.experts, self._x[use.tokens], self._intermediates)
+            run = _Runner(self.experts, self._x[use.tokens], self._arithmetic)
             for mistake in mistakes:
                 if (mistaken := mistake.make(expert)) is None:
                     continue

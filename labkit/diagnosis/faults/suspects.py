@@ -1,7 +1,7 @@
 """Every explanation that is tried: a fault, where it was made, and the replay that follows from it."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,7 +15,9 @@ from .replaying import weighted
 _VALUES_AT_ONCE = 2**28  # in the replays of one pass over the experts
 _ROUNDS = 3  # of a search whose steps depend on each other
 _SAME_FACTOR = 0.02
+_RIDGE = 1e-3  # keeps the equations solvable when a slot is empty, or a token names an expert twice
 _PLANTED_GAIN = 1.1
+_LEAST_LEFT_OF_A_ROW = 1e-4  # below this, float32's own rounding would decide
 
 
 class Claim(NamedTuple):
@@ -42,11 +44,12 @@ def fitted_suspects(judge: Judge) -> Iterator[Suspect]:
     yield from _gains(judge)
     yield from _dropped_rows(judge)
     yield from _missing_experts(judge)
+    yield from _dropped_tails(judge)
 
 
-def rare_suspects(judge: Judge) -> Iterator[Suspect]:
+def rare_suspects(judge: Judge, faults: Container[str]) -> Iterator[Suspect]:
     """Other forms of the same faults, such as in one matrix alone. They are most of the work."""
-    yield from _in_the_experts(judge, [mistake for mistake in MISTAKES if not mistake.typical])
+    yield from _in_the_experts(judge, [each for each in MISTAKES if not each.typical and each.fault in faults])
 
 
 def planted_outputs(judge: Judge) -> Iterator[tuple[str, Tensor]]:
@@ -148,7 +151,9 @@ def _dropped_rows(judge: Judge) -> Iterator[Suspect]:
 def _missing_experts(judge: Judge) -> Iterator[Suspect]:
     """Take each expert out, or put it back, whenever that brings its tokens nearer to the output."""
     routed, token = judge.routed, judge.routings.token
-    size = judge.reference.norm(dim=1)[token, None].clamp(min=torch.finfo(torch.float32).tiny)
+    # A row is judged by what is left of it, in which an expert of little weight may count for much.
+    whole = judge.reference.norm(dim=1).clamp(min=torch.finfo(torch.float32).tiny / _LEAST_LEFT_OF_A_ROW)
+    size = judge.trial.output.norm(dim=1).clamp(_LEAST_LEFT_OF_A_ROW * whole, whole)[token, None]
     miss = (judge.right[0] - judge.trial.output[token]) / size
     errors = miss.square().sum(1)
     worthwhile = judge.strict.whole**2
@@ -169,3 +174,34 @@ def _missing_experts(judge: Judge) -> Iterator[Suspect]:
         # A tie in simplicity goes to dropped rows, which come first.
         claim = Claim("expert-missing", f"nothing is added by {named('expert', experts)}", "routed", len(experts))
         yield claim._replace(experts=experts), routed.total(routed.weights, missing) + _shared(judge)
+
+
+def _dropped_tails(judge: Judge) -> Iterator[Suspect]:
+    """Experts that leave out their last tokens, as a ragged last tile or a full buffer does."""
+    routings, count = judge.routings, len(judge.reference)
+    lost = _lost_shares(judge)
+    dropped = torch.zeros_like(routings.ids, dtype=torch.bool)
+    for number in judge.routed.uses:
+        tokens, slots = torch.where(routings.ids[:count] == number)
+        votes = (2 * lost[tokens, slots].clamp(0, 1) - 1).flip(0).cumsum(0).flip(0)  # for a cut before each token
+        if len(votes) and votes.max() > 0:
+            dropped |= (routings.ids == number) & (routings.token >= tokens[votes.argmax()])[:, None]
+    if tokens_hit := judge.trial.numbered(dropped[:count].any(1)):
+        experts = tuple(routings.ids[:count][dropped[:count]].unique().tolist())
+        words = f"the last rows of {named('expert', experts)} are left out, which hits {named('token', tokens_hit)}"
+        claim = Claim("rows-dropped", words, "routed", int(dropped[:count].sum()), tokens=tokens_hit, experts=experts)
+        yield claim, judge.routed.total(routings.weights.masked_fill(dropped, 0)) + _shared(judge)
+
+
+def _lost_shares(judge: Judge) -> Tensor:
+    """[T, k]: how much of each expert's share the output lacks, by least squares on the reference's routing."""
+    routed, (count, hidden) = judge.routed, judge.reference.shape
+    shares = judge.reference.new_zeros(count, routed.weights.shape[1], hidden)
+    for use in routed.uses.values():
+        own = use.rows < count
+        shares[use.rows[own], use.slots[own]] = weighted(use, use.result[:1], routed.weights)[0, own]
+    directions = torch.nn.functional.normalize(shares, dim=2, eps=torch.finfo(torch.float32).tiny)
+    overlaps = directions @ directions.mT + _RIDGE * torch.eye(shares.shape[1], device=shares.device)
+    lacking = directions @ (judge.reference - judge.trial.output)[..., None]
+    lost = torch.linalg.solve(overlaps.cpu(), lacking.cpu())  # quicker than loading a GPU's solver
+    return (lost[..., 0].to(shares.device) / shares.norm(dim=2)).nan_to_num(0.0)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ...errors import LabkitError
 from ...formats.checks import dtype_name, read_floats, require_shape
+from ...formats.rounding import Rounding
 from ...layer import MoELayer, Routing
 from ...layer.forward import as_rows
 from ...specs.experts import read_tokens
@@ -28,10 +29,23 @@ class Trial:
     dtype: torch.dtype  # what the output was computed in
     notes: tuple[str, ...]
     has_router: bool = True  # False for a kernel that is handed its routing
+    # What the replays round on top of what each of them does.
+    operands: torch.dtype = torch.float32  # of each GEMM, once they are dequantized
+    first_outputs: torch.dtype = torch.float32  # gate and up, even where SiLU and their product stay in float32
+
+    @property
+    def rounds_activations(self) -> bool:
+        return any(rounding.format != "none" for rounding in roundings_of(self.layer))
 
     def numbered(self, chosen: Tensor) -> tuple[int, ...]:
         """The caller's numbers of the tokens in a mask."""
         return tuple(self.numbers[chosen].tolist())
+
+
+def roundings_of(layer: MoELayer) -> list[Rounding]:
+    """Of the input of each GEMM, the shared expert's included."""
+    parts = [part._experts() for part in (layer, layer.shared_expert) if part is not None]
+    return [projection.rounding for part in parts for projection in (part.gate, part.up, part.down)]
 
 
 def read_layer(layer: object) -> MoELayer:
