@@ -81,7 +81,15 @@ def _load_without_experts(transformers: Any, block: Block) -> Any:
             None, config=config, state_dict=weights, dtype="auto", output_loading_info=True
         )
     refuse_missing(source, (name for name in report["missing_keys"] if comes_before(name, block.layer)))
+    for module in model.modules():
+        if type(module).__name__ == "DeepseekV4RMSNorm":
+            module.register_forward_hook(_keep_dtype)
     return model
+
+
+def _keep_dtype(norm: torch.nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    """In transformers 5.17 this norm's float32 weight makes its output float32, which the next 16-bit layer refuses."""
+    return output.to(inputs[0].dtype)
 
 
 def _leave_out_experts(parent: torch.nn.Module, name: str, child: torch.nn.Module) -> Any:
