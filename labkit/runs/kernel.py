@@ -96,7 +96,9 @@ def _launch(folder: Path, import_from: Path, variables: dict[str, str]) -> Kerne
         f"--IPKernelApp.code_to_run=__import__('sys').path.append({str(import_from)!r})",
     ]
     # Servers often set MPLBACKEND=Agg, under which a notebook shows no plot.
-    environment = {name: value for name, value in os.environ.items() if name != "MPLBACKEND"} | variables
+    inherited = {name: value for name, value in os.environ.items() if name != "MPLBACKEND"}
+    # Nobody sees a download's progress bar here, and it would stand in the report at 0%.
+    environment = {"HF_HUB_DISABLE_PROGRESS_BARS": "1"} | inherited | variables
     log = folder / "kernel.log"
     with log.open("wb") as stream:
         run_sync(manager.start_kernel)(extra_arguments=arguments, env=environment, stdout=stream, stderr=stream)

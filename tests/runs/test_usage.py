@@ -90,6 +90,14 @@ def test_plots_show_despite_an_output_widget_or_the_shells_backend(workspace):
     assert len(read_key_plots(nbformat.read(workspace.out / "a.ipynb", 4))) == 2
 
 
+def test_download_bars_are_off_unless_the_user_says_otherwise(workspace, monkeypatch):
+    monkeypatch.delenv("HF_HUB_DISABLE_PROGRESS_BARS", raising=False)
+    cell = "import os; labkit.record('off', int(os.environ['HF_HUB_DISABLE_PROGRESS_BARS']))"
+    for environment, expected in [({}, 1), ({"HF_HUB_DISABLE_PROGRESS_BARS": "0"}, 0)]:
+        workspace.run(workspace.notebook("a", cell), **environment)
+        assert workspace.runs["a"]["metrics"]["off"]["value"] == expected
+
+
 def test_no_source_is_overwritten(workspace):
     selected = [workspace.notebook(name, FINISH) for name in ("check", "other/check")]
     bystander = workspace.notebook("check-2", FINISH)
