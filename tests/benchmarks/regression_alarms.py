@@ -1,19 +1,20 @@
 """Does a baseline tell a slowdown from noise? Notebook 04 once for a baseline, once 20% slower, five times unchanged.
 
-    python tests/benchmarks/regression_alarms.py OUT [arguments of labkit run]
+    python tests/benchmarks/regression_alarms.py OUT [-p NAME VALUE ...]
 
 It needs the GPU to itself, and exits 0 if only the slow run raises an alarm. OUT keeps each run's results.json, so
 
     labkit report OUT/unchanged-1.json --baseline OUT/first.json --out DIR
 
-judges one again on any machine. To be short it times two formats at two batch sizes, in CUDA graphs only.
-`-p extras true` adds the eager calls and the routings.
+judges one again on any machine. To be short, the sweep has two formats at two batch sizes.
+`-p extras false` also leaves out the eager calls, the routings and the profiler, and takes about half as long.
 """
 
 import argparse
 import io
 import json
 import shutil
+import subprocess
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -24,8 +25,24 @@ import nbformat
 from labkit.cli import app
 from labkit.runs.sources import find_notebooks
 
-SHORT = ["-p", "formats", "nvfp4", "-p", "tokens", "1,704", "-p", "extras", "false"]
-UNCHANGED_RUNS = 5
+SHORT = ["-p", "formats", "nvfp4", "-p", "tokens", "1,704"]
+UNCHANGED = [f"unchanged-{number}" for number in range(1, 6)]
+
+# Each run is a process of its own. All import at once, and then each has the GPU alone until it has exited.
+TAKE_TURNS = """
+import fcntl
+from contextlib import suppress
+
+import labkit.notebook
+import labkit.views
+
+with suppress(ImportError):
+    import transformers.models.qwen3_moe.modeling_qwen3_moe
+    import triton
+
+_turn = open({lock!r}, "w")
+fcntl.flock(_turn, fcntl.LOCK_EX)
+"""
 
 # Every call of a layer is followed by a kernel that spins for a fifth of the call's own time. No result is edited.
 SLOWDOWN = """
@@ -67,19 +84,26 @@ labkit.MoELayer.__call__ = _slow_call
 """
 
 
-def plant_slowdown(source, folder):
+def start(name, folder, arguments):
+    (source,) = find_notebooks(["04"])
     notebook = nbformat.read(source, 4)
-    notebook.cells.insert(0, nbformat.v4.new_code_cell(SLOWDOWN))
-    nbformat.write(notebook, folder / source.name)
-    return folder / source.name
+    cells = [TAKE_TURNS.format(lock=str(folder / "lock")), *([SLOWDOWN] if name == "slow" else [])]
+    notebook.cells[:0] = map(nbformat.v4.new_code_cell, cells)
+    copy = folder / name / source.name
+    copy.parent.mkdir()
+    nbformat.write(notebook, copy)
+    command = [sys.executable, "-m", "labkit", "run", copy, *SHORT, *arguments, "--out", folder / name / "out"]
+    return subprocess.Popen(command, stdout=subprocess.DEVNULL)
 
 
-def run(source, arguments, folder, kept):
+def judge(kept, baseline, folder):
     with redirect_stdout(io.StringIO()):
-        app(["run", str(source), *arguments, "--out", str(folder)], standalone_mode=False)
-    shutil.copyfile(folder / "results.json", kept)
-    (result,) = json.loads(kept.read_text())["runs"]
-    print(f"{kept.stem:<12} {result['status']:<10} {result['seconds']:5.1f} s  {result['message'] or ''}", flush=True)
+        app(["report", str(kept), "--baseline", str(baseline), "--out", str(folder)], standalone_mode=False)
+    return read(folder / "results.json")
+
+
+def read(path):
+    (result,) = json.loads(path.read_text())["runs"]
     return result
 
 
@@ -106,27 +130,30 @@ def print_changes(first, results):
 def main():
     parser = argparse.ArgumentParser(allow_abbrev=False)
     parser.add_argument("out", type=Path)
-    options, extra = parser.parse_known_args()
+    options, arguments = parser.parse_known_args()
     options.out.mkdir(parents=True, exist_ok=True)
-    (source,) = find_notebooks(["04"])
+    kept = {name: options.out / f"{name}.json" for name in ["first", "slow", *UNCHANGED]}
 
-    with TemporaryDirectory() as name:
-        folder = Path(name)
-        arguments = [*SHORT, *extra, "--baseline", str(folder / "baseline.json")]
-        first = run(source, [*arguments, "--update-baseline"], folder / "first", options.out / "first.json")
+    with TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        processes = {name: start(name, folder, arguments) for name in kept}
+        for name, process in processes.items():
+            if process.wait() == 2:  # bad usage, which it has explained
+                return 2
+            shutil.copyfile(folder / name / "out/results.json", kept[name])
+        first = read(kept["first"])
         if first["status"] != "passed":
+            print(f"The run for the baseline did not pass: {first['message']}")
             return 1
-        sources = {"slow": plant_slowdown(source, folder)}
-        sources |= {f"unchanged-{number + 1}": source for number in range(UNCHANGED_RUNS)}
-        results = {
-            name: run(path, arguments, folder / name, options.out / f"{name}.json") for name, path in sources.items()
-        }
+        results = {name: judge(kept[name], kept["first"], folder / "judged") for name in ["slow", *UNCHANGED]}
 
+    for name, result in results.items():
+        print(f"{name:<12} {result['status']:<10} {result['message'] or ''}")
     print_changes(first, results)
     alarmed = [name for name, result in results.items() if alarms(result)]
     print(f"\nOn {first['machine'].get('card', 'the CPU')}, these raised an alarm (!): {', '.join(alarmed) or 'none'}")
     passed = [name for name, result in results.items() if result["status"] == "passed"]
-    return 0 if alarmed == ["slow"] and len(passed) == UNCHANGED_RUNS else 1
+    return 0 if alarmed == ["slow"] and passed == UNCHANGED else 1
 
 
 if __name__ == "__main__":
