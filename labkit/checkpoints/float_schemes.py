@@ -10,8 +10,10 @@ from ..formats import mxfp4, nvfp4, plain
 from ..formats.checks import require_all, require_scales
 from ..formats.elements import decode_e8m0
 from .matrices import FLOAT_DTYPES, Form, Matrix, Parts, Piece
+from .refusals import TensorError
 
 _E8M0_DTYPES = ("F8_E8M0", "U8")
+_SWIZZLED_TILE = (128, 4)  # rows and columns of FP4 block scales
 _USUAL_FP8_BLOCK = (128, 128)
 
 
@@ -56,7 +58,7 @@ def nvfp4_form(matrix: Matrix) -> Form:
     rows, columns = matrix.rows, matrix.columns
     _require_blocks(matrix, nvfp4.BLOCK)
     _one_of(matrix, "weight", "weight_packed").expect(["U8"], [rows, columns // 2])
-    matrix["weight_scale"].expect(["F8_E4M3"], [rows, columns // nvfp4.BLOCK])
+    _expect_row_major(matrix["weight_scale"].expect(["F8_E4M3"]), (rows, columns // nvfp4.BLOCK))
     global_scale = _one_of(matrix, "weight_scale_2", "weight_global_scale").expect(FLOAT_DTYPES, [], [1], [rows, 1])
     return Form("nvfp4", (1, columns) if len(global_scale.shape) == 2 else None)
 
@@ -79,7 +81,7 @@ def mxfp4_form(matrix: Matrix) -> Form:
     grid = (rows, columns // mxfp4.BLOCK)
     codes_shape = (*grid, mxfp4.BLOCK // 2) if "blocks" in matrix.pieces else (rows, columns // 2)
     _one_of(matrix, "weight", "blocks").expect(["I8", "U8"], codes_shape)
-    _one_of(matrix, "scale", "scales").expect(_E8M0_DTYPES, grid)
+    _expect_row_major(_one_of(matrix, "scale", "scales").expect(_E8M0_DTYPES), grid)
     return Form("mxfp4")
 
 
@@ -105,6 +107,16 @@ def _grid(matrix: Matrix, block: tuple[int, int]) -> tuple[int, int]:
 def _require_blocks(matrix: Matrix, block: int) -> None:
     if matrix.columns % block:
         raise LabkitError(f"{matrix.module} needs {matrix.columns} columns, which do not fill FP4 blocks of {block}")
+
+
+def _expect_row_major(scales: Piece, grid: tuple[int, int]) -> None:
+    if scales.shape == grid:
+        return
+    padded = tuple(ceil(size / tile) * tile for size, tile in zip(grid, _SWIZZLED_TILE, strict=True))
+    if scales.shape not in (padded, (prod(padded),)):
+        raise scales.wrong_shape(str(list(grid)))
+    refusal = scales.wrong_shape(f"{list(grid)}, row-major. Scales that are swizzled for Blackwell have that shape")
+    raise TensorError(str(refusal), scales.entry.key, "scales-swizzled")
 
 
 def _as_float(scales: Tensor) -> Tensor:

@@ -15,12 +15,12 @@ class _Altered(Piece):
     change: Callable[[Tensor], Tensor] = Tensor.clone
 
     def read_into(self, out: Tensor) -> None:
-        super().read_into(out)
-        out.copy_(self.change(out))
+        changed = self.change(Piece(self.source, self.entry, self.expert).read())
+        out.copy_((changed.T if self.transposed else changed)[self.rows or ...])
 
 
 def values_with(detected: Detected, suffix: str, change: Callable[[Tensor], Tensor]) -> Tensor:
-    """`change` sees the tensor as the writer laid it out, so it need not know the format."""
+    """`change` sees an expert's tensor as the writer laid it out, so it need not know the format."""
     piece = detected.matrix[suffix]
     altered = _Altered(piece.source, piece.entry, piece.expert, piece.transposed, piece.rows, change)
     pieces = {**detected.matrix.pieces, suffix: altered}

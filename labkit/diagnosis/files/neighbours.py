@@ -30,9 +30,12 @@ class _Pair(NamedTuple):
 def check_neighbours(matrices: Mapping[Slot, Detected], figures: Mapping[Slot, Figures], findings: Findings) -> None:
     for role in ROLES:
         slots = [slot for slot in figures if slot.expert is not None and slot.role == role]
+        shared = Slot("shared expert", None, role)
+        if shared in figures and slots and matrices[shared].form == matrices[slots[0]].form:
+            slots.append(shared)  # in another format its scales mean something else
         for slot, factor in _outliers({slot: figures[slot].input_scale for slot in slots}, _OUTLYING_INPUT_SCALE):
             matrix = matrices[slot].matrix
-            effect = "Engines take the largest for all, which coarsens the rest" if factor > 1 else "It may clip"
+            effect = "It coarsens every input that is rounded with it" if factor > 1 else "It may clip"
             message = f"This input scale is {factor:.3g} times the median of the layer's {role} matrices. {effect}."
             piece = matrix.any_of(*INPUT_SCALES) or codes_of(matrix)
             findings.about(matrix, piece, "outlying-input-scale", message, "warning")

@@ -76,7 +76,10 @@ def compare_with_original(detected: Detected, slot: Slot, original: Block, findi
 
 def _gate_up_swapped(case: _Case) -> Iterator[_Trial]:
     if case.other_half:
-        yield _Trial(codes_of(case.detected.matrix), _distance(case.got, case.other_half()), "Gate and up are swapped")
+        codes, other = codes_of(case.detected.matrix), case.other_half()
+        yield _Trial(codes, _distance(case.got, other), "Gate and up are swapped")
+        distance = _distance_at_the_best_scales(case, other)
+        yield _Trial(codes, distance, "Gate's and up's codes are swapped, but not all of their scales")
 
 
 def _nibbles_swapped(case: _Case) -> Iterator[_Trial]:
@@ -99,7 +102,7 @@ def _scales_swizzled(case: _Case) -> Iterator[_Trial]:
     detected = case.detected
     for suffix, piece in detected.matrix.pieces.items():
         is_fp4_scale = suffix in BLOCK_SCALES and detected.form.format in _FP4_BLOCKS
-        if is_fp4_scale and piece.shape[0] % 128 == 0 and piece.shape[1] % 4 == 0:
+        if is_fp4_scale and piece.entry.shape[-2] % 128 == 0 and piece.entry.shape[-1] % 4 == 0:
             distance = _distance(values_with(detected, suffix, unswizzled), case.want)
             yield _Trial(piece, distance, "The block scales are swizzled into 128 by 4 tiles, not row-major")
 
@@ -120,11 +123,8 @@ def _gain(case: _Case) -> Iterator[_Trial]:
 
 def _wrong_scales(case: _Case) -> Iterator[_Trial]:
     """The catch-all for any other order of the scales, so it is tried after those that can be named."""
-    format, matrix = case.detected.form.format, case.detected.matrix
-    if piece := matrix.any_of(*BLOCK_SCALES):
-        block = (1, _FP4_BLOCKS[format]) if format in _FP4_BLOCKS else case.detected.form.block or (1, matrix.columns)
-        got, want = (_in_blocks(values, block) for values in (case.got, case.want))
-        distance = _distance(got * _fitted_gains(want, got, (1, 3)), want)
+    if piece := case.detected.matrix.any_of(*BLOCK_SCALES):
+        distance = _distance_at_the_best_scales(case, case.want)
         yield _Trial(piece, distance, "The codes fit but the scales do not: they may be swizzled or transposed")
 
 
@@ -164,6 +164,14 @@ def _distance(got: Tensor, want: Tensor) -> float:
     # Rows first: one float32 sum over millions of squares would drift.
     miss, size = (values.flatten(1).norm(dim=1).double().norm() for values in (got - want, want))
     return (miss / size).item() if miss else 0.0
+
+
+def _distance_at_the_best_scales(case: _Case, want: Tensor) -> float:
+    """What the codes alone are to blame for."""
+    form = case.detected.form
+    block = (1, _FP4_BLOCKS[form.format]) if form.format in _FP4_BLOCKS else form.block or (1, want.shape[1])
+    got, want = (_in_blocks(values, block) for values in (case.got, want))
+    return _distance(got * _fitted_gains(want, got, (1, 3)), want)
 
 
 def _fitted_gains(got: Tensor, want: Tensor, axes: tuple[int, ...]) -> Tensor:

@@ -2,15 +2,13 @@
 
 import math
 import re
-import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import TypeVar
 
 import torch
-from rich.console import Console
-from rich.progress import track
+from huggingface_hub.utils import tqdm  # type: ignore[attr-defined]
 
 from ...checkpoints.blocks import ROLES, Block, Blocks, find_blocks, spans
 from ...checkpoints.checkpoint import Checkpoint
@@ -35,6 +33,7 @@ from .values import Figures, ValueChecks
 from .wording import counted
 
 _CPU = torch.device("cpu")
+_QUIET_SECONDS = 1.0  # a check-up that is over by then shows no bar
 _LAYER = re.compile(r"(?:^|\.)layers\.([0-9]{1,6})\.")
 _WITHOUT_AN_ORIGINAL = (
     "swapped nibbles, swizzled scales, swapped gate and up, or any other wrong values in a well-formed file. "
@@ -191,7 +190,5 @@ def _summarize(layer: int, expert: int, figures: Mapping[Slot, Figures]) -> Expe
 
 
 def _with_progress(items: Sequence[Item], description: str) -> Iterable[Item]:
-    """Only on a terminal: a bar would litter a log or a notebook."""
-    if not sys.stderr.isatty():
-        return items
-    return track(items, description, console=Console(stderr=True), transient=True)
+    """On a terminal and in a notebook, but not in a log."""
+    return tqdm(items, description, unit="", leave=False, disable=None, delay=_QUIET_SECONDS)

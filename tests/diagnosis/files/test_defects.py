@@ -100,10 +100,13 @@ def test_a_missing_tensor_is_named_as_it_would_have_been(name, ending, kind, tmp
 
 SUSPECT = [
     ("deepseek-v4-nvfp4", "2.up_proj.weight_scale", setting((9, slice(2, 8)), 0x7E), "saturated-scales", (9, 2)),
+    ("deepseek-v4-nvfp4", "2.up_proj.weight_scale", setting((9, slice(3, 7)), 0x7E), "saturated-scales", (9, 3)),
+    ("deepseek-v4-nvfp4", "2.up_proj.weight_scale", setting((slice(None), 0), 0x7E), "saturated-scales", (0, 0)),
     ("deepseek-v4-nvfp4", "2.up_proj.weight_scale_2", times(0.1), "gate-up-scale-ratio", ()),
     ("deepseek-v4-nvfp4", "5.gate_proj.weight_scale_2", times(10), "gate-up-scale-ratio", ()),
     ("mixtral-fp8-static", "1.w3.weight_scale", times(1.25), "gate-up-scale-ratio", ()),
     ("mixtral-fp8-static", "1.w2.input_scale", times(100), "outlying-input-scale", ()),
+    ("deepseek-v4-nvfp4", "shared_experts.up_proj.input_scale", times(100), "outlying-input-scale", ()),
     ("qwen3-nvfp4-ct", "1.down_proj.input_global_scale", times(100), "outlying-input-scale", ()),
     ("deepseek-v4-nvfp4", "2.down_proj.weight_scale_2", times(2688), "outlying-weights", ()),
     ("deepseek-v4-nvfp4", "2.down_proj.weight", times(0), "all-zero", ()),
@@ -125,6 +128,17 @@ def test_a_zero_scale_over_zero_codes_is_no_finding(tmp_path):
         tensors[key.removesuffix("_scale")][4, 8:16] = 0
 
     assert grave(damaged("deepseek-v4-nvfp4", tmp_path, "2.up_proj.weight_scale", clear_a_block)[0]) == []
+
+
+@pytest.mark.parametrize(
+    ("shape", "kind"), [((128, 4), "scales-swizzled"), ((512,), "scales-swizzled"), ((2, 64), "config-mismatch")]
+)
+def test_padding_gives_swizzled_scales_away(shape, kind, tmp_path):
+    def pad(tensors, key):
+        tensors[key] = torch.ones(shape).to(torch.float8_e4m3fn)
+
+    folder, key, _ = damaged("deepseek-v4-nvfp4-router", tmp_path, "2.down_proj.weight_scale", pad)
+    assert [(f.kind, f.tensor) for f in errors(folder)] == [(kind, key)]
 
 
 def test_a_position_past_the_first_chunk_of_a_transposed_tensor(tmp_path):
@@ -158,6 +172,7 @@ CONTRADICTIONS = [
     ("qwen3-bf16", lambda config: config.update(quantization_config={"quant_method": "fp8"}), "has it quantized"),
     ("qwen3-gptq-int4-actorder", quantization(desc_act=False), "desc_act false"),
     ("qwen3-gptq-int4-actorder", quantization(bits=8), "8 bits"),
+    ("gpt-oss-mxfp4", quantization(quant_method="fp8"), "declares fp8"),
     ("qwen3-awq-int4", quantization(group_size=64), "groups of 64"),
     ("qwen2-int4-ct", weights(num_bits=8), "8 bits"),
     ("deepseek-v4-mxfp4-hash", lambda config: config.update(expert_dtype="fp8"), "expert_dtype"),

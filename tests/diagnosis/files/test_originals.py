@@ -28,7 +28,7 @@ def swap_nibbles(tensors, key):
 def swizzle(tensors, key):
     """By the offset formula in cuBLAS's manual."""
     scales = tensors[key].view(torch.uint8)
-    rows, columns = scales.shape
+    rows, columns = scales.flatten(0, -2).shape  # a fused tensor's experts each fill whole tiles
     row, column = torch.meshgrid(torch.arange(rows), torch.arange(columns), indexing="ij")
     offset = (row // 128 * (columns // 4) + column // 4) * 512 + row % 32 * 16 + row % 128 // 32 * 4 + column % 4
     scales.view(-1)[offset.flatten()] = scales.flatten().clone()
@@ -53,6 +53,7 @@ WRONG = [
     ("qwen3-nvfp4-modelopt", "2.up_proj.weight_scale", swizzle, "scales-swizzled"),
     ("qwen3-nvfp4-ct", "2.down_proj.weight_scale", swizzle, "scales-swizzled"),
     ("deepseek-v4-mxfp4-hash", "2.w2.scale", swizzle, "scales-swizzled"),
+    ("gpt-oss-mxfp4", "gate_up_proj_scales", swizzle, "scales-swizzled"),
     ("qwen3-nvfp4-modelopt", "2.up_proj.weight_scale", transpose, "wrong-scales"),
     ("qwen2-int4-ct", "2.up_proj.weight_scale", transpose, "wrong-scales"),
     ("qwen3-nvfp4-modelopt", "2.down_proj.weight_scale_2", times(1.25), "gain"),
@@ -73,10 +74,13 @@ def test_only_the_original_shows_it(name, ending, change, kind, tmp_path):
     assert {(f.kind, f.tensor, f.shard) for f in errors(folder, **original_of(name, tmp_path))} == {(kind, key, shard)}
 
 
-@pytest.mark.parametrize("name", ["qwen3-nvfp4-ct", "qwen3-fp8-channel-ct", "qwen3-awq-int4"])
-def test_swapped_gate_and_up(name, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "ending"),
+    [("qwen3-nvfp4-ct", ""), ("qwen3-fp8-channel-ct", ""), ("qwen3-awq-int4", ""), ("deepseek-v4-nvfp4", "weight")],
+)
+def test_swapped_gate_and_up(name, ending, tmp_path):
     def swap(tensors):
-        for gate in [key for key in tensors if "experts.1.gate_proj" in key]:
+        for gate in [key for key in tensors if "experts.1.gate_proj" in key and key.endswith(ending)]:
             up = gate.replace("gate_proj", "up_proj")
             tensors[gate], tensors[up] = tensors[up], tensors[gate]
 
