@@ -101,7 +101,7 @@ def test_w4a4_that_is_emulated_wholly_in_bfloat16():
             rounded = labkit.quantize_activations(tokens, "nvfp4", scale=layer.input_scales[gemm])
             return rounded.dequantize().bfloat16() @ matrix.bfloat16().T
 
-        return by_hand(layer, x, lambda gate, up, _: silu(gate) * up, linear)
+        return by_hand(layer, x, lambda gate, up, _: silu(gate.clamp(max=10)) * up.clamp(-10, 10), linear)
 
     assert_named(layer, x, emulated(layer), None, "as an emulation does")
     assert_named(layer, x, emulated(swap_gate_and_up(layer)), "gate-up-swapped", "changed places")
