@@ -109,7 +109,7 @@ def _load_words(
 
 
 @triton.jit
-def _in_column_order(values: tl.tensor) -> tl.tensor:
+def in_column_order(values: tl.tensor) -> tl.tensor:
     """Each tile row's 64 values, [BK / 64, BN, ...] in (lane, pair, half) order, to [BN, BK]."""
     TILES: tl.constexpr = values.shape[0]
     BN: tl.constexpr = values.shape[1]
@@ -152,17 +152,33 @@ class Fp4Layout(NamedTuple):
 
 
 @triton.jit
-def _scaled_e2m1(words: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Code words [BK / 64, BN, 8] times BF16 block scales [BK / 64, BN, ...]. The product is exact."""
-    TILES: tl.constexpr = words.shape[0]
-    BN: tl.constexpr = words.shape[1]
+def e2m1_values(words: tl.tensor) -> tl.tensor:
+    """Code words [BK / 64, BN, 8] to BF16 [BN, BK], times 2^-126."""
     pairs = _join_four(
         words << 2 & _E2M1_BITS,
         words << 6 & _E2M1_BITS,
         _rotate_right(words, 4) & _E2M1_BITS,
         mask_or(words >> 8, _E2M1_LOWEST_BIT, words & (_E2M1_BITS - _E2M1_LOWEST_BIT)),
     )
-    values = _in_column_order(halves(pairs, tl.bfloat16))
+    return in_column_order(halves(pairs, tl.bfloat16))
+
+
+@triton.jit
+def nvfp4_scales(scale_words: tl.tensor) -> tl.tensor:
+    """Each word's four block scales in BF16, times 2^118, on two new last axes."""
+    scale_pairs = tl.join(
+        mask_or(scale_words, _SCALE_FREE_BITS, _SCALE_FIXED_BITS),
+        mask_or(_rotate_right(scale_words, 8), _SCALE_FREE_BITS, _SCALE_FIXED_BITS),
+    )
+    return halves(scale_pairs, tl.bfloat16)
+
+
+@triton.jit
+def _scaled_e2m1(words: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Code words [BK / 64, BN, 8] times BF16 block scales [BK / 64, BN, ...]. The product is exact."""
+    TILES: tl.constexpr = words.shape[0]
+    BN: tl.constexpr = words.shape[1]
+    values = e2m1_values(words)
     BLOCKS: tl.constexpr = scales.numel // BN
     by_row = scales.reshape(TILES, BN, BLOCKS // TILES).permute(1, 0, 2).reshape(BN, BLOCKS)
     return cast(multiply(values, _repeat_columns(by_row, TILES * _TILE)), DTYPE)
@@ -183,11 +199,7 @@ def nvfp4(
     words = _load_words(codes, layout.row_tiles, strip, k, K, BK, WORDS=8)
     drain_dots(DRAIN)
     scale_words = _load_words(layout.scale_words, layout.row_tiles, strip, k, K, BK, WORDS=1)
-    scale_pairs = tl.join(
-        mask_or(scale_words, _SCALE_FREE_BITS, _SCALE_FIXED_BITS),
-        mask_or(_rotate_right(scale_words, 8), _SCALE_FREE_BITS, _SCALE_FIXED_BITS),
-    )
-    return _scaled_e2m1(words, halves(scale_pairs, tl.bfloat16), DTYPE)
+    return _scaled_e2m1(words, nvfp4_scales(scale_words), DTYPE)
 
 
 @triton.jit
@@ -241,18 +253,41 @@ def _group_places(layout: IntegerLayout, strip: Strip, k: int, K: tl.constexpr, 
     return strip.expert.to(tl.int64) * GROUPS * layout.rows + (strip.rows[:, None] + groups * layout.rows)
 
 
+@triton.constexpr_function
+def _carrier(bits: int, scale_dtype: tl.dtype, dtype: tl.dtype) -> tl.dtype:
+    """The float that codes are ORed into. BF16 has no room for 8 bits, and helps only if the product stays in it."""
+    return tl.bfloat16 if bits == 4 and scale_dtype == dtype == tl.bfloat16 else tl.float16
+
+
 @triton.jit
-def _offset_codes(words: tl.tensor, BITS: tl.constexpr, OFFSET: tl.constexpr) -> tl.tensor:
-    """Each word's pairs of codes, on new last axes, each code ORed into OFFSET."""
+def offset_codes(words: tl.tensor, layout: IntegerLayout, DTYPE: tl.constexpr) -> tl.tensor:
+    """Code words [BK / 64, BN, ...] to floats [BN, BK], each its code plus a constant."""
+    BITS: tl.constexpr = layout.BITS
+    CARRIER: tl.constexpr = _carrier(BITS, layout.SCALE_DTYPE, DTYPE)
+    OFFSETS: tl.constexpr = (_BF16_128 if CARRIER == tl.bfloat16 else _FP16_1024) * _BOTH_HALVES
     FIELDS: tl.constexpr = ((1 << BITS) - 1) * _BOTH_HALVES
-    first = mask_or(words, FIELDS, OFFSET * _BOTH_HALVES)
-    second = mask_or(words >> BITS, FIELDS, OFFSET * _BOTH_HALVES)
+    first = mask_or(words, FIELDS, OFFSETS)
+    second = mask_or(words >> BITS, FIELDS, OFFSETS)
     if BITS == 8:
-        return tl.join(first, second)
+        pairs = tl.join(first, second)
     else:
-        third = mask_or(words >> 2 * BITS, FIELDS, OFFSET * _BOTH_HALVES)
-        fourth = mask_or(words >> 3 * BITS, FIELDS, OFFSET * _BOTH_HALVES)
-        return _join_four(first, second, third, fourth)
+        third = mask_or(words >> 2 * BITS, FIELDS, OFFSETS)
+        fourth = mask_or(words >> 3 * BITS, FIELDS, OFFSETS)
+        pairs = _join_four(first, second, third, fourth)
+    return in_column_order(halves(pairs, CARRIER))
+
+
+@triton.jit
+def split_group_words(group_words: tl.tensor, CARRIER: tl.constexpr) -> tl.tuple:
+    """The bits of each 16-bit scale, and its zero point plus the constant that `offset_codes` adds."""
+    OFFSET: tl.constexpr = _BF16_128 if CARRIER == tl.bfloat16 else _FP16_1024
+    return halves(group_words.to(tl.uint32, bitcast=True) | OFFSET << 16, CARRIER).split()
+
+
+@triton.constexpr_function
+def product_dtype(carrier: tl.dtype, scale_dtype: tl.dtype, dtype: tl.dtype) -> tl.dtype:
+    """In which a level times its scale is rounded just once on its way to `dtype`."""
+    return dtype if carrier == scale_dtype == dtype else tl.float32
 
 
 @triton.jit
@@ -267,21 +302,15 @@ def integer(
     DRAIN: tl.constexpr,
 ) -> tl.tensor:
     """(code - zero point) * scale. The difference is exact, so each weight is rounded once."""
-    SCALES_FIT: tl.constexpr = layout.SCALE_DTYPE == DTYPE
-    # BF16 has no room for eight bits, and is no help unless the product can stay in it.
-    CARRIER: tl.constexpr = tl.bfloat16 if layout.BITS == 4 and SCALES_FIT and DTYPE == tl.bfloat16 else tl.float16
-    OFFSET: tl.constexpr = _BF16_128 if CARRIER == tl.bfloat16 else _FP16_1024
-    PRODUCT: tl.constexpr = DTYPE if SCALES_FIT and CARRIER == DTYPE else tl.float32
-
     words = _load_words(codes, layout.row_tiles, strip, k, K, BK, WORDS=2 * layout.BITS)
-    offset_codes = _in_column_order(halves(_offset_codes(words, layout.BITS, OFFSET), CARRIER))
+    floats = offset_codes(words, layout, DTYPE)
     drain_dots(DRAIN)
     places = _group_places(layout, strip, k, K, BK)
-    group_words = tl.load(layout.group_words + places).to(tl.uint32, bitcast=True)
-    scale_bits, zero_points = halves(group_words | OFFSET << 16, CARRIER).split()
+    scale_bits, zero_points = split_group_words(tl.load(layout.group_words + places), floats.dtype)
     if layout.SCALE_DTYPE == tl.float32:
         scales = tl.load(layout.wide_scales[0] + places)
     else:
         scales = scale_bits.to(layout.SCALE_DTYPE, bitcast=True)
-    levels = subtract(offset_codes, _repeat_columns(zero_points, BK))
+    PRODUCT: tl.constexpr = product_dtype(floats.dtype, layout.SCALE_DTYPE, DTYPE)
+    levels = subtract(floats, _repeat_columns(zero_points, BK))
     return cast(multiply(cast(levels, PRODUCT), _repeat_columns(cast(scales, PRODUCT), BK)), DTYPE)

@@ -1,4 +1,6 @@
-"""The one GEMM. A program multiplies BN rows of one or two matrices by a tile of one expert's tokens, BK at a time.
+"""The GEMM for any card, size and format.
+
+A program multiplies BN rows of one or two matrices by a tile of one expert's tokens, BK columns at a time.
 
 Every product is weights @ tokens.T. That way round, decoded weights feed Hopper's MMA straight from registers,
 and a handful of tokens fills the side of the MMA that may be as narrow as 16.
@@ -17,9 +19,9 @@ from .decoders import as_operand
 from .epilogues import Epilogue
 from .launching import launch
 from .operands import Part, Tokens, Weights, factor, finish, load_tokens, strip_of
-from .primitives import cast, dot, finish_dot
-from .schedules import Plan, Schedule
-from .tiles import Tile
+from .primitives import cast, dot, finish_dot, follow_previous_kernel
+from .schedules import Plan, Schedule, find_job
+from .tiles import Tile, leading_power_of_two
 
 # Up to this many tokens, waiting for each step's dots costs less than interleaving them with the decoding.
 _WIDEST_BATCHED = tl.constexpr(64)
@@ -139,11 +141,6 @@ def _store(
     tl.store(starts[:, None] + columns, result.T, part.live[:, None] & (columns < N))
 
 
-@triton.constexpr_function
-def _leading_power_of_two(width: int) -> int:
-    return 1 << (width.bit_length() - 1)
-
-
 @triton.jit
 def _part(schedule: Schedule, start: int, end: int, WIDTH: tl.constexpr) -> Part:
     places = start + tl.arange(0, WIDTH)
@@ -154,7 +151,7 @@ def _part(schedule: Schedule, start: int, end: int, WIDTH: tl.constexpr) -> Part
 @triton.jit
 def _parts(schedule: Schedule, start: int, end: int, WIDTH: tl.constexpr) -> tl.tuple:
     """Triton's sizes are powers of two, so a width such as 160 is two parts."""
-    FIRST: tl.constexpr = _leading_power_of_two(WIDTH)
+    FIRST: tl.constexpr = leading_power_of_two(WIDTH)
     if FIRST == WIDTH:
         return (_part(schedule, start, end, WIDTH),)
     else:
@@ -185,24 +182,16 @@ def expert_gemm(
     An expert's pairs are cut into tiles of BM. The last takes the narrowest of WIDTHS that holds the rest, which may
     be more than BM.
     """
-    blocks = tl.cdiv(N, BN)
-    expert, first_slot, begin, end = schedule.find_expert(schedule.tables, pair_count, tl.program_id(0) // blocks, BM)
-    SLACK: tl.constexpr = WIDTHS[len(WIDTHS) - 1] - BM
-    tiles = tl.cdiv(tl.maximum(end - begin - SLACK, 1), BM)
-    job = tl.program_id(0) - first_slot * blocks
-    if job < tiles * blocks:
-        block = job // tiles
-        tile = job % tiles
-        start = begin + tile * BM
-        size = tl.where(tile == tiles - 1, end - start, BM)
-        strips = [strip_of(matrix, expert, block, N, BN) for matrix in weights]
-        for i in tl.static_range(len(WIDTHS)):
-            if size <= WIDTHS[i] and size > (WIDTHS[i - 1] if i > 0 else 0):
-                parts = _parts(schedule, start, start + size, WIDTHS[i])
-                codes = (first_codes, second_codes)
-                sums = _multiply(codes, weights, strips, tokens, parts, K, WIDTHS[i], BK, STAGES, INTERLEAVED)
-                for j in tl.static_range(len(parts)):
-                    _store(sums[j], weights, strips, tokens, parts[j], epilogue, out, block, N)
+    follow_previous_kernel()
+    job = find_job(schedule, pair_count, tl.program_id(0), tl.cdiv(N, BN), BM, WIDTHS[len(WIDTHS) - 1])
+    for i in tl.static_range(len(WIDTHS)):
+        if job.size <= WIDTHS[i] and job.size > (WIDTHS[i - 1] if i > 0 else 0):
+            strips = [strip_of(matrix, job.expert, job.block * BN, N, tl.arange(0, BN)) for matrix in weights]
+            parts = _parts(schedule, job.start, job.start + job.size, WIDTHS[i])
+            codes = (first_codes, second_codes)
+            sums = _multiply(codes, weights, strips, tokens, parts, K, WIDTHS[i], BK, STAGES, INTERLEAVED)
+            for j in tl.static_range(len(parts)):
+                _store(sums[j], weights, strips, tokens, parts[j], epilogue, out, job.block, N)
 
 
 def run_gemm(
@@ -212,6 +201,8 @@ def run_gemm(
     matrices: Sequence[tuple[Any, Weights]],
     epilogue: Epilogue,
     out: Tensor,
+    *,
+    early: bool,
 ) -> None:
     """`matrices` has the codes and the rest of each of one or two matrices. `out` is [pairs, N]."""
     codes, weights = zip(*matrices, strict=True)
@@ -219,6 +210,7 @@ def run_gemm(
         expert_gemm,
         (plan.slots * triton.cdiv(out.shape[1], tile.rows),),
         out.device,
+        early=early,
         schedule=plan.schedule,
         tokens=tuple(tokens),
         first_codes=codes[0],

@@ -17,6 +17,7 @@ HOPPER = 90
 class Card(NamedTuple):
     capability: int  # 90 for sm_90
     shared_memory: int  # the bytes that one program may use
+    processors: int = 132  # streaming multiprocessors
     interpreted: bool = False
 
 
@@ -35,7 +36,7 @@ def card_of(device: torch.device) -> Card:
         return INTERPRETER
     properties = torch.cuda.get_device_properties(device)
     shared_memory = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]  # missing from torch's stubs
-    return Card(10 * properties.major + properties.minor, shared_memory)
+    return Card(10 * properties.major + properties.minor, shared_memory, properties.multi_processor_count)
 
 
 def current_card() -> Card:
@@ -47,7 +48,10 @@ def current_card() -> Card:
 current_card.__triton_builtin__ = True  # type: ignore[attr-defined]
 
 
-def launch(kernel: triton.JITFunction, grid: tuple[int, ...], device: torch.device, **arguments: Any) -> None:
+def launch(
+    kernel: triton.JITFunction, grid: tuple[int, ...], device: torch.device, *, early: bool = True, **arguments: Any
+) -> None:
+    """An `early` kernel starts while the one before it ends, and waits in `follow_previous_kernel`: 1 µs saved."""
     if 0 in grid:
         return
     card = card_of(device)
@@ -56,7 +60,7 @@ def launch(kernel: triton.JITFunction, grid: tuple[int, ...], device: torch.devi
         if card.interpreted:
             _interpret(kernel, grid, arguments)
         else:
-            compiled = _run(kernel, grid, device, arguments)
+            compiled = _run(kernel, grid, device, {**arguments, "launch_pdl": early and card.capability >= HOPPER})
             if watch := _watching.get():
                 watch((compiled, grid, tuple(arguments[name] for name in kernel.arg_names)))
     finally:
@@ -64,7 +68,6 @@ def launch(kernel: triton.JITFunction, grid: tuple[int, ...], device: torch.devi
 
 
 def _run(kernel: triton.JITFunction, grid: tuple[int, ...], device: torch.device, arguments: dict[str, Any]) -> Any:
-    # Not a dependent launch: on an H200 that saved at most 2 µs a call, and slowed NVFP4 at one token by a quarter.
     with torch.cuda.device(device):
         return kernel[grid](**arguments)
 

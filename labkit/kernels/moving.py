@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .launching import launch
-from .primitives import cast
+from .primitives import cast, follow_previous_kernel
 
 _VALUES_PER_LAUNCH = 2**30  # the offsets of `permute_columns` are 32-bit
 
@@ -23,6 +23,7 @@ def permute_columns(
     BLOCK: tl.constexpr,
 ) -> None:
     """out[pair, j] = source[the pair's row, order[the pair's expert, j]]"""
+    follow_previous_kernel()
     pair = tl.program_id(0)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     expert = tl.load(ids + pair)
@@ -69,6 +70,7 @@ def combine_pairs(
     BLOCK: tl.constexpr,
 ) -> None:
     """Each token's weighted sum. Adding in slot order, not by atomics, gives the same bits every time."""
+    follow_previous_kernel()
     blocks = tl.cdiv(H, BLOCK)
     token = tl.program_id(0) // blocks
     columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)

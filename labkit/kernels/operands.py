@@ -35,7 +35,7 @@ class Tokens(NamedTuple):
 
 class Weights(NamedTuple):
     decode: Any  # from decoders.py
-    layout: tuple
+    layout: Any  # the decoder's own record
     first_row: int
     scaling: Scaling
     gain: float  # a constant that the decoder leaves out
@@ -61,27 +61,35 @@ def load_tokens(tokens: Tokens, part: Part, k: int, K: tl.constexpr, BK: tl.cons
 
 
 @triton.jit
-def strip_of(weights: Weights, expert: int, block: int, N: int, BN: tl.constexpr) -> Strip:
-    first_row = weights.first_row + block * BN
+def strip_of(weights: Weights, expert: int, first_output: int, N: int, offsets: tl.tensor) -> Strip:
+    first_row = weights.first_row + first_output
     last_row = weights.first_row + N - 1
-    return Strip(expert, first_row, last_row, tl.minimum(first_row + tl.arange(0, BN), last_row))
+    return Strip(expert, first_row, last_row, tl.minimum(first_row + offsets, last_row))
 
 
 @triton.jit
-def _read_grid(grid: Grid, expert: int, first_row: int, rows: tl.tensor, k: int) -> tl.tensor:
-    wanted = first_row + tl.arange(0, 1) if grid.UNIFORM else rows
-    offsets = expert * grid.expert_stride + wanted // grid.block_rows * grid.row_stride
-    return cast(tl.load(grid.data + offsets + k // grid.BLOCK_COLUMNS), tl.float32)
+def grid_pointers(grid: Grid, expert: int, rows: tl.tensor, k: int) -> tl.tensor:
+    offsets = expert * grid.expert_stride + rows // grid.block_rows * grid.row_stride
+    return grid.data + offsets + k // grid.BLOCK_COLUMNS
+
+
+@triton.jit
+def _read_grid(grid: Grid, expert: int, first_row: int, rows: tl.tensor, k: int, AXIS: tl.constexpr) -> tl.tensor:
+    """A scalar if the rows share a value, and otherwise a vector that broadcasts along AXIS."""
+    if grid.UNIFORM:
+        return cast(tl.load(grid_pointers(grid, expert, first_row, k)), tl.float32)
+    else:
+        return cast(tl.load(grid_pointers(grid, expert, rows, k)), tl.float32).expand_dims(AXIS)
 
 
 @triton.jit
 def factor(weight_grids: tl.tuple, token_grids: tl.tuple, strip: Strip, part: Part, k: int) -> tl.tensor:
     """The product of the grids, in a shape that broadcasts over [BN, pairs]."""
-    product = tl.full((1, 1), 1.0, tl.float32)
+    product = 1.0
     for i in tl.static_range(len(weight_grids)):
-        product = product * _read_grid(weight_grids[i], strip.expert, strip.first_row, strip.rows, k)[:, None]
+        product = product * _read_grid(weight_grids[i], strip.expert, strip.first_row, strip.rows, k, AXIS=1)
     for i in tl.static_range(len(token_grids)):
-        product = product * _read_grid(token_grids[i], 0, 0, part.pairs, k)[None, :]
+        product = product * _read_grid(token_grids[i], 0, 0, part.pairs, k, AXIS=0)
     return product
 
 
@@ -91,5 +99,5 @@ def finish(total: tl.tensor, weights: Weights, tokens: Tokens, strip: Strip, par
     if len(weights.scaling.at_end) + len(tokens.scaling.at_end) > 0:
         total *= factor(weights.scaling.at_end, tokens.scaling.at_end, strip, part, 0) * weights.gain
     for i in tl.static_range(len(weights.biases)):
-        total += _read_grid(weights.biases[i], strip.expert, 0, strip.rows - weights.first_row, 0)[:, None]
+        total += _read_grid(weights.biases[i], strip.expert, 0, strip.rows - weights.first_row, 0, AXIS=1)
     return total

@@ -6,6 +6,7 @@ misrounds to e4m3. Its branches therefore compute in float32 and round with inte
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from .launching import current_card
 
@@ -26,6 +27,14 @@ def _interpreted() -> bool:
 def _compiled_for(lowest: int, highest: int = 999) -> bool:
     card = current_card()
     return not card.interpreted and lowest <= card.capability <= highest
+
+
+@triton.jit
+def follow_previous_kernel() -> None:
+    """Every kernel calls this before it touches memory, since it may have been launched early. The next may start."""
+    if _compiled_for(90):
+        gdc_wait()
+        gdc_launch_dependents()
 
 
 @triton.jit
@@ -60,6 +69,12 @@ def drain_dots(WANTED: tl.constexpr) -> None:
     """
     if WANTED and _compiled_for(90, 90):
         tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0;", "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def settled(total: tl.tensor) -> tl.tensor:
+    """Have the sum done here. LLVM would put it off until after the next dot, which then needs registers of its own."""
+    return tl.inline_asm_elementwise("", "=r,0", [total], tl.float32, is_pure=False, pack=1)
 
 
 @triton.jit
@@ -103,7 +118,7 @@ def subtract(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def reciprocal(values: tl.tensor) -> tl.tensor:
-    """1 / values to within one step of float32, for values of 1 and more. A division spends five more instructions."""
+    """1 / values to within one step of float32, if both are normal. A division spends five more instructions."""
     if _interpreted():
         return 1 / values
     else:

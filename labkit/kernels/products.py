@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from math import gcd
 from typing import NamedTuple
 
@@ -10,18 +11,22 @@ from torch import Tensor
 
 from ..errors import LabkitError
 from ..formats.elements import E4M3
+from ..formats.rounding import Rounding
 from ..specs.experts import Projection
-from . import FIRST_WITH_FP8
+from . import FIRST_WITH_FP8, hopper
 from .epilogues import Epilogue
 from .gemm import run_gemm
 from .launching import Card, card_of
 from .moving import in_weight_order
+from .operands import Tokens, Weights
 from .schedules import Plan
-from .tiles import Kind, Load, Work, choose_tile
+from .tiles import Kind, Load, Work, choose_tile, pipelined_depth
 from .tokens import Form, Prepared, form_of, prepare
-from .weights import Decoding, Scales, decoding_of, weights_operand
+from .weights import Decoding, Scales, decoding_of, for_plain_gemm, weights_operand
 
 _SHALLOWEST_FP8_DOT = 32
+_FP8_GROUP = hopper.SIDE_ROWS
+_ROUNDED_IN_EPILOGUE = Rounding("fp8", _FP8_GROUP)
 
 
 class _Matrix(NamedTuple):
@@ -45,15 +50,19 @@ class Product:
             for projection, decoding, form in zip(projections, decodings, forms, strict=True)
         ]
         self._token_readers = self._matrices[:1] if _can_share_tokens(self._matrices) else self._matrices
+        kind = _kind(self._matrices, len(self._token_readers))
+        widens_tokens = any(each.form.dtype != each.dtype for each in self._matrices)
+        plain_tokens = len(self._token_readers) == 1 and not widens_tokens
         self.work = Work(
-            kind=_kind(self._matrices, len(self._token_readers)),
+            kind=kind,
             matrices=len(projections),
             rows=first.rows,
             columns=first.columns,
             depth_divides=depth_divides,
             weight_bytes=sum(each.bytes_per_weight for each in decodings),
             token_bytes=sum(each.form.dtype.itemsize for each in self._token_readers),
-            widens_tokens=any(each.form.dtype != each.dtype for each in self._matrices),
+            widens_tokens=widens_tokens,
+            can_pipeline=plain_tokens and hopper.takes(projections, decodings, kind, depth_divides, self._card),
         )
 
     @classmethod
@@ -65,19 +74,91 @@ class Product:
         """Each matrix's tokens; just one for matrices that can share them."""
         return [prepare(source, pairs_per_row, each.projection.rounding) for each in self._token_readers]
 
-    def run(self, inputs: Sequence[Prepared], plan: Plan, load: Load, epilogue: Epilogue, out: Tensor) -> None:
+    def run(
+        self,
+        inputs: Sequence[Prepared],
+        plan: Plan,
+        load: Load,
+        epilogue: Epilogue,
+        out: Tensor,
+        *,
+        follows_gemm: bool = False,
+    ) -> None:
+        if load.pipelined:
+            return self._run_pipelined(inputs, plan, load, epilogue, (out,), writes_sorted=False)
         tile = choose_tile(self.work, load, self._card)
+        matrices = [for_plain_gemm(codes, weights, tile, self._card) for codes, weights in self._weights(tile.rows)]
+        # Started early, its programs would crowd onto the processors that are free first. That cost up to a quarter.
+        run_gemm(plan, tile, self._tokens(inputs, plan), matrices, epilogue, out, early=not follows_gemm)
+
+    def feed(
+        self,
+        reader: "Product",
+        inputs: Sequence[Prepared],
+        plan: Plan,
+        load: Load,
+        epilogue: Epilogue,
+        dtype: torch.dtype,
+    ) -> list[Prepared]:
+        """Run, and return the results prepared as the tokens of `reader`, which follows the same plan."""
+        allocate = partial(torch.empty, device=inputs[0].values.device)
+        shape = (plan.pairs, self.work.rows)
+        [(projection, decoding, _, _)] = reader._matrices
+        both_fp8 = self.work.kind == reader.work.kind == Kind.FP8
+        if load.pipelined and both_fp8 and projection.rounding == _ROUNDED_IN_EPILOGUE:
+            codes = allocate(shape, dtype=E4M3)
+            scales = allocate((1, plan.pairs, self.work.rows // _FP8_GROUP), dtype=torch.float32)
+            self._run_pipelined(inputs, plan, load, epilogue, (codes, scales), writes_sorted=True)
+            return [Prepared(codes, 1, (Scales(scales, (1, _FP8_GROUP)),), is_sorted=True)]
+
+        results = allocate(shape, dtype=dtype)
+        # In sorted order, the copy engine can fetch them: up to 7% off the reader's time.
+        is_sorted = load.pipelined and not decoding.column_order
+        if is_sorted:
+            self._run_pipelined(inputs, plan, load, epilogue, (results,), writes_sorted=True)
+        else:
+            self.run(inputs, plan, load, epilogue, results)
+        return [each._replace(is_sorted=is_sorted) for each in reader.prepare(results, 1)]
+
+    def _run_pipelined(
+        self,
+        inputs: Sequence[Prepared],
+        plan: Plan,
+        load: Load,
+        epilogue: Epilogue,
+        out: tuple[Tensor, ...],
+        *,
+        writes_sorted: bool,
+    ) -> None:
+        from .hopper.gemm import run_pipelined  # Gluon differs from one Triton release to the next
+
+        [tokens] = self._tokens(inputs, plan)
+        run_pipelined(
+            plan,
+            load.cut,
+            pipelined_depth(self.work, load.cut),
+            tokens,
+            self._weights(hopper.SIDE_ROWS),
+            epilogue,
+            out,
+            reads_sorted=inputs[0].is_sorted,
+            writes_sorted=writes_sorted,
+        )
+
+    def _tokens(self, inputs: Sequence[Prepared], plan: Plan) -> list[Tokens]:
         tokens = []
         for prepared, matrix in zip(inputs, self._token_readers, strict=True):
             for order in matrix.decoding.column_order:
                 values = in_weight_order(prepared.values, prepared.pairs_per_row, order, plan.ids())
                 prepared = prepared._replace(values=values, pairs_per_row=1)
             tokens.append(prepared.operand(matrix.dtype))
-        weights = [
-            weights_operand(decoding, projection.first_row, _biases(projection), dtype, tile, self._card)
+        return tokens
+
+    def _weights(self, tile_rows: int) -> list[tuple[Tensor, Weights]]:
+        return [
+            weights_operand(decoding, projection.first_row, _biases(projection), dtype, tile_rows)
             for projection, decoding, _, dtype in self._matrices
         ]
-        run_gemm(plan, tile, tokens, weights, epilogue, out)
 
 
 def _common_depth(decodings: Sequence[Decoding], forms: Sequence[Form]) -> int:

@@ -7,22 +7,20 @@ and later ones only allocate and launch. Unlike a CUDA graph, that leaves each c
 
 import weakref
 from collections.abc import Callable, Hashable
-from functools import cache, wraps
-from importlib.metadata import PackageNotFoundError, version
+from functools import wraps
 from typing import TYPE_CHECKING, Any, ParamSpec
 
 import torch
 from torch import Tensor
 
 from ..formats import QuantizedTensor
+from .releases import triton_was_tried
 
 if TYPE_CHECKING:
     from .recording import Recording
 
 Arguments = ParamSpec("Arguments")
 
-# A recording calls compiled kernels directly, which Triton does not promise to keep possible.
-_TRITON_RELEASES_TRIED = ("3.6.",)
 _MOST_SIGNATURES = 1024
 _PLAIN_VALUES = (type(None), bool, int, float, str, torch.dtype, weakref.ref)
 _TENSORS = (Tensor, torch.nn.Parameter)
@@ -94,12 +92,4 @@ def _overlap(tensors: list[Tensor]) -> bool:
 
 
 def _can_repeat_on(device: torch.device) -> bool:
-    return device.type == "cuda" and _triton_was_tried() and device.index == torch.cuda.current_device()
-
-
-@cache
-def _triton_was_tried() -> bool:
-    try:
-        return version("triton").startswith(_TRITON_RELEASES_TRIED)
-    except PackageNotFoundError:
-        return False
+    return device.type == "cuda" and triton_was_tried() and device.index == torch.cuda.current_device()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..specs.routing import SUM_FLOOR, RoutingRule
 from .launching import launch
-from .primitives import INFINITY, MAGNITUDE_BITS, cast
+from .primitives import INFINITY, MAGNITUDE_BITS, cast, follow_previous_kernel
 
 _SUM_FLOOR = tl.constexpr(SUM_FLOOR)
 _ABSENT = tl.constexpr(-(2**31))  # a key below that of -inf, for padding and for what is already taken
@@ -158,6 +158,7 @@ def route_tokens(
     BE: tl.constexpr,
     SLOTS: tl.constexpr,
 ) -> None:
+    follow_previous_kernel()
     places = tl.program_id(0).to(tl.int64) * BT + tl.arange(0, BT)
     tokens = tl.minimum(places, T - 1)
     experts = tl.arange(0, BE)

@@ -14,12 +14,36 @@ import triton.language as tl
 from torch import Tensor
 
 from .launching import launch
+from .primitives import follow_previous_kernel
 
 
 class Schedule(NamedTuple):
     find_expert: Any  # (tables, pairs, slot, BM) -> expert, its first slot, and its range of sorted places
     find_pairs: Any  # (tables, places, live) -> the pairs at those places
+    next_job: Any  # (tables, job, jobs) -> the job that a persistent program takes after this one
     tables: tuple
+
+
+class Job(NamedTuple):
+    """One tile of one expert's pairs, by one block of weight rows."""
+
+    expert: Any
+    block: Any
+    start: Any  # the tile's first place
+    size: Any  # 0 if the job's slot holds no tile
+
+
+@triton.jit
+def find_job(schedule: Schedule, pairs: int, number: int, blocks: int, BM: tl.constexpr, WIDEST: tl.constexpr) -> Job:
+    """An expert's last tile takes all the rest of its pairs, up to WIDEST."""
+    expert, first_slot, begin, end = schedule.find_expert(schedule.tables, pairs, number // blocks, BM)
+    tiles = tl.cdiv(tl.maximum(end - begin - (WIDEST - BM), 1), BM)
+    within_expert = number - first_slot * blocks
+    block = within_expert // tiles
+    tile = within_expert % tiles
+    start = begin + tile * BM
+    size = tl.where(tile == tiles - 1, end - start, BM)
+    return Job(expert, block, start, tl.where(block < blocks, size, 0))
 
 
 class Plan(NamedTuple):
@@ -36,7 +60,7 @@ class Plan(NamedTuple):
 
 @triton.jit
 def _the_only_expert(tables: tl.tuple, pairs: int, slot: int, BM: tl.constexpr) -> tl.tuple:
-    zero = tl.zeros((), tl.int32)
+    zero = slot * 0
     return zero, zero, zero, pairs
 
 
@@ -45,9 +69,34 @@ def _pairs_in_place(tables: tl.tuple, places: tl.tensor, live: tl.tensor) -> tl.
     return tl.where(live, places, 0)
 
 
+@triton.jit
+def _in_turn(tables: tl.tuple, job: int, jobs: int) -> int:
+    return job + tl.num_programs(0)
+
+
 def plan_dense(tokens: int, stride: int, device: torch.device) -> Plan:
     ids = partial(torch.zeros, tokens, dtype=torch.int32, device=device)
-    return Plan(Schedule(_the_only_expert, _pairs_in_place, ()), tokens, triton.cdiv(tokens, stride), ids)
+    return Plan(Schedule(_the_only_expert, _pairs_in_place, _in_turn, ()), tokens, triton.cdiv(tokens, stride), ids)
+
+
+# Alone: each pair is a tile of its own, which saves the launch that sorts them
+
+
+class _Alone(NamedTuple):
+    ids: Any
+    experts: int
+
+
+@triton.jit
+def _expert_of_pair(tables: _Alone, pairs: int, slot: int, BM: tl.constexpr) -> tl.tuple:
+    expert = tl.load(tables.ids + slot)
+    exists = (expert >= 0) & (expert < tables.experts)
+    return expert.to(tl.int32), slot, slot, slot + exists.to(tl.int32)
+
+
+def _plan_alone(ids: Tensor, experts: int) -> Plan:
+    schedule = Schedule(_expert_of_pair, _pairs_in_place, _in_turn, _Alone(ids, experts))
+    return Plan(schedule, ids.numel(), ids.numel(), lambda: ids)
 
 
 # Sorted: the pairs grouped by expert
@@ -56,6 +105,7 @@ def plan_dense(tokens: int, stride: int, device: torch.device) -> Plan:
 class _Sorted(NamedTuple):
     order: Any  # int32 [pairs]: the pair at each sorted place
     slots: Any  # int32 [slots, 3]: the expert that owns each slot, and where its places begin and end
+    finished: Any  # int32 [1]: how many jobs a persistent GEMM has finished, and 0 between GEMMs
 
 
 @triton.jit
@@ -78,12 +128,21 @@ def _pairs_in_order(tables: _Sorted, places: tl.tensor, live: tl.tensor) -> tl.t
     return tl.load(tables.order + places, live, 0)
 
 
+@triton.jit
+def _first_come(tables: _Sorted, job: int, jobs: int) -> int:
+    """Jobs differ in size, so each goes to the first program that is free. No result depends on which that is."""
+    finished = tl.atomic_add(tables.finished, 1, sem="relaxed")
+    tl.store(tables.finished, 0, finished == jobs - 1)
+    return tl.num_programs(0) + finished
+
+
 @triton.jit(do_not_specialize=["pairs", "slots", "stride"])
 def sort_pairs(ids: tl.tensor, tables: _Sorted, pairs: int, slots: int, stride: int, BLOCK: tl.constexpr) -> None:
     """One program for each expert reads all the ids twice: to find its range of places, then to fill it.
 
     That needs no counters to clear and no atomics, and an id that names no expert is simply never picked up.
     """
+    follow_previous_kernel()
     expert = tl.program_id(0)
     lanes = tl.arange(0, BLOCK)
 
@@ -108,6 +167,7 @@ def sort_pairs(ids: tl.tensor, tables: _Sorted, pairs: int, slots: int, stride: 
         start += BLOCK
 
     is_last = expert == tl.num_programs(0) - 1
+    tl.store(tables.finished, 0, is_last)
     stop = tl.where(is_last, slots, _first_slot(expert + 1, end, stride))
     slot = _first_slot(expert, begin, stride)
     SLOTS_AT_ONCE: tl.constexpr = 128
@@ -122,7 +182,8 @@ def sort_pairs(ids: tl.tensor, tables: _Sorted, pairs: int, slots: int, stride: 
 def plan_sorted(ids: Tensor, experts: int, stride: int) -> Plan:
     pairs = ids.numel()
     slots = min(pairs, pairs // stride + experts)
-    tables = _Sorted(order=ids.new_empty(pairs, dtype=torch.int32), slots=ids.new_empty(slots, 3, dtype=torch.int32))
+    integers = partial(ids.new_empty, dtype=torch.int32)
+    tables = _Sorted(order=integers(pairs), slots=integers((slots, 3)), finished=integers(1))
     block, warps = (128, 1) if pairs <= 128 else (1024, 4) if pairs <= 2048 else (8192, 16)
     launch(
         sort_pairs,
@@ -136,4 +197,10 @@ def plan_sorted(ids: Tensor, experts: int, stride: int) -> Plan:
         BLOCK=block,
         num_warps=warps,
     )
-    return Plan(Schedule(_expert_of_slot, _pairs_in_order, tables), pairs, slots, lambda: ids)
+    return Plan(Schedule(_expert_of_slot, _pairs_in_order, _first_come, tables), pairs, slots, lambda: ids)
+
+
+def plan_routed(ids: Tensor, experts: int, stride: int) -> Plan:
+    """For ids [T, k]."""
+    experts_seldom_repeat = len(ids) == 1 or 8 * ids.numel() <= experts
+    return _plan_alone(ids, experts) if experts_seldom_repeat else plan_sorted(ids, experts, stride)

@@ -1,6 +1,6 @@
 """Tile choice: a short rule over the pairs per expert, the kind of work and the card. Nothing is autotuned.
 
-Hopper's tiles are the best of a few tried at each regime on an H200. The thresholds between regimes are guesses.
+Hopper's tiles are the best of a few tried at each regime on H100 and H200. The thresholds between regimes are guesses.
 Other cards get one modest tile, which has been compiled but not timed.
 """
 
@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from enum import IntEnum
 from math import ceil, gcd
 from typing import NamedTuple
+
+import triton
 
 from .launching import HOPPER, Card
 
@@ -35,6 +37,7 @@ class Work(NamedTuple):
     weight_bytes: float  # of one weight of each matrix
     token_bytes: int  # of one value of each token operand
     widens_tokens: bool  # then they go through registers, and back through shared memory
+    can_pipeline: bool  # whether the GEMM in hopper/ takes these operands
 
 
 class Cut(NamedTuple):
@@ -44,10 +47,16 @@ class Cut(NamedTuple):
     widths: tuple[int, ...]  # the choices for the last: ascending, each one power of two or the sum of two
 
 
+@triton.constexpr_function
+def leading_power_of_two(width: int) -> int:
+    return 1 << (width.bit_length() - 1)
+
+
 class Load(NamedTuple):
     pairs: int
     experts: int
     cut: Cut
+    pipelined: bool = False  # by the GEMM in hopper/
 
 
 class Tile(NamedTuple):
@@ -62,7 +71,33 @@ class Tile(NamedTuple):
 def describe_load(tokens: int, top_k: int, experts: int, works: Sequence[Work], card: Card) -> Load:
     """A layer's GEMMs agree on the cut, so that they can share one schedule."""
     pairs = tokens * top_k
-    return Load(pairs, experts, _choose_cut(tokens, pairs / experts, min(work.kind for work in works), card))
+    kind = min(work.kind for work in works)
+    if all(_should_pipeline(work, pairs, experts, card) for work in works):
+        return Load(pairs, experts, _pipelined_cut(pairs / experts, {work.kind for work in works}), pipelined=True)
+    return Load(pairs, experts, _choose_cut(tokens, pairs / experts, kind, card))
+
+
+def _should_pipeline(work: Work, pairs: int, experts: int, card: Card) -> bool:
+    """Where memory sets the pace, the plain GEMM's many small programs are as fast or faster."""
+    fewest_pairs = 100 if work.kind == Kind.STREAMED else 24
+    jobs = max(experts, pairs // 128) * ceil(work.rows * work.matrices / 256)
+    fills_card = 2 * jobs > card.processors
+    offsets_fit = pairs * work.columns < 2**31
+    return work.can_pipeline and pairs / experts > fewest_pairs and fills_card and offsets_fit
+
+
+def _pipelined_cut(pairs_per_expert: float, kinds: set[Kind]) -> Cut:
+    if Kind.FP8 in kinds:
+        return Cut(128, (128,))
+    if pairs_per_expert <= 56:
+        return Cut(64, (32, 64))
+    return Cut(128, (64, 96, 128, 160))
+
+
+def pipelined_depth(work: Work, cut: Cut) -> int:
+    """128 bytes of each token. A narrow tile takes twice that, or the steps' fixed costs would set the pace."""
+    takes_twice = work.kind == Kind.DECODED and cut.stride <= 64 and work.columns % 128 == 0
+    return 128 if takes_twice or work.kind == Kind.FP8 else 64
 
 
 def _choose_cut(tokens: int, pairs_per_expert: float, kind: Kind, card: Card) -> Cut:
@@ -105,6 +140,8 @@ def _narrow_tile(work: Work, load: Load) -> Tile:
     decoded = work.kind >= Kind.DECODED_APART
     if load.pairs <= 16 and work.kind == Kind.DECODED and work.matrices == 2:
         return Tile(cut, rows=32, depth=256, warps=4, stages=3, interleaved=True)
+    if load.pairs <= 16 and work.kind == Kind.FP8:  # whose steps cannot be deeper than a block
+        return Tile(cut, rows=64, depth=128, warps=4, stages=8 if work.columns > _LONG_ROWS else 4)
     if load.pairs <= 16:
         return Tile(cut, rows=64, depth=256 if decoded and work.columns > _LONG_ROWS else 128, warps=4, stages=4)
     if decoded and min(load.pairs, load.experts) * ceil(work.rows / rows) < _ENOUGH_PROGRAMS:

@@ -27,6 +27,7 @@ class Prepared(NamedTuple):
     values: Tensor  # [rows, K]
     pairs_per_row: int
     scales: tuple[Scales, ...] = ()  # whose rows are pairs; none if the tokens were not rounded
+    is_sorted: bool = False  # whether the rows, and the scales' rows, are the schedule's places instead
 
     @property
     def form(self) -> Form:

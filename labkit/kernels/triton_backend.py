@@ -19,7 +19,7 @@ from .launching import card_of
 from .moving import combine
 from .products import Product
 from .routing import route
-from .schedules import plan_dense, plan_sorted
+from .schedules import plan_dense, plan_routed
 from .tiles import describe_load
 from .tokens import from_quantized
 from .weights import decoding_of
@@ -38,17 +38,17 @@ def run_experts(x: Tensor, experts: Experts, weights: Tensor, ids: Tensor) -> Te
     inner_dtype = x.dtype if experts.down.rounding.format == "none" else torch.float32
     gate_and_up = Product.of([experts.gate, experts.up], x.dtype)
     down = Product.of([experts.down], inner_dtype)
+    activation = epilogue_for(experts.activation)
     top_k = ids.shape[1]
     out = x.new_empty(x.shape)
 
     def run_chunk(chunk: slice) -> None:
         some_ids = ids[chunk].contiguous()
         load = describe_load(len(some_ids), top_k, count, [gate_and_up.work, down.work], card_of(x.device))
-        plan = plan_sorted(some_ids, count, load.cut.stride)
-        activated = x.new_empty(plan.pairs, inner, dtype=inner_dtype)
-        gate_and_up.run(gate_and_up.prepare(x[chunk], top_k), plan, load, epilogue_for(experts.activation), activated)
+        plan = plan_routed(some_ids, count, load.cut.stride)
+        activated = gate_and_up.feed(down, gate_and_up.prepare(x[chunk], top_k), plan, load, activation, inner_dtype)
         results = x.new_empty(plan.pairs, hidden)
-        down.run(down.prepare(activated, 1), plan, load, IDENTITY, results)
+        down.run(activated, plan, load, IDENTITY, results, follows_gemm=True)
         combine(results, weights[chunk].contiguous(), some_ids, count, out[chunk])
 
     for chunk in _chunks(len(x), top_k * (hidden + inner)):
@@ -65,7 +65,7 @@ def routed_product(x: Tensor, projection: Projection, ids: Tensor) -> Tensor:
     for chunk in _chunks(len(x), top_k * (projection.rows + projection.columns)):
         some_ids = ids[chunk].contiguous()
         load = describe_load(len(some_ids), top_k, projection.experts, [product.work], card_of(x.device))
-        plan = plan_sorted(some_ids, projection.experts, load.cut.stride)
+        plan = plan_routed(some_ids, projection.experts, load.cut.stride)
         product.run(product.prepare(x[chunk], top_k), plan, load, IDENTITY, out[chunk].flatten(0, 1))
     return out
 
@@ -81,6 +81,7 @@ def dense_product(x: Tensor | Encoding, projection: Projection, dtype: torch.dty
         product = Product.of([projection], x.dtype)
         inputs = product.prepare(x, 1)
     load = describe_load(len(out), 1, 1, [product.work], card_of(x.device))
+    inputs = [each._replace(is_sorted=True) for each in inputs]  # with one matrix, pairs and places are the same
     product.run(inputs, plan_dense(len(out), load.cut.stride, x.device), load, IDENTITY, out)
     return out
 

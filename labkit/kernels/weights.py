@@ -145,28 +145,31 @@ def decoding_of(stack: Encoding) -> Decoding:
 
 
 def weights_operand(
-    decoding: Decoding, first_row: int, biases: tuple[Scales, ...], dtype: torch.dtype, tile: Tile, card: Card
-) -> tuple[Any, Weights]:
-    codes: Any = bytes_unless(dtype, decoding.codes)
-    decoder, layout = decoding.decoder, decoding.layout
-    in_registers = codes.dtype != dtype
-    if not in_registers and dtype != torch.float32 and _suits_tma(codes, card):
-        codes = TensorDescriptor.from_tensor(codes, [1, tile.rows, tile.depth])
-        decoder, layout = decoders.by_tma, ()
+    decoding: Decoding, first_row: int, biases: tuple[Scales, ...], dtype: torch.dtype, tile_rows: int
+) -> tuple[Tensor, Weights]:
+    codes = bytes_unless(dtype, decoding.codes)
     scaling = Scaling(
-        each_step=tuple(each.grid(first_row, tile.rows) for each in decoding.each_step),
-        at_end=tuple(each.grid(first_row, tile.rows) for each in decoding.at_end),
+        each_step=tuple(each.grid(first_row, tile_rows) for each in decoding.each_step),
+        at_end=tuple(each.grid(first_row, tile_rows) for each in decoding.at_end),
     )
     return codes, Weights(
-        decode=decoder,
-        layout=layout,
+        decode=decoding.decoder,
+        layout=decoding.layout,
         first_row=first_row,
         scaling=scaling,
         gain=decoding.gain,
         biases=tuple(each.grid() for each in biases),
         DTYPE=tl.constexpr(_TRITON_DTYPES[dtype]),
-        IN_REGISTERS=tl.constexpr(in_registers),
+        IN_REGISTERS=tl.constexpr(codes.dtype != dtype),
     )
+
+
+def for_plain_gemm(codes: Tensor, weights: Weights, tile: Tile, card: Card) -> tuple[Any, Weights]:
+    """Weights that a tensor core reads as they are go by the copy engine, where there is one."""
+    if weights.IN_REGISTERS or codes.dtype == torch.float32 or not suits_tma(codes, card):
+        return codes, weights
+    boxes = TensorDescriptor.from_tensor(codes, [1, tile.rows, tile.depth])
+    return boxes, weights._replace(decode=decoders.by_tma, layout=())
 
 
 def bytes_unless(dtype: torch.dtype, values: Tensor) -> Tensor:
@@ -174,7 +177,7 @@ def bytes_unless(dtype: torch.dtype, values: Tensor) -> Tensor:
     return values.view(torch.uint8) if values.dtype == E4M3 != dtype else values
 
 
-def _suits_tma(codes: Tensor, card: Card) -> bool:
+def suits_tma(codes: Tensor, card: Card) -> bool:
     strides = [stride * codes.itemsize for stride in codes.stride()[:2]]
     aligned = all(offset % _TMA_ALIGNMENT == 0 for offset in (codes.data_ptr(), *strides))
     return card.capability >= HOPPER and aligned and 0 not in strides

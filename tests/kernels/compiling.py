@@ -13,7 +13,7 @@ SHARED_MEMORY_KIB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 
 
 @contextmanager
-def compiling_for(capability):
+def compiling_for(capability, processors=132):
     """Calls on CPU tensors compile their kernels into the list that this yields, and run nothing."""
     compiled = []
     driver = SimpleNamespace(
@@ -27,7 +27,7 @@ def compiling_for(capability):
 
     launching.card_of.cache_clear()
     with ExitStack() as stack:
-        card = launching.Card(capability, SHARED_MEMORY_KIB[capability] * 1024)
+        card = launching.Card(capability, SHARED_MEMORY_KIB[capability] * 1024, processors)
         stack.enter_context(patch.object(launching, "INTERPRETER", card))
         stack.enter_context(patch.object(launching, "_run", compile_only))
         stack.enter_context(patch.object(triton.runtime.driver, "_active", driver))

@@ -21,6 +21,10 @@ def listing(kernel):
     return _cuobjdump(kernel, "-sass")
 
 
+def spilled_bytes(kernel):
+    return int(re.search(r"STACK:(\d+)", _cuobjdump(kernel, "-res-usage"))[1])
+
+
 def instructions(text):
     """Each address's (conditional, opcode, operands)."""
     found = _INSTRUCTION.findall(text)

@@ -10,6 +10,7 @@ import triton.language as tl
 import labkit
 from labkit.formats.rounding import Rounding
 from labkit.kernels import decoders, triton_backend
+from labkit.kernels.releases import triton_was_tried
 from labkit.specs.routing import RoutingRule
 from tests.kernels import sass
 from tests.kernels.compiling import SHARED_MEMORY_KIB, compiling_for
@@ -42,17 +43,17 @@ HOPPERS_CASES = [
 HOPPERS_CASES += [(recipe, tokens) for recipe, counts in FEWER.items() for tokens in counts]
 
 
-def compile_layer(card, recipe, tokens):
+def compile_layer(card, recipe, tokens, processors=132):
     format, format_options, dtype, options = RECIPES[recipe]
     gate, up, down = (labkit.quantize(torch.ones(2, 512, 512, dtype=dtype), format, **format_options) for _ in range(3))
     x = torch.ones(tokens, 512, dtype=dtype)
-    with compiling_for(card) as kernels:
+    with compiling_for(card, processors) as kernels:
         labkit.fused_moe(x, (gate, up), down, torch.ones(tokens, 2), 2, backend="triton", **options)
     return kernels
 
 
 def gemms(kernels):
-    return [kernel for kernel in kernels if kernel.name == "expert_gemm"]
+    return [kernel for kernel in kernels if kernel.name.endswith("_gemm")]
 
 
 def assert_fit(kernels, card):
@@ -76,6 +77,20 @@ def test_hoppers_tiles_fit_and_never_overwrite_an_operand_in_flight(recipe, toke
         code = sass.listing(kernel)
         assert ("GMMA" in code) == (recipe != "fp32")
         assert sass.overwritten_operands(code) == []
+
+
+@pytest.mark.skipif(not triton_was_tried(), reason="the pipelined GEMM is off for this release of Triton")
+@pytest.mark.parametrize(("recipe", "tokens"), [("nvfp4", 40), ("int4", 40), ("fp8", 200), ("bf16", 200)])
+def test_the_pipelined_gemm_fits_and_keeps_its_dots_in_flight(recipe, tokens):
+    kernels = gemms(compile_layer(90, recipe, tokens, processors=2))
+    assert [kernel.name for kernel in kernels] == ["pipelined_gemm"] * 2
+    assert_fit(kernels, 90)
+    for kernel in kernels:
+        code = sass.listing(kernel)
+        assert sass.overwritten_operands(code) == []
+        assert sass.spilled_bytes(kernel) <= 32  # a few addresses, and no sums
+        # When ptxas cannot prove that dots may overlap, it waits for each one.
+        assert code.count("GMMA") >= 4 * code.count("WARPGROUP.DEPBAR")
 
 
 @pytest.mark.skipif(not triton.__version__.startswith("3.6"), reason="the fault is Triton 3.6's")

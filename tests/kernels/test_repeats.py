@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 import triton
 
 import labkit
-from labkit.kernels import launching, repeats
+from labkit.kernels import launching, relaunching, repeats
 from labkit.kernels.recording import Recording
 from tests.kernels.support import DEVICE, FP32, expert_weights, hold, randn, routing, same_bits
 
@@ -21,7 +22,7 @@ def repeated(monkeypatch):
     """The recordings that were repeated. Without a GPU, the interpreter stands in for compiled kernels."""
     if DEVICE.type == "cpu":
         _pretend_to_compile(monkeypatch)
-    elif not repeats._triton_was_tried():
+    elif not repeats.triton_was_tried():
         pytest.skip(f"calls are not repeated on Triton {triton.__version__}")
     seen = []
     repeat = Recording.repeat
@@ -36,7 +37,7 @@ def _pretend_to_compile(monkeypatch):
             storage = torch._C._construct_storage_from_data_pointer(given, original.device, original.nbytes)
             return torch.tensor([], dtype=original.dtype).set_(storage, 0, original.shape, original.stride())
         if hasattr(original, "block_shape"):
-            return type(original).from_tensor(at_addresses(original.base, given.base.data_ptr()), original.block_shape)
+            return type(original).from_tensor(at_addresses(original.base, given), original.block_shape)
         if isinstance(original, tuple):
             items = list(map(at_addresses, original, given))
             return type(original)(*items) if hasattr(original, "_fields") else tuple(items)
@@ -50,15 +51,23 @@ def _pretend_to_compile(monkeypatch):
 
     def run(kernel, grid, device, arguments):
         def run_again(*launch):
-            given = zip(kernel.arg_names, launch[9:], strict=True)
+            given = zip(kernel.arg_names, launch[13:], strict=True)
             interpret(kernel, launch[:3], {name: at_addresses(arguments[name], each) for name, each in given})
 
+        def encoding_descriptors(launcher):
+            return lambda *launch: pytest.fail(f"a repeat should call {launcher} itself")
+
         interpret(kernel, grid, arguments)
-        return SimpleNamespace(run=run_again, function=None, packed_metadata=None)
+        has_descriptors = any(hasattr(each, "block_shape") for each in arguments.values())
+        launch = encoding_descriptors(run_again) if has_descriptors else run_again
+        launcher = SimpleNamespace(launch=launch, launch_cooperative_grid=False, launch_pdl=False)
+        metadata = SimpleNamespace(tensordesc_meta=[None, None])
+        return SimpleNamespace(run=launcher, function=None, packed_metadata=None, metadata=metadata)
 
     interpreter = launching.INTERPRETER
     monkeypatch.setattr(launching, "card_of", lambda device: interpreter._replace(interpreted=False))
     monkeypatch.setattr(launching, "_run", run)
+    monkeypatch.setattr(relaunching, "make_tensordesc_arg", lambda descriptor, metadata: [descriptor.base.data_ptr()])
     monkeypatch.setattr(repeats, "_can_repeat_on", lambda device: True)
     monkeypatch.setattr(triton.runtime.driver, "_active", SimpleNamespace(get_current_stream=lambda index: 0))
 
@@ -118,10 +127,26 @@ def test_a_call_that_copies_or_checks_is_worked_out_each_time(repeated):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("format", ["bf16", "nvfp4"])
-def test_a_recording_keeps_no_weight_alive_and_works_in_a_graph(format, repeated):
+def test_threads_can_share_a_recording(repeated):
+    w1, w2 = expert_weights(8, 512, 256, "fp8-block")
+    logits = randn(4, 8)
+
+    def call(x):
+        with torch.cuda.device(x.device):
+            return labkit.fused_moe(x, w1, w2, logits, 2)
+
+    batches = list(randn(200, 4, 512))
+    expected = list(map(call, batches))
+    with ThreadPoolExecutor(4) as pool:
+        assert all(map(same_bits, pool.map(call, batches), expected))
+    assert len(repeated) == 398
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("format", "tokens"), [("bf16", 40), ("nvfp4", 40), ("fp8-block", 4000)])
+def test_a_recording_keeps_no_weight_alive_and_works_in_a_graph(format, tokens, repeated):
     w1, w2 = expert_weights(8, 512, 256, format)
-    x, logits = randn(40, 512), randn(40, 8)
+    x, logits = randn(tokens, 512), randn(tokens, 8)
     expected, _ = [labkit.fused_moe(x, w1, w2, logits, 2) for _ in range(2)]
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

@@ -1,0 +1,60 @@
+"""A second GEMM, for many tokens on Hopper. It is written in Gluon, which lets a kernel give its warps different roles.
+
+One program stays on each multiprocessor and takes job after job. One of its warpgroups only fetches (`fetching.py`),
+into a ring of stages in shared memory (`ring.py`). Two others multiply what arrives (`sixteen_bit.py`, `fp8.py`).
+So the next job's operands are on their way while this one's results are stored.
+
+This file says which operands it takes. The plain GEMM takes them all, and stands in for it in the interpreter.
+"""
+
+from collections.abc import Sequence
+
+from ...formats import fragments
+from ...specs.experts import Projection
+from ..decoders import Fp4Layout, IntegerLayout, Strides
+from ..launching import HOPPER, Card
+from ..releases import triton_was_tried
+from ..tiles import Kind
+from ..weights import Decoding, suits_tma
+
+SIDE_ROWS = 128
+_FP8_DEPTH = 128
+
+
+def takes(
+    projections: Sequence[Projection], decodings: Sequence[Decoding], kind: Kind, depth_divides: int, card: Card
+) -> bool:
+    if card.capability != HOPPER or card.interpreted or not triton_was_tried():
+        return False
+    first, last = decodings[0], decodings[-1]
+    if first.decoder is not last.decoder or first.bytes_per_weight != last.bytes_per_weight:
+        return False
+    matrices = list(zip(projections, decodings, strict=True))
+    if kind == Kind.FP8:
+        return depth_divides % _FP8_DEPTH == 0 and all(_takes_fp8(*each, card) for each in matrices)
+    if kind == Kind.STREAMED:
+        return all(_takes_rows(each, fragments.TILE, card) for each in decodings)
+    return kind == Kind.DECODED and all(_takes_packed(*each) for each in matrices)
+
+
+def _takes_rows(decoding: Decoding, depth: int, card: Card) -> bool:
+    """All experts' rows must lie on one grid, so that the copy engine can see them as one matrix."""
+    assert isinstance(decoding.layout, Strides)
+    columns = decoding.codes.shape[2]
+    on_one_grid = decoding.layout.row == columns and decoding.layout.expert % columns == 0
+    return columns % depth == 0 and on_one_grid and suits_tma(decoding.codes, card)
+
+
+def _takes_fp8(projection: Projection, decoding: Decoding, card: Card) -> bool:
+    one_scale_per_side = all(each.grid(projection.first_row, SIDE_ROWS).UNIFORM for each in decoding.each_step)
+    return one_scale_per_side and projection.bias is None and _takes_rows(decoding, _FP8_DEPTH, card)
+
+
+def _takes_packed(projection: Projection, decoding: Decoding) -> bool:
+    """In whole tiles, with one word of scales for each row of a tile."""
+    layout = decoding.layout
+    if projection.first_row % fragments.TILE or projection.columns % fragments.TILE:
+        return False
+    if isinstance(layout, IntegerLayout):
+        return not layout.wide_scales and layout.GROUP_SIZE.value % fragments.TILE == 0
+    return isinstance(layout, Fp4Layout)

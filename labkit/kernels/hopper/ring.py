@@ -1,0 +1,139 @@
+"""The ring of stages through which the fetching warpgroup hands operands to the two that multiply.
+
+A step is BK columns of a tile's tokens and of two sides, each of 128 weight rows: gate and up, or two blocks of one
+matrix. Every warpgroup counts its steps from the start of the program, and step i uses stage i % STAGES.
+"""
+
+from typing import Any, NamedTuple
+
+import triton.experimental.gluon.language as gl
+from triton.experimental import gluon
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from ..schedules import Job
+from . import SIDE_ROWS
+
+SIDE = gl.constexpr(SIDE_ROWS)
+MULTIPLIERS = gl.constexpr(2)  # warpgroups
+SWIZZLE_BYTES = gl.constexpr(128)  # the widest run that shared memory can spread over its banks for an MMA
+ONE_EACH = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))  # a value for each thread of a warpgroup
+
+_THREADS = gl.constexpr(128)
+_IN_ORDER = gl.constexpr(gl.SwizzledSharedLayout(vec=1, per_phase=1, max_phase=1, order=[0]))
+
+
+class Ring(NamedTuple):
+    """Each buffer has an entry for each stage."""
+
+    full: Any  # barrier: the stage's copies have landed
+    empty: Any  # barrier: both multipliers are done with the stage
+    job: Any  # a Job's four fields, in its first stage
+    codes: tuple  # for each side, its boxes
+    scales: tuple  # for each side, its words; none unless the weights are packed
+    tokens: tuple  # the tile's first BM; then the rest, if an expert's last tile may be wider
+
+
+@gluon.jit
+def _words(COUNT: gl.constexpr, STAGES: gl.constexpr) -> "Any":
+    return gl.allocate_shared_memory(gl.int32, [STAGES, COUNT], _IN_ORDER)
+
+
+@gluon.jit
+def _token_rows(ROWS: gl.constexpr, BK: gl.constexpr, DTYPE: gl.constexpr, STAGES: gl.constexpr) -> "Any":
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(SWIZZLE_BYTES, DTYPE.primitive_bitwidth)
+    return gl.allocate_shared_memory(DTYPE, [STAGES, ROWS, BK], LAYOUT)
+
+
+@gluon.jit
+def _boxes(codes: "Any", COUNT: gl.constexpr) -> "Any":
+    return gl.allocate_shared_memory(codes.dtype, [COUNT, codes.block_shape[0], codes.block_shape[1]], codes.layout)
+
+
+@gluon.jit
+def make_ring(
+    codes: "Any",
+    BOXES: gl.constexpr,
+    SCALE_WORDS: gl.constexpr,
+    DTYPE: gl.constexpr,
+    BM: gl.constexpr,
+    WIDEST: gl.constexpr,
+    BK: gl.constexpr,
+    STAGES: gl.constexpr,
+) -> Ring:
+    """A side has BOXES boxes, which `codes` describes, and SCALE_WORDS words. DTYPE is the tokens'."""
+    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(full.index(stage), count=_THREADS + 1)  # each fetching thread's copies, and the copy engine's
+        mbarrier.init(empty.index(stage), count=MULTIPLIERS)
+
+    boxes = (_boxes(codes, STAGES * BOXES), _boxes(codes, STAGES * BOXES))
+    scales = (_words(SCALE_WORDS, STAGES), _words(SCALE_WORDS, STAGES)) if SCALE_WORDS > 0 else ()
+    first = _token_rows(BM, BK, DTYPE, STAGES)
+    tokens = (first, _token_rows(WIDEST - BM, BK, DTYPE, STAGES)) if WIDEST > BM else (first,)
+    return Ring(full, empty, _words(4, STAGES), boxes, scales, tokens)
+
+
+@gluon.jit
+def _stage_and_lap(ring: Ring, step: gl.tensor) -> gl.tuple:
+    """A barrier tells laps apart by their parity alone."""
+    STAGES: gl.constexpr = ring.full.shape[0]
+    unsigned = step.to(gl.uint32)
+    return (unsigned % STAGES).to(gl.int32), (unsigned // STAGES & 1).to(gl.int32)
+
+
+# The fetcher's side
+
+
+@gluon.jit
+def wait_until_empty(ring: Ring, step: int) -> int:
+    stage, lap = _stage_and_lap(ring, step)
+    mbarrier.wait(ring.empty.index(stage), lap ^ 1)  # the lap before the first counts as over
+    return stage
+
+
+@gluon.jit
+def announce_job(ring: Ring, step: int, job: Job) -> int:
+    stage = wait_until_empty(ring, step)
+    fields = gl.zeros([4], gl.int32, ONE_EACH)
+    for i in gl.static_range(4):
+        fields = gl.where(gl.arange(0, 4, ONE_EACH) == i, job[i], fields)
+    ring.job.index(stage).store(fields)
+    gl.thread_barrier()
+    return stage
+
+
+@gluon.jit
+def announce_end(ring: Ring, step: int) -> None:
+    """A job of no pairs, in a stage with no operands."""
+    full = ring.full.index(announce_job(ring, step, Job(expert=0, block=0, start=0, size=0)))
+    async_copy.mbarrier_arrive(full, increment_count=False)
+    mbarrier.arrive(full)
+
+
+# The multipliers' side
+
+
+@gluon.jit
+def wait_until_full(ring: Ring, step: int) -> int:
+    stage, lap = _stage_and_lap(ring, step)
+    mbarrier.wait(ring.full.index(stage), lap)
+    return stage
+
+
+@gluon.jit
+def _scalar(words: "Any", PLACE: gl.constexpr) -> int:
+    return gl.max(words.slice(PLACE, 1).load(ONE_EACH), 0)
+
+
+@gluon.jit
+def await_job(ring: Ring, step: int) -> Job:
+    fields = ring.job.index(wait_until_full(ring, step))
+    return Job(_scalar(fields, 0), _scalar(fields, 1), _scalar(fields, 2), _scalar(fields, 3))
+
+
+@gluon.jit
+def release(ring: Ring, step: int) -> None:
+    gl.thread_barrier()  # one thread arrives for all four warps
+    mbarrier.arrive(ring.empty.index(_stage_and_lap(ring, step)[0]))

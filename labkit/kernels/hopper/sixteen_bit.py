@@ -1,0 +1,120 @@
+"""The warpgroups that multiply 16-bit tokens: weights @ tokens.T, each with 64 rows of both sides."""
+
+from typing import Any
+
+import triton.experimental.gluon.language as gl
+from triton.experimental import gluon
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+
+from ...formats import fragments
+from ..operands import finish
+from ..schedules import Job
+from ..tiles import leading_power_of_two
+from .ring import MULTIPLIERS, SIDE, Ring, release, wait_until_full
+from .storing import store_rows
+from .task import Task, first_output, inputs_of, strip_of_side
+
+_TILE = gl.constexpr(fragments.TILE)
+
+
+@gluon.constexpr_function
+def _sums_layout(pairs: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, pairs, 16])
+
+
+@gluon.constexpr_function
+def _operand_layout(pairs: int) -> gl.DotOperandLayout:
+    """The same registers for any number of pairs, but Triton tells them apart."""
+    return gl.DotOperandLayout(0, _sums_layout(pairs), k_width=2)
+
+
+@gluon.jit
+def _token_parts(ring: Ring, stage: int, WIDTH: gl.constexpr) -> gl.tuple:
+    """Triton's sizes are powers of two, so a width such as 160 is two parts."""
+    FIRST: gl.constexpr = leading_power_of_two(WIDTH)
+    tokens = ring.tokens[0].index(stage)
+    if FIRST == WIDTH:
+        return (tokens.slice(0, FIRST),)
+    elif FIRST < tokens.shape[0]:
+        return tokens.slice(0, FIRST), tokens.slice(FIRST, WIDTH - FIRST)
+    else:
+        return tokens, ring.tokens[1].index(stage).slice(0, WIDTH - FIRST)
+
+
+@gluon.jit
+def _weight_tile(
+    ring: Ring, stage: int, task: Task, WHICH_SIDE: gl.constexpr, GROUP: gl.constexpr, TILE: gl.constexpr
+) -> "Any":
+    box = ring.codes[WHICH_SIDE].index(stage * MULTIPLIERS + GROUP)
+    if task.weights[WHICH_SIDE].IN_REGISTERS:
+        scales = ring.scales[WHICH_SIDE].index(stage).slice(TILE * SIDE + GROUP * _TILE, _TILE)
+        return task.staging.decode(box, TILE, scales, task.weights[WHICH_SIDE], _operand_layout(task.BM))
+    else:
+        return box
+
+
+@gluon.jit
+def _start_dots(task: Task, tile: "Any", parts: gl.tuple, sums: gl.tuple) -> gl.tuple:
+    started: gl.tuple = ()
+    for i in gl.static_range(len(parts)):
+        if task.weights[0].IN_REGISTERS:
+            tile = gl.convert_layout(tile, _operand_layout(parts[i].shape[0]), assert_trivial=True)
+        started = started + (warpgroup_mma(tile, parts[i].permute((1, 0)), sums[i], is_async=True),)
+    return started
+
+
+@gluon.jit
+def _finished(started: gl.tuple) -> gl.tuple:
+    sums = warpgroup_mma_wait(0, deps=started)
+    return (sums,) if len(started) == 1 else sums
+
+
+@gluon.jit
+def _zeros(tokens: "Any") -> gl.tensor:
+    return gl.full([_TILE, tokens.shape[0]], 0, gl.float32, _sums_layout(tokens.shape[0]))
+
+
+@gluon.jit
+def _multiply(ring: Ring, step: int, task: Task, WIDTH: gl.constexpr, GROUP: gl.constexpr) -> gl.tuple:
+    """For each side, each part's sums. A tile is decoded while the one before it is multiplied.
+
+    A step waits for all its dots, or ptxas would wait after each one. The other warpgroup fills that gap.
+    """
+    first = [_zeros(part) for part in _token_parts(ring, 0, WIDTH)]
+    second = first
+    for done in range(task.K // task.BK):
+        stage = wait_until_full(ring, step + done)
+        first_running = first
+        second_running = second
+        for tile in gl.static_range(task.BK // _TILE):
+            parts = [part.slice(tile * _TILE, _TILE, dim=1) for part in _token_parts(ring, stage, WIDTH)]
+            first_running = _start_dots(task, _weight_tile(ring, stage, task, 0, GROUP, tile), parts, first_running)
+            second_running = _start_dots(task, _weight_tile(ring, stage, task, 1, GROUP, tile), parts, second_running)
+        first = _finished(first_running)
+        second = _finished(second_running)
+        release(ring, step + done)
+    return first, second
+
+
+@gluon.jit
+def _store_part(task: Task, job: Job, sums: gl.tuple, FIRST: gl.constexpr, GROUP: gl.constexpr) -> None:
+    LAYOUT: gl.constexpr = sums[0].type.layout
+    part = inputs_of(task, job, FIRST + gl.arange(0, sums[0].shape[1], gl.SliceLayout(0, LAYOUT)))
+    rows = GROUP * _TILE + gl.arange(0, _TILE, gl.SliceLayout(1, LAYOUT))
+    finished: gl.tuple = ()
+    for side in gl.static_range(2):
+        strip = strip_of_side(task, job, side, rows)
+        finished = finished + (finish(sums[side], task.weights[side], task.tokens, strip, part),)
+        if len(finished) == task.MATRICES:
+            results = task.epilogue.apply(finished, task.epilogue.limit).permute(1, 0)
+            store_rows(task, job, results, FIRST, first_output(task, job, side) + GROUP * _TILE, AXIS=0)
+            finished = ()
+
+
+@gluon.jit
+def run_job(ring: Ring, step: int, task: Task, job: Job, GROUP: gl.constexpr) -> None:
+    for i in gl.static_range(len(task.WIDTHS)):
+        if job.size <= task.WIDTHS[i] and job.size > (task.WIDTHS[i - 1] if i > 0 else 0):
+            first, second = _multiply(ring, step, task, task.WIDTHS[i], GROUP)
+            for part in gl.static_range(len(first)):
+                _store_part(task, job, (first[part], second[part]), part * first[0].shape[1], GROUP)

@@ -1,0 +1,145 @@
+"""Each format's way through the ring: where a step's codes and scales are, and how the staged bytes are decoded.
+
+The copy engine brings codes in boxes. A packed format's scales come by pointers: a word for each row of each tile.
+"""
+
+from typing import Any, NamedTuple
+
+import triton.experimental.gluon.language as gl
+from triton.experimental import gluon
+
+from ...formats import fragments
+from .. import decoders
+from ..decoders import Fp4Layout, IntegerLayout, Strides, Strip
+from ..operands import Weights
+from ..primitives import halves
+
+_TILE = gl.constexpr(fragments.TILE)
+_LANES = gl.constexpr(fragments.LANES)
+
+
+class RowMajor(NamedTuple):
+    """bf16, fp16 and FP8, which an MMA reads as they were staged."""
+
+    find_box: Any  # (codes, layout, expert, row, k, K, BK) -> the corner of the box that starts at this row and column
+
+
+class Packed(NamedTuple):
+    find_box: Any
+    find_scales: Any  # (layout, strip, k, K) -> a pointer for each of the strip's rows
+    decode: Any  # (box, TILE, scale words, weights, OPERAND) -> one of the box's 64 x 64 tiles, in the layout OPERAND
+
+
+@gluon.jit
+def _row_major_box(
+    codes: "Any", layout: Strides, expert: int, row: int, k: int, K: gl.constexpr, BK: gl.constexpr
+) -> gl.tuple:
+    return expert * (layout.expert // K).to(gl.int32) + row, k
+
+
+# What the packed formats share
+
+
+@gluon.jit
+def _tile_number(layout: "Any", expert: int, row: int, k: int, K: gl.constexpr) -> int:
+    return (expert * layout.row_tiles + row // _TILE) * (K // _TILE) + k // _TILE
+
+
+@gluon.jit
+def _packed_box(
+    codes: "Any", layout: "Any", expert: int, row: int, k: int, K: gl.constexpr, BK: gl.constexpr
+) -> gl.tuple:
+    """A box is a step's tiles of 64 rows, which lie one after another."""
+    LINES_PER_TILE: gl.constexpr = codes.block_shape[0] // (BK // _TILE)
+    return _tile_number(layout, expert, row, k, K) * LINES_PER_TILE, 0
+
+
+@gluon.constexpr_function
+def _by_lane(words: int) -> gl.DistributedLinearLayout:
+    """[64 rows, 4 lanes x `words`] spread as an MMA spreads its left operand: a warp has 16 rows, a lane 2 of them."""
+    own_words = [[0, 1 << bit] for bit in range(words.bit_length() - 1)]
+    return gl.DistributedLinearLayout(
+        reg_bases=[*own_words, [8, 0]],
+        lane_bases=[[0, words], [0, 2 * words], [1, 0], [2, 0], [4, 0]],
+        warp_bases=[[16, 0], [32, 0]],
+        block_bases=[],
+        shape=[64, 4 * words],
+    )
+
+
+@gluon.jit
+def _read_words(box: "Any", TILE: gl.constexpr, WORDS: gl.constexpr) -> gl.tensor:
+    """[1, 64, WORDS], as decoders.py takes them."""
+    ROWS: gl.constexpr = box.shape[0] * box.shape[1] // WORDS
+    rows = box._reinterpret(gl.int32, [ROWS, WORDS], gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
+    words = rows.slice(TILE * _TILE, _TILE).load(_by_lane(WORDS // _LANES))
+    return words.to(gl.uint32, bitcast=True).reshape(1, _TILE, WORDS)
+
+
+@gluon.jit
+def _read_scale_words(scales: "Any") -> gl.tensor:
+    """[1, 64, 4]: each row's word, in each of the lanes that share the row."""
+    words = scales.load(gl.SliceLayout(1, _by_lane(1))).to(gl.uint32, bitcast=True)
+    return words[:, None].broadcast_to(_TILE, _LANES).reshape(1, _TILE, _LANES)
+
+
+@gluon.jit
+def _spread(values: gl.tensor, OPERAND: gl.constexpr) -> gl.tensor:
+    """A lane's few values, [1, 64, 4, ...], each repeated over its run of the lane's 16 columns."""
+    if values.numel < _TILE * _TILE:
+        return _spread(gl.join(values, values), OPERAND)
+    else:
+        return gl.convert_layout(decoders.in_column_order(values), OPERAND, assert_trivial=True)
+
+
+# NVFP4 and MXFP4
+
+
+@gluon.jit
+def _fp4_scale_words(layout: Fp4Layout, strip: Strip, k: int, K: gl.constexpr) -> gl.tensor:
+    tile = _tile_number(layout, strip.expert, strip.rows, k, K)
+    return layout.scale_words + (tile * _TILE + strip.rows % _TILE)
+
+
+@gluon.jit
+def _scaled_e2m1(box: "Any", TILE: gl.constexpr, scales: gl.tensor, OPERAND: gl.constexpr) -> gl.tensor:
+    values = decoders.e2m1_values(_read_words(box, TILE, WORDS=8))
+    return gl.convert_layout(values, OPERAND, assert_trivial=True) * _spread(scales, OPERAND)
+
+
+@gluon.jit
+def _nvfp4(box: "Any", TILE: gl.constexpr, scales: "Any", weights: Weights, OPERAND: gl.constexpr) -> gl.tensor:
+    return _scaled_e2m1(box, TILE, decoders.nvfp4_scales(_read_scale_words(scales)), OPERAND).to(weights.DTYPE)
+
+
+@gluon.jit
+def _mxfp4(box: "Any", TILE: gl.constexpr, scales: "Any", weights: Weights, OPERAND: gl.constexpr) -> gl.tensor:
+    return _scaled_e2m1(box, TILE, halves(_read_scale_words(scales), gl.bfloat16), OPERAND).to(weights.DTYPE)
+
+
+# int4 and int8
+
+
+@gluon.jit
+def _group_words(layout: IntegerLayout, strip: Strip, k: int, K: gl.constexpr) -> gl.tensor:
+    group = strip.expert * gl.cdiv(K, layout.GROUP_SIZE) + k // layout.GROUP_SIZE
+    return layout.group_words + (group * layout.rows + strip.rows)
+
+
+@gluon.jit
+def _integer(box: "Any", TILE: gl.constexpr, scales: "Any", weights: Weights, OPERAND: gl.constexpr) -> gl.tensor:
+    floats = decoders.offset_codes(_read_words(box, TILE, 2 * weights.layout.BITS), weights.layout, weights.DTYPE)
+    scale_bits, zero_points = decoders.split_group_words(_read_scale_words(scales), floats.dtype)
+    PRODUCT: gl.constexpr = decoders.product_dtype(floats.dtype, weights.layout.SCALE_DTYPE, weights.DTYPE)
+    scale = scale_bits.to(weights.layout.SCALE_DTYPE, bitcast=True).to(PRODUCT)
+    levels = gl.convert_layout(floats, OPERAND, assert_trivial=True) - _spread(zero_points, OPERAND)
+    return (levels.to(PRODUCT) * _spread(scale, OPERAND)).to(weights.DTYPE)
+
+
+# By the format's decoder for the plain GEMM.
+STAGINGS = {
+    decoders.by_pointers: RowMajor(_row_major_box),
+    decoders.nvfp4: Packed(_packed_box, _fp4_scale_words, _nvfp4),
+    decoders.mxfp4: Packed(_packed_box, _fp4_scale_words, _mxfp4),
+    decoders.integer: Packed(_packed_box, _group_words, _integer),
+}

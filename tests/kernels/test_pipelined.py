@@ -1,0 +1,123 @@
+"""The pipelined GEMM against the reference and, bit for bit, against the plain one. It has no interpreter."""
+
+from contextlib import contextmanager
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+import torch
+
+import labkit
+from labkit.kernels import launching, tiles
+from labkit.kernels.releases import triton_was_tried
+from tests.kernels.support import (
+    BF16,
+    DEVICE,
+    FP16,
+    FP32,
+    expert_weights,
+    hold,
+    matrices,
+    randn,
+    routing,
+    same_bits,
+)
+
+TAKES_PART = DEVICE.type == "cuda" and launching.card_of(DEVICE).capability == launching.HOPPER and triton_was_tried()
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not TAKES_PART, reason="needs a Hopper GPU and Triton 3.6")]
+
+# Format, its options, the tokens' dtype and the call's options.
+RECIPES = {
+    "bf16": ("bf16", {}, BF16, {}),
+    "fp16-apart": ("fp16", {"apart": True}, FP16, {"swiglu_limit": 1.0}),
+    "nvfp4": ("nvfp4", {}, BF16, {}),
+    "w4a4": ("nvfp4", {}, FP16, {"activations": "nvfp4"}),
+    "mxfp4": ("mxfp4", {}, FP16, {}),
+    "int4": ("int4", {}, BF16, {}),
+    "int4-zeros-act-order": ("int4", {"group_size": 64, "symmetric": False, "act_order": True}, BF16, {}),
+    "int8": ("int8", {"group_size": -1, "dtype": FP16}, FP16, {}),
+    "fp8-block": ("fp8-block", {}, BF16, {"swiglu_limit": 1.0, "clamp": "after"}),
+    "fp8-ue8m0": ("fp8-block", {}, FP16, {"activations": "fp8-ue8m0"}),
+    "fp8-static": ("fp8-tensor", {}, BF16, {"input_scales": (3 / 448, 2 / 448)}),
+}
+
+# Each expert's tokens: none, one, a full tile, one more, and a tail of each width.
+NARROW = (0, 1, 32, 33, 64, 65, 97, 0)
+WIDE = (0, 1, 64, 65, 96, 97, 128, 129, 160, 161, 288, 289, 700)
+
+
+@contextmanager
+def choosing(pipelined):
+    """Whatever the sizes."""
+    launched = []
+    with (
+        patch.object(tiles, "_should_pipeline", lambda work, *sizes: pipelined and work.can_pipeline),
+        patch("labkit.kernels.repeats._can_repeat_on", lambda device: False),
+        launching.watching_launches(lambda launch: launched.append(launch[0].name)),
+    ):
+        yield
+    assert {name for name in launched if "gemm" in name} == {"pipelined_gemm" if pipelined else "expert_gemm"}
+
+
+def by_both(call):
+    with choosing(pipelined=True):
+        got = call()
+    with choosing(pipelined=False):
+        assert same_bits(got, call())
+    return got
+
+
+def shuffled_ids(counts):
+    """With some that name no expert."""
+    ids = torch.arange(-1, len(counts)).repeat_interleave(torch.tensor((5, *counts)))
+    return ids[torch.randperm(len(ids))][:, None].to(DEVICE)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "counts"),
+    [*((recipe, WIDE) for recipe in RECIPES), ("nvfp4", NARROW), ("int4", NARROW), ("int8", NARROW)],
+    ids=lambda value: {WIDE: "wide", NARROW: "narrow"}.get(value),
+)
+def test_every_tile_at_its_edges(recipe, counts):
+    format, format_options, dtype, options = RECIPES[recipe]
+    ids = shuffled_ids(counts)
+    w1, w2 = expert_weights(len(counts), 384, 256, format, **format_options)
+    arguments = (randn(len(ids), 384, dtype=dtype), w1, w2, torch.rand(ids.shape, device=DEVICE), ids)
+    got = by_both(lambda: labkit.fused_experts(*arguments, **options))
+    hold(got, labkit.reference.fused_experts(*arguments, **options), format, options.get("activations", "auto"))
+
+
+@pytest.mark.parametrize("format", ["bf16", "nvfp4", "fp8-block"])
+def test_rows_that_end_inside_a_side(format):
+    weight, x = matrices(3, 300, 256, format), randn(400, 256)
+    _, ids = routing(400, 3, 2)
+    got = by_both(lambda: labkit.routed_matmul(x, weight, ids))
+    hold(got, labkit.reference.routed_matmul(x, weight, ids), format)
+
+
+@pytest.mark.parametrize(("format", "out_dtype"), [("bf16", FP32), ("int4", BF16), ("fp8-block", FP32)])
+def test_dense_tokens_that_end_inside_a_tile_and_start_unaligned(format, out_dtype):
+    weight = matrices(1, 520, 256, format)[0]
+    x = randn(1 + 411 * 256)[1:].view(411, 256)
+    got = by_both(lambda: labkit.matmul(x, weight, out_dtype=out_dtype))
+    hold(got.to(BF16), labkit.reference.matmul(x, weight, out_dtype=FP32), format)
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "fp8-block"])
+def test_a_token_that_is_not_finite_spoils_only_itself(format):
+    w1, w2 = expert_weights(2, 384, 256, format)
+    x, chosen = randn(300, 384), routing(300, 2, 1)
+    with choosing(pipelined=True):
+        clean = labkit.fused_experts(x, w1, w2, *chosen)
+        x[7, 3], x[100, 5] = torch.nan, torch.inf
+        got = labkit.fused_experts(x, w1, w2, *chosen)
+    spoiled = ~got.isfinite().all(1)
+    assert spoiled.nonzero().flatten().tolist() == [7, 100]
+    assert same_bits(got[~spoiled], clean[~spoiled])
+
+
+def test_biases():
+    layer = labkit.load_moe(Path(__file__).parents[1] / "golden" / "gpt-oss-mxfp4", device=DEVICE)
+    x = randn(200, layer.hidden_size)
+    chosen = layer.reference.route(x)
+    hold(by_both(lambda: layer.routed(x, *chosen)), layer.reference.routed(x, *chosen), "mxfp4")
