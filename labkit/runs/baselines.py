@@ -50,8 +50,7 @@ class Baseline:
             return run
         entry = self._entry_for(run)
         if entry is None:
-            findings = compare_ledgers(run.ledger, Ledger())
-            return replace(run, comparison=Comparison((f"{run.name} is new",), findings))
+            return replace(run, comparison=Comparison((self._lack(run),), compare_ledgers(run.ledger, Ledger())))
         changes = list_changes(run.ledger.machine, entry.ledger.machine, "none")
         changes += list_changes(run.parameters, entry.parameters, "its default")
         return replace(run, comparison=Comparison(tuple(changes), compare_ledgers(run.ledger, entry.ledger)))
@@ -73,6 +72,10 @@ class Baseline:
             if all(entry.parameters.get(name) == run.parameters.get(name) for name in names):
                 return entry
         return None
+
+    def _lack(self, run: Run) -> str:
+        values = f" with this {' and '.join(self._identity(run))}" if self._entries_of(run.notebook) else ""
+        return f"the baseline has no run of {run.notebook}{values}"
 
     def _identity(self, run: Run) -> tuple[str, ...]:
         """Swept parameters tell runs apart. Any other may change, and is then listed as a change."""

@@ -63,7 +63,8 @@ class Comparison:
 
 def tally(comparisons: list[Comparison]) -> str:
     counts = Counter(finding.verdict for comparison in comparisons for finding in comparison.findings.values())
-    return ", ".join(f"{counts[verdict]} {verdict}" for verdict in Verdict if counts[verdict]) or "no metrics"
+    words = ", ".join(f"{counts[verdict]} {verdict}" for verdict in Verdict if counts[verdict]) or "no metrics"
+    return f"{words}, so nothing was compared" if set(counts) == {Verdict.NOT_COMPARABLE} else words
 
 
 def compare_ledgers(now: Ledger, before: Ledger) -> dict[str, Finding]:
@@ -96,6 +97,8 @@ def _is_time(metric: Metric) -> bool:
 def _obstacle(new: Metric, old: Metric, hardware: str, old_hardware: str) -> str | None:
     if new.unit != old.unit:
         return f"was {old.value_text}, in another unit"
+    if new.tolerance == math.inf:
+        return "its tolerance is infinite"
     if not _is_time(new):
         return None
     if not hardware or not old_hardware:

@@ -125,6 +125,12 @@ class Run:
             causes.append(f"the baseline has metrics that this run lacks: {', '.join(map(repr, missing))}")
         return Ending(Status.FAILED if worse else Status.INCOMPLETE, "; ".join(causes)) if causes else self.own_ending
 
+    def fails_on(self, metric: str) -> bool:
+        """By its bound or by the baseline."""
+        if self.comparison and metric in self.comparison.named(Verdict.WORSE):
+            return True
+        return metric in self.ledger.metrics and self.ledger.metrics[metric].failed
+
     def on_machine(self, machine: dict[str, str]) -> "Run":
         """For a run that did not say where it ran: only `finish()` does."""
         return replace(self, ledger=replace(self.ledger, machine=self.ledger.machine or machine))

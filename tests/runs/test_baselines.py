@@ -64,6 +64,7 @@ def test_a_regression_inside_the_bounds_fails_and_is_named(workspace):
         (1, 1.1, {**LOWER, "tolerance": 0.1}, "within noise"),
         (1, 1.001, {**LOWER, "tolerance": 0}, "worse"),
         (1, 2, {}, "not comparable"),
+        (0, 2, {**LOWER, "tolerance": math.inf}, "not comparable"),
         (1, 0.5, {"tolerance": 0.1}, "worse"),
         (0, 1, {"at_most": 5}, "worse"),
         (0, 9e-9, {"at_most": 1e-5}, "within noise"),
@@ -147,6 +148,13 @@ def test_each_point_of_a_sweep_has_its_own_entry_and_an_update_keeps_the_rest(tm
     runs = [a_run(0, "other"), *[a_run(0, layer=layer) for layer in (1, 2, 3, 4)], a_run(0)]
     before = [baseline.compare(run).comparison.findings["error"].before for run in runs]
     assert repr(before) == "[9, 1, 5, 7, nan, nan]"
+
+
+def test_a_run_that_the_baseline_lacks_says_that_nothing_was_compared(tmp_path):
+    baseline = store(tmp_path / "b.json", a_run(1))
+    comparison = baseline.compare(a_run(2, swept=("layer",), layer=0)).comparison
+    assert comparison.changes == ("the baseline has no run of a with this layer",)
+    assert comparison.summary == "1 not comparable, so nothing was compared"
 
 
 def test_an_update_that_fails_midway_leaves_the_baseline_whole(tmp_path, monkeypatch):

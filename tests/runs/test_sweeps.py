@@ -101,9 +101,9 @@ def test_seats_and_the_card_follow_the_visible_gpus(two_cards, monkeypatch, visi
     assert machine.describe_machine().get("card") == card
 
 
-def write_executed(path, parameters, value, picture=b""):
+def write_executed(path, parameters, value, picture=b"", **others):
     """As plain papermill leaves it."""
-    ledger = Ledger({"error": Metric(value, at_most=1)}, finished=True).to_json()
+    ledger = Ledger({**others, "error": Metric(value, at_most=1)}, finished=True).to_json()
     data = [{MIME_TYPE: ledger}, {"image/png": base64.b64encode(picture).decode()}]
     cell = new_code_cell("work()", execution_count=1, outputs=[new_output("display_data", each) for each in data])
     papermill = {"parameters": parameters, "input_path": "a.ipynb"}
@@ -113,13 +113,16 @@ def write_executed(path, parameters, value, picture=b""):
 def test_a_long_sweep_shows_the_first_run_and_as_many_failures_as_fit_in_10_mb(workspace):
     picture = random.Random(0).randbytes(250_000)
     for layer in range(48):
-        write_executed(workspace.folder / f"{layer}.ipynb", {"layer": layer}, 0.5 if layer < 5 else 2, picture)
+        write_executed(
+            workspace.folder / f"{layer}.ipynb", {"layer": layer}, 0.5 if layer < 5 else 2, picture, gain=Metric(1)
+        )
     workspace.labkit("report", ".", "--out", workspace.out)
 
     assert 9e6 < (workspace.out / "report.html").stat().st_size < 10e6
     page = workspace.page
     assert [name.text for name in page.select("#notebooks summary b")][:3] == ["0", "5", "6"]
     assert len(page.select(".point")) == 48
+    assert [plot["alt"] for plot in page.select(".plots img")] == ["error against layer", "gain against layer"]
     assert all(page.select(link) for link in {tag["href"] for tag in page.select("[href]")} - {"#verdict"})
 
 

@@ -75,8 +75,9 @@ def _group(runs: list[Run]) -> list[_Group]:
 def _sweep(runs: list[Run], most_plots: int) -> _Group:
     from .plots import plot_metric  # matplotlib takes a while to load
 
-    # Metrics that are named after the swept value have one point each, and come last.
-    metrics = [name for name, _ in Counter(name for run in runs for name in run.ledger.metrics).most_common()]
+    # What failed comes first. Metrics that are named after the swept value have one point each, and come last.
+    counts = Counter(name for run in runs for name in run.ledger.metrics)
+    metrics = sorted(counts, key=lambda name: (not any(run.fails_on(name) for run in runs), -counts[name]))
     return _Group(runs, [plot_metric(runs, name) for name in metrics[:most_plots]], len(metrics[most_plots:]))
 
 

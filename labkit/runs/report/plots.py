@@ -18,7 +18,6 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator
 from PIL import Image
 
-from ..comparison import Verdict
 from ..results import Run
 
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#000000")  # Okabe and Ito's, less the red
@@ -104,7 +103,7 @@ def _draw_line(axes: Axes, points: list[tuple[float, Run]], metric: str, label: 
     for (place, run), value in zip(points, values, strict=True):
         if not math.isfinite(value):
             axes.plot(place, 0.03, "x", color=_RED, transform=axes.get_xaxis_transform(), label="no value")
-        elif run.ledger.metrics[metric].failed or (run.comparison and metric in run.comparison.named(Verdict.WORSE)):
+        elif run.fails_on(metric):
             axes.plot(place, value, "o", color=_RED, markersize=10, fillstyle="none", label="failed")
 
 
