@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: report lab test lint
+.PHONY: report lab baseline test lint
 
 # Run the notebooks and print where the report is. For example: make report ARGS="02 -p layer 0"
 report: $(INSTALLED)
@@ -12,6 +12,10 @@ report: $(INSTALLED)
 
 lab: $(INSTALLED)
 	$(BIN)/labkit lab $(ARGS)
+
+# The CPU's numbers, since CI has no GPU. Review the diff: it is what a change did to the notebooks' metrics.
+baseline: $(INSTALLED)
+	CUDA_VISIBLE_DEVICES= $(BIN)/labkit run $(ARGS) --baseline data/baseline.json --update-baseline
 
 # One thread each, or the workers' torch thread pools fight over the cores.
 test: $(INSTALLED)

@@ -6,12 +6,16 @@ from pathlib import Path
 
 import nbformat
 import pytest
+import torch
 
 from labkit.bench.archive import bundled_recordings
 
 ROOT = Path(__file__).parents[2]
 NOTEBOOKS = sorted(path.stem for path in (ROOT / "notebooks").glob("*.ipynb"))
 WIDGET = "application/vnd.jupyter.widget-view+json"
+BASELINE = ROOT / "data/baseline.json"
+# A GPU gets larger samples, and only Linux has Triton's interpreter.
+BASELINE_APPLIES = sys.platform == "linux" and not torch.cuda.is_available()
 
 
 def run(out, *arguments):
@@ -29,8 +33,14 @@ def test_a_notebook_passes_and_gives_the_report_what_it_needs(name, tmp_path):
 
         model = save_model(tiny_model(), tmp_path / "tiny")
         arguments, weights = ["-p", "enabled", "true", "-p", "model", str(model), "-p", "formats", "int8"], "tiny,"
+    elif BASELINE_APPLIES:
+        arguments = ["--baseline", str(BASELINE)]
     (result,) = run(tmp_path, name, *arguments)
     assert result["status"] == "passed"
+    if "--baseline" in arguments:
+        findings = result["baseline"]["metrics"].items()
+        new = [metric for metric, finding in findings if finding["detail"] == "not in the baseline"]
+        assert not new, "run `make baseline`"
     assert any(metric["passed"] for metric in result["metrics"].values())
 
     (executed,) = tmp_path.glob("*.ipynb")
@@ -43,6 +53,12 @@ def test_a_notebook_passes_and_gives_the_report_what_it_needs(name, tmp_path):
     assert any({WIDGET, "image/png"} <= output.get("data", {}).keys() for output in outputs())
     assert outputs("basis")[0].text.startswith(f"Weights: {weights}")
     assert outputs("conclusion")
+
+
+def test_the_baseline_holds_ci_to_no_time():
+    """A time that is recorded as a plain number would be compared whenever CI has the same kind of CPU."""
+    metrics = [metric for run in json.loads(BASELINE.read_text())["runs"] for metric in run["metrics"].values()]
+    assert {metric.get("method") for metric in metrics if metric.get("unit") == "µs"} == {"wall-clock"}
 
 
 def test_the_whole_model_is_skipped_unless_it_is_asked_for():

@@ -1,3 +1,4 @@
+import math
 import sys
 
 import pytest
@@ -6,6 +7,8 @@ from safetensors.torch import save_file
 
 import labkit
 from labkit import LabkitError, kernels, notebook
+from labkit.records import Point, Sweep, Timing
+from labkit.runs import metrics
 from labkit.studies import inputs
 from labkit.studies.slices import slice_of
 
@@ -93,3 +96,22 @@ def test_without_triton_or_transformers_those_parts_are_skipped(layer, monkeypat
     shown = capsys.readouterr().out
     assert "Triton is not installed" in shown
     assert "3 parts skipped" in shown
+
+
+@pytest.fixture
+def recorded(monkeypatch):
+    monkeypatch.setattr(metrics, "_ledgers", {})
+    return lambda: metrics._ledgers[None].metrics
+
+
+def test_a_sweeps_times_reach_a_baseline_with_their_spread_and_method(recorded):
+    notebook.record_times("t", Sweep("", "", (Point("bf16", 1, 0.5, Timing(30.0, 0.4, "cuda-graph"), 10.0),)))
+    time = recorded()["t, bf16, T = 1"]
+    assert (time.value, time.unit, time.spread, time.method, time.better) == (30.0, "µs", 0.4, "cuda-graph", "lower")
+
+
+@pytest.mark.parametrize(("activations", "tolerances"), [("none", [0.1, 0.1]), ("fp8", [math.inf, math.inf, None])])
+def test_no_baseline_hangs_on_one_flipped_code(layer, recorded, activations, tolerances):
+    x = torch.ones(16, H)
+    notebook.record_error("e", labkit.compare(x, x), notebook.limits_of(layer.with_activations(activations), x.dtype))
+    assert [metric.tolerance for metric in recorded().values()] == tolerances
