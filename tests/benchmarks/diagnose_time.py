@@ -2,7 +2,7 @@
 
     python tests/benchmarks/diagnose_time.py [--device cuda] [--experts 128] [--formats bf16 nvfp4]
 
-An unknown error is its worst case, since every form of every fault is then replayed.
+Noise a little over the limit is its worst case, since other kinds of honest rounding are then replayed too.
 """
 
 import argparse
@@ -43,11 +43,17 @@ def main():
         layer = LAYERS[name](original)
         right = layer.reference(x).to(x.dtype)
         swapped = layer.replace(gate=layer.up, up=layer.gate).reference(x).to(x.dtype)
+        cases = {
+            "right": (None, right),
+            "named": ("gate-up-swapped", swapped),
+            "unknown": ("unknown", right.roll(1, 1)),
+            "noise": ("unknown", right * (1 + 0.07 * torch.randn_like(right))),
+        }
         figures = []
-        for fault, output in ((None, right), ("gate-up-swapped", swapped), ("unknown", right.roll(1, 1))):
+        for case, (fault, output) in cases.items():
             began = time.perf_counter()
             found = labkit.diagnose(layer, x, output)  # its verdict is on the host, so it has waited for the device
-            figures.append(f"{fault or 'right'} {time.perf_counter() - began:.2f} s")
+            figures.append(f"{case} {time.perf_counter() - began:.2f} s")
             assert found.fault == fault, found
         print(f"{name:12}{', '.join(figures)}")
 

@@ -124,6 +124,11 @@ def test_bad_input(layer):
             labkit.check_kernel(fn, layer, **options)
 
 
+def test_what_the_five_arguments_do_not_carry_is_mentioned():
+    summary = labkit.check_kernel(lambda *_: None, Case("gpt-oss-mxfp4").load(), replays=None).summary
+    assert "biases" in summary and "gpt-oss's" in summary
+
+
 CELL = """
 import os, signal, time
 import triton, triton.language as tl
@@ -161,6 +166,7 @@ def test_isolated_a_crash_and_a_hang_each_cost_one_case_of_a_notebooks_triton_ke
         check = labkit.check_kernel(cell["kernel"], layer, isolate=True, timeout=10)
     assert statuses(check) == {"one token": "crashed", "ragged sizes": "timed-out"}
     assert "Segmentation fault" in check.cases["one token"].problem and "in kernel" in check.cases["one token"].problem
+    assert "/" not in check.cases["one token"].problem
 
 
 @pytest.mark.gpu

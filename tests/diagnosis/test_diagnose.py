@@ -67,6 +67,7 @@ def test_an_unknown_error_is_located(layer):
     output[:, 64:96] *= -1
     found = labkit.diagnose(layer, x, output)
     assert (found.fault, found.channels) == ("unknown", tuple(range(64, 96)))
+    assert "expert-missing" in repr(found)  # it was tried, though no expert came near
 
     down = layer.down.clone()
     down[4] = down[1]

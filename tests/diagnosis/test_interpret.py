@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import labkit
+from tests.golden.cases import Case
 
 triton = pytest.importorskip("triton")
 tl = triton.language
@@ -135,3 +136,11 @@ def test_our_kernels_still_run_inside():
     with labkit.interpret():
         ids = labkit.route(logits, 2, backend="triton")[1]
     assert torch.equal(ids, labkit.reference.route(logits, 2)[1])
+
+
+def test_a_kernel_that_lacks_the_interpreter_is_told_of_it():
+    def kernel(x, *others):
+        arithmetic[(1,)](x, x, torch.empty(8, 16, dtype=x.dtype), 16)
+
+    check = labkit.check_kernel(kernel, Case("qwen3-bf16").load(), replays=None)
+    assert "labkit.interpret()" in check.cases["typical"].problem

@@ -6,7 +6,7 @@ from torch.nn.functional import silu
 
 import labkit
 from tests.checkpoints.handmade import copy_of, edit_tensors
-from tests.diagnosis.planting import change_global_scale_of_down, swap_gate_and_up
+from tests.diagnosis.planting import swap_gate_and_up
 from tests.golden.cases import Case
 
 
@@ -77,10 +77,9 @@ def test_nibbles_swapped_in_awqs_own_packing(endings, tmp_path):
     assert_named(layer, x, labkit.load_moe(folder)(x), "nibbles-swapped", "as AWQ packs them")
 
 
-def test_global_scales_that_were_merged_or_applied_twice():
+def test_global_scales_that_were_merged():
     layer, x = golden("deepseek-v4-nvfp4")
     assert_named(layer, x, layer.merge_global_scales()(x), "one-global-scale", "rounded again")
-    assert_named(layer, x, change_global_scale_of_down(layer, torch.square)(x), "gain", "applied twice in down")
 
 
 def test_experts_that_run_out_of_room():

@@ -95,7 +95,7 @@ def _verdict(judge: Judge, stages: Mapping[str, Tensor] | None, prove: bool, rar
     elif honest.used <= 1:
         found = _with_routing(judge, honest, Diagnosis(None, honest.comparison))
     else:
-        found = _unknown(judge, honest, search.fits)
+        found = _unknown(judge, honest, {*search.fits, *search.shown})
 
     facts = {"error": "" if evident else remarks.describe_error(judge, honest.comparison), **found._facts}
     if stages:
@@ -152,7 +152,7 @@ def _search(judge: Judge, honest: Fit, suspicious: bool, rare: Collection[str]) 
         for suspect in fitted_suspects(judge):
             consider(*suspect)
         if all(share_used(each.fit.comparison, judge.strict) > 1 for each in search.fitting):
-            for suspect in rare_suspects(judge, rare):
+            for suspect in rare_suspects(judge, honest, rare):
                 consider(*suspect)
     search.fitting.sort(key=lambda candidate: _cost(judge, candidate))
     return search
@@ -191,7 +191,7 @@ def _named(judge: Judge, honest: Fit, fitting: list[_Candidate]) -> Diagnosis:
     return _with_routing(judge, fit, found)
 
 
-def _unknown(judge: Judge, honest: Fit, fits: dict[str, float]) -> Diagnosis:
+def _unknown(judge: Judge, honest: Fit, tried: Collection[str]) -> Diagnosis:
     place = locate(judge, honest)
     found = Diagnosis(
         "unknown",
@@ -200,7 +200,7 @@ def _unknown(judge: Judge, honest: Fit, fits: dict[str, float]) -> Diagnosis:
         experts=place.experts,
         channels=place.channels,
         _cause="no known fault explains this output",
-        _facts={"where": place.words, "tried": ", ".join(sorted(fits))},
+        _facts={"where": place.words, "tried": ", ".join(sorted(tried))},
     )
     return _with_routing(judge, honest, found)
 

@@ -242,5 +242,4 @@ MISTAKES = (
     # Each expert has its own global scale, so these are not one factor on the output.
     *_in_any_matrices("gain", "the global scale is dropped", partial(_global_scale_to_the, 0), typical=False),
     *_in_any_matrices("gain", "the global scale is inverted", partial(_global_scale_to_the, -1), typical=False),
-    *_in_any_matrices("gain", "the global scale is applied twice", partial(_global_scale_to_the, 2), typical=False),
 )

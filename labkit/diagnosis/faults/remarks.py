@@ -15,6 +15,8 @@ from .trial import Trial, roundings_of
 _SAME_WEIGHTS = 0.05  # well above what 16-bit logits do to them
 _ROUNDINGS = ("none", "checkpoint", "fp8", "fp8-ue8m0", "nvfp4")
 _MOST_FROM_ROUNDING = 0.3  # in the median row
+_FEW_TOKENS = 3
+_SOME_GAIN = 0.8  # of their error, which a rounding must get under to be tried on all tokens
 
 
 def describe_error(judge: Judge, error: Comparison) -> str:
@@ -54,6 +56,7 @@ def describe_rounding(judge: Judge, fit: Fit) -> str:
 def describe_other_rounding(trial: Trial, error: Comparison) -> str:
     """The commonest reason for an error that no fault explains: the layer does not round as the kernel does."""
     tried = [roundings_of(trial.layer)]
+    few = error.row_errors.argsort()[-_FEW_TOKENS:]
     for activations in _ROUNDINGS if error.median_row <= _MOST_FROM_ROUNDING else ():
         try:
             layer = trial.layer.with_activations(activations)
@@ -62,8 +65,10 @@ def describe_other_rounding(trial: Trial, error: Comparison) -> str:
         if roundings_of(layer) in tried:
             continue
         tried.append(roundings_of(layer))
-        judge = Judge(replace(trial, layer=layer))
-        fit = judge.fit(judge.right)
+        other = replace(trial, layer=layer)
+        if _honest_fit(other.on_tokens(few)).comparison.median_row > error.row_errors[few].median() * _SOME_GAIN:
+            continue
+        fit = _honest_fit(other)
         if fit.used <= 1 and fit.comparison.median_row <= error.median_row / 2:
             left = percent(fit.comparison.median_row)
             return (
@@ -71,6 +76,11 @@ def describe_other_rounding(trial: Trial, error: Comparison) -> str:
                 "If the kernel is meant to round that way, give that layer."
             )
     return ""
+
+
+def _honest_fit(trial: Trial) -> Fit:
+    judge = Judge(trial)
+    return judge.fit(judge.right)
 
 
 def describe_routing(judge: Judge, flips: tuple[int, ...], ties: tuple[int, ...]) -> str:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..display import named
-from .judging import Judge
+from .judging import Fit, Judge
 from .mistakes import MISTAKES, Mistake
 from .replaying import weighted
 
@@ -17,6 +17,7 @@ _ROUNDS = 3  # of a search whose steps depend on each other
 _SAME_FACTOR = 0.02
 _RIDGE = 1e-3  # keeps the equations solvable when a slot is empty, or a token names an expert twice
 _PLANTED_GAIN = 1.1
+_MESH = 2  # times the limit for a row, so that a near miss gets through too
 _LEAST_LEFT_OF_A_ROW = 1e-4  # below this, float32's own rounding would decide
 
 
@@ -24,7 +25,7 @@ class Claim(NamedTuple):
     fault: str
     words: str
     part: str  # "routed", "shared" or "both"
-    fitted: int = 0  # how many numbers were read off the output: the fewer, the simpler
+    fitted: int = 0  # how many numbers were read off the output, a rarer form counting as one: the fewer, the simpler
     factor: float | None = None
     tokens: tuple[int, ...] = ()
     experts: tuple[int, ...] = ()
@@ -47,9 +48,13 @@ def fitted_suspects(judge: Judge) -> Iterator[Suspect]:
     yield from _dropped_tails(judge)
 
 
-def rare_suspects(judge: Judge, faults: Container[str]) -> Iterator[Suspect]:
-    """Other forms of the same faults, such as in one matrix alone. They are most of the work."""
-    yield from _in_the_experts(judge, [each for each in MISTAKES if not each.typical and each.fault in faults])
+def rare_suspects(judge: Judge, honest: Fit, faults: Container[str]) -> Iterator[Suspect]:
+    """Other forms of the same faults, such as in one matrix alone. They are many, so the worst token sifts them."""
+    rare = [each for each in MISTAKES if not each.typical and each.fault in faults]
+    sieve = Judge(judge.trial.on_tokens(honest.comparison.row_errors.argmax()[None]))
+    most = _MESH * judge.limits.worst_row
+    near = {claim.words for claim, replay in _in_the_experts(sieve, rare) if _error(sieve, replay) <= most}
+    yield from _in_the_experts(judge, [each for each in rare if each.words in near])
 
 
 def planted_outputs(judge: Judge) -> Iterator[tuple[str, Tensor]]:
@@ -64,6 +69,10 @@ def planted_outputs(judge: Judge) -> Iterator[tuple[str, Tensor]]:
     if by_load := sorted(routed.uses, key=lambda number: int((routed.uses[number].rows < len(right)).sum())):
         without = routed.total(routed.weights, [by_load[len(by_load) // 2]])
         yield "expert-missing", judge.own_rows(without + _shared(judge))
+
+
+def _error(judge: Judge, replay: Tensor) -> float:
+    return judge.fit(replay).comparison.row_errors.max().item()
 
 
 def _shared(judge: Judge) -> Tensor | float:
@@ -86,7 +95,7 @@ def _in_the_experts(judge: Judge, mistakes: Sequence[Mistake]) -> Iterator[Suspe
         routed = judge.routed.replay(batch)
         shared = {} if judge.shared is None else judge.shared.replay(batch)
         for mistake in batch:
-            claim = Claim(mistake.fault, mistake.words, "both")
+            claim = Claim(mistake.fault, mistake.words, "both", fitted=int(not mistake.typical))
             if mistake in routed:
                 yield claim._replace(part="routed"), routed[mistake] + _shared(judge)
             if mistake in shared:

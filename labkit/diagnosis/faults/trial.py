@@ -1,6 +1,6 @@
 """What is being judged: a layer, its tokens and someone's output for them, once they are known to fit together."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -40,6 +40,13 @@ class Trial:
     def numbered(self, chosen: Tensor) -> tuple[int, ...]:
         """The caller's numbers of the tokens in a mask."""
         return tuple(self.numbers[chosen].tolist())
+
+    def on_tokens(self, places: Tensor) -> "Trial":
+        """A few tokens reach few experts, so an explanation that fails on them is ruled out quickly."""
+        routing = None if self.routing is None else (self.routing[0][places], self.routing[1][places])
+        input_ids = None if self.input_ids is None else self.input_ids[places]
+        x, output, numbers = self.x[places], self.output[places], self.numbers[places]
+        return replace(self, x=x, output=output, input_ids=input_ids, routing=routing, numbers=numbers)
 
 
 def roundings_of(layer: MoELayer) -> list[Rounding]:

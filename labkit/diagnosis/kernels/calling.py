@@ -18,6 +18,7 @@ from .cases import Case
 from .interpreting import interpreted_launches
 
 _LONGEST_MESSAGE = 300
+_SIGNS_OF_TRITON_WITHOUT_A_GPU = ("0 active drivers", "cannot be accessed from Triton")
 
 
 class Outcome(NamedTuple):
@@ -113,7 +114,10 @@ def _as_given(layer: MoELayer, role: str) -> Any:
 
 
 def _raised(error: BaseException) -> Outcome:
-    return Outcome("raised", shortened(f"{type(error).__name__}: {error}"))
+    problem = shortened(f"{type(error).__name__}: {error}")
+    if any(sign in problem for sign in _SIGNS_OF_TRITON_WITHOUT_A_GPU):
+        problem += " To run Triton kernels on CPU tensors, check them inside `with labkit.interpret():`."
+    return Outcome("raised", problem)
 
 
 def _wait(device: torch.device) -> None:

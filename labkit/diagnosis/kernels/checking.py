@@ -162,6 +162,10 @@ def _check_saved(saved: Saved, layer: MoELayer) -> KernelCheck:
 def _describe_setting(layer: MoELayer, dtype: torch.dtype, interpreted: bool) -> str:
     rounding = layer._experts().gate.rounding.format
     words = [repr(layer), f"x in {dtype_name(dtype)}", f"activations={rounding}", f"swiglu_limit={layer.swiglu_limit}"]
+    if layer._traits.biases:
+        words.append("with biases, which a kernel has to add itself")
+    if layer._experts().activation.kind == "gpt-oss":
+        words.append("gpt-oss's activation")
     if layer.device.type == "cuda":
         words.append(torch.cuda.get_device_name(layer.device))
     if interpreted:

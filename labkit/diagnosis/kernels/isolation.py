@@ -4,6 +4,7 @@ multiprocessing would not do: a fork cannot use CUDA, and a spawn runs the user'
 """
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -24,6 +25,7 @@ from .interpreting import is_interpreting
 _START_SECONDS = 300  # for imports and weights, which the kernel's own time limit should not pay for
 _POLL_SECONDS = 0.01
 _TIMING_CALLS = 10  # a slow call is made about this often in order to time it
+_FOLDERS = re.compile(r'(?<=^File ").*[/\\]')
 
 
 class _InAnotherProcess:
@@ -92,7 +94,7 @@ class _InAnotherProcess:
         lines = [line.strip() for line in self._log.read_text(errors="replace").splitlines() if line.strip()]
         for header, frame in pairwise(lines):
             if header.startswith("Current thread"):
-                return frame
+                return _FOLDERS.sub("", frame)  # it goes into a summary that is made to be shared
         return lines[-1] if lines else ""
 
 
