@@ -27,7 +27,12 @@ class Choices:
     @property
     def unbeaten(self) -> list[str]:
         """The formats that no other is both faster and more accurate than, the fastest first."""
-        times = {point.series: point.timing.median_us for point in self.sweep.points if point.timing}
+        return self.unbeaten_in(self.sweep, self.sweep.tokens[0])
+
+    def unbeaten_in(self, sweep: Sweep, tokens: int) -> list[str]:
+        """The same by another sweep's times, such as a GPU's recorded ones."""
+        points = [point for point in sweep.points if point.tokens == tokens and point.series in self.errors]
+        times = {point.series: point.timing.median_us for point in points if point.timing}
         front: list[str] = []
         for name in sorted(times, key=times.__getitem__):
             if not front or self.errors[name].median_row < self.errors[front[-1]].median_row:
