@@ -92,25 +92,27 @@ def test_format_1_of_results_json(workspace):
     }
 
 
-@pytest.mark.parametrize(
-    ("notebooks", "options", "code"),
-    [
-        ([[PASS], [SKIP]], [], 0),
-        ([[SKIP]], [], 1),
-        ([[PASS]], ["--strict"], 0),
-        ([[PASS], [SKIP]], ["--strict"], 1),
-        ([[PASS, SKIP]], ["--strict"], 1),
-    ],
-)
-def test_skips_and_the_exit_code(workspace, notebooks, options, code):
-    sources = [workspace.notebook(f"n{index}", *cells, FINISH) for index, cells in enumerate(notebooks)]
-    assert workspace.run(*sources, *options).returncode == code
-    assert workspace.results["passed"] == (code == 0)
+def test_skips_and_the_exit_code(workspace):
+    """Three kernels serve every case, since `labkit report` exits by the same rule."""
+    notebooks = {"passes": [PASS], "skips": [SKIP], "both": [PASS, SKIP]}
+    done = workspace.run(*[workspace.notebook(name, *cells, FINISH) for name, cells in notebooks.items()], "--strict")
+    assert (done.returncode, workspace.results["passed"]) == (1, False)
+
+    for names, options, code in [
+        (["passes", "skips"], [], 0),
+        (["skips"], [], 1),
+        (["passes"], ["--strict"], 0),
+        (["passes", "skips"], ["--strict"], 1),
+        (["both"], ["--strict"], 1),
+    ]:
+        copies = [workspace.out / f"{name}.ipynb" for name in names]
+        done = workspace.labkit("report", *copies, *options, "--out", workspace.out)
+        assert (done.returncode, workspace.results["passed"]) == (code, code == 0), (names, options)
 
 
 def test_the_timeout_covers_a_whole_run_and_starts_again_for_the_next(workspace):
-    slow = workspace.notebook("slow", *["import time; time.sleep(4)"] * 10, FINISH)
-    done = workspace.run(slow, workspace.notebook("quick", PASS, FINISH), "--timeout", "15")
+    slow = workspace.notebook("slow", *["import time; time.sleep(2)"] * 10, FINISH)
+    done = workspace.run(slow, workspace.notebook("quick", PASS, FINISH), "--timeout", "10")
     assert done.returncode == 1
     assert [run["status"] for run in workspace.runs.values()] == ["timed-out", "passed"]
 
