@@ -24,6 +24,8 @@ _BLOCK = tl.constexpr(nvfp4.BLOCK)
 _MANTISSA_BITS = tl.constexpr(0x007F_FFFF)
 
 _VALUES_PER_PROGRAM = 2048
+_LONGEST_RUN = 16384  # that a program holds in registers
+_VALUES_PER_WARP = 1024
 
 
 class _Step(NamedTuple):
@@ -131,7 +133,7 @@ def quantize_units(
     UNITS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """A program takes UNITS units, WIDTH columns at a time: once for their amax, and again to encode them."""
+    """A program takes UNITS units. It holds their first WIDTH columns, and reads any others twice."""
     follow_previous_kernel()
     PER_ROW: tl.constexpr = (K + UNIT - 1) // UNIT
     units = tl.program_id(0).to(tl.int64) * UNITS + tl.arange(0, UNITS)
@@ -139,12 +141,14 @@ def quantize_units(
     starts = units // PER_ROW * K + first_columns
     counts = tl.where(units < unit_count, tl.minimum(K - first_columns, UNIT), 0).to(tl.int32)
 
-    amax = tl.zeros((UNITS,), tl.int32)
-    for done in range(0, UNIT, WIDTH):
+    held = _load(x, starts, counts, WIDTH)
+    amax = _amax(held, 1)
+    for done in range(WIDTH, UNIT, WIDTH):
         amax = tl.maximum(amax, _amax(_load(x, starts + done, counts - done, WIDTH), 1))
     scale = rule.run(rule.state, amax.to(tl.float32, bitcast=True))
     tl.store(scales + units, scale, units < unit_count)
-    for done in range(0, UNIT, WIDTH):
+    encoder.run(encoder.state, held, scale, starts, counts)
+    for done in range(WIDTH, UNIT, WIDTH):
         encoder.run(encoder.state, _load(x, starts + done, counts - done, WIDTH), scale, starts + done, counts - done)
 
 
@@ -160,8 +164,9 @@ def _quantize(x: Tensor, rounding: Rounding, encoder: _Step) -> Tensor:
         rule = _Step(_power_of_two_scale if rounding.power_of_two else _dynamic_scale, largest_code)
     whole_tokens = rounding.static_scale is not None or rounding.group_size == PER_TOKEN
     unit = columns if whole_tokens else min(columns, rounding.group_size)
-    width = min(triton.next_power_of_2(unit), _VALUES_PER_PROGRAM)
-    units = _VALUES_PER_PROGRAM // width
+    needs_amax = rounding.static_scale is None
+    width = min(triton.next_power_of_2(unit), _LONGEST_RUN if needs_amax else _VALUES_PER_PROGRAM)
+    units = triton.cdiv(_VALUES_PER_PROGRAM, width)
     scales = x.new_empty(rows, triton.cdiv(columns, unit), dtype=torch.float32)
     launch(
         quantize_units,
@@ -176,6 +181,7 @@ def _quantize(x: Tensor, rounding: Rounding, encoder: _Step) -> Tensor:
         UNIT=unit,
         UNITS=units,
         WIDTH=width,
+        num_warps=max(4, width // _VALUES_PER_WARP),
     )
     return scales
 

@@ -18,6 +18,8 @@ pytestmark = pytest.mark.newest_triton
         ("fp8", 320, {"group_size": 128}),
         ("fp8", 300, {"group_size": 96}),
         ("fp8", 2500, {"group_size": -1}),
+        ("fp8", 16500, {"group_size": -1}),  # longer than a program holds
+        ("fp8", 2500, {"scale": 0.01}),
         ("fp8", 64, {}),
         ("fp8", 64, {"scale": 0.01}),
         ("nvfp4", 2080, {}),
