@@ -15,7 +15,7 @@ class Timing:
     median_us: float
     spread_us: float  # the interquartile range
     method: str  # a key of METHODS
-    note: str = ""  # why a call on a GPU was not timed in a graph
+    note: str = ""  # why a call on a GPU was not timed in a graph, or why its time is in doubt
 
     def __repr__(self) -> str:
         how = "; ".join(filter(None, [METHODS[self.method], self.note]))

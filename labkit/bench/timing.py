@@ -128,4 +128,8 @@ def _clamp(count: float, fewest: int, most: int) -> int:
 
 def _summarize(samples: Sequence[float], method: str, note: str = "") -> Timing:
     lower, median, upper = quantiles(samples, n=4, method="inclusive")
-    return Timing(median, upper - lower, method, note)
+    spread = upper - lower
+    # A graph's time is a difference, which other work on the GPU can swamp, even down to zero.
+    if method == "cuda-graph" and spread >= median:
+        note = "too noisy to trust: is another program using the GPU?"
+    return Timing(median, spread, method, note)

@@ -22,9 +22,11 @@ _E2M1_MAX = tl.constexpr(elements.E2M1_MAX)
 _E2M1_SIGN = tl.constexpr(elements.E2M1_SIGN)
 _BLOCK = tl.constexpr(nvfp4.BLOCK)
 _MANTISSA_BITS = tl.constexpr(0x007F_FFFF)
+# Stands in past a unit's end. It is under the floor of amax, and is not zero, whose true division takes a slow path.
+_PADDING = tl.constexpr(2.0**-40)
 
 _VALUES_PER_PROGRAM = 2048
-_LONGEST_RUN = 16384  # that a program holds in registers
+_LONGEST_RUN = 8192  # that a program holds in registers
 _VALUES_PER_WARP = 1024
 
 
@@ -118,7 +120,7 @@ def _store_nvfp4_values(
 @triton.jit
 def _load(x: tl.tensor, starts: tl.tensor, counts: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     columns = tl.arange(0, WIDTH)
-    return cast(tl.load(x + starts[:, None] + columns, columns < counts[:, None], 0.0), tl.float32)
+    return cast(tl.load(x + starts[:, None] + columns, columns < counts[:, None], _PADDING), tl.float32)
 
 
 @triton.jit(do_not_specialize=["unit_count"])

@@ -62,3 +62,10 @@ def test_a_call_that_cannot_be_captured_is_eager_and_leaves_the_gpu_usable(wait)
     assert torch.randn(8, device="cuda").isfinite().all()
     torch.cuda.empty_cache()
     assert labkit.time(lambda: x * 2).method == "cuda-graph"
+
+
+@pytest.mark.parametrize(
+    ("samples", "doubted"), [([0, 0, 0, 0, 90], True), ([0, 5, 30, 80, 90], True), ([9, 10], False)]
+)
+def test_a_time_that_other_work_on_the_gpu_swamped_says_so(samples, doubted):
+    assert ("another program" in repr(timing._summarize(samples, "cuda-graph"))) == doubted
