@@ -11,6 +11,9 @@ from unittest.mock import patch
 
 import numpy
 import triton
+
+# Triton's first launch imports Gluon, which copies names from triton.language. It must not get the interpreter's.
+import triton.experimental.gluon.language
 import triton.language as tl
 
 interpreter_lock = threading.RLock()  # the interpreter works by patching triton.language
