@@ -5,7 +5,8 @@ import re
 
 from ...checkpoints.checkpoint import Checkpoint
 from ...checkpoints.config import Config
-from ...checkpoints.quantization import MIXED_METHOD, SIDE_FILES, Quantization, kind_of, read_quantization
+from ...checkpoints.matrices import Matrix
+from ...checkpoints.quantization import MIXED_METHOD, SIDE_FILES, WHOLE_ROW, Quantization, kind_of, read_quantization
 from ...checkpoints.schemes import INPUT_SCALES, Detected
 from ...errors import LabkitError
 from ...formats import mxfp4, nvfp4
@@ -35,6 +36,8 @@ class Declaration:
         self._group_sizes = {each.integer("group_size", 0, least=-1) for each in (settings, *groups)} - {0}
         self._kinds = {rule.kind for rule in quantization.rules}
         self._fp8_blocks = {bool(rule.block) for rule in quantization.rules if rule.kind == "fp8"}
+        self._strategies = {group.word("strategy", "") for group in groups}
+        self._group_bits = {group.integer("num_bits", 0) for group in groups}
         overrides = settings.section("dynamic").values
         self._skipped = [entry for field in _SKIP_LISTS for entry in settings.strings(field)]
         self._skipped += [f"re:{pattern[2:]}" for pattern in overrides if pattern.startswith("-:")]
@@ -64,6 +67,30 @@ class Declaration:
             return f"gives groups of {min(self._group_sizes)}, not {_FP4_BLOCKS[kind]}"
         if matrix.expert is not None and kind not in _EXPERT_DTYPES.get(self._expert_dtype, (kind,)):
             return f"has expert_dtype {self._expert_dtype}"
+        return self._other_bits(detected, kind) or self._other_scales(detected, kind)
+
+    def _other_bits(self, detected: Detected, kind: str) -> str | None:
+        quantization = self._quantization
+        if kind == "int":
+            held = int(detected.form.format.removeprefix("int"))
+            stated = {rule.bits for rule in quantization.rules if rule.kind == kind}
+        elif quantization.method == "modelopt" and quantization.settings.word("quant_algo", "") != "mixed_precision":
+            held = 8 if kind == "fp8" else 4
+            stated = self._group_bits  # beside quant_algo, which alone made the rules
+        else:
+            return None
+        return None if not stated or stated & {0, held} else f"gives {min(stated)} bits, not {held}"
+
+    def _other_scales(self, detected: Detected, kind: str) -> str | None:
+        """The loader sizes blocks by one file, or by save_moe's own notes, so it does not hold the others to them."""
+        matrix, (format, block) = detected.matrix, detected.form
+        if kind == "int" or format == "fp8-block":
+            stated = [rule.block for rule in self._quantization.rules if rule.kind == kind and rule.block]
+            if block and stated and _within(matrix, block) not in {_within(matrix, each) for each in stated}:
+                return f"gives groups of {stated[0][1]}" if kind == "int" else f"gives blocks of {list(stated[0])}"
+        elif kind == "fp8" and self._quantization.method == "compressed-tensors" and matrix.rows > 1:
+            agrees = self._strategies & {"", format.removeprefix("fp8-")}
+            return None if agrees else f"has the strategy {min(self._strategies)}"
         return None
 
     @property
@@ -117,6 +144,12 @@ def check_for_input_scale(detected: Detected, findings: Findings) -> None:
     if rules and rules[0].static:
         suffix = "input_global_scale" if "weight_global_scale" in matrix.pieces else "input_scale"
         findings.missing(matrix, suffix, f"the config asks for static {rules[0].activations} activations")
+
+
+def _within(matrix: Matrix, block: tuple[int, int]) -> tuple[int, int]:
+    """Blocks that reach past the matrix's edge all mean the same."""
+    rows, columns = block
+    return min(rows, matrix.rows), matrix.columns if columns == WHOLE_ROW else min(columns, matrix.columns)
 
 
 def _one_pattern(settings: Config, skipped: list[str]) -> re.Pattern[str] | None:

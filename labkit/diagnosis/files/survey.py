@@ -19,6 +19,7 @@ from ...checkpoints.matrices import prefetch
 from ...checkpoints.samples import Sample
 from ...checkpoints.sources import Source
 from ...errors import LabkitError
+from .architecture import check_block, check_dense_layers
 from .bits import ELEMENTS, Reader
 from .choosing import choose_layers, read_layers
 from .declarations import check_declarations, check_for_input_scale, read_declarations
@@ -107,6 +108,8 @@ class _Survey:
 
     def _check_layer(self, block: Block) -> None:
         matrices = take_inventory(block, self._findings)
+        with self._findings.catching("config-mismatch", "", shard=CONFIG):
+            check_block(block, matrices, self._findings)
         original = Block(self._original, block.layer, self._original_blocks) if self._original else None
         prefetch(piece for each in matrices.values() for piece in each.matrix.pieces.values())
         figures = {}
@@ -140,6 +143,8 @@ class _Survey:
                 entry = checkpoint.entry(key)
                 if entry.dtype in ELEMENTS:
                     self._values.largest(entry, range(math.prod(entry.shape)))
+        with findings.catching("config-mismatch", "", shard=CONFIG):
+            check_dense_layers(checkpoint.config, keys, findings)
         findings.layer = None
         stated = checkpoint.config.integer("num_hidden_layers", len(present), least=0)
         if stated > len(present) and not checkpoint.broken and not checkpoint.additions.values:  # save_moe writes one
