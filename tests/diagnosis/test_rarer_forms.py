@@ -109,3 +109,60 @@ def test_w4a4_that_is_emulated_wholly_in_bfloat16():
 def test_activations_that_are_rounded_otherwise_get_a_hint():
     layer, x = golden("qwen3-fp8-channel-ct", activations="fp8")
     assert_named(layer, x, layer.with_activations("none")(x), "unknown", 'with_activations("none")')
+
+
+def seeded_layer(seed, experts, top_k, router_scale, **options):
+    torch.manual_seed(seed)
+    gate, up, down = (torch.randn(3, experts, 128, 128) / 11).bfloat16()
+    router = (router_scale * torch.randn(experts, 128) / 11).bfloat16()
+    return labkit.MoELayer(gate, up, down, router, top_k, renormalize=True, **options), torch.randn(33, 128)
+
+
+def decoded_into(dtype):
+    return lambda tokens, matrix, gemm: tokens.to(dtype).float() @ matrix.to(dtype).float().T
+
+
+def clamped_at(limit):
+    return lambda gate, up, expert: silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
+
+
+@pytest.mark.parametrize("capacity", [4, 8])
+@pytest.mark.parametrize("seed", range(3))
+def test_full_buffers_under_a_router_that_gives_one_expert_nearly_all_the_weight(seed, capacity):
+    layer, x = seeded_layer(seed, 8, 3, router_scale=8)
+    x = x.bfloat16()
+    weights, ids = layer.route(x)
+    for expert in range(8):
+        tokens, slots = torch.where(ids == expert)
+        weights[tokens[capacity:], slots[capacity:]] = 0
+    assert labkit.diagnose(layer, x, layer.reference.routed(x, weights, ids).bfloat16()).fault == "rows-dropped"
+
+
+def test_missing_experts_that_held_nearly_all_of_a_tokens_weight():
+    layer, x = seeded_layer(0, 8, 4, router_scale=1)
+    x = x[:1].bfloat16()
+    weights, ids = torch.tensor([[1.0, 1e-3, 1e-8, 1e-9]]), torch.tensor([[5, 2, 7, 0]])
+    output = layer.reference.routed(x, weights * torch.tensor([0, 0, 1, 1]), ids).bfloat16()
+    found = labkit.diagnose(layer, x, output, routing=(weights, ids))
+    assert (found.fault, found.experts) == ("expert-missing", (2, 5))
+
+
+@pytest.mark.parametrize("seed", [0, 2, 4])
+def test_weights_decoded_into_16_bits_are_honest_on_a_massive_token_under_a_clamp(seed):
+    layer, x = seeded_layer(seed, 2, 2, router_scale=0, swiglu_limit=1.0)
+    layer, x = layer.quantize("int8"), (100 * x[:4]).half()
+    output = by_hand(layer, x, clamped_at(1.0), decoded_into(torch.float16))
+    assert labkit.diagnose(layer, x, output).fault is None
+
+
+def test_inverted_global_scales_under_a_clamp_with_weights_decoded_into_16_bits():
+    layer, x = seeded_layer(0, 4, 2, router_scale=1, swiglu_limit=2.0)
+    layer, x = layer.quantize("nvfp4"), x.bfloat16()
+
+    def inverted(weight):
+        parts = weight.parts()
+        return labkit.QuantizedTensor.from_parts("nvfp4", **{**parts, "global_scale": 1 / parts["global_scale"]})
+
+    wrong = layer.replace(gate=inverted(layer.gate), up=inverted(layer.up), down=inverted(layer.down))
+    output = by_hand(wrong, x, clamped_at(2.0), decoded_into(torch.bfloat16))
+    assert labkit.diagnose(layer, x, output).fault == "gain"

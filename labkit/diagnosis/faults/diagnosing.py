@@ -65,6 +65,8 @@ def judge_trial(trial: Trial, stages: Mapping[str, Tensor] | None = None, *, pro
     if found.fault != "unknown":
         return found
     near = {fault for fault, used in found._fits.items() if used <= _NEAR_MISS}
+    if trial.layer.swiglu_limit and not trial.rounds_activations:
+        near.add("gain")  # a scale far too large leaves only signs after the clamp, and rounding flips some of them
     for judge in _rarer_arithmetic(trial, near):
         if (again := _verdict(judge, stages, prove, near)).fault != "unknown":
             return again
@@ -72,12 +74,13 @@ def judge_trial(trial: Trial, stages: Mapping[str, Tensor] | None = None, *, pro
 
 
 def _rarer_arithmetic(trial: Trial, near: Collection[str]) -> Iterator[Judge]:
-    """Each flips its own activation codes, so that only its own replay is sure to come near it."""
-    if not near or not trial.rounds_activations or trial.dtype == torch.float32:
+    """Rounded activations and a clamp magnify rounding, so that only a form's own replay is sure to come near it."""
+    if not near or trial.dtype == torch.float32:
         return
-    judge = Judge(replace(trial, first_outputs=trial.dtype))
-    if judge.fit(judge.right).used <= 1:  # it is so near the usual forms that a second search would not pay
-        yield judge
+    if trial.rounds_activations:
+        judge = Judge(replace(trial, first_outputs=trial.dtype))
+        if judge.fit(judge.right).used <= 1:  # it is so near the usual forms that a second search would not pay
+            yield judge
     yield Judge(replace(trial, operands=trial.dtype))
 
 

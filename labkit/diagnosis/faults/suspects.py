@@ -179,31 +179,41 @@ def _missing_experts(judge: Judge) -> Iterator[Suspect]:
                 miss[rows], errors = changed, tried
         if missing == before:
             break
-    if experts := tuple(sorted(missing)):
-        # A tie in simplicity goes to dropped rows, which come first.
-        claim = Claim("expert-missing", f"nothing is added by {named('expert', experts)}", "routed", len(experts))
-        yield claim._replace(experts=experts), routed.total(routed.weights, missing) + _shared(judge)
+    if missing:
+        yield _without_experts(judge, tuple(sorted(missing)))
+
+
+def _without_experts(judge: Judge, experts: tuple[int, ...]) -> Suspect:
+    """A tie in simplicity goes to dropped rows, which come first."""
+    claim = Claim("expert-missing", f"nothing is added by {named('expert', experts)}", "routed", len(experts))
+    return claim._replace(experts=experts), judge.routed.total(judge.routed.weights, experts) + _shared(judge)
 
 
 def _dropped_tails(judge: Judge) -> Iterator[Suspect]:
     """Experts that leave out their last tokens, as a ragged last tile or a full buffer does."""
     routings, count = judge.routings, len(judge.reference)
-    lost = _lost_shares(judge)
+    losses = _votes_for_loss(judge)
     dropped = torch.zeros_like(routings.ids, dtype=torch.bool)
     for number in judge.routed.uses:
         tokens, slots = torch.where(routings.ids[:count] == number)
-        votes = (2 * lost[tokens, slots].clamp(0, 1) - 1).flip(0).cumsum(0).flip(0)  # for a cut before each token
+        votes = losses[tokens, slots].flip(0).cumsum(0).flip(0)  # for a cut before each token
         if len(votes) and votes.max() > 0:
             dropped |= (routings.ids == number) & (routings.token >= tokens[votes.argmax()])[:, None]
     if tokens_hit := judge.trial.numbered(dropped[:count].any(1)):
         experts = tuple(routings.ids[:count][dropped[:count]].unique().tolist())
+        if set(experts).isdisjoint(routings.ids[:count][~dropped[:count]].tolist()):  # every row of theirs is lost
+            yield _without_experts(judge, experts)
         words = f"the last rows of {named('expert', experts)} are left out, which hits {named('token', tokens_hit)}"
         claim = Claim("rows-dropped", words, "routed", int(dropped[:count].sum()), tokens=tokens_hit, experts=experts)
         yield claim, judge.routed.total(routings.weights.masked_fill(dropped, 0)) + _shared(judge)
 
 
-def _lost_shares(judge: Judge) -> Tensor:
-    """[T, k]: how much of each expert's share the output lacks, by least squares on the reference's routing."""
+def _votes_for_loss(judge: Judge) -> Tensor:
+    """[T, k]: from -1 where the output surely has an expert's share to 1 where it surely lacks it.
+
+    Least squares on the reference's routing fits what was kept. Fitting what was lost would drown the small shares of
+    a token that lost its large one.
+    """
     routed, (count, hidden) = judge.routed, judge.reference.shape
     shares = judge.reference.new_zeros(count, routed.weights.shape[1], hidden)
     for use in routed.uses.values():
@@ -211,6 +221,12 @@ def _lost_shares(judge: Judge) -> Tensor:
         shares[use.rows[own], use.slots[own]] = weighted(use, use.result[:1], routed.weights)[0, own]
     directions = torch.nn.functional.normalize(shares, dim=2, eps=torch.finfo(torch.float32).tiny)
     overlaps = directions @ directions.mT + _RIDGE * torch.eye(shares.shape[1], device=shares.device)
-    lacking = directions @ (judge.reference - judge.trial.output)[..., None]
-    lost = torch.linalg.solve(overlaps.cpu(), lacking.cpu())  # quicker than loading a GPU's solver
-    return (lost[..., 0].to(shares.device) / shares.norm(dim=2)).nan_to_num(0.0)
+    output = judge.trial.output
+    shared = 0.0 if judge.shared is None else judge.own_rows(judge.shared.right)
+    present = directions @ (output - shared)[..., None]
+    lengths = torch.linalg.solve(overlaps.cpu(), present.cpu())  # quicker than loading a GPU's solver
+    sizes = shares.norm(dim=2)
+    kept = lengths[..., 0].to(shares.device) / sizes
+    # A share that is lost in its row's rounding reads as anything, and must not outvote one that shows.
+    certainty = (sizes / (judge.strict.whole * output.norm(dim=1, keepdim=True))).clamp(max=1)
+    return (certainty * (1 - 2 * kept.clamp(0, 1))).nan_to_num(0.0)
