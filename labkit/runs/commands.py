@@ -8,7 +8,7 @@ from pathlib import Path
 from .baselines import check_update, read_baseline, update_baseline
 from .batch import Batch, catch_interrupts, remove_summaries, write_summaries
 from .files import make_folder
-from .gathering import copy_runs, first_start, gather_runs
+from .gathering import as_sweeps, copy_runs, first_start, gather_runs
 from .plan import Job
 from .privacy import shareable_command
 from .results import Results, Run
@@ -74,6 +74,7 @@ def report_runs(paths: list[Path], reporting: Reporting) -> bool:
     if reporting.compare_with:
         baseline = read_baseline(reporting.compare_with, [run.notebook for run in runs])
         runs = [baseline.compare(run) for run in runs]
+    runs = as_sweeps(runs)  # only now, or a run's entry in the baseline would depend on what it is merged with
     make_folder(reporting.out)
 
     runs = copy_runs(runs, reporting.out)

@@ -20,7 +20,10 @@ def gather_runs(paths: list[Path]) -> list[Run]:
     found = {(run.folder.resolve(), run.output, run.seconds): run for path in paths for run in _read(path)}
     if not found:
         raise LabkitError(f"there are no runs in {', '.join(map(str, paths))}")
-    runs = list(found.values())
+    return list(found.values())
+
+
+def as_sweeps(runs: list[Run]) -> list[Run]:
     return [replace(run, swept=_swept(run, runs)) for run in runs]
 
 

@@ -53,6 +53,18 @@ def test_a_regression_inside_the_bounds_fails_and_is_named(workspace):
     assert baseline.read_bytes() == stored
 
 
+def test_a_regression_still_fails_when_merged_with_a_run_of_other_parameters(workspace):
+    source = workspace.notebook(
+        "a", "labkit.record('error', size, at_most=9)", "labkit.finish()", parameters="size = 1"
+    )
+    assert workspace.run(source, "--baseline", "b.json", "--update-baseline", "--out", "good").returncode == 0
+    assert workspace.run(source, "-p", "size", 2, "--baseline", "b.json", "--out", "bad").returncode == 1
+
+    assert workspace.labkit("report", "good", "bad", "--baseline", "b.json", "--out", workspace.out).returncode == 1
+    judged = [(run["status"], run["swept"]) for run in workspace.results["runs"]]
+    assert judged == [("passed", ["size"]), ("failed", ["size"])]
+
+
 @pytest.mark.parametrize(
     ("before", "now", "options", "verdict"),
     [
