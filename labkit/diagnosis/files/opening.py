@@ -4,18 +4,49 @@ from functools import cached_property
 
 from ...checkpoints.blocks import Block, Blocks
 from ...checkpoints.checkpoint import Checkpoint
+from ...checkpoints.config import CONFIG, Config
 from ...checkpoints.headers import Entry
 from ...checkpoints.matrices import Piece
+from ...checkpoints.quantization import Quantization, read_quantization
 from ...checkpoints.sources import INDEX, Source
 from ...errors import LabkitError
 from .findings import Findings, InBrokenShard
 
+_NEVER_IN_AWQ = (".g_idx", ".weight_packed", ".weight_scale", ".weight_scale_inv")
+_NIBBLES_IN_A_WORD = 8
+
 
 class TolerantCheckpoint(Checkpoint):
     def __init__(self, source: Source, findings: Findings) -> None:
-        super().__init__(source)
         self.broken: set[str] = set()  # files
         self._findings = findings
+        super().__init__(source)
+
+    @cached_property
+    def quantization(self) -> Quantization:
+        """A kind of AWQ that labkit does not read is a refusal, unless the tensors show that the config is wrong."""
+        try:
+            return super().quantization
+        except LabkitError:
+            settings = self.config.section("quantization_config")
+            contradiction = self._against_awq(settings) if settings.word("quant_method", "") == "awq" else None
+            if contradiction is None:
+                raise
+        key, message = contradiction
+        self._findings.add("config-mismatch", key, message, shard=self.shard_of[key])
+        return read_quantization(Config(CONFIG, {}), self.additions)
+
+    def _against_awq(self, settings: Config) -> tuple[str, str] | None:
+        keys = [key for key in self.shard_of if ".experts." in key]
+        if foreign := next((key for key in keys if key.endswith(_NEVER_IN_AWQ)), None):
+            return foreign, f"{CONFIG} declares awq, which has no such tensor."
+        codes = next((key for key in keys if key.endswith(".qweight")), None)
+        bits = settings.integer("bits", 4)
+        if codes is None or bits == 4:
+            return None
+        words, scales = self.entry(codes), self.entry(f"{codes.removesuffix('qweight')}scales")
+        holds_four_bits = [size * _NIBBLES_IN_A_WORD for size in words.shape[-1:]] == list(scales.shape[-1:])
+        return (codes, f"It holds codes of 4 bits, but {CONFIG} gives {bits} bits.") if holds_four_bits else None
 
     def header(self, shard: str) -> dict[str, Entry]:
         try:

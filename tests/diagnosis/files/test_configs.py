@@ -46,6 +46,9 @@ def random_layer(experts, width, shared=None):
         ("qwen3-fp8-channel-ct", "strategy", "tensor", "strategy tensor", "experts."),
         ("qwen3-nvfp4-modelopt", "num_bits", 8, "8 bits, not 4", "experts."),
         ("mixtral-fp8-static", "num_bits", 4, "4 bits, not 8", "experts."),
+        ("qwen3-gptq-int4-actorder", "quant_method", "awq", "no such tensor", "g_idx"),
+        ("qwen2-int4-ct", "quant_method", "awq", "no such tensor", "experts."),
+        ("qwen3-awq-int4", "bits", 8, "codes of 4 bits", "qweight"),
     ],
 )
 def test_in_a_golden_config(name, field, value, words, tensor, tmp_path):
@@ -84,3 +87,10 @@ def test_a_saved_shared_expert_may_have_a_width_that_its_family_cannot_state(tmp
     layer = labkit.load_moe(copy_of("deepseek-v4-nvfp4", tmp_path / "golden"))
     labkit.save_moe(layer.replace(shared_expert=random_layer(1, 160)), tmp_path / "saved")
     assert not errors(tmp_path / "saved")
+
+
+def test_another_packing_of_awq_is_still_a_refusal(tmp_path):
+    folder = copy_of("qwen3-awq-int4", tmp_path)
+    edit_json(folder / "config.json", lambda config: config["quantization_config"].update(version="gemv"))
+    with pytest.raises(labkit.LabkitError, match="gemm"):
+        labkit.checkup(folder)
