@@ -12,6 +12,7 @@ from ..formats.checks import is_integer
 from ..formats.plain import DTYPES
 from ..formats.tensor import read_device
 from ..kernels import backend_name, has_fp8_tensor_cores, why_not_triton
+from ..kernels.releases import triton_was_tried
 from ..layer import MoELayer, Routing
 from .inputs import read_inputs
 
@@ -45,9 +46,14 @@ class Lab:
 
     @property
     def execution(self) -> str:
-        engine = "Triton kernels" if self.backend == "triton" else "PyTorch back end"
-        lacks_fp8 = self.backend == "triton" and not has_fp8_tensor_cores(self.device)
-        return f"{engine} on {name_of_device(self.device)}" + (", where FP8 is emulated" if lacks_fp8 else "")
+        if self.backend != "triton":
+            return f"PyTorch back end on {name_of_device(self.device)}"
+        clauses = [f"Triton kernels on {name_of_device(self.device)}"]
+        if not has_fp8_tensor_cores(self.device):
+            clauses.append("where FP8 is emulated")
+        if not triton_was_tried():
+            clauses.append("without the fastest paths, which need Triton 3.6")
+        return ", ".join(clauses)
 
     @property
     def basis(self) -> str:

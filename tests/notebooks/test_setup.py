@@ -115,3 +115,12 @@ def test_no_baseline_hangs_on_one_flipped_code(layer, recorded, activations, tol
     x = torch.ones(16, H)
     notebook.record_error("e", labkit.compare(x, x), notebook.limits_of(layer.with_activations(activations), x.dtype))
     assert [metric.tolerance for metric in recorded().values()] == tolerances
+
+
+@pytest.mark.parametrize("tried", [True, False])
+def test_the_basis_says_when_this_triton_gets_the_slower_paths(layer, monkeypatch, tried):
+    lab = notebook.setup("random", layer)
+    monkeypatch.setattr("labkit.studies.lab.backend_name", lambda *_: "triton")
+    monkeypatch.setattr("labkit.studies.lab.triton_was_tried", lambda: tried)
+    assert "Execution: Triton kernels on" in lab.basis
+    assert ("need Triton 3.6" in lab.basis) == (not tried)
