@@ -29,7 +29,7 @@ class Declaration:
 
     def __init__(self, name: str, quantization: Quantization, expert_dtype: str) -> None:
         self.name = name
-        self._quantization = quantization
+        self.quantization = quantization
         self._expert_dtype = expert_dtype
         settings = quantization.settings
         groups = [group.section("weights") for group in settings.sections("config_groups").values()]
@@ -52,7 +52,7 @@ class Declaration:
     def contradiction(self, detected: Detected) -> str | None:
         """What the file says that this matrix is not, worded to follow the file's name."""
         matrix, format = detected.matrix, detected.form.format
-        kind, method = kind_of(format), self._quantization.method
+        kind, method = kind_of(format), self.quantization.method
         if kind == "plain":
             return "has it quantized" if matrix.expert is not None and self._covers(matrix.module) else None
         if not method:
@@ -70,7 +70,7 @@ class Declaration:
         return self._other_bits(detected, kind) or self._other_scales(detected, kind)
 
     def _other_bits(self, detected: Detected, kind: str) -> str | None:
-        quantization = self._quantization
+        quantization = self.quantization
         if kind == "int":
             held = int(detected.form.format.removeprefix("int"))
             stated = {rule.bits for rule in quantization.rules if rule.kind == kind}
@@ -85,28 +85,28 @@ class Declaration:
         """The loader sizes blocks by one file, or by save_moe's own notes, so it does not hold the others to them."""
         matrix, (format, block) = detected.matrix, detected.form
         if kind == "int" or format == "fp8-block":
-            stated = [rule.block for rule in self._quantization.rules if rule.kind == kind and rule.block]
+            stated = [rule.block for rule in self.quantization.rules if rule.kind == kind and rule.block]
             if block and stated and _within(matrix, block) not in {_within(matrix, each) for each in stated}:
                 return f"gives groups of {stated[0][1]}" if kind == "int" else f"gives blocks of {list(stated[0])}"
-        elif kind == "fp8" and self._quantization.method == "compressed-tensors" and matrix.rows > 1:
+        elif kind == "fp8" and self.quantization.method == "compressed-tensors" and matrix.rows > 1:
             agrees = self._strategies & {"", format.removeprefix("fp8-")}
             return None if agrees else f"has the strategy {min(self._strategies)}"
         return None
 
     @property
     def summary(self) -> str:
-        settings = self._quantization.settings
+        settings = self.quantization.settings
         details = [settings.values.get(field) for field in ("quant_algo", "moe_quant_algo", "format")]
-        return " ".join([self._quantization.method, *(str(detail) for detail in details if detail)]) or "none"
+        return " ".join([self.quantization.method, *(str(detail) for detail in details if detail)]) or "none"
 
     def _skips(self, module: str) -> bool:
         return module in self._skip_names or bool(self._skip_pattern and self._skip_pattern.match(module))
 
     def _covers(self, module: str) -> bool:
         """Engines match skip lists in different ways, so the loosest reading is taken."""
-        if self._quantization.settings.has("modules_in_block_to_quantize"):
+        if self.quantization.settings.has("modules_in_block_to_quantize"):
             return False
-        aimed_at = any(rule.distance(module) < 2 for rule in self._quantization.rules)
+        aimed_at = any(rule.distance(module) < 2 for rule in self.quantization.rules)
         return aimed_at and not self._skips(module) and not any(entry in module for entry in self._skipped)
 
 
@@ -136,14 +136,22 @@ def check_declarations(detected: Detected, declarations: list[Declaration], find
             return
 
 
-def check_for_input_scale(detected: Detected, findings: Findings) -> None:
+def check_for_input_scale(detected: Detected, declarations: list[Declaration], findings: Findings) -> None:
+    """Whichever asks for one: what the loader goes by, or a file that only engines read."""
     matrix, kind = detected.matrix, kind_of(detected.form.format)
     if kind == "plain" or matrix.any_of(*INPUT_SCALES):
         return
-    rules = matrix.checkpoint.quantization.rules_for(matrix.module, kind)
-    if rules and rules[0].static:
-        suffix = "input_global_scale" if "weight_global_scale" in matrix.pieces else "input_scale"
-        findings.missing(matrix, suffix, f"the config asks for static {rules[0].activations} activations")
+    loaders = matrix.checkpoint.quantization
+    askers = {"the config": loaders}
+    # ModelOpt has no word for dynamic NVFP4, so there only save_moe's own notes can tell.
+    if not any(rule.activations == "nvfp4" for rule in loaders.rules_for(matrix.module, kind)[:1]):
+        askers |= {each.name: each.quantization for each in declarations}
+    for name, quantization in askers.items():
+        rules = quantization.rules_for(matrix.module, kind)
+        if rules and rules[0].static:
+            suffix = "input_global_scale" if "weight_global_scale" in matrix.pieces else "input_scale"
+            findings.missing(matrix, suffix, f"{name} asks for static {rules[0].activations} activations")
+            return
 
 
 def _within(matrix: Matrix, block: tuple[int, int]) -> tuple[int, int]:

@@ -117,7 +117,7 @@ class _Survey:
             self._formats[slot.part][str(detected)] = None
             check_declarations(detected, self._declarations, self._findings)
             if slot.role:  # a router's input is never rounded
-                check_for_input_scale(detected, self._findings)
+                check_for_input_scale(detected, self._declarations, self._findings)
             try:
                 figures[slot] = self._values.of_matrix(detected)
                 if detected.form.format.startswith("int"):

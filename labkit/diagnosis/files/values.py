@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -40,6 +41,11 @@ class Figures:
     matrix_scale: float = math.nan  # NVFP4's global one or FP8's per-tensor one, as a multiplier
     input_scale: float = math.nan
     distance: float = math.nan
+
+
+class _Run(NamedTuple):
+    start: int
+    length: int
 
 
 class ValueChecks:
@@ -105,17 +111,14 @@ class ValueChecks:
 
     def _extremes(self, matrix: Matrix, piece: Piece, extent: range) -> tuple[int, int]:
         """The smallest and the largest pattern. The same pass looks for saturation."""
-        low, high, saturated, may_run = 1 << 32, 0, 0, False
+        low, high, saturated = 1 << 32, 0, 0
         for chunk in self._reader.chunks(piece.entry, extent):
             # On a small tensor these take half as long as min and max.
             low, high = min(low, chunk.item(chunk.argmin())), max(high, chunk.item(chunk.argmax()))
             if high >= _E4M3_SATURATED and piece.entry.dtype == "F8_E4M3":
-                hits = chunk == _E4M3_SATURATED
-                saturated += int(np.count_nonzero(hits))
-                may_run = may_run or (saturated > 1 and _has_an_aligned_pair(hits))
-        too_many = saturated >= max(_FEWEST_FOR_A_SHARE, _SATURATED_SHARE * len(extent))
-        if too_many or may_run:
-            self._saturation(matrix, piece, too_many)
+                saturated += int(np.count_nonzero(chunk == _E4M3_SATURATED))
+        if saturated >= _SATURATED_RUN:
+            self._saturation(matrix, piece)
         return low, high
 
     def _suspect_scales(self, detected: Detected, suffix: str, element: Element) -> float:
@@ -145,16 +148,17 @@ class ValueChecks:
         elif _has_weights_under_zero_scales(detected, suffix):
             self._locate(*place, "zero, and the weights under them are lost", _is_zero(element))
 
-    def _saturation(self, matrix: Matrix, piece: Piece, too_many: bool) -> None:
-        entry, extent = piece.entry, piece.extent
-        saturated = np.concatenate([chunk == _E4M3_SATURATED for chunk in self._reader.chunks(entry, extent)])
-        starts, stops = np.flatnonzero(np.diff(saturated, prepend=False, append=False)).reshape(-1, 2).T
-        lengths = stops - starts
-        if too_many or lengths.max() >= _SATURATED_RUN:
-            share = f"{lengths.sum():,} of {len(extent):,} block scales are {E4M3_MAX:g}"
-            share += f", {lengths.max():,} in a row here"
+    def _saturation(self, matrix: Matrix, piece: Piece) -> None:
+        entry, total = piece.entry, len(piece.extent)
+        hits = np.concatenate([chunk == _E4M3_SATURATED for chunk in self._reader.chunks(entry, piece.extent)])
+        saturated = piece.extent.start + np.flatnonzero(hits)
+        runs = {"side by side": _longest_run(saturated, 1), "in a column": _longest_run(saturated, entry.shape[-1])}
+        way = max(runs, key=lambda way: runs[way].length)
+        too_many = len(saturated) >= max(_FEWEST_FOR_A_SHARE, _SATURATED_SHARE * total)
+        if too_many or runs[way].length >= _SATURATED_RUN:
+            share = f"{len(saturated):,} of {total:,} block scales are {E4M3_MAX:g}, {runs[way].length:,} {way} here"
             message = f"{share}. One is normal; many suggest too small a global scale, which clips the weights."
-            position = position_of(entry, extent[starts[lengths.argmax()]])
+            position = position_of(entry, runs[way].start)
             self._findings.add(
                 "saturated-scales", entry.key, message, "warning", position=position, expert=matrix.expert
             )
@@ -180,10 +184,13 @@ class ValueChecks:
         return found is not None
 
 
-def _has_an_aligned_pair(mask: np.ndarray) -> bool:
-    """Every run of three or more has one, even across chunks, and this is much quicker than measuring the runs."""
-    pairs = mask[: len(mask) // 2 * 2].view(np.uint16)
-    return len(pairs) > 0 and pairs.item(pairs.argmax()) == 0x0101
+def _longest_run(indices: np.ndarray, step: int) -> _Run:
+    """Of ascending indices that are `step` apart."""
+    by_column = indices[np.argsort(indices % step, kind="stable")]
+    breaks = np.flatnonzero(np.diff(by_column) != step) + 1
+    edges = np.concatenate([[0], breaks, [len(indices)]])
+    lengths = np.diff(edges)
+    return _Run(int(by_column[edges[lengths.argmax()]]), int(lengths.max()))
 
 
 def _is_nonfinite(element: Element) -> Callable[[np.ndarray], np.ndarray]:

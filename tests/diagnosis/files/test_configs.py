@@ -83,6 +83,26 @@ def test_in_a_saved_layer(format, options, field, value, words, tmp_path):
     assert mismatches(tmp_path, words)
 
 
+@pytest.mark.parametrize(
+    ("format", "field", "value"), [("fp8-block", "activation_scheme", "static"), ("nvfp4", "quant_algo", "NVFP4")]
+)
+def test_a_saved_config_that_asks_for_input_scales_needs_them(format, field, value, tmp_path):
+    labkit.save_moe(random_layer(3, 64).quantize(format), tmp_path)
+    edit_json(tmp_path / "config.json", setting_field(field, value))
+    found = errors(tmp_path)
+    assert len(found) == 9
+    assert {(each.kind, each.tensor.rpartition(".")[2]) for each in found} == {("missing-input-scale", "input_scale")}
+
+
+@pytest.mark.parametrize("calibrated", [False, True])
+@pytest.mark.parametrize(("format", "activations"), [("nvfp4", "nvfp4"), ("fp8-tensor", "fp8"), ("fp8-channel", "fp8")])
+def test_a_layer_saved_with_rounded_activations_is_healthy(format, activations, calibrated, tmp_path):
+    batch = torch.randn(8, 256) if calibrated else None
+    layer = random_layer(3, 64, random_layer(1, 96)).quantize(format).with_activations(activations, calibrate=batch)
+    labkit.save_moe(layer, tmp_path)
+    assert not errors(tmp_path)
+
+
 def test_a_saved_shared_expert_may_have_a_width_that_its_family_cannot_state(tmp_path):
     layer = labkit.load_moe(copy_of("deepseek-v4-nvfp4", tmp_path / "golden"))
     labkit.save_moe(layer.replace(shared_expert=random_layer(1, 160)), tmp_path / "saved")

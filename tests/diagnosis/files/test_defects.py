@@ -102,6 +102,8 @@ SUSPECT = [
     ("deepseek-v4-nvfp4", "2.up_proj.weight_scale", setting((9, slice(2, 8)), 0x7E), "saturated-scales", (9, 2)),
     ("deepseek-v4-nvfp4", "2.up_proj.weight_scale", setting((9, slice(3, 7)), 0x7E), "saturated-scales", (9, 3)),
     ("deepseek-v4-nvfp4", "2.up_proj.weight_scale", setting((slice(None), 0), 0x7E), "saturated-scales", (0, 0)),
+    ("deepseek-v4-nvfp4", "2.up_proj.weight_scale", setting((slice(20, 24), 5), 0x7E), "saturated-scales", (20, 5)),
+    ("deepseek-v4-nvfp4", "2.up_proj.weight_scale", setting(slice(100, 120), 0x7E), "saturated-scales", (100, 0)),
     ("deepseek-v4-nvfp4", "2.up_proj.weight_scale_2", times(0.1), "gate-up-scale-ratio", ()),
     ("deepseek-v4-nvfp4", "5.gate_proj.weight_scale_2", times(10), "gate-up-scale-ratio", ()),
     ("mixtral-fp8-static", "1.w3.weight_scale", times(1.25), "gate-up-scale-ratio", ()),
@@ -120,6 +122,11 @@ def test_what_is_suspect_but_runs_is_a_warning(name, ending, change, kind, posit
     (finding,) = grave(folder)
     assert (finding.severity, finding.kind, finding.position) == ("warning", kind, position)
     assert key == finding.tensor or key in finding.message
+
+
+def test_a_few_scattered_scales_of_448_are_no_finding(tmp_path):
+    diagonal = setting((torch.arange(6), torch.arange(6)), 0x7E)
+    assert grave(damaged("deepseek-v4-nvfp4", tmp_path, "2.up_proj.weight_scale", diagonal)[0]) == []
 
 
 def test_a_zero_scale_over_zero_codes_is_no_finding(tmp_path):
