@@ -19,6 +19,7 @@ from .privacy import shareable
 from .results import Ending, Run, Status, judge
 from .seats import Seat
 from .sources import typed_name
+from .streams import join_streams
 
 Interruption = Callable[[], str]  # why runs must stop now; empty for as long as they may go on
 Progress = Callable[[float], None]
@@ -100,7 +101,6 @@ def _run_cells(
             raise_on_iopub_timeout=False,
             iopub_timeout=60,  # output that arrives later than this after its cell ends is lost
             store_widget_state=False,  # with the state stored, viewers prefer a dead widget to its picture
-            coalesce_streams=True,
             on_cell_start=lambda cell, cell_index: on_progress(cell_index / len(notebook.cells)),
         )
         # What an Output widget would swallow, such as the plot of `interact`, goes to its cell instead.
@@ -118,4 +118,5 @@ def _run_cells(
             return Ending(Status.FAILED, f"a cell's output cannot be stored in a notebook: {error.message}")
         finally:
             bookkeeper.notebook_complete()
+            join_streams(notebook)
     return judge(notebook)

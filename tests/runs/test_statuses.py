@@ -151,3 +151,10 @@ def is_alive(process):
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def test_printed_text_keeps_its_place_and_a_long_line_holds_nothing_up(workspace):
+    pieces = "for text in ['0%', '\\r100%', '\\r\\n', 'x' * 10**6]: print(text, end='', flush=True)"
+    workspace.run(workspace.notebook("a", f"{pieces}\ndisplay(1)\nprint('after')", FINISH))
+    outputs = nbformat.read(workspace.out / "a.ipynb", 4).cells[1].outputs
+    assert [output.get("text") for output in outputs] == ["100%\n" + "x" * 10**6, None, "after\n"]
