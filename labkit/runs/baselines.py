@@ -10,7 +10,7 @@ from .comparison import Comparison, compare_ledgers, list_changes
 from .files import make_folder, parsing, read_json, require_format, write_json
 from .ledger import Ledger, json_safe
 from .plan import Job
-from .results import Results, Run, Status
+from .results import Results, Run, Status, as_sweeps
 
 FORMAT = 1
 _KIND = "labkit baseline"
@@ -92,7 +92,7 @@ def read_baseline(path: Path, notebooks: Iterable[str]) -> Baseline:
     document = read_json(path, _KIND)
     with parsing(path, _KIND):
         if "started" in document:
-            runs = Results.from_json(document, path).runs
+            runs = as_sweeps(Results.from_json(document, path).runs)
             baseline = Baseline(tuple(_Entry.of(run) for run in runs if run.status == Status.PASSED))
         else:
             baseline = _parse(document, path)

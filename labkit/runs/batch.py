@@ -21,6 +21,8 @@ from .results import Results, Run
 from .seats import Seat
 from .terminal import Terminal
 
+SUMMARIES = ("results.json", "junit.xml", "report.html")
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -62,7 +64,7 @@ class Batch:
 
 def remove_summaries(out: Path) -> None:
     """If this process is killed outright, an earlier pass must not be taken for its verdict."""
-    for name in ("results.json", "junit.xml", "report.html"):
+    for name in SUMMARIES:
         (out / name).unlink(missing_ok=True)
 
 

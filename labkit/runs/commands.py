@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
+from ..errors import LabkitError
 from .baselines import check_update, read_baseline, update_baseline
-from .batch import Batch, catch_interrupts, remove_summaries, write_summaries
+from .batch import SUMMARIES, Batch, catch_interrupts, remove_summaries, write_summaries
 from .files import make_folder
-from .gathering import as_sweeps, copy_runs, first_start, gather_runs
+from .gathering import copy_runs, first_start, gather_runs
 from .plan import Job
 from .privacy import shareable_command
 from .results import Results, Run
@@ -25,6 +26,11 @@ class Reporting:
     strict: bool
     compare_with: Path | None
 
+    def refuse_to_replace(self, baseline: Path | None) -> None:
+        """Or a regression would raise one alarm, and then be the baseline."""
+        if baseline and baseline.resolve() in [(self.out / name).resolve() for name in SUMMARIES]:
+            raise LabkitError(f"the report would replace the baseline {baseline}: copy it, or choose another --out")
+
     def publish(self, runs: list[Run], started: datetime, terminal: Terminal) -> Results:
         results = Results(runs, self.strict, started, shareable_command(self.words))
         write_summaries(results, self.out)
@@ -40,6 +46,7 @@ def run_notebooks(
         from . import ranks  # its locks are POSIX's
 
         rank = ranks.become_rank()
+    reporting.refuse_to_replace(reporting.compare_with or update)
     notebooks = [job.source.stem for job in jobs]
     baseline = read_baseline(reporting.compare_with, notebooks) if reporting.compare_with else None
     if update:
@@ -70,11 +77,11 @@ def run_notebooks(
 
 
 def report_runs(paths: list[Path], reporting: Reporting) -> bool:
+    reporting.refuse_to_replace(reporting.compare_with)
     runs = gather_runs(paths)
     if reporting.compare_with:
         baseline = read_baseline(reporting.compare_with, [run.notebook for run in runs])
         runs = [baseline.compare(run) for run in runs]
-    runs = as_sweeps(runs)  # only now, or a run's entry in the baseline would depend on what it is merged with
     make_folder(reporting.out)
 
     runs = copy_runs(runs, reporting.out)

@@ -23,10 +23,6 @@ def gather_runs(paths: list[Path]) -> list[Run]:
     return list(found.values())
 
 
-def as_sweeps(runs: list[Run]) -> list[Run]:
-    return [replace(run, swept=_swept(run, runs)) for run in runs]
-
-
 def first_start(runs: list[Run]) -> datetime:
     """Now, if no notebook says when it ran."""
     stamps = [run.executed.metadata.get("papermill", {}).get("start_time") for run in runs]
@@ -93,11 +89,3 @@ def _was_run(notebook: NotebookNode) -> bool:
 
 def _in_counting_order(path: Path) -> str:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.name)
-
-
-def _swept(run: Run, runs: list[Run]) -> tuple[str, ...]:
-    """Runs of one notebook are a sweep of whatever differs among them, however they were started."""
-    own = run.parameters
-    siblings = [other.parameters for other in runs if other.notebook == run.notebook]
-    differing = [name for other in siblings for name in own | other if other.get(name) != own.get(name)]
-    return tuple(dict.fromkeys([*run.swept, *differing]))

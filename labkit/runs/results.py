@@ -1,7 +1,7 @@
 """The outcome of each run and of all together, and results.json. docs/running.md defines that file's format."""
 
 import shlex
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from enum import StrEnum
@@ -176,6 +176,19 @@ class Run:
             swept=tuple(data.get("swept", ())),
             comparison=Comparison.from_json(baseline) if baseline else None,
         )
+
+
+def as_sweeps(runs: list[Run]) -> list[Run]:
+    """Runs of one notebook, as a sweep of whatever differs among them, however they were started.
+
+    This is never stored, or a run's entry in a baseline would depend on what it was once merged with.
+    """
+    firsts: dict[str, dict[str, Any]] = {}
+    differing: dict[str, dict[str, None]] = defaultdict(dict)
+    for run in runs:
+        own, first = run.parameters, firsts.setdefault(run.notebook, run.parameters)
+        differing[run.notebook] |= dict.fromkeys(name for name in first | own if first.get(name) != own.get(name))
+    return [replace(run, swept=tuple(dict.fromkeys(run.swept) | differing[run.notebook])) for run in runs]
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,26 @@ def test_a_regression_still_fails_when_merged_with_a_run_of_other_parameters(wor
 
     assert workspace.labkit("report", "good", "bad", "--baseline", "b.json", "--out", workspace.out).returncode == 1
     judged = [(run["status"], run["swept"]) for run in workspace.results["runs"]]
-    assert judged == [("passed", ["size"]), ("failed", ["size"])]
+    assert judged == [("passed", []), ("failed", [])]
+    assert [plot["alt"] for plot in workspace.page.select(".plots img")] == ["error against size"]
+
+    assert workspace.labkit("report", workspace.out, "--baseline", "b.json", "--out", "again").returncode == 1
+    assert json.loads((workspace.folder / "again" / "results.json").read_text())["runs"] == workspace.results["runs"]
+
+
+def test_merged_runs_serve_as_a_baseline_each_for_its_own_parameters(tmp_path):
+    merged = Results([a_run(layer, layer=layer) for layer in (1, 2)], False, datetime.now(UTC), "")
+    path = tmp_path / "results.json"
+    path.write_text(json.dumps(merged.to_json()))
+    assert read_baseline(path, ["a"]).compare(a_run(9, layer=2)).comparison.findings["error"].before == 2
+
+
+@pytest.mark.parametrize("command", [["run", RELEASED / "my_kernel.ipynb"], ["report", RELEASED]])
+def test_a_report_never_replaces_the_baseline(workspace, command):
+    path = Path(shutil.copy(RELEASED / "results.json", workspace.folder))
+    done = workspace.labkit(*command, "--baseline", path, "--out", ".")
+    assert (done.returncode, path.read_bytes()) == (2, (RELEASED / "results.json").read_bytes())
+    assert "would replace the baseline" in done.stdout
 
 
 @pytest.mark.parametrize(

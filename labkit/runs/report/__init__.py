@@ -1,14 +1,14 @@
 """report.html: one file that opens offline. The verdict, then the key plots, then the notebooks."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ..comparison import tally
 from ..outputs import read_key_plots
-from ..results import Results, Run
+from ..results import Results, Run, as_sweeps
 from . import markup
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ class _Group:
 
 
 def render_report(results: Results) -> str:
+    results = replace(results, runs=as_sweeps(results.runs))
     # Every string is escaped, unless `markup` has made it into HTML.
     environment = Environment(
         loader=PackageLoader(__name__, "."),
