@@ -49,11 +49,12 @@ def _draw_fits(axes: Axes, diagnosis: Diagnosis) -> None:
 
 def _draw_tokens(axes: Axes, diagnosis: Diagnosis) -> None:
     errors = diagnosis.error.row_errors.tolist()
-    axes.plot(errors, marker(1), color=colour(1), markersize=4, label="against the reference")
+    tokens = sorted(set(range(len(errors) + len(diagnosis._left_out))) - set(diagnosis._left_out))
+    axes.plot(tokens, errors, marker(1), color=colour(1), markersize=4, label="against the reference")
     if diagnosis.residual is not None:
         left = diagnosis.residual.row_errors.tolist()
-        axes.plot(left, marker(0), color=colour(0), markersize=3, label=f"against {diagnosis.fault}")
-    if broken := [token for token, error in enumerate(errors) if not math.isfinite(error)]:
+        axes.plot(tokens, left, marker(0), color=colour(0), markersize=3, label=f"against {diagnosis.fault}")
+    if broken := [token for token, error in zip(tokens, errors, strict=True) if not math.isfinite(error)]:
         at_the_top = axes.get_xaxis_transform()
         axes.plot(broken, [0.96] * len(broken), "x", color="black", transform=at_the_top, label="not finite")
     axes.axhline(diagnosis._limit, color=GREY, linestyle="--", linewidth=1.2, label="limit for the whole output")

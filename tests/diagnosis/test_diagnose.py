@@ -24,6 +24,10 @@ def tokens(layer, count=48, dtype=torch.bfloat16):
     return torch.randn(count, layer.hidden_size, generator=torch.Generator().manual_seed(0)).to(dtype)
 
 
+def words_of(found):
+    return " ".join(repr(found).split())
+
+
 def by_stages(layer, x, routing, activation=silu):
     weights, ids = routing
     gate, up = (torch.einsum("th,tkih->tki", x.float(), each[ids].float()) for each in (layer.gate, layer.up))
@@ -59,6 +63,26 @@ def test_missing_experts_and_dropped_rows_are_listed(deepseek):
     found = labkit.diagnose(deepseek, x, output)
     assert (found.fault, found.tokens) == ("rows-dropped", tuple(range(32, 48)))
     assert labkit.diagnose(deepseek, x, deepseek.shared_expert(x)).fault == "all-zero"
+
+
+def test_faults_that_give_the_same_output_are_all_mentioned(layer):
+    top_1, x = layer.replace(top_k=1), tokens(layer, 1)
+    (expert,) = top_1.route(x)[1].flatten().tolist()
+    found = labkit.diagnose(top_1, x, 0 * x)
+    assert found.fault == "all-zero"
+    assert f"expert-missing (expert {expert}) and rows-dropped (token 0) would fit too" in words_of(found)
+    x = tokens(layer, 2)
+    assert top_1.route(x)[1][1] != expert
+    found = labkit.diagnose(top_1, x, top_1(x) * torch.tensor([[0], [1]]))
+    assert (found.fault, found.tokens) == ("rows-dropped", (0,))
+    assert f"expert-missing (expert {expert}) would fit too" in words_of(found)
+
+
+def test_rounding_is_suggested_only_for_an_error_that_it_could_cause(layer):
+    x = tokens(layer)
+    gross, slight = (words_of(labkit.diagnose(layer, x, layer(x) + share * x)) for share in (1, 0.03))
+    assert "residual" in gross and "round its activations" not in gross
+    assert "round its activations" in slight
 
 
 def test_an_unknown_error_is_located(layer):
@@ -105,6 +129,8 @@ def test_ties_and_near_ties_are_no_fault_but_a_wrong_expert_is(layer):
         found = labkit.diagnose(twins, x, twins.routed(x, weights, traded))
         assert found.fault is None and len(alone)
         assert getattr(found, kind) == found.ties + found.flips == tuple(alone.tolist())
+        given = labkit.diagnose(twins, x, twins.routed(x, weights, traded), routing=(weights, traded))
+        assert (given.flips, given.ties) == (found.flips, found.ties) and repr(given).startswith("Right")
     assert labkit.diagnose(layer, x, layer.routed(x, weights, traded)).fault == "unknown"
 
 
@@ -115,6 +141,16 @@ def test_a_given_routing_stands_in_for_the_router(deepseek):
     assert labkit.diagnose(deepseek, x, routed + deepseek.shared_expert(x), routing=routing).fault is None
     assert labkit.diagnose(deepseek, x, routed, routing=routing).fault == "shared-expert-missing"
     assert labkit.diagnose(deepseek.replace(shared_expert=None), x, routed, routing=routing).fault is None
+
+
+def test_a_right_output_is_doubtful_beside_a_wrong_routing_or_stage(layer):
+    x = tokens(layer, 8)
+    weights, ids = layer.route(x)
+    for routing, words in (((weights / 2, ids), "0.5 times"), ((weights, ids.roll(1, 0)), "picks other experts")):
+        found = labkit.diagnose(layer, x, layer.routed(x, *routing), routing=routing)
+        assert found.fault is None and repr(found).startswith("Doubtful") and words in words_of(found)
+    found = labkit.diagnose(layer, x, layer(x), stages={"router_logits": -x @ layer.router.T})
+    assert found.fault is None and repr(found).startswith("Doubtful")
 
 
 @pytest.mark.parametrize("experts", [range(4, 9), ()])
@@ -157,6 +193,9 @@ def test_tensors_as_people_save_them(layer):
     output = layer(x)
     assert labkit.diagnose(layer, x.float(), output.double()).fault is None
     assert labkit.diagnose(layer, x.view(2, 24, -1), output).fault is None
+    weights, ids = (each.view(2, 24, -1) for each in layer.route(x))
+    assert labkit.diagnose(layer, x, output, routing=(weights, ids.to(torch.uint32))).fault is None
+    assert "The output is in bfloat16" in repr(labkit.diagnose(layer, 1.0001 * x.float(), output))
     x[3, 0] = torch.nan
     output = layer(x)
     assert labkit.diagnose(layer, x, output).fault is None

@@ -1,6 +1,6 @@
 """`diagnose`: decide between right, a named fault and unknown."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -103,7 +103,8 @@ def _verdict(judge: Judge, stages: Mapping[str, Tensor] | None, prove: bool, rar
     facts = {"error": "" if evident else remarks.describe_error(judge, honest.comparison), **found._facts}
     if stages:
         stage, facts["stages"] = _describe_stages(judge, stages, found.fault)
-        found = replace(found, stage=stage)
+        doubt = f"the output is right, but not its stage {stage}" if stage and not found.fault else ""
+        found = replace(found, stage=stage, _doubt=found._doubt or doubt)
     facts |= {"exercised": remarks.describe_coverage(judge), "note": " ".join(judge.trial.notes)}
     return replace(
         found,
@@ -112,6 +113,7 @@ def _verdict(judge: Judge, stages: Mapping[str, Tensor] | None, prove: bool, rar
         _facts=facts,
         _fits={"": honest.used, **(search.fits if found.fault else search.shown)},
         _limit=judge.limits.whole,
+        _left_out=judge.trial.left_out,
     )
 
 
@@ -133,8 +135,22 @@ def _evident_fault(judge: Judge, honest: Fit) -> Diagnosis | None:
         raise LabkitError("the reference is not finite on this x, so nothing can be judged: check the layer's weights")
     if honest.used > 1 and not trial.output.any():
         tokens = tuple(trial.numbers.tolist())
-        return Diagnosis("all-zero", honest.comparison, tokens=tokens, _cause="every value of the output is zero")
+        twins = [Claim("rows-dropped", "", "both", tokens=tokens)]
+        if judge.shared is None:
+            twins.append(Claim("expert-missing", "", "routed", experts=tuple(judge.routed.uses)))
+        cause = "every value of the output is zero"
+        facts = {"evidence": _describe_rivals(twins)}
+        return Diagnosis("all-zero", honest.comparison, tokens=tokens, _cause=cause, _facts=facts)
     return None
+
+
+def _describe_rivals(claims: Iterable[Claim]) -> str:
+    """The first claim of each fault, with its place: the output cannot tell them from the one that is named."""
+    rivals: dict[str, str] = {}
+    for claim in claims:
+        place = named("token", claim.tokens) if claim.tokens else named("expert", claim.experts)
+        rivals.setdefault(claim.fault, f"{claim.fault} ({place})" if claim.tokens or claim.experts else claim.fault)
+    return f"On this input {' and '.join(sorted(rivals.values()))} would fit too."
 
 
 def _search(judge: Judge, honest: Fit, suspicious: bool, rare: Collection[str]) -> _Search:
@@ -174,8 +190,8 @@ def _named(judge: Judge, honest: Fit, fitting: list[_Candidate]) -> Diagnosis:
     left = fit.comparison
     evidence = f"Replaying that mistake leaves {percent(left.median_row)} in the median row"
     evidence += f" and {percent(left.rel_l2)} in the whole output, which is rounding."
-    if others := sorted({each.claim.fault for each in fitting} - {claim.fault}):
-        evidence += f" On this input {' and '.join(others)} would fit too."
+    if others := [each.claim for each in fitting if each.claim.fault != claim.fault]:
+        evidence += f" {_describe_rivals(others)}"
     factor = claim.factor
     if claim.fault == "gain" and factor is None:
         factor = honest.comparison.gain
@@ -216,10 +232,14 @@ def _with_routing(judge: Judge, fit: Fit, found: Diagnosis) -> Diagnosis:
         flipped &= ~wrong_tokens(judge, fit)
     else:
         facts["rounding"] = remarks.describe_rounding(judge, fit)
+    objections = ""
+    if given := remarks.review_given_routing(judge.trial):
+        flipped, objections = given
     flips = judge.trial.numbered(flipped & ~judge.routings.tied)
     ties = judge.trial.numbered(flipped & judge.routings.tied)
-    facts["routing"] = remarks.describe_routing(judge, flips, ties)
-    return replace(found, flips=flips, ties=ties, _facts=facts)
+    facts["routing"] = f"{objections} {remarks.describe_flips(flips, ties)}".strip()
+    doubt = "the output is right for the given routing, but that is not the router's" if objections else ""
+    return replace(found, flips=flips, ties=ties, _facts=facts, _doubt=doubt)
 
 
 def _describe_stages(judge: Judge, stages: Mapping[str, Tensor], fault: str | None) -> tuple[str | None, str]:

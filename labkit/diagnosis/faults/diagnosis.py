@@ -27,9 +27,11 @@ class Diagnosis:
     caught: tuple[str, ...] = ()  # the faults that this input would have shown
     missed: tuple[str, ...] = ()  # those that this layer can have, and this input would not have shown
     _cause: str = ""
+    _doubt: str = ""  # about something that was given beside a right output
     _facts: Mapping[str, str] = field(default_factory=dict)
     _fits: Mapping[str, float] = field(default_factory=dict)  # each replay's share of the limit; "" is no fault
     _limit: float = 0.0  # of the whole output
+    _left_out: tuple[int, ...] = ()  # tokens that have no row in `error`
 
     @property
     def weak(self) -> bool:
@@ -44,6 +46,8 @@ class Diagnosis:
 
     @property
     def _headline(self) -> str:
+        if self.fault is None and self._doubt:
+            return f"Doubtful: {self._doubt}."
         if self.fault is None:
             return "Right, but a weak pass: this input cannot show every fault." if self.weak else "Right."
         return f"Wrong, {self.fault}: {self._cause}."
@@ -53,4 +57,5 @@ class Diagnosis:
         if self.fault is None:
             facts.append(("would catch", ", ".join(self.caught)))
         facts.append(("cannot show", ", ".join(self.missed)))
-        return Card(self._headline, "bad" if self.fault else "doubtful" if self.weak else "good", facts)
+        mood = "bad" if self.fault else "doubtful" if self.weak or self._doubt else "good"
+        return Card(self._headline, mood, facts)

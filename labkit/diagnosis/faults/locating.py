@@ -8,6 +8,8 @@ from torch import Tensor
 from ..display import named, percent
 from .judging import Fit, Judge
 
+MOST_FROM_ROUNDING = 0.3  # in the median row
+
 _STEEP = 4  # a fall in energy from one channel to the next
 _NOTHING = 1e-12
 _NEARLY_ALL = 0.9
@@ -45,8 +47,11 @@ def locate(judge: Judge, fit: Fit) -> Place:
         words.append(f"Over {percent(_NEARLY_ALL)} of the error is in {named('channel', channels)}.")
     elif _only_lengths_differ(trial.output[wrong], fit.want[wrong], judge.limits.whole):
         words.append("Each is right but for a factor of its own: look at the routing weights and per-token scales.")
-    elif wrong.all():
+    elif wrong.all() and fit.comparison.median_row <= MOST_FROM_ROUNDING:
         words.append("No channel stands out. Does the layer round its activations as the kernel does?")
+    elif wrong.all():
+        words.append("No channel stands out, and it is too much for rounding.")
+        words.append("Are the weights this layer's, is x taken after the norm, and the output before the residual?")
     return Place(tokens, experts, channels, " ".join(words))
 
 

@@ -4,17 +4,19 @@ import math
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from ...analysis.comparison import Comparison, compare
 from ...errors import LabkitError
 from ...formats.checks import dtype_name
 from ..display import named, percent
 from .judging import Fit, Judge, share_used
+from .locating import MOST_FROM_ROUNDING
+from .routings import honest_routings
 from .trial import Trial, roundings_of
 
 _SAME_WEIGHTS = 0.05  # well above what 16-bit logits do to them
 _ROUNDINGS = ("none", "checkpoint", "fp8", "fp8-ue8m0", "nvfp4")
-_MOST_FROM_ROUNDING = 0.3  # in the median row
 _FEW_TOKENS = 3
 _SOME_GAIN = 0.8  # of their error, which a rounding must get under to be tried on all tokens
 
@@ -29,7 +31,8 @@ def describe_error(judge: Judge, error: Comparison) -> str:
     words = (
         f"{name} {percent(value)}" + (f" (limit {percent(most)})" if most else "") for name, value, most in figures
     )
-    return f"{', '.join(words)}. {error.dominance}".strip()
+    dominance = "" if judge.trial.left_out else error.dominance  # it would number the rows wrongly
+    return f"{', '.join(words)}. {dominance}".strip()
 
 
 def describe_rounding(judge: Judge, fit: Fit) -> str:
@@ -57,7 +60,7 @@ def describe_other_rounding(trial: Trial, error: Comparison) -> str:
     """The commonest reason for an error that no fault explains: the layer does not round as the kernel does."""
     tried = [roundings_of(trial.layer)]
     few = error.row_errors.argsort()[-_FEW_TOKENS:]
-    for activations in _ROUNDINGS if error.median_row <= _MOST_FROM_ROUNDING else ():
+    for activations in _ROUNDINGS if error.median_row <= MOST_FROM_ROUNDING else ():
         try:
             layer = trial.layer.with_activations(activations)
         except LabkitError:
@@ -83,9 +86,7 @@ def _honest_fit(trial: Trial) -> Fit:
     return judge.fit(judge.right)
 
 
-def describe_routing(judge: Judge, flips: tuple[int, ...], ties: tuple[int, ...]) -> str:
-    if judge.trial.routing is not None:
-        return _describe_given_routing(judge)
+def describe_flips(flips: tuple[int, ...], ties: tuple[int, ...]) -> str:
     words = []
     if flips:
         words.append(f"A near tie fell the other way for {named('token', flips)}.")
@@ -94,22 +95,25 @@ def describe_routing(judge: Judge, flips: tuple[int, ...], ties: tuple[int, ...]
     return " ".join([*words, "That is no fault: each is judged on the experts that it took."]) if words else ""
 
 
-def _describe_given_routing(judge: Judge) -> str:
-    trial = judge.trial
-    assert trial.routing is not None
+def review_given_routing(trial: Trial) -> tuple[Tensor, str] | None:
+    """The tokens that went elsewhere over a near tie, as a mask, and what no rounding of the router explains."""
+    if trial.routing is None or not trial.has_router:
+        return None
     weights, ids = trial.routing
     lacks_token_ids = trial.layer._traits.routing.table is not None and trial.input_ids is None
-    if not trial.has_router or lacks_token_ids or ids.shape[1] != trial.layer.top_k:
-        return ""
-    want_weights, want_ids = trial.layer.reference.route(trial.x, trial.input_ids)
-    same = (ids.sort().values == want_ids.sort().values).all(1)
+    if lacks_token_ids or ids.shape[1] != trial.layer.top_k:
+        return None
+    honest = honest_routings(replace(trial, routing=None))
+    matches = (ids.sort().values[honest.token] == honest.ids.sort().values).all(1)
+    same = matches[: len(ids)]
+    allowed = torch.zeros_like(same).index_fill(0, honest.token[matches], True)
     words = []
-    if not same.all():
-        words.append(f"The layer's router picks other experts for {named('token', trial.numbered(~same))}.")
-    error = compare(weights[same].sort().values, want_weights[same].sort().values)
+    if not allowed.all():
+        words.append(f"The layer's router picks other experts for {named('token', trial.numbered(~allowed))}.")
+    error = compare(weights[same].sort().values, honest.weights[: len(ids)][same].sort().values)
     if error.median_row > _SAME_WEIGHTS:
         words.append(f"The weights are {error.gain:.3g} times the router's: check their renormalization and scaling.")
-    return " ".join(["The given routing is taken as right.", *words]) if words else ""
+    return allowed & ~same, " ".join(["The given routing is taken as right.", *words]) if words else ""
 
 
 def describe_coverage(judge: Judge) -> str:

@@ -16,6 +16,7 @@ from ..display import named
 
 _COARSEST_FIRST = (torch.bfloat16, torch.float16, torch.float32)
 _FEWEST_VALUES_TO_TELL_A_DTYPE = 16
+_OTHER_INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.uint16, torch.uint32, torch.uint64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +29,7 @@ class Trial:
     numbers: Tensor  # [T]: each token's place among the caller's, of which the non-finite ones are left out
     dtype: torch.dtype  # what the output was computed in
     notes: tuple[str, ...]
+    left_out: tuple[int, ...]  # the caller's numbers of the non-finite tokens
     has_router: bool = True  # False for a kernel that is handed its routing
     # What the replays round on top of what each of them does.
     operands: torch.dtype = torch.float32  # of each GEMM, once they are dequantized
@@ -76,7 +78,7 @@ def read_trial(layer: object, x: object, output: object, input_ids: object, rout
     given = None if routing is None else read_routing(routing, x, layer)
     token_ids = None
     if given is None or input_ids is not None:
-        token_ids = layer._traits.routing.read_input_ids(input_ids, x, check_values=True)
+        token_ids = layer._traits.routing.read_input_ids(_as_engines_keep(input_ids, x, 0), x, check_values=True)
 
     kept = rows.isfinite().all(1)
     if given is not None:
@@ -85,22 +87,37 @@ def read_trial(layer: object, x: object, output: object, input_ids: object, rout
     if not kept.any():
         raise LabkitError("no data: every token has a NaN or an infinity in x or in its routing weights")
     notes = []
-    if not kept.all():
-        notes.append(f"Left out, for a non-finite input: {named('token', (~kept).nonzero().flatten().tolist())}.")
+    left_out = () if kept.all() else tuple((~kept).nonzero().flatten().tolist())
+    if left_out:
+        notes.append(f"Left out, for a non-finite input: {named('token', left_out)}.")
     rows, output = rows[kept], as_rows(output)[kept]
     dtype = _working_dtype(rows, output)
     if dtype not in (rows.dtype, output.dtype):
         notes.append(f"x and the output hold only {dtype_name(dtype)} values, so they are judged as that.")
+    elif dtype != rows.dtype:
+        notes.append(f"The output is in {dtype_name(dtype)}, so it is held to that dtype's limits, not to those of x.")
     token_ids = None if token_ids is None else token_ids[kept]
-    return Trial(layer, rows, output.float(), token_ids, given, kept.nonzero().flatten(), dtype, tuple(notes))
+    numbers = kept.nonzero().flatten()
+    return Trial(layer, rows, output.float(), token_ids, given, numbers, dtype, tuple(notes), left_out)
 
 
 def read_routing(routing: object, x: Tensor, layer: MoELayer) -> Routing:
     if not isinstance(routing, tuple | list) or len(routing) != 2:
         raise LabkitError(f"routing is a {type(routing).__name__}: expected the pair (topk_weights, topk_ids)")
-    weights, ids = (each.to(x.device) if isinstance(each, Tensor) else each for each in routing)
+    weights, ids = (_as_engines_keep(each, x, 1) for each in routing)
     ids = read_ids(ids, x, layer.num_experts, check_values=True)
     return as_rows(read_weights(weights, ids, x)).float(), as_rows(ids).long()
+
+
+def _as_engines_keep(value: object, x: Tensor, own_axes: int) -> object:
+    """An engine has integer types of its own, and may flatten the tokens of x alone. The caller checks the result."""
+    if not isinstance(value, Tensor):
+        return value
+    tensor = (value.long() if value.dtype in _OTHER_INTEGERS else value).to(x.device)
+    leading = tensor.shape[: tensor.ndim - own_axes]
+    if x.ndim == 2 and len(leading) > 1 and leading.numel() == len(x):
+        return tensor.flatten(0, len(leading) - 1)
+    return tensor
 
 
 def _working_dtype(x: Tensor, output: Tensor) -> torch.dtype:
