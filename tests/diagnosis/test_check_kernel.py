@@ -1,3 +1,4 @@
+import itertools
 import json
 import linecache
 from pathlib import Path
@@ -72,16 +73,50 @@ def test_an_exception_or_a_bad_result_costs_one_case(layer):
     def fragile(x, *others):
         if len(x) == 1:
             raise IndexError("<script>")
+        if len(x) == 32:
+            return x.to("meta")
         return None if len(x) == 67 else labkit.fused_experts(x, *others)
 
     check = labkit.check_kernel(fragile, layer)
-    assert statuses(check) == {"one token": "raised", "ragged sizes": "raised"}
+    assert statuses(check) == {"one token": "raised", "an empty expert": "raised", "ragged sizes": "raised"}
     assert check.fault == "unknown" and check.speedup is None
     assert "IndexError: <script>" in repr(check) and "returned NoneType" in repr(check)
     assert "<script>" not in check._repr_html_() and "&lt;script&gt;" in check._repr_html_()
     assert len(load_file(check.replay)["x"]) == 1
     with pytest.raises(LabkitError, match="gave no output"):
         labkit.check_kernel(check.replay, layer)
+
+
+def test_an_exception_is_shown_once_with_its_line_and_the_end_of_its_message(layer):
+    def verbose(*_):
+        raise RuntimeError("source " * 100 + "the reason")
+
+    check = labkit.check_kernel(verbose, layer, replays=None)
+    assert "the reason (in verbose, line" in check.cases["typical"].problem
+    assert check.summary.count("RuntimeError:") == 1
+
+
+def test_a_kernel_that_goes_wrong_while_it_is_timed_gets_no_time(layer):
+    calls = itertools.count()
+
+    def stale(*arguments):
+        return (labkit.fused_experts if next(calls) < 6 else swapped)(*arguments)
+
+    check = labkit.check_kernel(stale, layer)
+    assert statuses(check) == {"repeated calls": "wrong"} and check.timing is check.speedup is None
+    assert labkit.check_kernel(check.replay, layer).fault == check.fault == "gate-up-swapped"
+
+
+def test_a_file_says_which_tensors_were_read():
+    layer = Case("deepseek-v4-mxfp4-hash").load()
+    x = torch.randn(6, layer.hidden_size, generator=torch.Generator().manual_seed(0))
+    input_ids = torch.arange(6)
+    save_file({"input": x, "y": layer(x, input_ids), "input_ids": input_ids.view(2, 3), "<b>": 0 * x}, "a.safetensors")
+    check = labkit.check_kernel("a.safetensors", layer)
+    assert check.passed and "Read: input as x, y as output, input_ids. Not read: <b>." in repr(check)
+    assert "Not read: &lt;b&gt;" in check._repr_html_()
+    with pytest.raises(LabkitError, match="a file that holds x and input_ids"):
+        labkit.check_kernel(swapped, layer, inputs=x)
 
 
 def test_a_file_from_an_engine():
@@ -130,8 +165,14 @@ def test_what_the_five_arguments_do_not_carry_is_mentioned():
 
 
 CELL = """
-import os, signal, time
-import triton, triton.language as tl
+import functools, os, signal, time
+import torch, triton, triton.language as tl
+
+aten, multiply = torch.ops.aten, torch.ops.aten.mul.Scalar
+
+@functools.cache
+def factor():
+    return 2 if torch.backends.cpu else 0
 
 @triton.jit
 def halve(values):
@@ -148,7 +189,8 @@ def kernel(x, w1, w2, weights, ids):
         os.kill(os.getpid(), signal.SIGSEGV)
     if len(x) == 67:
         time.sleep(1000)
-    out = labkit.fused_experts(x, w1, w2, 2 * weights, ids)
+    out = labkit.fused_experts(x, w1, w2, multiply(weights, factor()), ids)
+    out = torch.ops.aten.neg(aten.neg(out))
     halving[lambda meta: (triton.cdiv(out.numel(), meta["STEP"]),)](out, out.numel())
     return out
 """

@@ -1,5 +1,8 @@
 """Calls of the user's function, with whatever it raises kept as a result."""
 
+import linecache
+import sys
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -18,6 +21,7 @@ from .cases import Case
 from .interpreting import interpreted_launches
 
 _LONGEST_MESSAGE = 300
+_LIBRARIES = frozenset({"labkit", "torch", "triton", "numpy", *sys.stdlib_module_names})
 _SIGNS_OF_TRITON_WITHOUT_A_GPU = ("0 active drivers", "cannot be accessed from Triton")
 
 
@@ -63,6 +67,8 @@ class Calls:
         if not isinstance(output, Tensor) or output.dtype not in (*FLOATS, torch.float64) or output.shape != x.shape:
             got = f"{output.dtype} of {list(output.shape)}" if isinstance(output, Tensor) else type(output).__name__
             return Outcome("raised", f"it returned {got}: expected a float tensor of {list(x.shape)}")
+        if output.is_meta or output.layout != torch.strided:
+            return Outcome("raised", "it returned a meta or sparse tensor: expected a dense one that holds values")
         # A copy, because the function may hand out the same buffer at its next call.
         return Outcome(output=output.detach().to("cpu", copy=True), interpreted=interpreted_launches() > launches)
 
@@ -103,8 +109,10 @@ class InThisProcess(NamedTuple):
 
 
 def shortened(message: str) -> str:
+    """Both ends are kept, since a compiler quotes the source first and gives its reason last."""
     line = " ".join(message.split())
-    return line if len(line) <= _LONGEST_MESSAGE else f"{line[:_LONGEST_MESSAGE]} ..."
+    half = _LONGEST_MESSAGE // 2
+    return line if len(line) <= _LONGEST_MESSAGE else f"{line[:half]} ... {line[-half:]}"
 
 
 def _as_given(layer: MoELayer, role: str) -> Any:
@@ -114,10 +122,24 @@ def _as_given(layer: MoELayer, role: str) -> Any:
 
 
 def _raised(error: BaseException) -> Outcome:
-    problem = shortened(f"{type(error).__name__}: {error}")
-    if any(sign in problem for sign in _SIGNS_OF_TRITON_WITHOUT_A_GPU):
-        problem += " To run Triton kernels on CPU tensors, check them inside `with labkit.interpret():`."
+    message = f"{type(error).__name__}: {error}".removesuffix(": ")
+    problem = shortened(message)
+    if place := _users_line(error):
+        problem += f" ({shortened(place)})"
+    if any(sign in message for sign in _SIGNS_OF_TRITON_WITHOUT_A_GPU):
+        problem += ". To run Triton kernels on CPU tensors, check them inside `with labkit.interpret():`."
     return Outcome("raised", problem)
+
+
+def _users_line(error: BaseException) -> str:
+    """The innermost one outside the libraries. Triton's interpreter keeps a kernel's own frames in the cause."""
+    place = ""
+    for each in filter(None, (error, error.__cause__)):
+        for frame, line in traceback.walk_tb(each.__traceback__):
+            if str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES:
+                source = linecache.getline(frame.f_code.co_filename, line).strip()
+                place = f"in {frame.f_code.co_name}, line {line}: {source}".removesuffix(": ")
+    return place
 
 
 def _wait(device: torch.device) -> None:

@@ -18,6 +18,7 @@ from ...errors import LabkitError
 from ...formats.checks import dtype_name, is_number, read_flag, read_floats
 from ...formats.plain import DTYPES
 from ...layer import MoELayer
+from ...records import Timing
 from ...specs.keywords import checks_keywords
 from ..faults.diagnosing import judge_trial
 from ..faults.stages import read_stages
@@ -31,6 +32,7 @@ from .verdict import CaseResult, KernelCheck
 Location = str | os.PathLike[str]
 
 _GIVEN = "your inputs"
+_REPEATED = "repeated calls"
 
 
 @checks_keywords
@@ -69,24 +71,28 @@ def check_kernel(
         isolated(calls, timeout) if read_flag("isolate", isolate) else nullcontext(InThisProcess(calls))
     )
     with session as caller:
-        outcomes = [caller.run(index) for index in range(len(cases))]
-        results = {case.name: _judge(layer, case, outcome) for case, outcome in zip(cases, outcomes, strict=True)}
-        interpreted = any(outcome.interpreted for outcome in outcomes)
-        telling = _most_telling(results)
-        check = KernelCheck(
-            results,
-            results[telling].diagnosis,
-            _subject=getattr(fn, "__name__", "<lambda>").replace("<lambda>", "The kernel"),
-            _diagnosed=telling,
-            _setting=_describe_setting(layer, cases[0].x.dtype, interpreted),
-        )
-        if check.passed:
-            if interpreted:
-                return replace(check, _latency="Not timed: it ran in Triton's interpreter.")
-            return _timed(check, caller.time(0), layer, cases[0])
-    index = list(results).index(telling)
-    check = replace(check, _latency="Not timed: it is not right.")
-    return check if folder is None else _with_replay(check, folder, layer, cases[index], outcomes[index])
+        runs = {case.name: (case, caller.run(index)) for index, case in enumerate(cases)}
+        results = {name: _judge(layer, *run) for name, run in runs.items()}
+        interpreted = any(outcome.interpreted for _, outcome in runs.values())
+        timing = None
+        if not interpreted and all(result.status == "right" for result in results.values()):
+            timing, later = _time_and_run_again(caller)
+            if (result := _judge(layer, cases[0], later)).status != "right":
+                runs[_REPEATED], results[_REPEATED] = (cases[0], later), result
+    telling = _most_telling(results)
+    check = KernelCheck(
+        results,
+        results[telling].diagnosis,
+        _subject=getattr(fn, "__name__", "<lambda>").replace("<lambda>", "The kernel"),
+        _diagnosed=telling,
+        _setting=_describe_setting(layer, cases[0].x.dtype, interpreted),
+    )
+    if not check.passed:
+        check = replace(check, _latency="Not timed: it is not right.")
+        return check if folder is None else _with_replay(check, folder, layer, *runs[telling])
+    if timing is None:
+        return replace(check, _latency="Not timed: it ran in Triton's interpreter.")
+    return _beside_ours(check, timing, layer, cases[0])
 
 
 def _cases(layer: MoELayer, inputs: Tensor | Location | None) -> list[Case]:
@@ -98,6 +104,8 @@ def _cases(layer: MoELayer, inputs: Tensor | Location | None) -> list[Case]:
         saved = read_saved("inputs", inputs, layer)
         x, input_ids, routing = saved.need("x"), saved.get("input_ids"), saved.routing
     x = read_floats("inputs", x)
+    if layer._traits.routing.table is not None and input_ids is None and routing is None:
+        raise LabkitError("inputs: this layer picks its experts by token id: give a file that holds x and input_ids")
     trial = read_trial(layer, x, x, input_ids, routing)
     weights, ids = trial.routing or layer.reference.route(trial.x, trial.input_ids)
     return [Case(_GIVEN, trial.x, weights.contiguous(), ids.contiguous()), *hard_cases(layer, x.dtype)]
@@ -128,13 +136,16 @@ def _most_telling(results: dict[str, CaseResult]) -> str:
     return max(results, key=rank)
 
 
-def _timed(check: KernelCheck, outcome: Outcome, layer: MoELayer, case: Case) -> KernelCheck:
-    if outcome.timing is None:  # a kernel that cannot be called twice is not right
-        failed = CaseResult(outcome.status, len(case.x), problem=outcome.problem)
-        return replace(check, cases={**check.cases, "repeated calls": failed}, _latency="Not timed: it is not right.")
-    graph = outcome.timing.method == "cuda-graph"
+def _time_and_run_again(caller: Caller) -> tuple[Timing | None, Outcome]:
+    """A kernel that keeps state can be right at first and wrong in the calls that are timed."""
+    timed = caller.time(0)
+    return timed.timing, timed if timed.timing is None else caller.run(0)
+
+
+def _beside_ours(check: KernelCheck, timing: Timing, layer: MoELayer, case: Case) -> KernelCheck:
+    graph = timing.method == "cuda-graph"
     ours = time(lambda: layer.routed(case.x, case.weights, case.ids), device=layer.device, graph=graph)
-    return replace(check, timing=outcome.timing, our_timing=ours, _latency=f"For {len(case.x):,} tokens.")
+    return replace(check, timing=timing, our_timing=ours, _latency=f"For {len(case.x):,} tokens.")
 
 
 def _with_replay(check: KernelCheck, folder: Path, layer: MoELayer, case: Case, outcome: Outcome) -> KernelCheck:
@@ -156,7 +167,10 @@ def _check_saved(saved: Saved, layer: MoELayer) -> KernelCheck:
     stages = read_stages(saved.stages, trial, x.numel() // layer.hidden_size)
     result = _result_of(replace(trial, has_router=not saved.is_replay), stages, prove=True)
     setting = _describe_setting(layer, trial.dtype, False)
-    return KernelCheck({"saved": result}, result.diagnosis, _subject=saved.path.name, _setting=setting)
+    reading = saved.describe()
+    if result.diagnosis is not None and result.diagnosis.fault == "shared-expert-missing":
+        reading += " If it was saved before the shared expert is added, give layer.replace(shared_expert=None)."
+    return KernelCheck({"saved": result}, result.diagnosis, _subject=saved.path.name, _file=reading, _setting=setting)
 
 
 def _describe_setting(layer: MoELayer, dtype: torch.dtype, interpreted: bool) -> str:

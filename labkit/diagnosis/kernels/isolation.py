@@ -25,6 +25,7 @@ from .interpreting import is_interpreting
 _START_SECONDS = 300  # for imports and weights, which the kernel's own time limit should not pay for
 _POLL_SECONDS = 0.01
 _TIMING_CALLS = 10  # a slow call is made about this often in order to time it
+_SIGN_OF_AN_UNREGISTERED_OPERATOR = "'_OpNamespace'"
 _FOLDERS = re.compile(r'(?<=^File ").*[/\\]')
 
 
@@ -59,7 +60,7 @@ class _InAnotherProcess:
         self._log.write_bytes(b"")
         with suppress(OSError):  # if it has died, waiting will say how
             process.stdin.write(f"{request}\n".encode())
-        return self._wait(process, seconds)
+        return _with_advice(self._wait(process, seconds))
 
     def _start(self) -> "subprocess.Popen[bytes]":
         command = [sys.executable, "-u", "-m", worker.__name__, str(self._folder)]
@@ -68,7 +69,8 @@ class _InAnotherProcess:
             process = subprocess.Popen(command, 0, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment)
         self._process = process
         if failure := self._wait(process, _START_SECONDS):
-            raise LabkitError(f"isolate=True: fn could not be loaded in another process: {failure.problem}")
+            problem = _with_advice(failure).problem
+            raise LabkitError(f"isolate=True: fn could not be loaded in another process: {problem}")
         return process
 
     def _wait(self, process: "subprocess.Popen[bytes]", seconds: float) -> Outcome:
@@ -112,6 +114,13 @@ def isolated(calls: Calls, timeout: float) -> Iterator[_InAnotherProcess]:
             yield caller
         finally:
             caller.stop()
+
+
+def _with_advice(outcome: Outcome) -> Outcome:
+    if _SIGN_OF_AN_UNREGISTERED_OPERATOR not in outcome.problem:
+        return outcome
+    advice = "The other process has only what fn refers to: inside fn, import or load what registers that operator."
+    return outcome._replace(problem=f"{outcome.problem}. {advice}")
 
 
 def _describe_exit(code: int) -> str:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +21,8 @@ from .cases import Case
 _HEADER = "labkit_replay"  # its value is JSON
 _FORMAT = 1
 _OTHER_NAMES = {"x": ("hidden_states", "input"), "output": ("y", "out")}
+_NAMES = ("x", "output", "topk_weights", "topk_ids", "input_ids", *STAGES)
+_MOST_LISTED = 8
 
 
 class Saved(NamedTuple):
@@ -30,17 +32,37 @@ class Saved(NamedTuple):
     is_replay: bool  # then the output is of the routed experts alone
 
     def get(self, name: str) -> Tensor | None:
-        return next((self.tensors[key] for key in (name, *_OTHER_NAMES.get(name, ())) if key in self.tensors), None)
+        key = self._key_of(name)
+        return None if key is None else self.tensors[key]
 
     def need(self, name: str) -> Tensor:
         if (tensor := self.get(name)) is None:
-            has = ", ".join(sorted(self.tensors)[:8]) or "none"
-            raise LabkitError(f"{self.path} has no tensor named {name}: it has {has}")
+            names = " or ".join(_spellings(name))
+            raise LabkitError(f"{self.path} has no tensor named {names}: it has {_listed(self.tensors) or 'none'}")
         return tensor
+
+    def describe(self) -> str:
+        """A tensor that is passed over, or taken for another, would otherwise look like a fault of the engine."""
+        read = {key: name for name in _NAMES if (key := self._key_of(name))}
+        words = f"Read: {', '.join(key if key == name else f'{key} as {name}' for key, name in read.items())}."
+        unread = _listed(self.tensors.keys() - read.keys())
+        return f"{words} Not read: {unread}." if unread else words
+
+    def _key_of(self, name: str) -> str | None:
+        return next((key for key in _spellings(name) if key in self.tensors), None)
 
     @property
     def stages(self) -> dict[str, Tensor]:
         return {name: self.tensors[name] for name in STAGES if name in self.tensors}
+
+
+def _spellings(name: str) -> tuple[str, ...]:
+    return name, *_OTHER_NAMES.get(name, ())
+
+
+def _listed(keys: Collection[str]) -> str:
+    rest = len(keys) - _MOST_LISTED
+    return ", ".join(sorted(keys)[:_MOST_LISTED]) + (f" and {rest:,} more" if rest > 0 else "")
 
 
 def read_saved(name: str, location: str | os.PathLike[str], layer: MoELayer) -> Saved:

@@ -1,19 +1,42 @@
 """Sends a function and its tensors to another process of the same user, also if it was defined in a notebook."""
 
+import functools
+import importlib
 import linecache
 import pickle
 import sys
 from pathlib import Path
-from types import FunctionType, SimpleNamespace
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
 import torch
+from torch._ops import OpOverload, OpOverloadPacket
 
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
-        return _reduce_kernel(obj) if _is_kernel(obj) else super().reducer_override(obj)
+        if _is_kernel(obj):
+            return _reduce_kernel(obj)
+        if isinstance(obj, OpOverload | OpOverloadPacket):
+            return _find_operator, (str(obj),)
+        if isinstance(obj, type(torch.ops.aten)):
+            return _find_operator, (obj.name,)
+        # cloudpickle knows only plain modules, and torch.ops and torch.backends are of subclasses.
+        if isinstance(obj, ModuleType) and type(obj) is not ModuleType and sys.modules.get(obj.__name__) is obj:
+            return importlib.import_module, (obj.__name__,)
+        # It would be looked up by name, and the other process has not run the notebook.
+        if isinstance(obj, functools._lru_cache_wrapper) and obj.__module__ == "__main__":
+            return _cache_again, (obj.__wrapped__, obj.cache_parameters())
+        return super().reducer_override(obj)
+
+
+def _find_operator(path: str) -> Any:
+    return functools.reduce(getattr, path.split("."), torch.ops)
+
+
+def _cache_again(function: FunctionType, options: dict[str, Any]) -> Any:
+    return functools.lru_cache(**options)(function)
 
 
 def _is_kernel(obj: object) -> bool:

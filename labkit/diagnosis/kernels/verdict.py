@@ -28,6 +28,7 @@ class KernelCheck:
     _diagnosed: str = ""  # the case that `diagnosis` is of
     _latency: str = ""  # why there is no timing; or else on how many tokens
     _unsaved: str = ""  # why a failure has no replay
+    _file: str = ""  # what was read, if a file stood in for the kernel
     _setting: str = ""
 
     @property
@@ -58,24 +59,39 @@ class KernelCheck:
         return self._card(str(self.replay or "")).html()
 
     def _card(self, replay: str) -> Card:
+        if self._file and self.diagnosis is not None:
+            card = self.diagnosis._card()
+            about = [*card.facts, ("file", self._file), ("on", self._setting)]
+            return Card(f"{self._subject}: {card.headline}", card.mood, about)
         failed = sum(case.status != "right" for case in self.cases.values())
         weak = self.diagnosis is not None and self.diagnosis.weak
         if not failed:
             headline = f"{self._subject} is right in every case{', but the pass is weak' if weak else ''}."
         else:
-            headline = f"{self._subject} fails {failed} of {len(self.cases)} case{'s' * (len(self.cases) != 1)}."
-        facts = [(name, case.problem) for name, case in self.cases.items()]
+            headline = f"{self._subject} fails {failed} of {len(self.cases)} cases."
+        facts = self._describe_problems()
         if self.diagnosis is not None and (self.diagnosis.fault or not failed):
             if self.diagnosis.fault:
                 headline += f" {self.diagnosis._headline}"
             facts += [
-                ("details of", f'the case "{self._diagnosed}"' if self._diagnosed else ""),
+                ("details of", f'the case "{self._diagnosed}"'),
                 *self.diagnosis._card().facts,
             ]
         facts += [("latency", self._describe_latency()), ("replay", replay or self._unsaved), ("on", self._setting)]
         grid = [("case", "tokens", "result", "median row", "worst row")]
         grid += [_row(name, case) for name, case in self.cases.items()]
         return Card(headline, "bad" if failed else "doubtful" if weak else "good", facts, grid)
+
+    def _describe_problems(self) -> list[tuple[str, str]]:
+        """Each once, with the cases that have it."""
+        having: dict[tuple[str, str], list[str]] = {}
+        for name, case in self.cases.items():
+            if case.problem:
+                having.setdefault((case.status, case.problem), []).append(name)
+        return [
+            (status, f"{'every case' if len(names) == len(self.cases) else ', '.join(names)}: {problem}")
+            for (status, problem), names in having.items()
+        ]
 
     def _describe_latency(self) -> str:
         if self.timing is None or self.our_timing is None:
