@@ -6,6 +6,7 @@ from html import escape
 
 from torch import Tensor
 
+from ..errors import LabkitError
 from ..layer import MoELayer, Routing
 from .comparison import compare
 from .layers import format_of, limits_of
@@ -77,6 +78,10 @@ def error_budget(layer: MoELayer, x: Tensor, routing: Routing, *, original: MoEL
     roundings = dict.fromkeys(each.rounding.format for each in (experts.gate, experts.up, experts.down))
     rounding = "/".join(name for name in roundings if name != "none")
     exact = layer.reference.routed(x, *routing)
+    if exact.numel() == 0:
+        raise LabkitError(f"no data: x has shape {list(x.shape)}, so there is nothing to judge")
+    if not exact.isfinite().all():
+        raise LabkitError("the reference is not finite, so the kernel cannot be judged: check x and the weights")
     unrounded = layer.replace(activations="none").reference.routed(x, *routing) if rounding else exact
     first = unrounded if original is None else original.replace(activations="none").reference.routed(x, *routing)
     output = layer.routed(x, *routing)

@@ -26,7 +26,7 @@ def waterfall(budget: ErrorBudget, *, title: str, basis: str) -> Picture:
             look: Any = {"color": "white", "fontweight": "bold"} if row in shown else {"color": GREY}
             axes.annotate(text, (left, row), (8, 0), textcoords="offset points", va="center", **look)
         for row, step in shown.items():
-            axes.barh(row, step.median_row - left, 0.55, left, color=colour(step is budget.kernel))
+            axes.barh(row, step.median_row - left, 0.55, left, color=colour(step is not budget.kernel))
             text = number(step.so_far, percent=True)
             axes.annotate(text, (step.so_far, row), (9, 0), textcoords="offset points", va="center")
         totals = [step.so_far for step in shown.values()]
@@ -74,4 +74,6 @@ def tradeoff(
     bases = f"ERRORS. {basis} TIMES. {sweep.basis} Timing: {sweep.method}."
     if wrong := [name for name in times if name not in timed]:
         bases += f" Wrong output, so not timed: {', '.join(wrong)}."
+    if absent := [name for name in errors if name not in times]:
+        bases += f" No time for {', '.join(absent)}."
     return render(draw, title, bases, 4.3)
