@@ -12,12 +12,13 @@ from threading import Event
 
 from .baselines import Baseline
 from .copies import write_copy
-from .execution import Interruption, execute
+from .execution import Interruption, awaited, execute
 from .files import write_json, write_whole
 from .junit import render_junit
 from .plan import Job
 from .report import render_report
 from .results import Results, Run
+from .roster import remove_roster, write_roster
 from .seats import Seat
 from .terminal import Terminal
 
@@ -32,6 +33,15 @@ class Batch:
     timeout: float | None
     baseline: Baseline | None
     terminal: Terminal
+
+    def clear(self, all_jobs: list[Job]) -> None:
+        """If this process is killed outright, an earlier pass must not be taken for its verdict.
+
+        Under torchrun, `all_jobs` has the other ranks' too.
+        """
+        write_roster([awaited(job) for job in all_jobs], self.out)
+        for path in [*(self.out / name for name in SUMMARIES), *(job.output for job in self.jobs)]:
+            path.unlink(missing_ok=True)
 
     def run(self, interruption: Interruption, on_kept: Callable[[Run], None] = lambda run: None) -> list[Run]:
         """The runs come back in the order of the jobs, whichever ends first."""
@@ -62,14 +72,9 @@ class Batch:
         return run
 
 
-def remove_summaries(out: Path) -> None:
-    """If this process is killed outright, an earlier pass must not be taken for its verdict."""
-    for name in SUMMARIES:
-        (out / name).unlink(missing_ok=True)
-
-
 def write_summaries(results: Results, out: Path) -> None:
     write_json(out / "results.json", results.to_json())
+    remove_roster(out)
     write_whole(out / "junit.xml", render_junit(results))
     write_whole(out / "report.html", render_report(results))
 
@@ -78,9 +83,10 @@ def write_summaries(results: Results, out: Path) -> None:
 def catch_interrupts() -> Iterator[Interruption]:
     """Ctrl-C sets an event instead of raising, so kernels are stopped in order and the report is still written."""
     interrupted = Event()
-    previous = {
-        number: signal.signal(number, lambda *_: interrupted.set()) for number in (signal.SIGINT, signal.SIGTERM)
-    }
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup has it ignored
+        numbers.append(signal.SIGHUP)
+    previous = {number: signal.signal(number, lambda *_: interrupted.set()) for number in numbers}
     try:
         yield lambda: "interrupted" if interrupted.is_set() else ""
     finally:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..errors import LabkitError
 from .baselines import check_update, read_baseline, update_baseline
-from .batch import SUMMARIES, Batch, catch_interrupts, remove_summaries, write_summaries
+from .batch import SUMMARIES, Batch, catch_interrupts, write_summaries
 from .files import make_folder
 from .gathering import copy_runs, first_start, gather_runs
 from .plan import Job
@@ -72,7 +72,7 @@ def run_notebooks(
     with catch_interrupts() as interruption:
         if under_torchrun:
             return ranks.run_share(batch, rank, interruption, conclude)
-        remove_summaries(reporting.out)
+        batch.clear(jobs)
         return conclude(batch.run(interruption))
 
 

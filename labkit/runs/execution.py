@@ -8,7 +8,7 @@ from copy import deepcopy
 from dataclasses import replace
 
 import papermill
-from nbformat import NotebookNode, ValidationError
+from nbformat import NotebookNode, ValidationError, from_dict
 from papermill.clientwrap import PapermillNotebookClient
 from papermill.engines import NotebookExecutionManager
 
@@ -40,6 +40,13 @@ def execute(job: Job, seat: Seat, timeout: float | None, interruption: Interrupt
 
 def unstarted(job: Job, ending: Ending) -> Run:
     return _as_run(job, _prepare(job), ending, 0.0)
+
+
+def awaited(job: Job) -> Run:
+    """What stands for a run until it is saved. It has the title alone, which spares preparing the notebook."""
+    prose = [cell for cell in job.notebook.cells if cell.cell_type == "markdown"]
+    outline = from_dict({"cells": prose, "metadata": {"papermill": {"parameters": job.parameters}}})
+    return _as_run(job, outline, Ending(Status.INCOMPLETE, "labkit was stopped before this run ended"), 0.0)
 
 
 def _as_run(job: Job, notebook: NotebookNode, ending: Ending, seconds: float) -> Run:

@@ -12,6 +12,7 @@ from .copies import is_untouched, place_copies, write_copy
 from .files import parsing, read_json
 from .privacy import shareable
 from .results import Results, Run, judge
+from .roster import read_roster
 from .sources import read_notebook
 
 
@@ -61,6 +62,8 @@ def _read(path: Path) -> list[Run]:
         return _read_results(path) if path.suffix.lower() == ".json" else [read_executed(path)]
     if (path / "results.json").exists():
         return _read_results(path / "results.json")
+    if roster := read_roster(path):
+        return [read_executed(path / run.output) if (path / run.output).exists() else run for run in roster]
     runs = map(read_executed, sorted(path.glob("*.ipynb"), key=_in_counting_order))
     return [run for run in runs if _was_run(run.executed)]
 

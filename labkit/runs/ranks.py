@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..errors import LabkitError
-from .batch import Batch, remove_summaries
+from .batch import Batch
 from .execution import Interruption, unstarted
 from .gathering import read_executed
 from .machine import visible_gpus
@@ -22,9 +22,8 @@ from .plan import Job
 from .results import Ending, Run, Status
 
 _ARRIVAL_SECONDS = 120
-_GRACE_SECONDS = (
-    15  # when a rank dies, torchrun kills the others 30 s after asking them to stop, and merging takes time
-)
+# When a rank dies, torchrun kills the others 30 s after asking them to stop, and merging takes time.
+_GRACE_SECONDS = 15
 _POLL_SECONDS = 0.05
 
 # Left in place, they would make a notebook take itself for a rank.
@@ -92,9 +91,9 @@ def run_share(batch: Batch, rank: Rank, interruption: Interruption, conclude: Ca
     with (own.folder / "alive").open("w") as alive, (office / "merging").open("w") as merging:
         fcntl.flock(alive, fcntl.LOCK_EX)
         present = _await_arrivals(desks, interruption)
-        remove_summaries(batch.out)
 
         share = replace(batch, jobs=batch.jobs[rank.number :: rank.world_size])
+        share.clear(batch.jobs)
         share.run(_with_grace(interruption, desks), lambda run: own.mark(run.output).touch())
         (own.folder / "done").touch()
         while any(desk.is_working() for desk in present):

@@ -1,9 +1,11 @@
 """What `labkit run` prints: a live bar on a terminal, and plain lines everywhere."""
 
+import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from threading import Lock
-from typing import Self
+from typing import Any, Self, TextIO, cast
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TaskProgressColumn, TextColumn, TimeElapsedColumn
@@ -16,10 +18,30 @@ _STYLES = {Status.PASSED: "bold green", Status.SKIPPED: "bold yellow"}
 _STATUS_WIDTH = max(map(len, Status)) + 2
 
 
+class _Outlet:
+    """Standard output, whose faults must not cost the runs: a closed pipe or terminal, or a narrow encoding."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> None:
+        encoding = self._stream.encoding or "utf-8"
+        try:
+            self._stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+            self._stream.flush()
+        except OSError:
+            with open(os.devnull, "w") as nowhere:  # Python flushes once more as it exits
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+
+
 class Terminal:
     def __init__(self, names: list[str], *, bars: bool = True) -> None:
+        outlet = cast(TextIO, _Outlet(sys.stdout))
         # Without wrapping or markup, paths and messages can be copied as they are.
-        self._console = Console(soft_wrap=True, markup=False, emoji=False, highlight=False)
+        self._console = Console(file=outlet, soft_wrap=True, markup=False, emoji=False, highlight=False)
         self._progress = Progress(
             SpinnerColumn(),
             TextColumn("{task.description}", markup=False),

@@ -1,11 +1,20 @@
 import json
+import os
 import signal
 import time
+from contextlib import redirect_stdout
 from xml.etree import ElementTree
 
 import nbformat
 import psutil
 import pytest
+
+from labkit.runs.batch import catch_interrupts
+from labkit.runs.copies import write_copy
+from labkit.runs.execution import unstarted
+from labkit.runs.plan import plan_jobs
+from labkit.runs.results import Ending, Status
+from labkit.runs.terminal import Terminal
 
 FINISH = "labkit.finish()"
 PASS = "labkit.record('error', 0.1 + 0.2, at_most=1, unit='%', better='lower', tolerance=0.1)"
@@ -144,6 +153,43 @@ def test_an_interrupt_leaves_a_report_and_no_process(workspace, number, jobs):
         ("incomplete", []),
     ]
     assert "Not passed" in workspace.page.h1.text
+
+
+def test_what_a_killed_batch_leaves_is_no_pass(workspace):
+    source = workspace.notebook(
+        "a", "import os\nif n == fatal: os.kill(os.getppid(), 9); os._exit(0)", FINISH, parameters="n = 0\nfatal = 0"
+    )
+    workspace.out.mkdir(parents=True)
+    for earlier in plan_jobs([str(source)], {}, {"n": "2,3"}, workspace.out):
+        write_copy(unstarted(earlier, Ending(Status.PASSED)), workspace.out)
+    workspace.start("run", source, "--sweep", "n", "1..2", "-p", "fatal", 2).communicate(timeout=120)
+
+    assert workspace.labkit("report", workspace.out, "--out", workspace.out).returncode == 1
+    outcomes = [(run["parameters"], run["status"]) for run in workspace.results["runs"]]
+    assert outcomes == [({"n": 1, "fatal": 2}, "passed"), ({"n": 2, "fatal": 2}, "incomplete")]
+    assert not list(workspace.out.glob(".*"))
+
+
+@pytest.mark.parametrize(("handler", "reason"), [(signal.SIG_DFL, "interrupted"), (signal.SIG_IGN, "")])
+def test_a_hangup_interrupts_unless_under_nohup(handler, reason):
+    previous = signal.signal(signal.SIGHUP, handler)
+    try:
+        with catch_interrupts() as interruption:
+            assert signal.getsignal(signal.SIGHUP) != signal.SIG_DFL
+            signal.raise_signal(signal.SIGHUP)
+            assert interruption() == reason
+    finally:
+        signal.signal(signal.SIGHUP, previous)
+
+
+def test_a_narrow_encoding_or_a_closed_pipe_raises_nothing():
+    reading, writing = os.pipe()
+    with open(writing, "w", encoding="ascii") as pipe, redirect_stdout(pipe):
+        terminal = Terminal(["a"])
+        terminal.note("5 µs")
+        assert os.read(reading, 99) == b"5 \\xb5s\n"
+        os.close(reading)
+        terminal.note("unread")
 
 
 def is_alive(process):
