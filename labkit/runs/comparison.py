@@ -19,7 +19,9 @@ _EAGER_TOLERANCE = 0.50
 _SHORTEST_DIFFERENCE_US = 2.5
 _SPREADS = 3
 
-_TIME_UNIT = re.compile(r"(.*/ ?)?([nuµμm]?s|(nano|micro|milli)?sec(ond)?s?|min(ute)?s?)(/.*)?|.*flops", re.IGNORECASE)
+_DURATION = r"[nuµμm]?s|([nuµμm]|nano|micro|milli)?sec(ond)?s?|min(ute)?s?|hours?"
+_PER = r"(?: ?/ ?| per )"
+_TIME_UNIT = re.compile(rf"(.*{_PER})?({_DURATION})({_PER}.*)?|.*flops|[gt]ops", re.IGNORECASE)
 
 
 class Verdict(StrEnum):

@@ -48,6 +48,14 @@ def read_key_plots(notebook: NotebookNode) -> list[NotebookNode]:
     return [output for output in outputs if any(kind.startswith("image/") for kind in _data(output))]
 
 
+def abridge(text: str, longest: int) -> str:
+    """Both ends stay, since either may hold the point."""
+    kept = longest // 2
+    return (
+        text if len(text) <= longest else f"{text[:kept]} [{len(text) - 2 * kept:,} characters left out] {text[-kept:]}"
+    )
+
+
 def _data(output: NotebookNode) -> dict[str, str]:
     return output.get("data", {})
 

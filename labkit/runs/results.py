@@ -15,10 +15,12 @@ from .comparison import Comparison, Verdict
 from .files import require_format
 from .ledger import Ledger, json_safe
 from .machine import PACKAGES
-from .outputs import read_error, read_ledger, read_text, read_title
+from .outputs import abridge, read_error, read_ledger, read_text, read_title
 
 # Raise this only when a key is removed or changes its meaning. Adding a key keeps the format.
 FORMAT = 1
+
+_LONGEST_ERROR = 2000  # characters. The executed notebook has all of them
 
 
 class Status(StrEnum):
@@ -48,9 +50,10 @@ class Ending:
 def judge(notebook: NotebookNode) -> Ending:
     """The ending of a notebook whose kernel lived."""
     ledger = read_ledger(notebook)
+    error = read_error(notebook)
     # What `finish()` raises repeats the ledger's failure.
-    causes = dict.fromkeys(filter(None, [read_error(notebook), ledger.failure]))
-    if causes:
+    raised = abridge(error, _LONGEST_ERROR) if error and error != ledger.failure else None
+    if causes := list(filter(None, [raised, ledger.failure])):
         return Ending(Status.FAILED, "; ".join(causes))
     if not ledger.finished:
         return Ending(Status.INCOMPLETE, "the notebook ended without reaching labkit.finish()")
@@ -127,9 +130,16 @@ class Run:
 
     def fails_on(self, metric: str) -> bool:
         """By its bound or by the baseline."""
-        if self.comparison and metric in self.comparison.named(Verdict.WORSE):
+        finding = self.comparison.findings.get(metric) if self.comparison else None
+        if finding and finding.verdict == Verdict.WORSE:
             return True
         return metric in self.ledger.metrics and self.ledger.metrics[metric].failed
+
+    @property
+    def faulty_metrics(self) -> list[str]:
+        """Those that it fails on, then those that only its baseline has."""
+        missing = self.comparison.named(Verdict.MISSING) if self.comparison else {}
+        return [*filter(self.fails_on, self.ledger.metrics), *missing]
 
     def on_machine(self, machine: dict[str, str]) -> "Run":
         """For a run that did not say where it ran: only `finish()` does."""

@@ -2,17 +2,21 @@ import base64
 import json
 import os
 import random
+from dataclasses import replace
+from datetime import UTC, datetime
 from io import BytesIO
 
 import nbformat
 import pytest
+from bs4 import BeautifulSoup
 from nbformat.v4 import new_code_cell, new_notebook, new_output
 from PIL import Image
 
-from labkit.runs import machine
+from labkit.runs import machine, report
 from labkit.runs.ledger import MIME_TYPE, Ledger, Metric
 from labkit.runs.plan import plan_jobs
 from labkit.runs.report import plots
+from labkit.runs.results import Results, Run, judge
 from labkit.runs.seats import find_seats
 
 
@@ -143,3 +147,44 @@ def test_a_plot_has_a_line_for_each_value_of_the_other_parameter(workspace, monk
     assert {"no value", "bound"} < lines.keys()
     assert (axes.get_xlabel(), axes.get_xscale()) == ("tokens", "log")
     Image.open(BytesIO(base64.b64decode(workspace.page.select_one(".plots img")["src"].partition(",")[2]))).verify()
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        {"~/models/Qwen3-30B-A3B-FP8": "…s/Qwen3-30B-A3B-FP8", "bf16": "bf16"},
+        {"~/gptq/final/model.safetensors": "~/gptq/…", "~/awq/final/model.safetensors": "~/awq/…"},
+        {
+            "a/final/model.safetensors": "1: …l/model.safetensors",
+            "b/final/model.safetensors": "2: …l/model.safetensors",
+            "c": "3: c",
+        },
+    ],
+)
+def test_long_values_keep_labels_and_so_lines_of_their_own(labels):
+    assert plots._labels(labels) == labels
+
+
+def test_many_metrics_and_long_texts_leave_the_failures_in_a_report_under_10_mb(monkeypatch):
+    monkeypatch.setattr(report, "_MOST_PLOTS", 1)
+    long = "x" * 10**6
+    metrics = {f"{long[:2000]} {expert}": Metric(0, at_most=1) for expert in range(120)}
+    outputs = [new_output("stream", name="stdout", text=10 * long), new_output("error", ename="E", evalue=long)]
+    notebook = new_notebook(cells=[new_code_cell("work()", execution_count=1, outputs=outputs)])
+    first = replace(Run.of(notebook, "a.ipynb", judge(notebook)), conclusion=long, basis=long)
+    runs = [
+        replace(
+            first,
+            output=f"{layer}.ipynb",
+            parameters={"layer": layer},
+            ledger=Ledger({**metrics, "bad": Metric(layer, at_most=46)}),
+        )
+        for layer in range(48)
+    ]
+    html = report.render_report(Results(runs, False, datetime.now(UTC), ""))
+
+    page = BeautifulSoup(html, "html.parser")
+    assert len(html.encode()) < 10e6
+    assert [row.td.text for row in page.select(".metrics tbody tr")] == ["bad"]
+    assert "9,960,000 characters left out" in page.select_one("#notebooks .stdout").text
+    assert "998,003 characters left out" in first.message

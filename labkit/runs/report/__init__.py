@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ..comparison import tally
-from ..outputs import read_key_plots
+from ..outputs import abridge, read_key_plots
 from ..results import Results, Run, as_sweeps
 from . import markup
 
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from .plots import Plot
 
 _MOST_BYTES = 9_500_000  # mail takes 10 MB
+_MOST_VERDICT_BYTES = 7_000_000  # beyond this only what failed is detailed, which leaves room for notebooks
+_LONGEST_TEXT = 4000  # characters of a run's message, conclusion or basis
 _MOST_PLOTS = 150  # of sweeps' metrics, at about 15 kB each
 _SHORT_SWEEP = 4
 
@@ -46,19 +48,21 @@ def render_report(results: Results) -> str:
         markup=markup,
         tally=tally,
     )
+    environment.filters["abridged"] = lambda text: abridge(text, _LONGEST_TEXT)
     environment.tests["objected_to"] = lambda run: results.objection(run) is not None
     groups = _group(results.runs)
     page = environment.get_template("page.html.j2")
     parts = environment.get_template("notebook.html.j2").make_module()
 
-    room = _MOST_BYTES - _size(page.render(groups=groups, shown={}))
+    brief = _size(page.render(groups=groups, shown={}, brief=False)) > _MOST_VERDICT_BYTES
+    room = _MOST_BYTES - _size(page.render(groups=groups, shown={}, brief=brief))
     shown = {}
     for run in _worth_showing(results, groups):
         pieces = {"plots": parts.plots(run), "notebook": parts.notebook(run)}  # type: ignore[attr-defined]
         if (size := sum(map(_size, pieces.values()))) <= room:
             shown[run.output] = pieces
             room -= size
-    return page.render(groups=groups, shown=shown)
+    return page.render(groups=groups, shown=shown, brief=brief)
 
 
 def _size(html: str) -> int:

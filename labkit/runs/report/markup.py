@@ -12,6 +12,9 @@ from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 
+from ..outputs import abridge
+
+_LONGEST_OUTPUT = 40_000  # characters. One long log must not crowd its notebook out of the report
 _IMAGE_TYPES = ("image/png", "image/jpeg", "image/svg+xml", "image/gif")
 _ACTIVE_TAGS = ("script", "iframe", "object", "embed", "link", "meta", "base")
 
@@ -61,7 +64,8 @@ def image(item: NotebookNode) -> Markup:
 
 
 def _preformatted(text: str, kind: str = "") -> Markup:
-    return Markup('<pre class="{}">{}</pre>').format(kind, Markup(ansi2html(text.rstrip())))  # ansi2html escapes
+    html = Markup(ansi2html(abridge(text.rstrip(), _LONGEST_OUTPUT)))  # ansi2html escapes
+    return Markup('<pre class="{}">{}</pre>').format(kind, html)
 
 
 def _inert(html: str) -> Markup:

@@ -8,8 +8,10 @@ import textwrap
 import warnings
 from base64 import b64encode
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from io import BytesIO
+from itertools import takewhile
 from typing import Any
 
 import matplotlib.style
@@ -24,6 +26,8 @@ _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#000000")  #
 _MARKERS = "os^DvPX"
 _GREY, _RED = "#8b949e", "#b4232a"
 _MOST_LABELS = 12
+_LONGEST_LABEL = 20
+_CONTEXT = 2  # characters that a label keeps of a shared ending
 _LOGARITHMIC_SPAN = 30
 _STYLE: dict[Any, Any] = {
     "font.size": 9,
@@ -55,10 +59,11 @@ def plot_metric(runs: list[Run], metric: str) -> Plot:
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings(action="ignore"):  # about glyphs
         figure = Figure(figsize=(4.9, 2.6), dpi=130, layout="constrained")
         axes = figure.subplots()
-        places = _lay_out(axes, parameter, [run.parameters.get(parameter, "default") for run in runs])
+        places = _lay_out(axes, parameter, [_setting(run, parameter) for run in runs])
+        others = {name: _labels(_setting(run, name) for run in runs) for name in swept if name != parameter}
         lines = defaultdict(list)
         for place, run in zip(places, runs, strict=True):
-            label = ", ".join(f"{name} = {_label(run.parameters.get(name))}" for name in swept if name != parameter)
+            label = ", ".join(f"{name} = {labels[str(_setting(run, name))]}" for name, labels in others.items())
             lines[label].append((place, run))
         for number, (label, points) in enumerate(lines.items()):
             _draw_line(axes, sorted(points, key=lambda point: point[0]), metric, label, number)
@@ -77,7 +82,7 @@ def _lay_out(axes: Axes, parameter: str, values: list[Any]) -> list[float]:
     if not all(type(value) in (int, float) for value in values):
         names = list(dict.fromkeys(map(str, values)))
         slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if sum(map(len, names)) > 50 else {}
-        axes.set_xticks(range(len(names)), map(_label, names), **slant)
+        axes.set_xticks(range(len(names)), _labels(names).values(), **slant)
         return [names.index(str(value)) for value in values]
 
     distinct = sorted(set(values))
@@ -141,7 +146,24 @@ def _before(run: Run, metric: str) -> float:
     return findings[metric].before if metric in findings else math.nan
 
 
-def _label(value: Any) -> str:
-    """Paths differ at their ends."""
-    text = str(value)
-    return text if len(text) <= 20 else f"…{text[-19:]}"
+def _setting(run: Run, name: str) -> Any:
+    return run.parameters.get(name, "default")
+
+
+def _labels(values: Iterable[Any]) -> dict[str, str]:
+    """For each value's text a short one, and no two alike. Paths differ at their ends, or before a shared ending."""
+    texts = list(dict.fromkeys(map(str, values)))
+    from_the_end = zip(*map(reversed, texts), strict=False)
+    shared = len(list(takewhile(lambda characters: len(set(characters)) == 1, from_the_end)))
+    for dropped in (0, max(0, shared - _CONTEXT)):
+        labels = {text: _shorten(text, dropped) for text in texts}
+        if len(set(labels.values())) == len(texts):
+            return labels
+    return {text: f"{number}: {_shorten(text, 0)}" for number, text in enumerate(texts, 1)}
+
+
+def _shorten(text: str, dropped: int) -> str:
+    if len(text) <= _LONGEST_LABEL:
+        return text
+    rest = f"{text[:-dropped]}…" if dropped else text
+    return rest if len(rest) <= _LONGEST_LABEL else f"…{rest[1 - _LONGEST_LABEL :]}"
