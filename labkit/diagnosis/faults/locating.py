@@ -1,5 +1,6 @@
 """Where an error sits, for when no known fault explains it."""
 
+from statistics import median
 from typing import NamedTuple
 
 import torch
@@ -39,17 +40,19 @@ def locate(judge: Judge, fit: Fit) -> Place:
     if not tokens:
         return Place((), (), (), "")
     experts = _experts_to_blame(judge.routings.ids[fit.row], wrong)
-    channels = _channels_to_blame(trial.output[wrong], fit.want[wrong])
-    words = ["Every token is wrong." if wrong.all() else f"Wrong: {named('token', tokens)}, of {len(wrong):,}."]
+    got, want = trial.output[wrong], fit.want[wrong]
+    channels = _channels_to_blame(got, want)
+    everywhere = len(tokens) == len(wrong)
+    words = ["Every token is wrong." if everywhere else f"Wrong: {named('token', tokens)}, of {len(wrong):,}."]
     if experts:
         words.append(f"They are the tokens of {named('expert', experts)}.")
     if channels:
         words.append(f"Over {percent(_NEARLY_ALL)} of the error is in {named('channel', channels)}.")
-    elif _only_lengths_differ(trial.output[wrong], fit.want[wrong], judge.limits.whole):
+    elif _only_lengths_differ(got, want, judge.limits.whole):
         words.append("Each is right but for a factor of its own: look at the routing weights and per-token scales.")
-    elif wrong.all() and fit.comparison.median_row <= MOST_FROM_ROUNDING:
+    elif everywhere and median(fit.comparison.row_errors.tolist()) <= MOST_FROM_ROUNDING:
         words.append("No channel stands out. Does the layer round its activations as the kernel does?")
-    elif wrong.all():
+    elif everywhere:
         words.append("No channel stands out, and it is too much for rounding.")
         words.append("Are the weights this layer's, is x taken after the norm, and the output before the residual?")
     return Place(tokens, experts, channels, " ".join(words))
