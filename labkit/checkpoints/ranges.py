@@ -1,16 +1,17 @@
 """The cache of byte ranges: those parts of a remote file that have been read.
 
-A file is cut into cells, each a folder. An entry in it is named START-STOP and holds just those bytes of the file.
+A file is cut into cells, each a folder. An entry in it is named START-STOP-CRC32 and holds just those bytes.
 Entries appear in one step and never change, so readers need no lock.
 """
 
 import os
 import re
 import shutil
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from huggingface_hub import constants
@@ -22,10 +23,11 @@ from .writers import replacing
 
 CELL = 8 * 2**20  # bytes: the most that one request asks for, and so the most that a dropped connection wastes
 
-_FORMAT = 1
+_FORMAT = 2
 _CONNECTIONS = 8
 _BRIDGED_GAP = 256  # bytes, fewer than another request's headers
-_ENTRY = re.compile(r"([0-9]+)-([0-9]+)")
+_ENTRY = re.compile(r"([0-9]+)-([0-9]+)-([0-9a-f]{8})")
+_CHECKED_AT_ONCE = 2**18  # bytes
 
 Download = Callable[[range], bytes]
 
@@ -45,6 +47,7 @@ class Ranges:
 
     folder: Path
     size: int
+    _checksums: dict[tuple[Path, int, int], int] = field(default_factory=dict, compare=False, repr=False)
 
     def missing(self, wanted: Iterable[range]) -> list[range]:
         """The requests that would bring the rest of these bytes."""
@@ -57,7 +60,8 @@ class Ranges:
             cell.mkdir(parents=True, exist_ok=True)
             with WeakFileLock(cell / ".lock"):
                 for rest in self._gaps(gap):  # another process may have brought it meanwhile
-                    write_whole(cell / f"{rest.start}-{rest.stop}", download(rest))
+                    data = download(rest)
+                    write_whole(cell / f"{rest.start}-{rest.stop}-{zlib.crc32(data):08x}", data)
 
     def read_into(self, start: int, buffer: memoryview) -> bool:
         """False if some of it is missing."""
@@ -75,14 +79,22 @@ class Ranges:
         return self.folder / str(part.start // CELL)
 
     def _entries(self, part: range) -> list[tuple[range, Path]]:
-        """Those that overlap it, in order. One that was cut short, as by a copy to a full disk, does not count."""
+        """Those that overlap it, in order. One that is damaged, as by a copy to a full disk, does not count."""
         entries = []
         for path in self._cell(part).glob("*-*"):
             if match := _ENTRY.fullmatch(path.name):
                 held = range(int(match[1]), int(match[2]))
-                if held.start < part.stop and part.start < held.stop and path.stat().st_size == len(held):
+                if held.start < part.stop and part.start < held.stop and self._is_whole(path, held, match[3]):
                     entries.append((held, path))
         return sorted(entries, key=lambda entry: entry[0].start)
+
+    def _is_whole(self, path: Path, held: range, checksum: str) -> bool:
+        """Wrong weights would pass for the model's own. Each entry is summed once, however many tensors lie in it."""
+        status = path.stat()
+        version = path, status.st_ino, status.st_mtime_ns
+        if version not in self._checksums:
+            self._checksums[version] = _crc32(path)
+        return status.st_size == len(held) and self._checksums[version] == int(checksum, 16)
 
     def _gaps(self, part: range) -> list[range]:
         gaps = []
@@ -105,8 +117,11 @@ def fill_all(label: str, requests: Sequence[tuple[Ranges, range, Download]]) -> 
             for done in as_completed(sizes):
                 done.result()
                 bar.update(sizes[done])
-        finally:
-            pool.shutdown(cancel_futures=True)
+        except BaseException as error:
+            # Ctrl-C must not wait while a stalled request goes through its retries.
+            pool.shutdown(wait=isinstance(error, Exception), cancel_futures=True)
+            raise
+        pool.shutdown()
 
 
 def write_whole(path: Path, data: bytes) -> None:
@@ -114,6 +129,14 @@ def write_whole(path: Path, data: bytes) -> None:
         file.write(data)
         file.flush()
         os.fsync(file.fileno())  # or a power cut could leave the name without the bytes
+
+
+def _crc32(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while data := file.read(_CHECKED_AT_ONCE):
+            checksum = zlib.crc32(data, checksum)
+    return checksum
 
 
 def _require_disk(label: str, nbytes: int, folder: Path) -> None:
