@@ -26,6 +26,7 @@ class Hub(Source):
     def __init__(self, repository: str, revision: str = "main") -> None:
         self.label = self.location = repository if revision == "main" else f"{repository}@{revision}"
         self._remote = Remote(repository, revision, self.location)
+        self.pinned = f"{repository}@{self._remote.commit}"  # names these files even after the branch has moved
         self._folder = cache_folder(repository)
         self._stores: dict[str, Path | Ranges] = {}
         self._probed: set[str] = set()

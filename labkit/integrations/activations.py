@@ -10,6 +10,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from ..checkpoints import load_moe
 from ..checkpoints.blocks import Block
 from ..checkpoints.checkpoint import Checkpoint
+from ..checkpoints.hub import Hub
 from ..checkpoints.locating import Location, locate
 from ..checkpoints.samples import Sample
 from ..errors import LabkitError
@@ -47,12 +48,13 @@ def capture(source: Location, text: str, layer: int | None = None) -> tuple[Tens
         raise LabkitError(f"{located.label} is MoE layers alone and cannot read text: that takes a whole checkpoint")
     transformers = import_transformers("capturing activations")
     block = Block(Checkpoint(located), layer)
+    same_files = located.pinned if isinstance(located, Hub) else source
     with quietly(transformers):
         input_ids = tokenize(transformers, located, text)
         _check_length(block.checkpoint, len(input_ids))
         model = _load_without_experts(transformers, block)
         for earlier in block.moe_layers[: block.moe_layers.index(block.layer)]:
-            _find_block(model, earlier).experts = _ExpertsOnDisk(source, earlier)
+            _find_block(model, earlier).experts = _ExpertsOnDisk(same_files, earlier)
         with blamed_on_transformers(located, "run"):
             return _inputs_of(_find_block(model, block.layer), model, input_ids), input_ids
 

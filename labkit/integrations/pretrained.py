@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..checkpoints.sources import Folder, Source
+from ..checkpoints.hub import Hub
+from ..checkpoints.sources import Source
 from ..errors import LabkitError
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
@@ -15,7 +16,7 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.j
 
 def from_pretrained(loader: Any, source: Source, **options: Any) -> Any:
     """`loader` is one of transformers' Auto classes. A checkpoint's own code never runs."""
-    name, _, revision = (source.location, "", "") if isinstance(source, Folder) else source.location.partition("@")
+    name, _, revision = source.pinned.partition("@") if isinstance(source, Hub) else (source.location, "", "")
     return loader.from_pretrained(name, revision=revision or "main", trust_remote_code=False, **options)
 
 

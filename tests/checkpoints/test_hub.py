@@ -64,14 +64,14 @@ def assert_same(got, want):
 
 
 def entries():
-    return sorted(Path(constants.HF_ASSETS_CACHE).glob("labkit/ranges-1/*/*/*/[0-9]*-[0-9]*"))
+    return sorted(Path(constants.HF_ASSETS_CACHE).glob("labkit/ranges-2/*/*/*/[0-9]*-[0-9]*"))
 
 
 def assert_cache_is_true():
     data = (MIXTRAL.folder / SHARD).read_bytes()
     assert entries()
     for entry in entries():
-        start, stop = map(int, entry.name.split("-"))
+        start, stop = map(int, entry.name.split("-")[:2])
         assert entry.read_bytes() == data[start:stop]
 
 
@@ -169,6 +169,16 @@ def test_a_branch_that_moves_during_a_load_is_followed_by_the_next(versions, hub
     hub.fault = lambda part: hub.publish("model", tmp_path / "new")
     assert_same(labkit.load_moe("me/model"), versions[0])
     assert_same(labkit.load_moe("me/model"), versions[1])
+
+
+def test_a_capture_keeps_to_one_commit(hub, tmp_path):
+    from tests.integrations.tiny_models import TEXT, save_model, tiny_model
+
+    old = save_model(tiny_model(), tmp_path / "old")
+    new = save_model(tiny_model(initializer_range=0.2, rms_norm_eps=0.1), tmp_path / "new")
+    hub.publish("model", old)
+    hub.fault = lambda part: hub.publish("model", new)
+    assert torch.equal(labkit.capture("me/model", TEXT, 2)[0], labkit.capture(old, TEXT, 2)[0])
 
 
 def test_the_token_goes_with_every_request(hub, monkeypatch):
@@ -272,15 +282,35 @@ def test_a_lasting_fault_fails_cleanly_and_the_next_load_resumes(fault, cause, h
     assert hub.shard_bytes <= (MIXTRAL.folder / SHARD).stat().st_size - kept + 1
 
 
-def test_a_damaged_cache_mends_itself(hub, small_cells):
+@pytest.mark.parametrize("rest", [b"", bytes(CELL - 100)], ids=["cut short", "zeros"])
+def test_a_damaged_cache_mends_itself(rest, hub, small_cells):
     labkit.load_moe(MODEL)
     largest = max(entries(), key=lambda entry: entry.stat().st_size)
-    os.truncate(largest, 100)
+    largest.write_bytes(largest.read_bytes()[:100] + rest)
     next(Path(constants.HF_ASSETS_CACHE).rglob("*.json")).write_text("{")
     hub.forget()
     assert_same(labkit.load_moe(MODEL), MIXTRAL.load())
     assert hub.shard_bytes == CELL + 1
     assert_cache_is_true()
+
+
+def test_ctrl_c_does_not_wait_for_a_stalled_request(tmp_path):
+    stalled, released, ended = threading.Event(), threading.Event(), threading.Event()
+
+    def download(wanted):
+        if wanted.start:
+            stalled.wait(60)
+            raise KeyboardInterrupt
+        stalled.set()
+        released.wait(60)
+        ended.set()
+        raise ConnectionError
+
+    kept = ranges.Ranges(tmp_path, 2 * ranges.CELL)
+    with pytest.raises(KeyboardInterrupt):
+        ranges.fill_all("model", [(kept, range(at, at + 1), download) for at in (0, ranges.CELL)])
+    assert not ended.is_set()
+    released.set()
 
 
 def failing(number):

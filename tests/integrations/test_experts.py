@@ -173,7 +173,7 @@ def test_fp8_rounds_the_activations_as_a_layer_does():
     assert torch.equal(got, layer.quantize("fp8-block", block=(32, 32)).routed(x, weights, ids))
 
 
-def test_each_layer_can_have_its_own_format_and_keeps_it():
+def test_each_layer_can_have_its_own_format_and_keeps_it(tmp_path):
     model = tiny_model("granitemoe")
     want = logits(rounded_by_hand(rounded_by_hand(model, "int4", [0], group_size=32), "nvfp4", [2]))
     labkit.quantize_experts(model, "int4", layers=range(1), group_size=32)
@@ -185,6 +185,9 @@ def test_each_layer_can_have_its_own_format_and_keeps_it():
         labkit.quantize_experts(model, "int8")
     with pytest.raises(labkit.LabkitError, match="save the original"):
         model.state_dict()
+    with pytest.raises(labkit.LabkitError, match="save the original"):
+        model.save_pretrained(tmp_path)
+    assert not list(tmp_path.glob("model*"))
 
 
 @pytest.mark.parametrize(
