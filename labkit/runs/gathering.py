@@ -15,6 +15,8 @@ from .results import Results, Run, judge
 from .roster import read_roster
 from .sources import read_notebook
 
+_NOTEBOOKS = "[!.]*.[iI][pP][yY][nN][bB]"  # a copy from macOS brings a hidden ._NAME.ipynb, which is no notebook
+
 
 def gather_runs(paths: list[Path]) -> list[Run]:
     """From executed notebooks, results.json files and folders, in the order given and each once."""
@@ -64,7 +66,7 @@ def _read(path: Path) -> list[Run]:
         return _read_results(path / "results.json")
     if roster := read_roster(path):
         return [read_executed(path / run.output) if (path / run.output).exists() else run for run in roster]
-    runs = map(read_executed, sorted(path.glob("*.ipynb"), key=_in_counting_order))
+    runs = map(read_executed, sorted(path.glob(_NOTEBOOKS), key=_in_counting_order))
     return [run for run in runs if _was_run(run.executed)]
 
 

@@ -16,6 +16,7 @@ from nbformat import NotebookNode
 
 from ..errors import LabkitError
 from .sources import tagged
+from .sweeps import FORMS
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
@@ -29,7 +30,9 @@ class Parameter:
         try:
             return _convert(text, self.annotation)
         except ValueError:
-            raise LabkitError(f"{option} {self.name} expects {ast.unparse(self.annotation)}, got {text!r}") from None
+            expected = ast.unparse(self.annotation)
+            advice = f". A sweep is {FORMS}" if option == "--sweep" else ""
+            raise LabkitError(f"{option} {self.name} expects {expected}, got {text!r}{advice}") from None
 
 
 def read_parameters(notebook: NotebookNode) -> dict[str, Parameter]:

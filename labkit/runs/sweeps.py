@@ -7,15 +7,16 @@ from typing import Any
 from ..errors import LabkitError
 
 MOST_RUNS = 10_000  # more is a slip of the finger, and planning it would look like a hang
+FORMS = "a list such as 1,16,64 or a range such as 0..47"
 _LONGEST_LABEL = 32
 
 
 def read_values(name: str, text: str) -> list[str]:
-    """From `1,16,64`, `0..47` or both mixed. A comma in brackets belongs to its value."""
-    items = [item.strip() for item in re.split(r",(?![^\[({]*[\])}])", text)]
+    """From `1,16,64`, `0..47` or both mixed, or a value on each line. A comma in brackets belongs to its value."""
+    items = [item.strip() for item in re.split(r"[,\n](?![^\[({]*[\])}])", text)]
     values = [value for item in items if item for value in _expand(name, item)]
     if not values:
-        raise LabkitError(f"--sweep {name} has no values: expected a list such as 1,16,64 or a range such as 0..47")
+        raise LabkitError(f"--sweep {name} has no values: expected {FORMS}")
     return values
 
 

@@ -29,6 +29,7 @@ from labkit.runs.seats import find_seats
         ("x = ''", "../a,sample:qwen3,007", ["../a", "sample:qwen3", "007"]),
         ("x: list[int] = []", "[1,16],64", [[1, 16], [64]]),
         ("x = 0", "1,1", [1, 1]),
+        ("x = ''", "a b\r\nc\r\n", ["a b", "c"]),
     ],
 )
 def test_values_take_the_declared_type_and_keep_their_order(workspace, declaration, text, expected):
@@ -188,3 +189,11 @@ def test_many_metrics_and_long_texts_leave_the_failures_in_a_report_under_10_mb(
     assert [row.td.text for row in page.select(".metrics tbody tr")] == ["bad"]
     assert "9,960,000 characters left out" in page.select_one("#notebooks .stdout").text
     assert "998,003 characters left out" in first.message
+
+
+def test_a_folder_stands_for_its_notebooks_in_any_letter_case(workspace):
+    write_executed(workspace.folder / "good.ipynb", {}, 0.5)
+    write_executed(workspace.folder / "BAD.IPYNB", {}, 2)
+    (workspace.folder / "._good.ipynb").write_bytes(b"\0\5\26\7")
+    assert workspace.labkit("report", ".", "--out", workspace.out).returncode == 1
+    assert {name: run["status"] for name, run in workspace.runs.items()} == {"BAD": "failed", "good": "passed"}

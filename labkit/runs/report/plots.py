@@ -132,7 +132,7 @@ def _annotate(axes: Axes, runs: list[Run], name: str) -> None:
             axes.axhline(bound, color=_RED, linestyle="--", linewidth=1, label="bound", zorder=1.8)
 
     handles, labels = axes.get_legend_handles_labels()
-    legend = dict(zip(labels, handles, strict=True))
+    legend = dict(sorted(zip(labels, handles, strict=True), key=lambda entry: " = " not in entry[0]))  # lines first
     if 0 < len(legend) <= _MOST_LABELS:
         axes.legend(legend.values(), legend.keys(), loc="upper left", bbox_to_anchor=(1, 1))
 
