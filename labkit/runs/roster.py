@@ -6,15 +6,16 @@ If labkit is killed outright, its finished runs alone would read as a pass, and 
 from dataclasses import replace
 from pathlib import Path
 
-from .files import parsing, read_json, write_json
+from .files import parsing, read_json, require_format, write_json
 from .results import Run
 
+_FORMAT = 1
 _NAME = ".roster.json"
 _KIND = "list of planned runs"
 
 
 def write_roster(runs: list[Run], out: Path) -> None:
-    write_json(out / _NAME, {"runs": [run.to_json() for run in runs]})
+    write_json(out / _NAME, {"format": _FORMAT, "runs": [run.to_json() for run in runs]})
 
 
 def read_roster(out: Path) -> list[Run]:
@@ -22,8 +23,10 @@ def read_roster(out: Path) -> list[Run]:
     path = out / _NAME
     if not path.exists():
         return []
+    document = read_json(path, _KIND)
     with parsing(path, _KIND):
-        return [replace(Run.from_json(run), folder=out) for run in read_json(path, _KIND)["runs"]]
+        require_format(path, document, _FORMAT)
+        return [replace(Run.from_json(run), folder=out) for run in document["runs"]]
 
 
 def remove_roster(out: Path) -> None:
