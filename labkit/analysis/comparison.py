@@ -111,7 +111,7 @@ class Comparison:
         few = min(_MOST_DOMINANT_ROWS, int((energy > 0).sum()) // _DOMINANT_ONE_IN)
         for count, share in enumerate(shares[:few].tolist(), start=1):
             if share >= _DOMINANT_SHARE:
-                names = ", ".join(self._row_name(row) for row in order[:count].tolist())
+                names = ", ".join(self._row_name(row) for row in sorted(order[:count].tolist()))
                 subject = f"Row {names} holds" if count == 1 else f"Rows {names} hold"
                 return f"{subject} {100 * share:.5g}% of the energy, so go by the median row."
         return ""

@@ -41,6 +41,7 @@ def tokenize(transformers: Any, source: Source, text: str) -> Tensor:
         raise LabkitError(f"{source.location} has no tokenizer to read text with: expected {_TOKENIZER_FILES[0]} in it")
     with blamed_on_transformers(source, "load the tokenizer of"):
         tokenizer = from_pretrained(transformers.AutoTokenizer, source)
+    with blamed_on_transformers(source, "tokenize the text for"):
         return torch.tensor(tokenizer(text)["input_ids"], dtype=torch.int64)
 
 

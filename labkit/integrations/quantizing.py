@@ -58,7 +58,7 @@ def _choose_layers(model: torch.nn.Module, layers: Any) -> list[str]:
     found = find_experts(model)
     if layers is None:
         return list(found)
-    if isinstance(layers, str) or not isinstance(layers, Iterable):
+    if isinstance(layers, str) or not isinstance(layers, Iterable) or getattr(layers, "ndim", 1) == 0:
         raise LabkitError(f"layers is {layers!r}: expected layer numbers, such as range(4) or [5]")
     wanted = [as_python(layer) for layer in layers]
     for layer in wanted:

@@ -131,6 +131,8 @@ def test_it_says_when_one_row_dominates():
     assert compare(want, want).dominance == ""
     want[7] = 70  # 4900 of 5000
     assert "Row 7 holds 98% of the energy" in repr(compare(want, want))
+    want[2] = 60
+    assert compare(want, want).dominance.startswith("Rows 2, 7 hold")
 
 
 def test_bad_arguments_are_named():

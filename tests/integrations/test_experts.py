@@ -198,6 +198,7 @@ def test_each_layer_can_have_its_own_format_and_keeps_it(tmp_path):
         ("int4", {"activations": "int8"}, "unknown activations"),
         ("int4", {"layers": [1, 0]}, r"layers has 0: .* 1\.\.2"),
         ("int4", {"layers": 1}, "expected layer numbers"),
+        ("int4", {"layers": torch.tensor(1)}, "expected layer numbers"),
     ],
 )
 def test_bad_arguments_leave_the_model_alone(format, options, cause):
