@@ -93,6 +93,7 @@ def seconds(call):
 
 
 def main():
+    torch.manual_seed(0)
     print(f"{'':<28}    GB  bytes s  safetensors  checkup  / bytes  / safetensors")
     ratios = [measure(Path(folder).name[:28], Path(folder)) for folder in sys.argv[1:]]
     for name, model in ({} if ratios else MODELS).items():

@@ -37,7 +37,9 @@ class Declaration:
         self._kinds = {rule.kind for rule in quantization.rules}
         self._fp8_blocks = {bool(rule.block) for rule in quantization.rules if rule.kind == "fp8"}
         self._strategies = {group.word("strategy", "") for group in groups}
-        self._group_bits = {group.integer("num_bits", 0) for group in groups}
+        # ModelOpt gives bits beside quant_algo, which alone made the rules.
+        one_algorithm = quantization.method == "modelopt" and settings.word("quant_algo", "") != "mixed_precision"
+        self._float_bits = {group.integer("num_bits", 0) for group in groups if one_algorithm}
         overrides = settings.section("dynamic").values
         self._skipped = [entry for field in _SKIP_LISTS for entry in settings.strings(field)]
         self._skipped += [f"re:{pattern[2:]}" for pattern in overrides if pattern.startswith("-:")]
@@ -70,15 +72,12 @@ class Declaration:
         return self._other_bits(detected, kind) or self._other_scales(detected, kind)
 
     def _other_bits(self, detected: Detected, kind: str) -> str | None:
-        quantization = self.quantization
         if kind == "int":
             held = int(detected.form.format.removeprefix("int"))
-            stated = {rule.bits for rule in quantization.rules if rule.kind == kind}
-        elif quantization.method == "modelopt" and quantization.settings.word("quant_algo", "") != "mixed_precision":
-            held = 8 if kind == "fp8" else 4
-            stated = self._group_bits  # beside quant_algo, which alone made the rules
+            stated = {rule.bits for rule in self.quantization.rules if rule.kind == kind}
         else:
-            return None
+            held = 8 if kind == "fp8" else 4
+            stated = self._float_bits
         return None if not stated or stated & {0, held} else f"gives {min(stated)} bits, not {held}"
 
     def _other_scales(self, detected: Detected, kind: str) -> str | None:

@@ -111,14 +111,17 @@ class ValueChecks:
 
     def _extremes(self, matrix: Matrix, piece: Piece, extent: range) -> tuple[int, int]:
         """The smallest and the largest pattern. The same pass looks for saturation."""
-        low, high, saturated = 1 << 32, 0, 0
+        low, high = 1 << 32, 0
+        saturated: list[np.ndarray] = []  # indices, for each chunk
+        start = extent.start
         for chunk in self._reader.chunks(piece.entry, extent):
             # On a small tensor these take half as long as min and max.
             low, high = min(low, chunk.item(chunk.argmin())), max(high, chunk.item(chunk.argmax()))
             if high >= _E4M3_SATURATED and piece.entry.dtype == "F8_E4M3":
-                saturated += int(np.count_nonzero(chunk == _E4M3_SATURATED))
-        if saturated >= _SATURATED_RUN:
-            self._saturation(matrix, piece)
+                saturated.append(start + (chunk == _E4M3_SATURATED).nonzero()[0])
+            start += len(chunk)
+        if sum(map(len, saturated)) >= _SATURATED_RUN:
+            self._saturation(matrix, piece, np.concatenate(saturated))
         return low, high
 
     def _suspect_scales(self, detected: Detected, suffix: str, element: Element) -> float:
@@ -148,17 +151,18 @@ class ValueChecks:
         elif _has_weights_under_zero_scales(detected, suffix):
             self._locate(*place, "zero, and the weights under them are lost", _is_zero(element))
 
-    def _saturation(self, matrix: Matrix, piece: Piece) -> None:
+    def _saturation(self, matrix: Matrix, piece: Piece, saturated: np.ndarray) -> None:
         entry, total = piece.entry, len(piece.extent)
-        hits = np.concatenate([chunk == _E4M3_SATURATED for chunk in self._reader.chunks(entry, piece.extent)])
-        saturated = piece.extent.start + np.flatnonzero(hits)
-        runs = {"side by side": _longest_run(saturated, 1), "in a column": _longest_run(saturated, entry.shape[-1])}
-        way = max(runs, key=lambda way: runs[way].length)
+        width = entry.shape[-1]
         too_many = len(saturated) >= max(_FEWEST_FOR_A_SHARE, _SATURATED_SHARE * total)
-        if too_many or runs[way].length >= _SATURATED_RUN:
-            share = f"{len(saturated):,} of {total:,} block scales are {E4M3_MAX:g}, {runs[way].length:,} {way} here"
+        if not too_many and not _has_neighbours(saturated, width):
+            return
+        runs = {"side by side": _longest_run(saturated, 1), "in a column": _longest_run(saturated, width)}
+        way, run = max(runs.items(), key=lambda each: each[1].length)
+        if too_many or run.length >= _SATURATED_RUN:
+            share = f"{len(saturated):,} of {total:,} block scales are {E4M3_MAX:g}, {run.length:,} {way} here"
             message = f"{share}. One is normal; many suggest too small a global scale, which clips the weights."
-            position = position_of(entry, runs[way].start)
+            position = position_of(entry, run.start)
             self._findings.add(
                 "saturated-scales", entry.key, message, "warning", position=position, expert=matrix.expert
             )
@@ -182,6 +186,12 @@ class ValueChecks:
                 message += f" at {list(found.position)}; {share} {state}"
             self._findings.add(kind, entry.key, f"{message}.", severity, position=found.position, expert=expert)
         return found is not None
+
+
+def _has_neighbours(indices: np.ndarray, width: int) -> bool:
+    """A healthy matrix's few have none, and this is much quicker than measuring the runs."""
+    places = set(indices.tolist())
+    return any(place + 1 in places or place + width in places for place in places)
 
 
 def _longest_run(indices: np.ndarray, step: int) -> _Run:
