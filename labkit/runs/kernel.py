@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from subprocess import Popen
@@ -15,7 +15,7 @@ from typing import cast
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
 from jupyter_client.provisioning import LocalProvisioner
-from jupyter_core.utils import run_sync
+from jupyter_core.utils import ensure_event_loop, run_sync
 
 _LONGEST_SOCKET_PATH = 100  # the system's limit is 104 or 108 bytes, and the manager appends "-1" to "-5"
 
@@ -46,7 +46,8 @@ class Kernel:
 @contextmanager
 def start_kernel(import_from: Path, variables: dict[str, str], should_stop: Callable[[], bool]) -> Iterator[Kernel]:
     """Kills the kernel as soon as `should_stop()`: unlike an interrupt, that also ends a call stuck in native code."""
-    with TemporaryDirectory(prefix="labkit-") as folder:
+    # Jupyter's blocking calls make an event loop for the thread, and never close it.
+    with closing(ensure_event_loop()), TemporaryDirectory(prefix="labkit-") as folder:
         kernel = _launch(Path(folder), import_from, variables)
         done = threading.Event()
 
@@ -70,7 +71,7 @@ def start_kernel(import_from: Path, variables: dict[str, str], should_stop: Call
 
 
 async def _cancel_leftover_tasks() -> None:
-    """After an error nbclient leaves tasks polling the kernel. They would wake, and raise, during the next run."""
+    """After an error nbclient leaves tasks polling the kernel. Closing the loop on them would print a warning."""
     tasks = asyncio.all_tasks() - {asyncio.current_task()}
     for task in tasks:
         task.cancel()

@@ -2,7 +2,7 @@ import json
 import os
 import re
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from http.client import HTTPConnection
 
 import pytest
@@ -56,7 +56,7 @@ def test_jupyterlab_serves_the_folder_with_this_environments_kernel(workspace):
     def get(path):
         for _ in range(600):  # the server prints its address before it listens
             connection = HTTPConnection("127.0.0.1", port, timeout=60)
-            with suppress(ConnectionRefusedError):
+            with closing(connection), suppress(ConnectionRefusedError):
                 connection.request("GET", f"/api/{path}?token=secret")
                 return json.load(connection.getresponse())
             time.sleep(0.1)

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import os
 import signal
@@ -204,3 +205,11 @@ def test_printed_text_keeps_its_place_and_a_long_line_holds_nothing_up(workspace
     workspace.run(workspace.notebook("a", f"{pieces}\ndisplay(1)\nprint('after')", FINISH))
     outputs = nbformat.read(workspace.out / "a.ipynb", 4).cells[1].outputs
     assert [output.get("text") for output in outputs] == ["100%\n" + "x" * 10**6, None, "after\n"]
+
+
+@pytest.mark.parametrize("cell", ["labkit.finish()", "import os; os._exit(3)"])
+def test_a_run_closes_its_event_loop(workspace, monkeypatch, cell):
+    loops, new_event_loop = [], asyncio.new_event_loop
+    monkeypatch.setattr(asyncio, "new_event_loop", lambda: loops.append(new_event_loop()) or loops[-1])
+    workspace.run(workspace.notebook("a", cell))
+    assert {loop.is_closed() for loop in loops} == {True}
