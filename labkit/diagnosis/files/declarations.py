@@ -6,7 +6,15 @@ import re
 from ...checkpoints.checkpoint import Checkpoint
 from ...checkpoints.config import Config
 from ...checkpoints.matrices import Matrix
-from ...checkpoints.quantization import MIXED_METHOD, SIDE_FILES, WHOLE_ROW, Quantization, kind_of, read_quantization
+from ...checkpoints.quantization import (
+    MIXED_METHOD,
+    SIDE_FILES,
+    WHOLE_ROW,
+    Quantization,
+    Rule,
+    kind_of,
+    read_quantization,
+)
 from ...checkpoints.schemes import INPUT_SCALES, Detected
 from ...errors import LabkitError
 from ...formats import mxfp4, nvfp4
@@ -140,16 +148,19 @@ def check_for_input_scale(detected: Detected, declarations: list[Declaration], f
     matrix, kind = detected.matrix, kind_of(detected.form.format)
     if kind == "plain" or matrix.any_of(*INPUT_SCALES):
         return
-    loaders = matrix.checkpoint.quantization
-    askers = {"the config": loaders}
+
+    def likeliest_rule(quantization: Quantization) -> Rule:
+        return next(iter(quantization.rules_for(matrix.module, kind)), Rule(kind))
+
+    loaders_rule = likeliest_rule(matrix.checkpoint.quantization)
+    rules = {"the config": loaders_rule}
     # ModelOpt has no word for dynamic NVFP4, so there only save_moe's own notes can tell.
-    if not any(rule.activations == "nvfp4" for rule in loaders.rules_for(matrix.module, kind)[:1]):
-        askers |= {each.name: each.quantization for each in declarations}
-    for name, quantization in askers.items():
-        rules = quantization.rules_for(matrix.module, kind)
-        if rules and rules[0].static:
+    if loaders_rule.activations != "nvfp4":
+        rules |= {each.name: likeliest_rule(each.quantization) for each in declarations}
+    for name, rule in rules.items():
+        if rule.static:
             suffix = "input_global_scale" if "weight_global_scale" in matrix.pieces else "input_scale"
-            findings.missing(matrix, suffix, f"{name} asks for static {rules[0].activations} activations")
+            findings.missing(matrix, suffix, f"{name} asks for static {rule.activations} activations")
             return
 
 
