@@ -14,6 +14,7 @@ from torch import Tensor
 TILE = 64
 LANES = 4
 PAIRS = 8
+ROWS_APART = 8  # of the two rows that a lane holds in every 16
 
 
 def to_tiles(matrix: Tensor, width: int) -> Tensor:

@@ -31,6 +31,8 @@ from .elements import AMAX_FLOOR, divide
 from .encoding import Encoding, Packed, Shape
 
 WORD_BITS = 32
+_EXPONENT_BITS = 0x7F80_0000  # of a float32
+_BOOSTED = 2.0**127
 
 
 def split_words(words: Tensor, bits: int) -> Tensor:
@@ -97,19 +99,20 @@ class Integer(Encoding):
         # A word's low half has its pairs' even columns and its high half the odd ones, so one mask takes a pair.
         pairs_per_word = WORD_BITS // self.bits // 2
         halves = [fragments.to_lanes(fields[..., odd::2]).unflatten(5, (-1, pairs_per_word)) for odd in (0, 1)]
+        codes = (join_fields(torch.cat(halves, -1), self.bits).squeeze(-1), rows, columns)
+        grouping = (order, self.bits, self.group_size)
+        symmetric_int4 = self.bits == 4 and self.zeros is None
+        if symmetric_int4 and self.scales.dtype == torch.bfloat16 and self.group_size % fragments.TILE == 0:
+            return PackedSymmetricInt4(*codes, *grouping, *_boost(self.scales))
         narrow = self.scales.itemsize == 2
         scale_bits = self.scales.view(torch.int16).int() & 0xFFFF if narrow else 0
-        return PackedInteger(
-            words=join_fields(torch.cat(halves, -1), self.bits).squeeze(-1),
-            rows=rows,
-            columns=columns,
+        return PackedAnyInteger(
+            *codes,
+            *grouping,
             group_words=(self.zero_points().int() << 16 | scale_bits).mT.contiguous(),
             wide_scales=None if narrow else self.scales.mT.contiguous(),
-            order=order,
             scale_dtype=self.scales.dtype,
             symmetric=self.zeros is None,
-            bits=self.bits,
-            group_size=self.group_size,
         )
 
 
@@ -117,17 +120,11 @@ class Integer(Encoding):
 class PackedInteger(Packed):
     """Columns are sorted by group, so under act-order a kernel's tokens must be put in the same order."""
 
-    # int32 [E, G, N]: the zero point in the high half and a 16-bit scale in the low one. Anything narrower than a
-    # word cannot be prefetched, and would drag the decoded tile through shared memory.
-    group_words: Tensor
-    wide_scales: Tensor | None  # [E, G, N]; float32 scales only
     order: Tensor | None  # int32 [E, K], the original column at each packed position; act-order only
-    scale_dtype: torch.dtype
-    symmetric: bool
     bits: int
     group_size: int
 
-    def unpacked(self) -> Integer:
+    def _unpacked_with(self, scales: Tensor, zeros: Tensor | None) -> Integer:
         halves = split_words(self.words[..., None], self.bits).chunk(2, -1)
         even, odd = (fragments.from_lanes(half.flatten(5), self.rows, self.columns) for half in halves)
         fields = torch.stack([even, odd], -1).flatten(2)
@@ -136,11 +133,50 @@ class PackedInteger(Packed):
             position = self.order.argsort(dim=1)
             fields = _take_columns(fields, position)
             g_idx = (position // self.group_size).int()
+        return Integer(join_fields(fields, self.bits), scales.contiguous(), zeros, g_idx, self.bits, self.group_size)
+
+
+@dataclass(frozen=True, eq=False)
+class PackedAnyInteger(PackedInteger):
+    # int32 [E, G, N]: the zero point in the high half and a 16-bit scale in the low one. Anything narrower than a
+    # word cannot be prefetched, and would drag the decoded tile through shared memory.
+    group_words: Tensor
+    wide_scales: Tensor | None  # [E, G, N]; float32 scales only
+    scale_dtype: torch.dtype
+    symmetric: bool
+
+    def unpacked(self) -> Integer:
         zeros = None if self.symmetric else join_fields(self.group_words >> 16, self.bits).mT.contiguous()
         scales = self.wide_scales
         if scales is None:
             scales = self.group_words.to(torch.int16).view(self.scale_dtype)
-        return Integer(join_fields(fields, self.bits), scales.mT.contiguous(), zeros, g_idx, self.bits, self.group_size)
+        return self._unpacked_with(scales.mT, zeros)
+
+
+@dataclass(frozen=True, eq=False)
+class PackedSymmetricInt4(PackedInteger):
+    """The commonest kind, with BF16 scales, which the kernels decode in 9 instructions for 8 weights instead of 15.
+
+    They read a code as its value times 2^-133. To undo that, the scales are boosted as far as BF16 allows.
+    """
+
+    scale_words: Tensor  # int32 [E, N/64, G, 32]: the boosted scales of two rows that are 8 apart, as a lane's are
+    largest: Tensor  # float32 [E]: the power of two in each matrix's largest scale, which the boost makes 2^127
+
+    def unpacked(self) -> Integer:
+        by_pair = self.scale_words.view(torch.bfloat16).unflatten(3, (-1, fragments.ROWS_APART, 2))
+        boosted = by_pair.transpose(4, 5).flatten(3).mT.flatten(1, 2)[:, : self.rows]
+        scales = boosted.double() * (self.largest.double() / _BOOSTED)[:, None, None]
+        return self._unpacked_with(scales.bfloat16(), None)
+
+
+def _boost(scales: Tensor) -> tuple[Tensor, Tensor]:
+    """The fields of `PackedSymmetricInt4`. Only exponents grow, so nothing is lost."""
+    amax = scales.abs().amax((1, 2)).float().clamp(min=torch.finfo(torch.float32).smallest_normal)
+    largest = (amax.view(torch.int32) & _EXPONENT_BITS).view(torch.float32)
+    boosted = (scales.double() * (_BOOSTED / largest.double())[:, None, None]).bfloat16()
+    by_row = fragments.to_tiles(boosted, 1).squeeze(-1).unflatten(3, (-1, 2, fragments.ROWS_APART))
+    return by_row.transpose(4, 5).flatten(3).contiguous().view(torch.int32), largest
 
 
 def _read_group_size(group_size: object, columns: int) -> int:

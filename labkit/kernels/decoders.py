@@ -14,11 +14,12 @@ import triton
 import triton.language as tl
 
 from ..formats import fragments
-from .primitives import cast, decode_e4m3, drain_dots, halves, mask_or, multiply, subtract
+from .primitives import cast, decode_e4m3, drain_dots, halves, mask_or, multiply, multiply_add, subtract
 
 _TILE = tl.constexpr(fragments.TILE)
 _LANES = tl.constexpr(fragments.LANES)
 _PAIRS = tl.constexpr(fragments.PAIRS)
+_ROWS_APART = tl.constexpr(fragments.ROWS_APART)
 
 
 class Strip(NamedTuple):
@@ -245,11 +246,17 @@ def _columns_with_one_scale(group_size: int, columns: int, depth: int) -> int:
 
 
 @triton.jit
+def _groups_of_step(k: int, K: tl.constexpr, BK: tl.constexpr, GROUP_SIZE: tl.constexpr) -> tl.tensor:
+    """The group of each run of columns that has one scale."""
+    RUN: tl.constexpr = _columns_with_one_scale(GROUP_SIZE, K, BK)
+    return tl.minimum((k + tl.arange(0, BK // RUN) * RUN) // GROUP_SIZE, (K - 1) // GROUP_SIZE)
+
+
+@triton.jit
 def _group_places(layout: IntegerLayout, strip: Strip, k: int, K: tl.constexpr, BK: tl.constexpr) -> tl.tensor:
-    """Where the step's groups are described: [BN, runs of columns that have one scale]."""
+    """Where the step's groups are described: [BN, runs]."""
     GROUPS: tl.constexpr = (K + layout.GROUP_SIZE - 1) // layout.GROUP_SIZE
-    RUN: tl.constexpr = _columns_with_one_scale(layout.GROUP_SIZE, K, BK)
-    groups = tl.minimum((k + tl.arange(0, BK // RUN) * RUN) // layout.GROUP_SIZE, GROUPS - 1)
+    groups = _groups_of_step(k, K, BK, layout.GROUP_SIZE)
     return strip.expert.to(tl.int64) * GROUPS * layout.rows + (strip.rows[:, None] + groups * layout.rows)
 
 
@@ -314,3 +321,87 @@ def integer(
     PRODUCT: tl.constexpr = product_dtype(floats.dtype, layout.SCALE_DTYPE, DTYPE)
     levels = subtract(floats, _repeat_columns(zero_points, BK))
     return cast(multiply(cast(levels, PRODUCT), _repeat_columns(cast(scales, PRODUCT), BK)), DTYPE)
+
+
+# Symmetric int4 with BF16 scales
+
+# Alone in a BF16, a code reads as its value times 2^-133, or as 16 times that if it is four bits higher.
+_LOW_CODES = tl.constexpr(0x000F_000F)
+_HIGH_CODES = tl.constexpr(0x00F0_00F0)
+_MINUS_ZERO_POINT = tl.constexpr(-8 * 2.0**-133)
+SYMMETRIC_INT4_LEFT_OVER = 2.0 ** (133 - 127)
+SYMMETRIC_INT4_FP16_BOOST = tl.constexpr(2.0**17)  # takes a matrix's largest weights to the top of FP16's range
+
+
+class SymmetricInt4Layout(NamedTuple):
+    scale_words: Any
+    row_tiles: int
+    GROUP_SIZE: tl.constexpr
+
+
+@triton.jit
+def paired_scale_words(
+    layout: SymmetricInt4Layout, expert: int, rows: tl.tensor, groups: tl.tensor, K: tl.constexpr
+) -> tl.tensor:
+    """Pointers to the words that have these rows' scales."""
+    GROUPS: tl.constexpr = (K + layout.GROUP_SIZE - 1) // layout.GROUP_SIZE
+    WORDS: tl.constexpr = _TILE // 2
+    within_tile = rows % _TILE // (2 * _ROWS_APART) * _ROWS_APART + rows % _ROWS_APART
+    matrix = layout.scale_words + expert.to(tl.int64) * layout.row_tiles * (GROUPS * WORDS)
+    return matrix + (rows // _TILE * (GROUPS * WORDS) + within_tile) + groups * WORDS
+
+
+@triton.jit
+def subnormal_codes(words: tl.tensor) -> tl.tensor:
+    """Code words [BK / 64, BN, 8] to BF16 [BN, BK], in which every other run of eight columns is 16 times too large."""
+    upper = words >> 8
+    pairs = _join_four(words & _LOW_CODES, words & _HIGH_CODES, upper & _LOW_CODES, upper & _HIGH_CODES)
+    return in_column_order(halves(pairs, tl.bfloat16))
+
+
+@triton.jit
+def _times(values: tl.tensor, FACTOR: tl.constexpr) -> tl.tensor:
+    """By way of float32, because Triton rounds a BF16 constant to six decimals."""
+    return multiply(values, cast(tl.cast(FACTOR, tl.float32), tl.bfloat16))
+
+
+@triton.jit
+def factors_and_offsets(scales: tl.tensor) -> tl.tuple:
+    """The factors of low and of high codes, and the zero point's share. All are exact."""
+    return scales, _times(scales, 1 / 16), _times(scales, _MINUS_ZERO_POINT)
+
+
+@triton.jit
+def scale_subnormal_codes(codes: tl.tensor, factors: tl.tensor, offsets: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Each weight is rounded once."""
+    if DTYPE == tl.bfloat16:
+        return multiply_add(codes, factors, offsets)
+    else:
+        exact = multiply_add(cast(codes, tl.float32), cast(factors, tl.float32), cast(offsets, tl.float32))
+        return cast(exact * SYMMETRIC_INT4_FP16_BOOST if DTYPE == tl.float16 else exact, DTYPE)
+
+
+@triton.jit
+def symmetric_int4(
+    codes: tl.tensor,
+    layout: SymmetricInt4Layout,
+    strip: Strip,
+    k: int,
+    K: tl.constexpr,
+    BK: tl.constexpr,
+    DTYPE: tl.constexpr,
+    DRAIN: tl.constexpr,
+) -> tl.tensor:
+    """(code - 8) * scale, relative to the matrix's largest scale."""
+    values = subnormal_codes(_load_words(codes, layout.row_tiles, strip, k, K, BK, WORDS=8))
+    drain_dots(DRAIN)
+    rows = strip.rows[:, None]
+    words = paired_scale_words(layout, strip.expert, rows, _groups_of_step(k, K, BK, layout.GROUP_SIZE), K)
+    # Only loads and constants may feed a weight. After a `where` on rows or columns, Triton would shuffle the tile.
+    is_first = rows & _ROWS_APART == 0
+    own_half = tl.load(words, is_first, 0) << 16 | tl.load(words, ~is_first, 0)
+    _, scales = halves(own_half.to(tl.uint32, bitcast=True), tl.bfloat16).split()
+    low, high, offsets = factors_and_offsets(_repeat_columns(scales, BK // 16))
+    factors = tl.join(low, high).reshape(scales.shape[0], BK // 8)
+    offsets = tl.join(offsets, offsets).reshape(factors.shape)
+    return scale_subnormal_codes(values, _repeat_columns(factors, BK), _repeat_columns(offsets, BK), DTYPE)

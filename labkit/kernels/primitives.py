@@ -108,6 +108,15 @@ def multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def multiply_add(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    """a * b + c, rounded once to their own dtype. The interpreter needs the product to be exact in float32."""
+    if _interpreted():
+        return cast(cast(a, tl.float32) * cast(b, tl.float32) + cast(c, tl.float32), a.dtype)
+    else:
+        return tl.fma(a, b, c)
+
+
+@triton.jit
 def subtract(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """a - b in their own dtype."""
     if _interpreted():

@@ -14,7 +14,7 @@ from ..formats import fragments, nvfp4
 from ..formats.elements import E4M3
 from ..formats.encoding import Encoding, Packed
 from ..formats.fp8 import Fp8
-from ..formats.integer import PackedInteger
+from ..formats.integer import PackedAnyInteger, PackedInteger, PackedSymmetricInt4
 from ..formats.mxfp4 import PackedMxfp4
 from ..formats.plain import Plain
 from ..formats.tensor import packed
@@ -73,6 +73,7 @@ class Decoding(NamedTuple):
     each_step: tuple[Scales, ...] = ()
     at_end: tuple[Scales, ...] = ()
     gain: float = 1.0
+    fp16_boost: float = 1.0  # a factor that the decoder puts in if the dots are in FP16
     column_order: tuple[Tensor, ...] = ()  # of one [E, K], if the tokens' columns must be put in another order
 
 
@@ -115,7 +116,24 @@ def _mxfp4(stack: PackedMxfp4) -> Decoding:
     return _packed(stack, decoders.mxfp4, layout, torch.bfloat16, at_end=(_by_row(stack.left_over, stack),))
 
 
-def _integer(stack: PackedInteger) -> Decoding:
+def _column_order(stack: PackedInteger) -> tuple[Tensor, ...]:
+    return () if stack.order is None else (stack.order,)
+
+
+def _symmetric_int4(stack: PackedSymmetricInt4) -> Decoding:
+    return _packed(
+        stack,
+        decoders.symmetric_int4,
+        decoders.SymmetricInt4Layout(stack.scale_words, stack.words.shape[1], tl.constexpr(stack.group_size)),
+        torch.float32,
+        at_end=(_by_row(stack.largest, stack),),
+        gain=decoders.SYMMETRIC_INT4_LEFT_OVER,
+        fp16_boost=decoders.SYMMETRIC_INT4_FP16_BOOST.value,
+        column_order=_column_order(stack),
+    )
+
+
+def _integer(stack: PackedAnyInteger) -> Decoding:
     layout = decoders.IntegerLayout(
         group_words=stack.group_words,
         wide_scales=() if stack.wide_scales is None else (stack.wide_scales,),
@@ -125,8 +143,7 @@ def _integer(stack: PackedInteger) -> Decoding:
         GROUP_SIZE=tl.constexpr(stack.group_size),
         SCALE_DTYPE=tl.constexpr(_TRITON_DTYPES[stack.scale_dtype]),
     )
-    column_order = () if stack.order is None else (stack.order,)
-    return _packed(stack, decoders.integer, layout, torch.float32, column_order=column_order)
+    return _packed(stack, decoders.integer, layout, torch.float32, column_order=_column_order(stack))
 
 
 _DECODINGS: dict[type, Callable[[Any], Decoding]] = {
@@ -134,7 +151,8 @@ _DECODINGS: dict[type, Callable[[Any], Decoding]] = {
     Fp8: _fp8,
     nvfp4.PackedNvfp4: _nvfp4,
     PackedMxfp4: _mxfp4,
-    PackedInteger: _integer,
+    PackedSymmetricInt4: _symmetric_int4,
+    PackedAnyInteger: _integer,
 }
 
 
@@ -157,7 +175,7 @@ def weights_operand(
         layout=decoding.layout,
         first_row=first_row,
         scaling=scaling,
-        gain=decoding.gain,
+        gain=decoding.gain / decoding.fp16_boost if dtype == torch.float16 else decoding.gain,
         biases=tuple(each.grid() for each in biases),
         DTYPE=tl.constexpr(_TRITON_DTYPES[dtype]),
         IN_REGISTERS=tl.constexpr(codes.dtype != dtype),

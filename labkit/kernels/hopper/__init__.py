@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from ...formats import fragments
 from ...specs.experts import Projection
-from ..decoders import Fp4Layout, IntegerLayout, Strides
+from ..decoders import Fp4Layout, IntegerLayout, Strides, SymmetricInt4Layout
 from ..launching import HOPPER, Card
 from ..releases import triton_was_tried
 from ..tiles import Kind
@@ -57,4 +57,4 @@ def _takes_packed(projection: Projection, decoding: Decoding) -> bool:
         return False
     if isinstance(layout, IntegerLayout):
         return not layout.wide_scales and layout.GROUP_SIZE.value % fragments.TILE == 0
-    return isinstance(layout, Fp4Layout)
+    return isinstance(layout, Fp4Layout | SymmetricInt4Layout)

@@ -10,12 +10,13 @@ from triton.experimental import gluon
 
 from ...formats import fragments
 from .. import decoders
-from ..decoders import Fp4Layout, IntegerLayout, Strides, Strip
+from ..decoders import Fp4Layout, IntegerLayout, Strides, Strip, SymmetricInt4Layout
 from ..operands import Weights
 from ..primitives import halves
 
 _TILE = gl.constexpr(fragments.TILE)
 _LANES = gl.constexpr(fragments.LANES)
+_ROWS_APART = gl.constexpr(fragments.ROWS_APART)
 
 
 class RowMajor(NamedTuple):
@@ -136,10 +137,31 @@ def _integer(box: "Any", TILE: gl.constexpr, scales: "Any", weights: Weights, OP
     return (levels.to(PRODUCT) * _spread(scale, OPERAND)).to(weights.DTYPE)
 
 
+@gluon.jit
+def _paired_scale_words(layout: SymmetricInt4Layout, strip: Strip, k: int, K: gl.constexpr) -> gl.tensor:
+    return decoders.paired_scale_words(layout, strip.expert, strip.rows, k // layout.GROUP_SIZE, K)
+
+
+@gluon.jit
+def _symmetric_int4(
+    box: "Any", TILE: gl.constexpr, scales: "Any", weights: Weights, OPERAND: gl.constexpr
+) -> gl.tensor:
+    codes = gl.convert_layout(decoders.subnormal_codes(_read_words(box, TILE, WORDS=8)), OPERAND, assert_trivial=True)
+    words = _read_scale_words(scales)
+    # A lane's two rows have the same word, so the first row's will do, and the second is never read.
+    of_first_rows, _ = words.reshape(4, 2, _ROWS_APART, _LANES).permute(0, 2, 3, 1).split()
+    by_row = halves(of_first_rows, gl.bfloat16).permute(0, 3, 1, 2).reshape(1, _TILE, _LANES)
+    low, high, offsets = decoders.factors_and_offsets(by_row)
+    twice = gl.join(gl.join(low, high), gl.join(low, high))
+    in_turn = gl.join(twice, twice).permute(0, 1, 2, 4, 5, 3)
+    return decoders.scale_subnormal_codes(codes, _spread(in_turn, OPERAND), _spread(offsets, OPERAND), weights.DTYPE)
+
+
 # By the format's decoder for the plain GEMM.
 STAGINGS = {
     decoders.by_pointers: RowMajor(_row_major_box),
     decoders.nvfp4: Packed(_packed_box, _fp4_scale_words, _nvfp4),
     decoders.mxfp4: Packed(_packed_box, _fp4_scale_words, _mxfp4),
     decoders.integer: Packed(_packed_box, _group_words, _integer),
+    decoders.symmetric_int4: Packed(_packed_box, _paired_scale_words, _symmetric_int4),
 }
