@@ -20,7 +20,7 @@ from .launching import Card, card_of
 from .moving import in_weight_order
 from .operands import Tokens, Weights
 from .schedules import Plan
-from .tiles import Kind, Load, Work, choose_tile, pipelined_depth
+from .tiles import Kind, Load, Work, choose_tile, pipelined_depth, streaming_tile
 from .tokens import Form, Prepared, form_of, prepare
 from .weights import Decoding, Scales, decoding_of, for_plain_gemm, weights_operand
 
@@ -86,6 +86,8 @@ class Product:
     ) -> None:
         if load.pipelined:
             return self._run_pipelined(inputs, plan, load, epilogue, (out,), writes_sorted=False)
+        if load.streaming:
+            return self._run_streaming(inputs, plan, load, epilogue, out, follows_gemm=follows_gemm)
         tile = choose_tile(self.work, load, self._card)
         matrices = [for_plain_gemm(codes, weights, tile, self._card) for codes, weights in self._weights(tile.rows)]
         # Started early, its programs would crowd onto the processors that are free first. That cost up to a quarter.
@@ -130,7 +132,7 @@ class Product:
         *,
         writes_sorted: bool,
     ) -> None:
-        from .hopper.gemm import run_pipelined  # Gluon differs from one Triton release to the next
+        from .hopper.pipelined import run_pipelined  # Gluon differs from one Triton release to the next
 
         [tokens] = self._tokens(inputs, plan)
         run_pipelined(
@@ -144,6 +146,16 @@ class Product:
             reads_sorted=inputs[0].is_sorted,
             writes_sorted=writes_sorted,
         )
+
+    def _run_streaming(
+        self, inputs: Sequence[Prepared], plan: Plan, load: Load, epilogue: Epilogue, out: Tensor, *, follows_gemm: bool
+    ) -> None:
+        from .hopper.streaming import run_streaming
+
+        [tokens] = self._tokens(inputs, plan)
+        tile = streaming_tile(self.work, load, self._card)
+        ready = follows_gemm or bool(inputs[0].scales)
+        run_streaming(plan, tile, tokens, self._weights(64), epilogue, out, plan_is_ready=ready)
 
     def _tokens(self, inputs: Sequence[Prepared], plan: Plan) -> list[Tokens]:
         tokens = []

@@ -16,6 +16,9 @@ from torch import Tensor
 from .launching import launch
 from .primitives import follow_previous_kernel
 
+# A GEMM may find its expert before it has waited for the kernel ahead of it, when L1 could still hold an older plan.
+_PAST_L1 = tl.constexpr(".cg")
+
 
 class Schedule(NamedTuple):
     find_expert: Any  # (tables, pairs, slot, BM) -> expert, its first slot, and its range of sorted places
@@ -89,7 +92,7 @@ class _Alone(NamedTuple):
 
 @triton.jit
 def _expert_of_pair(tables: _Alone, pairs: int, slot: int, BM: tl.constexpr) -> tl.tuple:
-    expert = tl.load(tables.ids + slot)
+    expert = tl.load(tables.ids + slot, cache_modifier=_PAST_L1)
     exists = (expert >= 0) & (expert < tables.experts)
     return expert.to(tl.int32), slot, slot, slot + exists.to(tl.int32)
 
@@ -117,9 +120,9 @@ def _first_slot(expert: int, begin: int, BM: tl.constexpr) -> int:
 @triton.jit
 def _expert_of_slot(tables: _Sorted, pairs: int, slot: int, BM: tl.constexpr) -> tl.tuple:
     entry = tables.slots + 3 * slot
-    expert = tl.load(entry)
-    begin = tl.load(entry + 1)
-    end = tl.load(entry + 2)
+    expert = tl.load(entry, cache_modifier=_PAST_L1)
+    begin = tl.load(entry + 1, cache_modifier=_PAST_L1)
+    end = tl.load(entry + 2, cache_modifier=_PAST_L1)
     return expert, _first_slot(expert, begin, BM), begin, end
 
 

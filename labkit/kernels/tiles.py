@@ -57,6 +57,7 @@ class Load(NamedTuple):
     experts: int
     cut: Cut
     pipelined: bool = False  # by the GEMM in hopper/
+    streaming: bool = False
 
 
 class Tile(NamedTuple):
@@ -74,6 +75,8 @@ def describe_load(tokens: int, top_k: int, experts: int, works: Sequence[Work], 
     kind = min(work.kind for work in works)
     if all(_should_pipeline(work, pairs, experts, card) for work in works):
         return Load(pairs, experts, _pipelined_cut(pairs / experts, {work.kind for work in works}), pipelined=True)
+    if all(_should_stream(work, tokens, pairs / experts) for work in works):
+        return Load(pairs, experts, _streaming_cut(tokens, pairs / experts), streaming=True)
     return Load(pairs, experts, _choose_cut(tokens, pairs / experts, kind, card))
 
 
@@ -84,6 +87,20 @@ def _should_pipeline(work: Work, pairs: int, experts: int, card: Card) -> bool:
     fills_card = 2 * jobs > card.processors
     offsets_fit = pairs * work.columns < 2**31
     return work.can_pipeline and pairs / experts > fewest_pairs and fills_card and offsets_fit
+
+
+def _should_stream(work: Work, tokens: int, pairs_per_expert: float) -> bool:
+    return work.can_pipeline and work.columns % 128 == 0 and pairs_per_expert <= 24
+
+
+def _streaming_cut(tokens: int, pairs_per_expert: float) -> Cut:
+    if tokens <= 8 or pairs_per_expert <= 2:
+        return Cut(8, (8,))
+    return Cut(16, (16,)) if tokens <= 16 or pairs_per_expert <= 8 else Cut(32, (16, 32))
+
+
+def streaming_tile(work: Work, load: Load, card: Card) -> Tile:
+    return Tile(load.cut, rows=64, depth=gcd(256, work.columns), warps=4, stages=2)
 
 
 def _pipelined_cut(pairs_per_expert: float, kinds: set[Kind]) -> Cut:

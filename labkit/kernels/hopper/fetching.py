@@ -11,44 +11,46 @@ from ...formats import fragments
 from ..operands import Part, grid_pointers
 from ..primitives import settled
 from ..schedules import Job, find_job
-from .ring import ONE_EACH, SIDE, Ring, announce_end, announce_job, wait_until_empty
+from .ring import ONE_EACH, Ring, announce_end, announce_job, wait_until_empty
 from .task import Task, inputs_of, outputs_of, strip_of_side
 
 _TILE = gl.constexpr(fragments.TILE)
 
 
 @gluon.constexpr_function
-def _gather_layout(dtype: gl.dtype) -> gl.BlockedLayout:
-    """16 bytes for each thread, and eight threads to a token."""
-    return gl.BlockedLayout([1, 128 // dtype.primitive_bitwidth], [4, 8], [4, 1], [1, 0])
+def _gather_layout(dtype: gl.dtype, tokens: int) -> gl.BlockedLayout:
+    """16 bytes for each thread, and eight threads to a token unless that would leave some idle."""
+    lanes = max(8, 128 // tokens)
+    return gl.BlockedLayout([1, 128 // dtype.primitive_bitwidth], [32 // lanes, lanes], [4, 1], [1, 0])
 
 
 @gluon.jit
-def _rows_for(buffer: "Any", task: Task, job: Job, FIRST: gl.constexpr) -> Part:
-    return inputs_of(task, job, FIRST + gl.arange(0, buffer.shape[1], gl.SliceLayout(1, _gather_layout(buffer.dtype))))
+def rows_for(buffer: "Any", task: Task, job: Job, FIRST: gl.constexpr) -> Part:
+    LAYOUT: gl.constexpr = _gather_layout(buffer.dtype, buffer.shape[1])
+    return inputs_of(task, job, FIRST + gl.arange(0, buffer.shape[1], gl.SliceLayout(1, LAYOUT)))
 
 
 @gluon.jit
-def _gather(buffer: "Any", task: Task, part: Part, k: int) -> None:
+def gather(buffer: "Any", task: Task, part: Part, k: int) -> None:
     """By pointers, because Hopper's copy engine cannot gather."""
-    columns = gl.arange(0, task.BK, gl.SliceLayout(0, _gather_layout(buffer.dtype)))
+    columns = gl.arange(0, task.BK, gl.SliceLayout(0, _gather_layout(buffer.dtype, buffer.shape[0])))
     offsets = (part.pairs // task.tokens.pairs_per_row * task.K)[:, None] + columns[None, :]
     async_copy.async_copy_global_to_shared(buffer, task.tokens.data + k + offsets, part.live[:, None])
 
 
 @gluon.jit
-def _fetch_side(ring: Ring, stage: int, task: Task, codes: "Any", job: Job, k: int, WHICH_SIDE: gl.constexpr) -> None:
+def fetch_side(ring: Ring, stage: int, task: Task, codes: "Any", job: Job, k: int, WHICH_SIDE: gl.constexpr) -> None:
     BOXES: gl.constexpr = ring.codes[0].shape[0] // ring.full.shape[0]
     first_row = strip_of_side(task, job, WHICH_SIDE, 0).first_row
     for box in gl.static_range(BOXES):
-        row = first_row + box * (SIDE // BOXES)
+        row = first_row + box * (task.SIDE // BOXES)
         corner = task.staging.find_box(codes, task.weights[WHICH_SIDE].layout, job.expert, row, k, task.K, task.BK)
         destination = ring.codes[WHICH_SIDE].index(stage * BOXES + box)
         tma.async_copy_global_to_shared(codes, corner, ring.full.index(stage), destination)
     if len(ring.scales) > 0:
         words = gl.arange(0, ring.scales[0].shape[1], ONE_EACH)
-        strip = strip_of_side(task, job, WHICH_SIDE, words % SIDE)
-        scales = task.staging.find_scales(task.weights[WHICH_SIDE].layout, strip, k + words // SIDE * _TILE, task.K)
+        strip = strip_of_side(task, job, WHICH_SIDE, words % task.SIDE)
+        scales = task.staging.find_scales(task.weights[WHICH_SIDE].layout, strip, k + words // task.SIDE * _TILE, task.K)
         async_copy.async_copy_global_to_shared(ring.scales[WHICH_SIDE].index(stage), scales)
 
 
@@ -56,9 +58,9 @@ def _fetch_side(ring: Ring, stage: int, task: Task, codes: "Any", job: Job, k: i
 def _fetch_job(ring: Ring, step: int, task: Task, codes: gl.tuple, token_boxes: "Any", job: Job) -> None:
     BOXES: gl.constexpr = ring.codes[0].shape[0] // ring.full.shape[0]
     TOKEN_BYTES: gl.constexpr = token_boxes.block_type.nbytes if task.READS_SORTED else 0
-    first_part = _rows_for(ring.tokens[0], task, job, 0)
+    first_part = rows_for(ring.tokens[0], task, job, 0)
     if len(ring.tokens) == 2:
-        second_part = _rows_for(ring.tokens[1], task, job, task.BM)
+        second_part = rows_for(ring.tokens[1], task, job, task.BM)
 
     for done in range(task.K // task.BK):
         k = done * task.BK
@@ -66,22 +68,22 @@ def _fetch_job(ring: Ring, step: int, task: Task, codes: gl.tuple, token_boxes: 
         full = ring.full.index(stage)
         mbarrier.expect(full, 2 * BOXES * codes[0].block_type.nbytes + TOKEN_BYTES)
         for side in gl.static_range(2):
-            _fetch_side(ring, stage, task, codes[side], job, k, side)
+            fetch_side(ring, stage, task, codes[side], job, k, side)
         if task.READS_SORTED:
             tma.async_copy_global_to_shared(token_boxes, [job.start, k], full, ring.tokens[0].index(stage))
         else:
-            _gather(ring.tokens[0].index(stage), task, first_part, k)
+            gather(ring.tokens[0].index(stage), task, first_part, k)
         if len(ring.tokens) == 2:
-            _gather(ring.tokens[1].index(stage), task, second_part, k)
+            gather(ring.tokens[1].index(stage), task, second_part, k)
         async_copy.mbarrier_arrive(full, increment_count=False)
 
 
 @gluon.jit
-def _warm_cache(task: Task, job: Job) -> None:
+def warm_cache(task: Task, job: Job) -> None:
     """Load what the multipliers will need after their last step, so that it is in L1 and they need not wait."""
-    lanes = gl.arange(0, SIDE, ONE_EACH)
+    lanes = gl.arange(0, task.SIDE, ONE_EACH)
     loaded = outputs_of(task, job, 2 * lanes).pairs.to(gl.float32)
-    for side in gl.static_range(2):
+    for side in gl.static_range(len(task.weights)):
         rows = strip_of_side(task, job, side, lanes).rows
         for i in gl.static_range(len(task.weights[side].scaling.at_end)):
             loaded += gl.load(grid_pointers(task.weights[side].scaling.at_end[i], job.expert, rows, 0))
@@ -90,7 +92,7 @@ def _warm_cache(task: Task, job: Job) -> None:
 
 @gluon.jit
 def fetch(ring: Ring, task: Task, codes: gl.tuple, token_boxes: "Any", pairs: int, jobs: int) -> None:
-    blocks = gl.cdiv(task.N, 2 * SIDE // task.MATRICES)
+    blocks = gl.cdiv(task.N, 2 * task.SIDE // task.MATRICES)
     step = gl.to_tensor(0)
     number = gl.program_id(0)
     while number < jobs:
@@ -98,7 +100,7 @@ def fetch(ring: Ring, task: Task, codes: gl.tuple, token_boxes: "Any", pairs: in
         if job.size > 0:
             announce_job(ring, step, job)
             _fetch_job(ring, step, task, codes, token_boxes, job)
-            _warm_cache(task, job)
+            warm_cache(task, job)
             step += task.K // task.BK
         number = task.schedule.next_job(task.schedule.tables, number, jobs)
     announce_end(ring, step)

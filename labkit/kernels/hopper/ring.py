@@ -53,6 +53,7 @@ def _boxes(codes: "Any", COUNT: gl.constexpr) -> "Any":
 @gluon.jit
 def make_ring(
     codes: "Any",
+    SIDES: gl.constexpr,
     BOXES: gl.constexpr,
     SCALE_WORDS: gl.constexpr,
     DTYPE: gl.constexpr,
@@ -68,15 +69,19 @@ def make_ring(
         mbarrier.init(full.index(stage), count=_THREADS + 1)  # each fetching thread's copies, and the copy engine's
         mbarrier.init(empty.index(stage), count=MULTIPLIERS)
 
-    boxes = (_boxes(codes, STAGES * BOXES), _boxes(codes, STAGES * BOXES))
-    scales = (_words(SCALE_WORDS, STAGES), _words(SCALE_WORDS, STAGES)) if SCALE_WORDS > 0 else ()
+    boxes: gl.tuple = ()
+    scales: gl.tuple = ()
+    for _ in gl.static_range(SIDES):
+        boxes = boxes + (_boxes(codes, STAGES * BOXES),)
+        if SCALE_WORDS > 0:
+            scales = scales + (_words(SCALE_WORDS, STAGES),)
     first = _token_rows(BM, BK, DTYPE, STAGES)
     tokens = (first, _token_rows(WIDEST - BM, BK, DTYPE, STAGES)) if WIDEST > BM else (first,)
     return Ring(full, empty, _words(4, STAGES), boxes, scales, tokens)
 
 
 @gluon.jit
-def _stage_and_lap(ring: Ring, step: gl.tensor) -> gl.tuple:
+def stage_and_lap(ring: Ring, step: gl.tensor) -> gl.tuple:
     """A barrier tells laps apart by their parity alone."""
     STAGES: gl.constexpr = ring.full.shape[0]
     unsigned = step.to(gl.uint32)
@@ -88,7 +93,7 @@ def _stage_and_lap(ring: Ring, step: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def wait_until_empty(ring: Ring, step: int) -> int:
-    stage, lap = _stage_and_lap(ring, step)
+    stage, lap = stage_and_lap(ring, step)
     mbarrier.wait(ring.empty.index(stage), lap ^ 1)  # the lap before the first counts as over
     return stage
 
@@ -117,7 +122,7 @@ def announce_end(ring: Ring, step: int) -> None:
 
 @gluon.jit
 def wait_until_full(ring: Ring, step: int) -> int:
-    stage, lap = _stage_and_lap(ring, step)
+    stage, lap = stage_and_lap(ring, step)
     mbarrier.wait(ring.full.index(stage), lap)
     return stage
 
@@ -136,4 +141,4 @@ def await_job(ring: Ring, step: int) -> Job:
 @gluon.jit
 def release(ring: Ring, step: int) -> None:
     gl.thread_barrier()  # one thread arrives for all four warps
-    mbarrier.arrive(ring.empty.index(_stage_and_lap(ring, step)[0]))
+    mbarrier.arrive(ring.empty.index(stage_and_lap(ring, step)[0]))

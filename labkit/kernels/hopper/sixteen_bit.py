@@ -7,12 +7,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from ...formats import fragments
-from ..operands import finish
 from ..schedules import Job
 from ..tiles import leading_power_of_two
 from .ring import MULTIPLIERS, SIDE, Ring, release, wait_until_full
-from .storing import store_rows
-from .task import Task, first_output, inputs_of, strip_of_side
+from .storing import store_sums
+from .task import Task
 
 _TILE = gl.constexpr(fragments.TILE)
 
@@ -97,24 +96,9 @@ def _multiply(ring: Ring, step: int, task: Task, WIDTH: gl.constexpr, GROUP: gl.
 
 
 @gluon.jit
-def _store_part(task: Task, job: Job, sums: gl.tuple, FIRST: gl.constexpr, GROUP: gl.constexpr) -> None:
-    LAYOUT: gl.constexpr = sums[0].type.layout
-    part = inputs_of(task, job, FIRST + gl.arange(0, sums[0].shape[1], gl.SliceLayout(0, LAYOUT)))
-    rows = GROUP * _TILE + gl.arange(0, _TILE, gl.SliceLayout(1, LAYOUT))
-    finished: gl.tuple = ()
-    for side in gl.static_range(2):
-        strip = strip_of_side(task, job, side, rows)
-        finished = finished + (finish(sums[side], task.weights[side], task.tokens, strip, part),)
-        if len(finished) == task.MATRICES:
-            results = task.epilogue.apply(finished, task.epilogue.limit).permute(1, 0)
-            store_rows(task, job, results, FIRST, first_output(task, job, side) + GROUP * _TILE, AXIS=0)
-            finished = ()
-
-
-@gluon.jit
 def run_job(ring: Ring, step: int, task: Task, job: Job, GROUP: gl.constexpr) -> None:
     for i in gl.static_range(len(task.WIDTHS)):
         if job.size <= task.WIDTHS[i] and job.size > (task.WIDTHS[i - 1] if i > 0 else 0):
             first, second = _multiply(ring, step, task, task.WIDTHS[i], GROUP)
             for part in gl.static_range(len(first)):
-                _store_part(task, job, (first[part], second[part]), part * first[0].shape[1], GROUP)
+                store_sums(task, job, (first[part], second[part]), part * first[0].shape[1], GROUP * _TILE)

@@ -3,8 +3,9 @@
 import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
 
+from ..operands import finish
 from ..schedules import Job
-from .task import Task, outputs_of
+from .task import Task, first_output, inputs_of, outputs_of, strip_of_side
 
 BYTES_AT_ONCE = gl.constexpr(8192)
 
@@ -45,3 +46,19 @@ def store_rows(
         starts = task.out[0] + part.pairs.to(gl.int64) * task.N
         wanted = part.live[:, None] & (columns < task.N)[None, :]
         gl.store(starts[:, None] + columns[None, :], staged.load(ROW_MAJOR), wanted)
+
+
+@gluon.jit
+def store_sums(task: Task, job: Job, sums: gl.tuple, FIRST_PAIR: gl.constexpr, FIRST_ROW: gl.constexpr) -> None:
+    """Finish each side's sums, [its rows from FIRST_ROW on, the job's pairs from FIRST_PAIR on], and store them."""
+    LAYOUT: gl.constexpr = sums[0].type.layout
+    part = inputs_of(task, job, FIRST_PAIR + gl.arange(0, sums[0].shape[1], gl.SliceLayout(0, LAYOUT)))
+    rows = FIRST_ROW + gl.arange(0, sums[0].shape[0], gl.SliceLayout(1, LAYOUT))
+    finished: gl.tuple = ()
+    for side in gl.static_range(len(sums)):
+        strip = strip_of_side(task, job, side, rows)
+        finished = finished + (finish(sums[side], task.weights[side], task.tokens, strip, part),)
+        if len(finished) == task.MATRICES:
+            results = task.epilogue.apply(finished, task.epilogue.limit).permute(1, 0)
+            store_rows(task, job, results, FIRST_PAIR, first_output(task, job, side) + FIRST_ROW, AXIS=0)
+            finished = ()

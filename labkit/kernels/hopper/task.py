@@ -3,13 +3,17 @@
 from typing import Any, NamedTuple
 
 import triton.experimental.gluon.language as gl
+from torch import Tensor
 from triton.experimental import gluon
 
 from ..decoders import Strip
 from ..epilogues import Epilogue
-from ..operands import Part, Tokens, strip_of
-from ..schedules import Job, Schedule
-from .ring import SIDE
+from ..operands import Part, Tokens, Weights, strip_of
+from ..schedules import Job, Plan, Schedule
+from ..tiles import Cut
+from .staging import STAGINGS
+
+_COPY_BYTES = 16  # the unit in which tokens are fetched
 
 
 class Task(NamedTuple):
@@ -24,15 +28,50 @@ class Task(NamedTuple):
     BM: gl.constexpr
     WIDTHS: gl.constexpr
     BK: gl.constexpr
+    SIDE: gl.constexpr  # the rows of each side
     MATRICES: gl.constexpr  # 2 if the epilogue joins the sides, 1 if each has outputs of its own
     READS_SORTED: gl.constexpr  # whether the tokens have a row for each sorted place, instead of for each pair
     WRITES_SORTED: gl.constexpr  # likewise the results
-    RUN_JOB: gl.constexpr  # (ring, step, task, job, GROUP), from sixteen_bit.py or fp8.py
+
+
+def describe_task(
+    plan: Plan,
+    cut: Cut,
+    depth: int,
+    tokens: Tokens,
+    sides: tuple[Weights, ...],
+    matrices: int,
+    side_rows: int,
+    epilogue: Epilogue,
+    out: tuple[Tensor, ...],
+    *,
+    reads_sorted: bool = False,
+    writes_sorted: bool = False,
+) -> Task:
+    if tokens.data.data_ptr() % _COPY_BYTES:
+        tokens = tokens._replace(data=tokens.data.clone())
+    return Task(
+        schedule=plan.schedule,
+        tokens=tokens,
+        weights=sides,
+        staging=STAGINGS[sides[0].decode],
+        epilogue=epilogue,
+        out=out,
+        N=out[0].shape[1],
+        K=gl.constexpr(tokens.data.shape[1]),
+        BM=gl.constexpr(cut.stride),
+        WIDTHS=gl.constexpr(cut.widths),
+        BK=gl.constexpr(depth),
+        SIDE=gl.constexpr(side_rows),
+        MATRICES=gl.constexpr(matrices),
+        READS_SORTED=gl.constexpr(reads_sorted),
+        WRITES_SORTED=gl.constexpr(writes_sorted),
+    )
 
 
 @gluon.jit
 def first_output(task: Task, job: Job, WHICH_SIDE: gl.constexpr) -> int:
-    return job.block * SIDE if task.MATRICES == 2 else (2 * job.block + WHICH_SIDE) * SIDE
+    return task.SIDE * (job.block if task.MATRICES == 2 else len(task.weights) * job.block + WHICH_SIDE)
 
 
 @gluon.jit
