@@ -78,6 +78,12 @@ def settled(total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    """Into L1. A load whose result is not used would be dropped."""
+    tl.inline_asm_elementwise("prefetch.global.L1 [$1];", "=r,l", [pointers], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
 def mask_or(word: tl.tensor, MASK: tl.constexpr, other: tl.tensor) -> tl.tensor:
     """word & MASK | other. Left alone, the compiler spends two instructions on it."""
     if _interpreted():

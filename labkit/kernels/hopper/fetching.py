@@ -9,12 +9,14 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from ...formats import fragments
 from ..operands import Part, grid_pointers
-from ..primitives import settled
+from ..primitives import prefetch
 from ..schedules import Job, find_job
 from .ring import ONE_EACH, Ring, announce_end, announce_job, wait_until_empty
-from .task import Task, inputs_of, outputs_of, strip_of_side
+from .task import Task, inputs_of, strip_of_side
 
 _TILE = gl.constexpr(fragments.TILE)
+import os
+WARM = gl.constexpr(os.environ.get('WARM', '1') == '1')
 
 
 @gluon.constexpr_function
@@ -47,6 +49,11 @@ def fetch_side(ring: Ring, stage: int, task: Task, codes: "Any", job: Job, k: in
         corner = task.staging.find_box(codes, task.weights[WHICH_SIDE].layout, job.expert, row, k, task.K, task.BK)
         destination = ring.codes[WHICH_SIDE].index(stage * BOXES + box)
         tma.async_copy_global_to_shared(codes, corner, ring.full.index(stage), destination)
+    fetch_scales(ring, stage, task, job, k, WHICH_SIDE)
+
+
+@gluon.jit
+def fetch_scales(ring: Ring, stage: int, task: Task, job: Job, k: int, WHICH_SIDE: gl.constexpr) -> None:
     if len(ring.scales) > 0:
         words = gl.arange(0, ring.scales[0].shape[1], ONE_EACH)
         strip = strip_of_side(task, job, WHICH_SIDE, words % task.SIDE)
@@ -80,14 +87,11 @@ def _fetch_job(ring: Ring, step: int, task: Task, codes: gl.tuple, token_boxes: 
 
 @gluon.jit
 def warm_cache(task: Task, job: Job) -> None:
-    """Load what the multipliers will need after their last step, so that it is in L1 and they need not wait."""
-    lanes = gl.arange(0, task.SIDE, ONE_EACH)
-    loaded = outputs_of(task, job, 2 * lanes).pairs.to(gl.float32)
-    for side in gl.static_range(len(task.weights)):
-        rows = strip_of_side(task, job, side, lanes).rows
+    """Ask for the scales that are needed after the last step, so that they need not come from DRAM then."""
+    for side in gl.static_range(len(task.weights) if WARM else 0):
+        rows = strip_of_side(task, job, side, gl.arange(0, task.SIDE, ONE_EACH)).rows
         for i in gl.static_range(len(task.weights[side].scaling.at_end)):
-            loaded += gl.load(grid_pointers(task.weights[side].scaling.at_end[i], job.expert, rows, 0))
-    settled(loaded)
+            prefetch(grid_pointers(task.weights[side].scaling.at_end[i], job.expert, rows, 0))
 
 
 @gluon.jit

@@ -20,7 +20,7 @@ from ..primitives import follow_previous_kernel
 from ..schedules import Job, Plan, find_job
 from ..tiles import Tile
 from .boxes import code_boxes, is_packed
-from .fetching import fetch_side, gather, rows_for, warm_cache
+from .fetching import fetch_scales, fetch_side, gather, rows_for, warm_cache
 from .ring import Ring, make_ring, stage_and_lap, wait_until_full
 from .storing import store_sums
 from .task import Task, describe_task, inputs_of, strip_of_side
@@ -31,9 +31,20 @@ _BLOCK = gl.constexpr(128)  # columns: FP8 has a scale for each, and no more tha
 
 @gluon.jit
 def _fetch_weights(ring: Ring, stage: int, task: Task, codes: gl.tuple, job: Job, k: int) -> None:
-    mbarrier.expect(ring.full.index(stage), len(task.weights) * codes[0].block_type.nbytes)
-    for side in gl.static_range(len(task.weights)):
-        fetch_side(ring, stage, task, codes[side], job, k, side)
+    if len(codes) == 2:
+        mbarrier.expect(ring.full.index(stage), len(task.weights) * codes[0].block_type.nbytes)
+        for side in gl.static_range(len(task.weights)):
+            fetch_side(ring, stage, task, codes[side], job, k, side)
+    else:
+        WORDS: gl.constexpr = codes[0].block_shape[0] * 64
+        for side in gl.static_range(len(task.weights)):
+            row = strip_of_side(task, job, side, 0).first_row
+            corner = task.staging.find_box(codes[side], task.weights[side].layout, job.expert, row, k, task.K, task.BK)
+            pointers = codes[2 + side] + corner[0].to(gl.int64) * 64 + gl.arange(0, WORDS, gl.BlockedLayout([4], [32], [4], [0]))
+            box = ring.codes[side].index(stage)._reinterpret(gl.int32, [WORDS], gl.SwizzledSharedLayout(4, 1, 1, [0]))
+            async_copy.async_copy_global_to_shared(box, pointers)
+            fetch_scales(ring, stage, task, job, k, side)
+        mbarrier.arrive(ring.full.index(stage))
 
 
 @gluon.jit
@@ -138,6 +149,7 @@ def streaming_gemm(
     task: Task,
     first_codes: "Any",  # apart from `task`, because Triton 3.6 cannot pass a TMA descriptor inside a tuple
     second_codes: "Any",
+    raw: gl.tuple,
     pairs: int,
     SCALE_WORDS: gl.constexpr,
     STAGES: gl.constexpr,
@@ -145,7 +157,7 @@ def streaming_gemm(
     SYNC: gl.constexpr,
 ) -> None:
     """If the plan is ready, the first weights are fetched while the kernel before is still making the tokens."""
-    codes = (first_codes, second_codes)
+    codes = (first_codes, second_codes) + raw
     SIDES: gl.constexpr = len(task.weights)
     ring = make_ring(first_codes, SIDES, 1, SCALE_WORDS, task.weights[0].DTYPE, task.BM, task.BM, task.BK, STAGES)
     if not PLAN_IS_READY:
@@ -193,6 +205,7 @@ def run_streaming(
         task=task,
         first_codes=boxes[0],
         second_codes=boxes[-1],
+        raw=(codes[0], codes[-1]) if is_packed(codes[0]) and KNOBS.get("raw") else (),
         pairs=plan.pairs,
         SCALE_WORDS=tile.depth if is_packed(codes[0]) else 0,
         STAGES=min(tile.stages, tokens.data.shape[1] // tile.depth),
