@@ -78,7 +78,7 @@ def pipelined_gemm(
     REGISTERS: gl.constexpr,
 ) -> None:
     WIDEST: gl.constexpr = task.WIDTHS[len(task.WIDTHS) - 1]
-    ring = make_ring(first_codes, 2, BOXES, SCALE_WORDS, task.weights[0].DTYPE, task.BM, WIDEST, task.BK, STAGES)
+    ring = make_ring(first_codes, 2, BOXES, SCALE_WORDS, task.weights[0].DTYPE, task.BM, WIDEST, task.BK, STAGES, True)
     _deal_roles(ring, task, (first_codes, second_codes), token_boxes, pairs, jobs, RUN_JOB, REGISTERS)
 
 

@@ -27,11 +27,19 @@ class Ring(NamedTuple):
     """Each buffer has an entry for each stage."""
 
     full: Any  # barrier: the stage's copies have landed
-    empty: Any  # barrier: both multipliers are done with the stage
-    job: Any  # a Job's four fields, in its first stage
     codes: tuple  # for each side, its boxes
     scales: tuple  # for each side, its words; none unless the weights are packed
     tokens: tuple  # the tile's first BM; then the rest, if an expert's last tile may be wider
+    empty: Any  # barrier: both multipliers are done with the stage
+    job: Any  # a Job's four fields, in its first stage
+
+
+@gluon.jit
+def _barriers(ARRIVALS: gl.constexpr, STAGES: gl.constexpr) -> "Any":
+    barriers = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for stage in range(STAGES):
+        mbarrier.init(barriers.index(stage), count=ARRIVALS)
+    return barriers
 
 
 @gluon.jit
@@ -61,14 +69,10 @@ def make_ring(
     WIDEST: gl.constexpr,
     BK: gl.constexpr,
     STAGES: gl.constexpr,
+    SHARED: gl.constexpr,
 ) -> Ring:
     """A side has BOXES boxes, which `codes` describes, and SCALE_WORDS words. DTYPE is the tokens'."""
-    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(full.index(stage), count=_THREADS + 1)  # each fetching thread's copies, and the copy engine's
-        mbarrier.init(empty.index(stage), count=MULTIPLIERS)
-
+    full = _barriers(_THREADS + 1, STAGES)  # each fetching thread's copies, and the copy engine's
     boxes: gl.tuple = ()
     scales: gl.tuple = ()
     for _ in gl.static_range(SIDES):
@@ -77,7 +81,7 @@ def make_ring(
             scales = scales + (_words(SCALE_WORDS, STAGES),)
     first = _token_rows(BM, BK, DTYPE, STAGES)
     tokens = (first, _token_rows(WIDEST - BM, BK, DTYPE, STAGES)) if WIDEST > BM else (first,)
-    return Ring(full, empty, _words(4, STAGES), boxes, scales, tokens)
+    return Ring(full, boxes, scales, tokens, _barriers(MULTIPLIERS, STAGES) if SHARED else (), _words(4, STAGES) if SHARED else ())
 
 
 @gluon.jit

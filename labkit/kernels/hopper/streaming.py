@@ -26,7 +26,6 @@ from .storing import store_sums
 from .task import Task, describe_task, inputs_of, strip_of_side
 
 _TILE = gl.constexpr(fragments.TILE)
-_BLOCK = gl.constexpr(128)  # columns: FP8 has a scale for each, and no more than that are decoded ahead of their dots
 
 
 @gluon.jit
@@ -34,13 +33,13 @@ def _fetch_weights(ring: Ring, stage: int, task: Task, codes: gl.tuple, job: Job
     if len(codes) == 2:
         mbarrier.expect(ring.full.index(stage), len(task.weights) * codes[0].block_type.nbytes)
         for side in gl.static_range(len(task.weights)):
-            fetch_side(ring, stage, task, codes[side], job, k, side)
+            fetch_side(ring, stage, task, codes[side % 2], job, k, side)
     else:
         WORDS: gl.constexpr = codes[0].block_shape[0] * 64
         for side in gl.static_range(len(task.weights)):
-            row = strip_of_side(task, job, side, 0).first_row
-            corner = task.staging.find_box(codes[side], task.weights[side].layout, job.expert, row, k, task.K, task.BK)
-            pointers = codes[2 + side] + corner[0].to(gl.int64) * 64 + gl.arange(0, WORDS, gl.BlockedLayout([4], [32], [4], [0]))
+            row = strip_of_side(task, job, side, 0).rows
+            corner = task.staging.find_box(codes[side % 2], task.weights[side].layout, job.expert, row, k, task.K, task.BK)
+            pointers = codes[2 + side % 2] + corner[0].to(gl.int64) * 64 + gl.arange(0, WORDS, gl.BlockedLayout([4], [32], [4], [0]))
             box = ring.codes[side].index(stage)._reinterpret(gl.int32, [WORDS], gl.SwizzledSharedLayout(4, 1, 1, [0]))
             async_copy.async_copy_global_to_shared(box, pointers)
             fetch_scales(ring, stage, task, job, k, side)
@@ -74,12 +73,12 @@ def _finished(started: gl.tuple) -> gl.tuple:
 
 
 @gluon.jit
-def _add_block(ring: Ring, stage: int, task: Task, sums: gl.tuple, FIRST: gl.constexpr, SYNC: gl.constexpr) -> gl.tuple:
-    """Each side's sums, plus its dots over the stage's columns from FIRST to FIRST + _BLOCK."""
+def _add_block(ring: Ring, stage: int, task: Task, sums: gl.tuple, FIRST: gl.constexpr, SYNC: gl.constexpr, BLOCK: gl.constexpr) -> gl.tuple:
+    """Each side's sums, plus its dots over the stage's columns from FIRST to FIRST + BLOCK."""
     SUMS: gl.constexpr = sums[0].type.layout
-    DEPTH: gl.constexpr = _TILE if task.weights[0].IN_REGISTERS else _BLOCK
+    DEPTH: gl.constexpr = _TILE if task.weights[0].IN_REGISTERS else BLOCK
     tokens = ring.tokens[0].index(stage).slice(0, sums[0].shape[1])
-    for column in gl.static_range(FIRST, FIRST + _BLOCK, DEPTH):
+    for column in gl.static_range(FIRST, FIRST + BLOCK, DEPTH):
         operand = tokens.slice(column, DEPTH, dim=1).permute((1, 0))
         if SYNC:
             operand = operand.load(gl.DotOperandLayout(1, SUMS, k_width=2))
@@ -107,19 +106,19 @@ def _block_scales(task: Task, job: Job, part: Part, k: int) -> gl.tuple:
 
 
 @gluon.jit
-def _add_step(ring: Ring, step: int, task: Task, job: Job, sums: gl.tuple, part: Part, SYNC: gl.constexpr) -> gl.tuple:
-    BLOCKS: gl.constexpr = task.BK // _BLOCK
+def _add_step(ring: Ring, step: int, task: Task, job: Job, sums: gl.tuple, part: Part, SYNC: gl.constexpr, BLOCK: gl.constexpr) -> gl.tuple:
+    BLOCKS: gl.constexpr = task.BK // BLOCK
     if len(task.weights[0].scaling.each_step) == 0:
         stage = wait_until_full(ring, step)
         for block in gl.static_range(BLOCKS):
-            sums = _add_block(ring, stage, task, sums, block * _BLOCK, SYNC)
+            sums = _add_block(ring, stage, task, sums, block * BLOCK, SYNC, BLOCK)
     else:
         scales: gl.tuple = ()
         for block in gl.static_range(BLOCKS):
-            scales = scales + (_block_scales(task, job, part, step * task.BK + block * _BLOCK),)
+            scales = scales + (_block_scales(task, job, part, step * task.BK + block * BLOCK),)
         stage = wait_until_full(ring, step)
         for block in gl.static_range(BLOCKS):
-            dots = _add_block(ring, stage, task, [gl.zeros_like(each) for each in sums], block * _BLOCK, SYNC)
+            dots = _add_block(ring, stage, task, [gl.zeros_like(each) for each in sums], block * BLOCK, SYNC, BLOCK)
             added: gl.tuple = ()
             for side in gl.static_range(len(sums)):
                 added = added + (sums[side] + dots[side] * scales[block][side],)
@@ -128,19 +127,22 @@ def _add_step(ring: Ring, step: int, task: Task, job: Job, sums: gl.tuple, part:
 
 
 @gluon.jit
-def _run_job(ring: Ring, task: Task, codes: gl.tuple, job: Job, fetched: Part, WIDTH: gl.constexpr, SYNC: gl.constexpr) -> None:
+def _run_job(ring: Ring, task: Task, codes: gl.tuple, job: Job, fetched: Part, WIDTH: gl.constexpr, SYNC: gl.constexpr, BLOCK: gl.constexpr) -> None:
     STEPS: gl.constexpr = task.K // task.BK
     STAGES: gl.constexpr = ring.full.shape[0]
     SUMS: gl.constexpr = _sums_layout(WIDTH, task.weights[0].DTYPE, SYNC)
     part = inputs_of(task, job, gl.arange(0, WIDTH, gl.SliceLayout(0, SUMS)))
     sums = (gl.zeros([_TILE, WIDTH], gl.float32, SUMS),) * len(task.weights)
     for step in range(STEPS):
-        sums = _add_step(ring, step, task, job, sums, part, SYNC)
+        sums = _add_step(ring, step, task, job, sums, part, SYNC, BLOCK)
         if step < STEPS - STAGES:
             gl.thread_barrier()
             stage = stage_and_lap(ring, step)[0]
             _fetch_weights(ring, stage, task, codes, job, (step + STAGES) * task.BK)
             _fetch_tokens(ring, stage, task, fetched, (step + STAGES) * task.BK)
+    gl.thread_barrier()
+    for stage in range(STAGES):
+        mbarrier.invalidate(ring.full.index(stage))
     store_sums(task, job, sums, FIRST_PAIR=0, FIRST_ROW=0)
 
 
@@ -154,29 +156,29 @@ def streaming_gemm(
     SCALE_WORDS: gl.constexpr,
     STAGES: gl.constexpr,
     PLAN_IS_READY: gl.constexpr,
-    SYNC: gl.constexpr,
+    SYNC: gl.constexpr, BLOCK: gl.constexpr,
 ) -> None:
     """If the plan is ready, the first weights are fetched while the kernel before is still making the tokens."""
     codes = (first_codes, second_codes) + raw
     SIDES: gl.constexpr = len(task.weights)
-    ring = make_ring(first_codes, SIDES, 1, SCALE_WORDS, task.weights[0].DTYPE, task.BM, task.BM, task.BK, STAGES)
+    ring = make_ring(first_codes, SIDES, 1, SCALE_WORDS, task.weights[0].DTYPE, task.BM, task.BM, task.BK, STAGES, False)
     if not PLAN_IS_READY:
         follow_previous_kernel()
     blocks = gl.cdiv(task.N, SIDES * task.SIDE // task.MATRICES)
     job = find_job(task.schedule, pairs, gl.program_id(0), blocks, task.BM, task.BM)
     if job.size > 0:
-        for stage in gl.static_range(STAGES):
+        for stage in range(STAGES):
             _fetch_weights(ring, stage, task, codes, job, stage * task.BK)
     if PLAN_IS_READY:
         follow_previous_kernel()
     if job.size > 0:
         fetched = rows_for(ring.tokens[0], task, job, 0)
-        for stage in gl.static_range(STAGES):
+        for stage in range(STAGES):
             _fetch_tokens(ring, stage, task, fetched, stage * task.BK)
         warm_cache(task, job)
         for i in gl.static_range(len(task.WIDTHS)):
             if job.size <= task.WIDTHS[i] and job.size > (task.WIDTHS[i - 1] if i > 0 else 0):
-                _run_job(ring, task, codes, job, fetched, task.WIDTHS[i], SYNC)
+                _run_job(ring, task, codes, job, fetched, task.WIDTHS[i], SYNC, BLOCK)
 
 
 KNOBS = {}
@@ -211,5 +213,6 @@ def run_streaming(
         STAGES=min(tile.stages, tokens.data.shape[1] // tile.depth),
         PLAN_IS_READY=plan_is_ready and KNOBS.get("ready", True),
         SYNC=is_packed(codes[0]) and KNOBS.get("sync", False),
+        BLOCK=min(tile.depth, max(64, 64 * KNOBS.get("tiles", 4) // len(sides))) if is_packed(codes[0]) else 128,
         num_warps=4,
     )

@@ -71,7 +71,7 @@ def describe_task(
 
 @gluon.jit
 def first_output(task: Task, job: Job, WHICH_SIDE: gl.constexpr) -> int:
-    return task.SIDE * (job.block if task.MATRICES == 2 else len(task.weights) * job.block + WHICH_SIDE)
+    return task.SIDE * ((len(task.weights) * job.block + WHICH_SIDE) // task.MATRICES)
 
 
 @gluon.jit
