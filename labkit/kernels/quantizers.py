@@ -155,7 +155,7 @@ def quantize_units(
 
 
 def _quantize(x: Tensor, rounding: Rounding, encoder: _Step) -> Tensor:
-    """Run the encoder over x, and return the units' scales, [T, units per token]."""
+    """Run the encoder over x, and return the scales, [T, groups per token]."""
     rows, columns = x.shape
     largest_code = nvfp4.LARGEST if rounding.format == "nvfp4" else elements.E4M3_MAX
     if isinstance(rounding.static_scale, Tensor):
@@ -164,10 +164,12 @@ def _quantize(x: Tensor, rounding: Rounding, encoder: _Step) -> Tensor:
         rule = _Step(_given_scale, rounding.static_scale)
     else:
         rule = _Step(_power_of_two_scale if rounding.power_of_two else _dynamic_scale, largest_code)
-    whole_tokens = rounding.static_scale is not None or rounding.group_size == PER_TOKEN
-    unit = columns if whole_tokens else min(columns, rounding.group_size)
-    needs_amax = rounding.static_scale is None
-    width = min(triton.next_power_of_2(unit), _LONGEST_RUN if needs_amax else _VALUES_PER_PROGRAM)
+    is_static = rounding.static_scale is not None
+    if is_static:  # no value depends on the rest of its token, so a few tokens can keep many programs busy
+        unit = min(columns, _VALUES_PER_PROGRAM)
+    else:
+        unit = columns if rounding.group_size == PER_TOKEN else min(columns, rounding.group_size)
+    width = min(triton.next_power_of_2(unit), _LONGEST_RUN)
     units = triton.cdiv(_VALUES_PER_PROGRAM, width)
     scales = x.new_empty(rows, triton.cdiv(columns, unit), dtype=torch.float32)
     launch(
@@ -185,7 +187,7 @@ def _quantize(x: Tensor, rounding: Rounding, encoder: _Step) -> Tensor:
         WIDTH=width,
         num_warps=max(4, width // _VALUES_PER_WARP),
     )
-    return scales
+    return scales[:, :1] if is_static else scales
 
 
 def to_fp8(x: Tensor, rounding: Rounding) -> Fp8:
