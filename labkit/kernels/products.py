@@ -87,7 +87,7 @@ class Product:
         if load.pipelined:
             return self._run_pipelined(inputs, plan, load, epilogue, (out,), writes_sorted=False)
         if load.streaming:
-            return self._run_streaming(inputs, plan, load, epilogue, out, follows_gemm=follows_gemm)
+            return self._run_streaming(inputs, plan, load, epilogue, out)
         tile = choose_tile(self.work, load, self._card)
         matrices = [for_plain_gemm(codes, weights, tile, self._card) for codes, weights in self._weights(tile.rows)]
         # Started early, its programs would crowd onto the processors that are free first. That cost up to a quarter.
@@ -120,7 +120,7 @@ class Product:
             self._run_pipelined(inputs, plan, load, epilogue, (results,), writes_sorted=True)
         else:
             self.run(inputs, plan, load, epilogue, results)
-        return [each._replace(is_sorted=is_sorted) for each in reader.prepare(results, 1)]
+        return [each._replace(is_sorted=is_sorted, just_made=True) for each in reader.prepare(results, 1)]
 
     def _run_pipelined(
         self,
@@ -148,14 +148,13 @@ class Product:
         )
 
     def _run_streaming(
-        self, inputs: Sequence[Prepared], plan: Plan, load: Load, epilogue: Epilogue, out: Tensor, *, follows_gemm: bool
+        self, inputs: Sequence[Prepared], plan: Plan, load: Load, epilogue: Epilogue, out: Tensor
     ) -> None:
         from .hopper.streaming import run_streaming
 
         [tokens] = self._tokens(inputs, plan)
         tile = streaming_tile(self.work, load, self._card)
-        ready = follows_gemm or bool(inputs[0].scales)
-        run_streaming(plan, tile, tokens, self._weights(64), epilogue, out, plan_is_ready=ready)
+        run_streaming(plan, tile, tokens, self._weights(64), epilogue, out, plan_is_ready=inputs[0].just_made)
 
     def _tokens(self, inputs: Sequence[Prepared], plan: Plan) -> list[Tokens]:
         tokens = []

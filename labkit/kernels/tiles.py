@@ -75,7 +75,7 @@ def describe_load(tokens: int, top_k: int, experts: int, works: Sequence[Work], 
     kind = min(work.kind for work in works)
     if all(_should_pipeline(work, pairs, experts, card) for work in works):
         return Load(pairs, experts, _pipelined_cut(pairs / experts, {work.kind for work in works}), pipelined=True)
-    if all(_should_stream(work, tokens, pairs / experts) for work in works):
+    if all(_should_stream(work, pairs, experts, card) for work in works):
         return Load(pairs, experts, _streaming_cut(tokens, pairs / experts), streaming=True)
     return Load(pairs, experts, _choose_cut(tokens, pairs / experts, kind, card))
 
@@ -83,14 +83,20 @@ def describe_load(tokens: int, top_k: int, experts: int, works: Sequence[Work], 
 def _should_pipeline(work: Work, pairs: int, experts: int, card: Card) -> bool:
     """Where memory sets the pace, the plain GEMM's many small programs are as fast or faster."""
     fewest_pairs = 100 if work.kind == Kind.STREAMED else 24
-    jobs = max(experts, pairs // 128) * ceil(work.rows * work.matrices / 256)
-    fills_card = 2 * jobs > card.processors
+    fills_card = 2 * _wide_jobs(work, pairs, experts) > card.processors
     offsets_fit = pairs * work.columns < 2**31
     return work.can_pipeline and pairs / experts > fewest_pairs and fills_card and offsets_fit
 
 
-def _should_stream(work: Work, tokens: int, pairs_per_expert: float) -> bool:
-    return work.can_pipeline and work.columns % 128 == 0 and pairs_per_expert <= 24
+def _wide_jobs(work: Work, pairs: int, experts: int) -> int:
+    return max(experts, pairs // 128) * ceil(work.rows * work.matrices / 256)
+
+
+def _should_stream(work: Work, pairs: int, experts: int, card: Card) -> bool:
+    """Narrow tiles also serve many tokens, if wide ones would leave most of the card idle."""
+    wants_narrow_tiles = pairs / experts <= 24 or 4 * _wide_jobs(work, pairs, experts) <= card.processors
+    offsets_fit = pairs * work.columns < 2**31
+    return work.can_pipeline and work.columns % 128 == 0 and wants_narrow_tiles and offsets_fit
 
 
 def _streaming_cut(tokens: int, pairs_per_expert: float) -> Cut:
@@ -100,7 +106,13 @@ def _streaming_cut(tokens: int, pairs_per_expert: float) -> Cut:
 
 
 def streaming_tile(work: Work, load: Load, card: Card) -> Tile:
-    return Tile(load.cut, rows=64, depth=gcd(256, work.columns), warps=4, stages=2)
+    tiles = max(min(load.pairs, load.experts), load.pairs // load.cut.stride)
+    is_crowded = tiles * ceil(work.rows / 128) > 2 * card.processors
+    rows = 128 if work.matrices == 1 and is_crowded else 64
+    depth = gcd(128 if work.kind == Kind.STREAMED else 256, work.columns)
+    residents = min(ceil(tiles * ceil(work.rows / rows) / card.processors), 3)
+    stage = depth * (rows * work.weight_bytes + load.cut.stride * work.token_bytes)
+    return Tile(load.cut, rows, depth, warps=4, stages=max(2, int((card.shared_memory / residents - 1024) // stage)))
 
 
 def _pipelined_cut(pairs_per_expert: float, kinds: set[Kind]) -> Cut:

@@ -28,6 +28,7 @@ class Prepared(NamedTuple):
     pairs_per_row: int
     scales: tuple[Scales, ...] = ()  # whose rows are pairs; none if the tokens were not rounded
     is_sorted: bool = False  # whether the rows, and the scales' rows, are the schedule's places instead
+    just_made: bool = False  # by one of this call's kernels, which started after the weights and the plan were written
 
     @property
     def form(self) -> Form:
@@ -53,9 +54,10 @@ def prepare(source: Tensor, pairs_per_row: int, rounding: Rounding) -> Prepared:
     if rounding.format == "none":
         return Prepared(source.contiguous(), pairs_per_row)
     if rounding.format == "fp8":
-        return _from_fp8(quantizers.to_fp8(source, rounding), pairs_per_row)
+        return _from_fp8(quantizers.to_fp8(source, rounding), pairs_per_row)._replace(just_made=True)
     values, global_scale = quantizers.to_nvfp4_values(source, rounding)
-    return Prepared(values, pairs_per_row, (Scales(global_scale[None], (pairs_per_row, values.shape[1])),))
+    scales = Scales(global_scale[None], (pairs_per_row, values.shape[1]))
+    return Prepared(values, pairs_per_row, (scales,), just_made=True)
 
 
 def from_quantized(tokens: Encoding, weights: Decoding) -> Prepared:

@@ -87,6 +87,16 @@ def test_every_mxfp4_scale_in_one_matrix():
     assert_nothing_is_lost(weight)
 
 
+@pytest.mark.parametrize("exponents", [256, 128, 1], ids=["all", "small", "subnormal"])
+def test_every_bf16_scale_of_symmetric_int4(exponents):
+    magnitudes = torch.arange(exponents << 7, dtype=torch.int16).view(torch.bfloat16)
+    scales = torch.cat([magnitudes, -magnitudes]).view(-1, 8)
+    parts = quantize(torch.ones(len(scales), 512, dtype=torch.bfloat16), "int4", group_size=64).parts()
+    parts["scales"] = scales = scales.nan_to_num(nan=1, posinf=1, neginf=1)
+    held = as_on_a_gpu(QuantizedTensor.from_parts("int4", **parts))
+    assert torch.equal(held.parts()["scales"].view(torch.int16), scales.view(torch.int16))
+
+
 @seeded
 @given(st.integers(0, 3), st.integers(1, 130), st.integers(1, 9))
 @pytest.mark.parametrize(("format", "block"), [("nvfp4", 16), ("mxfp4", 32)])

@@ -13,6 +13,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
 
 from ...formats import fragments
+from ..decoders import Strip
 from ..epilogues import Epilogue
 from ..launching import launch
 from ..operands import Part, Tokens, Weights, factor
@@ -100,7 +101,8 @@ def _add_block(ring: Ring, stage: int, task: Task, sums: gl.tuple, FIRST: gl.con
 def _block_scales(task: Task, job: Job, part: Part, k: int) -> gl.tuple:
     scales: gl.tuple = ()
     for side in gl.static_range(len(task.weights)):
-        strip = strip_of_side(task, job, side, 0)
+        row = strip_of_side(task, job, side, 0).rows  # unlike `first_row`, never past the matrix
+        strip = Strip(job.expert, row, row, row)
         scales = scales + (factor(task.weights[side].scaling.each_step, task.tokens.scaling.each_step, strip, part, k),)
     return scales
 
@@ -135,7 +137,7 @@ def _run_job(ring: Ring, task: Task, codes: gl.tuple, job: Job, fetched: Part, W
     sums = (gl.zeros([_TILE, WIDTH], gl.float32, SUMS),) * len(task.weights)
     for step in range(STEPS):
         sums = _add_step(ring, step, task, job, sums, part, SYNC, BLOCK)
-        if step < STEPS - STAGES:
+        if STEPS > STAGES and step < STEPS - STAGES:  # Triton 3.6 can crash on the branch when it is dead
             gl.thread_barrier()
             stage = stage_and_lap(ring, step)[0]
             _fetch_weights(ring, stage, task, codes, job, (step + STAGES) * task.BK)
@@ -167,13 +169,13 @@ def streaming_gemm(
     blocks = gl.cdiv(task.N, SIDES * task.SIDE // task.MATRICES)
     job = find_job(task.schedule, pairs, gl.program_id(0), blocks, task.BM, task.BM)
     if job.size > 0:
-        for stage in range(STAGES):
+        for stage in range(min(STAGES, task.K // task.BK)):
             _fetch_weights(ring, stage, task, codes, job, stage * task.BK)
     if PLAN_IS_READY:
         follow_previous_kernel()
     if job.size > 0:
         fetched = rows_for(ring.tokens[0], task, job, 0)
-        for stage in range(STAGES):
+        for stage in range(min(STAGES, task.K // task.BK)):
             _fetch_tokens(ring, stage, task, fetched, stage * task.BK)
         warm_cache(task, job)
         for i in gl.static_range(len(task.WIDTHS)):
@@ -210,7 +212,7 @@ def run_streaming(
         raw=(codes[0], codes[-1]) if is_packed(codes[0]) and KNOBS.get("raw") else (),
         pairs=plan.pairs,
         SCALE_WORDS=tile.depth if is_packed(codes[0]) else 0,
-        STAGES=min(tile.stages, tokens.data.shape[1] // tile.depth),
+        STAGES=max(2, min(tile.stages, tokens.data.shape[1] // tile.depth)),
         PLAN_IS_READY=plan_is_ready and KNOBS.get("ready", True),
         SYNC=is_packed(codes[0]) and KNOBS.get("sync", False),
         BLOCK=min(tile.depth, max(64, 64 * KNOBS.get("tiles", 4) // len(sides))) if is_packed(codes[0]) else 128,

@@ -1,4 +1,4 @@
-"""The pipelined GEMM against the reference and, bit for bit, against the plain one. It has no interpreter."""
+"""The two Gluon GEMMs against the reference and, bit for bit, against the plain one. They have no interpreter."""
 
 from contextlib import contextmanager
 from pathlib import Path
@@ -42,27 +42,34 @@ RECIPES = {
 }
 
 # Each expert's tokens: none, one, a full tile, one more, and a tail of each width.
+FEW = (0, 1, 2, 0, 9, *[0] * 5)
+SOME = (0, 1, 8, 15, 16, 17, 0)
+SEVERAL = (0, 1, 16, 17, 32, 33, 49, 0)
 NARROW = (0, 1, 32, 33, 64, 65, 97, 0)
 WIDE = (0, 1, 64, 65, 96, 97, 128, 129, 160, 161, 288, 289, 700)
+NAMES = {FEW: "few", SOME: "some", SEVERAL: "several", NARROW: "narrow", WIDE: "wide"}
+
+each_gemm = pytest.mark.parametrize("gemm", ["streaming", "pipelined"])
 
 
 @contextmanager
-def choosing(pipelined):
+def choosing(gemm):
     """Whatever the sizes."""
     launched = []
     with (
-        patch.object(tiles, "_should_pipeline", lambda work, *sizes: pipelined and work.can_pipeline),
+        patch.object(tiles, "_should_pipeline", lambda work, *sizes: gemm == "pipelined" and work.can_pipeline),
+        patch.object(tiles, "_should_stream", lambda work, *sizes: gemm == "streaming" and work.can_pipeline),
         patch("labkit.kernels.repeats._can_repeat_on", lambda device: False),
         launching.watching_launches(lambda launch: launched.append(launch[0].name)),
     ):
         yield
-    assert {name for name in launched if "gemm" in name} == {"pipelined_gemm" if pipelined else "expert_gemm"}
+    assert {name for name in launched if "gemm" in name} == {f"{gemm}_gemm"}
 
 
-def by_both(call):
-    with choosing(pipelined=True):
+def by_both(gemm, call):
+    with choosing(gemm):
         got = call()
-    with choosing(pipelined=False):
+    with choosing("expert"):
         assert same_bits(got, call())
     return got
 
@@ -74,40 +81,47 @@ def shuffled_ids(counts):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "counts"),
-    [*((recipe, WIDE) for recipe in RECIPES), ("nvfp4", NARROW), ("int4", NARROW), ("int8", NARROW)],
-    ids=lambda value: {WIDE: "wide", NARROW: "narrow"}.get(value),
+    ("gemm", "recipe", "counts"),
+    [
+        *(("streaming", recipe, counts) for recipe in RECIPES for counts in (FEW, SOME, SEVERAL)),
+        *(("pipelined", recipe, NARROW) for recipe in ("nvfp4", "int4", "int8")),
+        *(("pipelined", recipe, WIDE) for recipe in RECIPES),
+    ],
+    ids=NAMES.get,
 )
-def test_every_tile_at_its_edges(recipe, counts):
+def test_every_tile_at_its_edges(gemm, recipe, counts):
     format, format_options, dtype, options = RECIPES[recipe]
     ids = shuffled_ids(counts)
     w1, w2 = expert_weights(len(counts), 384, 256, format, **format_options)
     arguments = (randn(len(ids), 384, dtype=dtype), w1, w2, torch.rand(ids.shape, device=DEVICE), ids)
-    got = by_both(lambda: labkit.fused_experts(*arguments, **options))
+    got = by_both(gemm, lambda: labkit.fused_experts(*arguments, **options))
     hold(got, labkit.reference.fused_experts(*arguments, **options), format, options.get("activations", "auto"))
 
 
+@each_gemm
 @pytest.mark.parametrize("format", ["bf16", "nvfp4", "fp8-block"])
-def test_rows_that_end_inside_a_side(format):
+def test_rows_that_end_inside_a_side(gemm, format):
     weight, x = matrices(3, 300, 256, format), randn(400, 256)
     _, ids = routing(400, 3, 2)
-    got = by_both(lambda: labkit.routed_matmul(x, weight, ids))
+    got = by_both(gemm, lambda: labkit.routed_matmul(x, weight, ids))
     hold(got, labkit.reference.routed_matmul(x, weight, ids), format)
 
 
+@each_gemm
 @pytest.mark.parametrize(("format", "out_dtype"), [("bf16", FP32), ("int4", BF16), ("fp8-block", FP32)])
-def test_dense_tokens_that_end_inside_a_tile_and_start_unaligned(format, out_dtype):
+def test_dense_tokens_that_end_inside_a_tile_and_start_unaligned(gemm, format, out_dtype):
     weight = matrices(1, 520, 256, format)[0]
     x = randn(1 + 411 * 256)[1:].view(411, 256)
-    got = by_both(lambda: labkit.matmul(x, weight, out_dtype=out_dtype))
+    got = by_both(gemm, lambda: labkit.matmul(x, weight, out_dtype=out_dtype))
     hold(got.to(BF16), labkit.reference.matmul(x, weight, out_dtype=FP32), format)
 
 
+@each_gemm
 @pytest.mark.parametrize("format", ["nvfp4", "fp8-block"])
-def test_a_token_that_is_not_finite_spoils_only_itself(format):
+def test_a_token_that_is_not_finite_spoils_only_itself(gemm, format):
     w1, w2 = expert_weights(2, 384, 256, format)
     x, chosen = randn(300, 384), routing(300, 2, 1)
-    with choosing(pipelined=True):
+    with choosing(gemm):
         clean = labkit.fused_experts(x, w1, w2, *chosen)
         x[7, 3], x[100, 5] = torch.nan, torch.inf
         got = labkit.fused_experts(x, w1, w2, *chosen)
@@ -117,7 +131,30 @@ def test_a_token_that_is_not_finite_spoils_only_itself(format):
 
 
 def test_biases():
+    gemm = "pipelined"
     layer = labkit.load_moe(Path(__file__).parents[1] / "golden" / "gpt-oss-mxfp4", device=DEVICE)
     x = randn(200, layer.hidden_size)
     chosen = layer.reference.route(x)
-    hold(by_both(lambda: layer.routed(x, *chosen)), layer.reference.routed(x, *chosen), "mxfp4")
+    hold(by_both(gemm, lambda: layer.routed(x, *chosen)), layer.reference.routed(x, *chosen), "mxfp4")
+
+
+@pytest.mark.parametrize("format", ["bf16", "nvfp4", "int4", "fp8-block"])
+@pytest.mark.parametrize("tokens", [1, 24, 200])
+def test_weights_fetched_ahead_follow_the_routing_of_their_own_call(format, tokens):
+    """In a graph the calls reuse one plan's memory, and each kernel starts before the one ahead of it has ended."""
+    w1, w2 = expert_weights(64, 2048, 1536, format)
+    batches = [(randn(tokens, 2048), randn(tokens, 64)) for _ in range(12)]
+
+    def run_all():
+        return [labkit.fused_moe(x, w1, w2, logits, 4) for x, logits in batches]
+
+    with choosing("expert"):
+        want = run_all()
+    graph = torch.cuda.CUDAGraph()
+    with choosing("streaming"):
+        run_all()
+        with torch.cuda.graph(graph):
+            got = run_all()
+    for _ in range(10):
+        graph.replay()
+        assert all(map(same_bits, got, want))
