@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..errors import LabkitError
+from ..formats import fragments
 from ..formats.elements import E4M3
 from ..formats.rounding import Rounding
 from ..specs.experts import Projection
@@ -20,7 +21,7 @@ from .launching import Card, card_of
 from .moving import in_weight_order
 from .operands import Tokens, Weights
 from .schedules import Plan
-from .tiles import Kind, Load, Work, choose_tile, pipelined_depth, streaming_tile
+from .tiles import Gemm, Kind, Load, Work, choose_tile, pipelined_depth, streaming_tile
 from .tokens import Form, Prepared, form_of, prepare
 from .weights import Decoding, Scales, decoding_of, for_plain_gemm, weights_operand
 
@@ -62,7 +63,7 @@ class Product:
             weight_bytes=sum(each.bytes_per_weight for each in decodings),
             token_bytes=sum(each.form.dtype.itemsize for each in self._token_readers),
             widens_tokens=widens_tokens,
-            can_pipeline=plain_tokens and hopper.takes(projections, decodings, kind, depth_divides, self._card),
+            suits_gluon=plain_tokens and hopper.takes(projections, decodings, kind, depth_divides, self._card),
         )
 
     @classmethod
@@ -84,9 +85,9 @@ class Product:
         *,
         follows_gemm: bool = False,
     ) -> None:
-        if load.pipelined:
+        if load.gemm == Gemm.PIPELINED:
             return self._run_pipelined(inputs, plan, load, epilogue, (out,), writes_sorted=False)
-        if load.streaming:
+        if load.gemm == Gemm.STREAMING:
             return self._run_streaming(inputs, plan, load, epilogue, out)
         tile = choose_tile(self.work, load, self._card)
         matrices = [for_plain_gemm(codes, weights, tile, self._card) for codes, weights in self._weights(tile.rows)]
@@ -107,7 +108,8 @@ class Product:
         shape = (plan.pairs, self.work.rows)
         [(projection, decoding, _, _)] = reader._matrices
         both_fp8 = self.work.kind == reader.work.kind == Kind.FP8
-        if load.pipelined and both_fp8 and projection.rounding == _ROUNDED_IN_EPILOGUE:
+        pipelined = load.gemm == Gemm.PIPELINED
+        if pipelined and both_fp8 and projection.rounding == _ROUNDED_IN_EPILOGUE:
             codes = allocate(shape, dtype=E4M3)
             scales = allocate((1, plan.pairs, self.work.rows // _FP8_GROUP), dtype=torch.float32)
             self._run_pipelined(inputs, plan, load, epilogue, (codes, scales), writes_sorted=True)
@@ -115,7 +117,7 @@ class Product:
 
         results = allocate(shape, dtype=dtype)
         # In sorted order, the copy engine can fetch them: up to 7% off the reader's time.
-        is_sorted = load.pipelined and not decoding.column_order
+        is_sorted = pipelined and not decoding.column_order
         if is_sorted:
             self._run_pipelined(inputs, plan, load, epilogue, (results,), writes_sorted=True)
         else:
@@ -154,7 +156,9 @@ class Product:
 
         [tokens] = self._tokens(inputs, plan)
         tile = streaming_tile(self.work, load, self._card)
-        run_streaming(plan, tile, tokens, self._weights(64), epilogue, out, plan_is_ready=inputs[0].just_made)
+        run_streaming(
+            plan, tile, tokens, self._weights(fragments.TILE), epilogue, out, weights_ahead=inputs[0].just_made
+        )
 
     def _tokens(self, inputs: Sequence[Prepared], plan: Plan) -> list[Tokens]:
         tokens = []

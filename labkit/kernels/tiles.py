@@ -5,7 +5,7 @@ Other cards get one modest tile, which has been compiled but not timed.
 """
 
 from collections.abc import Sequence
-from enum import IntEnum
+from enum import Enum, IntEnum, auto
 from math import ceil, gcd
 from typing import NamedTuple
 
@@ -15,6 +15,8 @@ from .launching import HOPPER, Card
 
 _ENOUGH_PROGRAMS = 400  # three for each of Hopper's SMs, so that one decodes while the others wait
 _LONG_ROWS = 2048
+_RESERVED_BYTES = 1024  # of shared memory, for each program
+_DEEPEST_DECODED_RING = 128 * 1024  # which leaves room for the next GEMM to start
 
 
 class Kind(IntEnum):
@@ -37,7 +39,7 @@ class Work(NamedTuple):
     weight_bytes: float  # of one weight of each matrix
     token_bytes: int  # of one value of each token operand
     widens_tokens: bool  # then they go through registers, and back through shared memory
-    can_pipeline: bool  # whether the GEMM in hopper/ takes these operands
+    suits_gluon: bool  # whether the GEMMs in hopper/ take these operands
 
 
 class Cut(NamedTuple):
@@ -52,12 +54,17 @@ def leading_power_of_two(width: int) -> int:
     return 1 << (width.bit_length() - 1)
 
 
+class Gemm(Enum):
+    PLAIN = auto()  # gemm.py
+    STREAMING = auto()  # hopper/streaming.py
+    PIPELINED = auto()  # hopper/pipelined.py
+
+
 class Load(NamedTuple):
     pairs: int
     experts: int
     cut: Cut
-    pipelined: bool = False  # by the GEMM in hopper/
-    streaming: bool = False
+    gemm: Gemm
 
 
 class Tile(NamedTuple):
@@ -74,10 +81,10 @@ def describe_load(tokens: int, top_k: int, experts: int, works: Sequence[Work], 
     pairs = tokens * top_k
     kind = min(work.kind for work in works)
     if all(_should_pipeline(work, pairs, experts, card) for work in works):
-        return Load(pairs, experts, _pipelined_cut(pairs / experts, {work.kind for work in works}), pipelined=True)
+        return Load(pairs, experts, _pipelined_cut(pairs / experts, {work.kind for work in works}), Gemm.PIPELINED)
     if all(_should_stream(work, pairs, experts, card) for work in works):
-        return Load(pairs, experts, _streaming_cut(tokens, pairs / experts), streaming=True)
-    return Load(pairs, experts, _choose_cut(tokens, pairs / experts, kind, card))
+        return Load(pairs, experts, _streaming_cut(tokens, pairs / experts), Gemm.STREAMING)
+    return Load(pairs, experts, _choose_cut(tokens, pairs / experts, kind, card), Gemm.PLAIN)
 
 
 def _should_pipeline(work: Work, pairs: int, experts: int, card: Card) -> bool:
@@ -85,7 +92,7 @@ def _should_pipeline(work: Work, pairs: int, experts: int, card: Card) -> bool:
     fewest_pairs = 100 if work.kind == Kind.STREAMED else 24
     fills_card = 2 * _wide_jobs(work, pairs, experts) > card.processors
     offsets_fit = pairs * work.columns < 2**31
-    return work.can_pipeline and pairs / experts > fewest_pairs and fills_card and offsets_fit
+    return work.suits_gluon and pairs / experts > fewest_pairs and fills_card and offsets_fit
 
 
 def _wide_jobs(work: Work, pairs: int, experts: int) -> int:
@@ -96,7 +103,7 @@ def _should_stream(work: Work, pairs: int, experts: int, card: Card) -> bool:
     """Narrow tiles also serve many tokens, if wide ones would leave most of the card idle."""
     wants_narrow_tiles = pairs / experts <= 24 or 4 * _wide_jobs(work, pairs, experts) <= card.processors
     offsets_fit = pairs * work.columns < 2**31
-    return work.can_pipeline and work.columns % 128 == 0 and wants_narrow_tiles and offsets_fit
+    return work.suits_gluon and work.columns % 128 == 0 and wants_narrow_tiles and offsets_fit
 
 
 def _streaming_cut(tokens: int, pairs_per_expert: float) -> Cut:
@@ -106,13 +113,26 @@ def _streaming_cut(tokens: int, pairs_per_expert: float) -> Cut:
 
 
 def streaming_tile(work: Work, load: Load, card: Card) -> Tile:
-    tiles = max(min(load.pairs, load.experts), load.pairs // load.cut.stride)
-    is_crowded = tiles * ceil(work.rows / 128) > 2 * card.processors
-    rows = 128 if work.matrices == 1 and is_crowded else 64
-    depth = gcd(128 if work.kind == Kind.STREAMED else 256, work.columns)
-    residents = min(ceil(tiles * ceil(work.rows / rows) / card.processors), 3)
+    """The programs that share a processor divide its memory into their rings.
+
+    So a GEMM of few programs has deep rings, and cannot crowd onto the processors that are free first.
+    """
+    decoded = work.kind == Kind.DECODED
+    token_tiles = max(min(load.pairs, load.experts), load.pairs // load.cut.stride)
+    has_programs_to_spare = token_tiles * ceil(work.rows / 128) > 4 * card.processors
+    rows = 128 if work.matrices == 1 and load.cut.stride > 8 and has_programs_to_spare else 64
+    programs = token_tiles * ceil(work.rows / rows)
+    residents = min(ceil(programs / card.processors), 4 if decoded else 2)
+    share = card.shared_memory // residents - _RESERVED_BYTES
+    if decoded:
+        depth = 512 if residents <= 2 and load.cut.stride == 8 else 256
+        share = min(share, _DEEPEST_DECODED_RING)
+    else:  # DRAM gives 4% less for runs of 128 bytes of a row
+        depth = (512 if load.cut.stride == 8 else 256) // work.token_bytes
+    depth = gcd(depth, work.columns)
     stage = depth * (rows * work.weight_bytes + load.cut.stride * work.token_bytes)
-    return Tile(load.cut, rows, depth, warps=4, stages=max(2, int((card.shared_memory / residents - 1024) // stage)))
+    stages = min(int(share // stage), work.columns // depth)
+    return Tile(load.cut, rows, depth, warps=4, stages=max(2, stages))
 
 
 def _pipelined_cut(pairs_per_expert: float, kinds: set[Kind]) -> Cut:

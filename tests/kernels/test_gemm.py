@@ -137,7 +137,9 @@ def test_fp4_decoding_is_exact_for_every_code_under_every_scale(format, dtype):
 def test_symmetric_int4_is_rounded_once_under_scales_of_either_sign_and_any_size(rows, dtype):
     parts = matrices(1, rows, 256, "int4")[0].parts()
     parts["codes"] = torch.randint_like(parts["codes"], -(2**31), 2**31 - 1)
-    parts["scales"] = (randn(rows, 2).sign() + randn(rows, 2, scale=0.1)) * 2.0 ** -torch.randint(12, (rows, 2)).to(DEVICE, BF16)
+    parts["scales"] = (randn(rows, 2).sign() + randn(rows, 2, scale=0.1)) * 2.0 ** -torch.randint(12, (rows, 2)).to(
+        DEVICE, BF16
+    )
     parts["scales"][5] = 0
     weight = labkit.QuantizedTensor.from_parts("int4", **parts)
     got = labkit.matmul(torch.eye(256, dtype=dtype, device=DEVICE), weight, out_dtype=FP32, backend="triton")

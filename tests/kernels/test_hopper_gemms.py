@@ -57,8 +57,8 @@ def choosing(gemm):
     """Whatever the sizes."""
     launched = []
     with (
-        patch.object(tiles, "_should_pipeline", lambda work, *sizes: gemm == "pipelined" and work.can_pipeline),
-        patch.object(tiles, "_should_stream", lambda work, *sizes: gemm == "streaming" and work.can_pipeline),
+        patch.object(tiles, "_should_pipeline", lambda work, *sizes: gemm == "pipelined" and work.suits_gluon),
+        patch.object(tiles, "_should_stream", lambda work, *sizes: gemm == "streaming" and work.suits_gluon),
         patch("labkit.kernels.repeats._can_repeat_on", lambda device: False),
         launching.watching_launches(lambda launch: launched.append(launch[0].name)),
     ):

@@ -1,10 +1,9 @@
-"""A second GEMM, for many tokens on Hopper. It is written in Gluon, which lets a kernel give its warps different roles.
+"""Two more GEMMs for Hopper, in Gluon: `streaming.py` for few tokens, and `pipelined.py` for many.
 
-One program stays on each multiprocessor and takes job after job. One of its warpgroups only fetches (`fetching.py`),
-into a ring of stages in shared memory (`ring.py`). Two others multiply what arrives (`sixteen_bit.py`, `fp8.py`).
-So the next job's operands are on their way while this one's results are stored.
+Gluon lets a kernel say when each copy starts, and give its warps different roles. Both pass their operands through a
+ring of stages in shared memory (`ring.py`), and both give the plain GEMM's bits.
 
-This file says which operands it takes. The plain GEMM takes them all, and stands in for it in the interpreter.
+This file says which operands they take. The plain GEMM takes them all, and stands in for them in the interpreter.
 """
 
 from collections.abc import Sequence

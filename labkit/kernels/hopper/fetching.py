@@ -1,4 +1,6 @@
-"""The warpgroup that picks the jobs and fetches their operands. It never waits for a copy, only for room."""
+"""Copies into the ring, and the pipelined GEMM's warpgroup that makes them. It picks the jobs, and never waits for a
+copy, only for room.
+"""
 
 from typing import Any
 
@@ -8,15 +10,12 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from ...formats import fragments
-from ..operands import Part, grid_pointers
-from ..primitives import prefetch
+from ..operands import Part
 from ..schedules import Job, find_job
 from .ring import ONE_EACH, Ring, announce_end, announce_job, wait_until_empty
 from .task import Task, inputs_of, strip_of_side
 
 _TILE = gl.constexpr(fragments.TILE)
-import os
-WARM = gl.constexpr(os.environ.get('WARM', '1') == '1')
 
 
 @gluon.constexpr_function
@@ -49,15 +48,12 @@ def fetch_side(ring: Ring, stage: int, task: Task, codes: "Any", job: Job, k: in
         corner = task.staging.find_box(codes, task.weights[WHICH_SIDE].layout, job.expert, row, k, task.K, task.BK)
         destination = ring.codes[WHICH_SIDE].index(stage * BOXES + box)
         tma.async_copy_global_to_shared(codes, corner, ring.full.index(stage), destination)
-    fetch_scales(ring, stage, task, job, k, WHICH_SIDE)
-
-
-@gluon.jit
-def fetch_scales(ring: Ring, stage: int, task: Task, job: Job, k: int, WHICH_SIDE: gl.constexpr) -> None:
     if len(ring.scales) > 0:
         words = gl.arange(0, ring.scales[0].shape[1], ONE_EACH)
         strip = strip_of_side(task, job, WHICH_SIDE, words % task.SIDE)
-        scales = task.staging.find_scales(task.weights[WHICH_SIDE].layout, strip, k + words // task.SIDE * _TILE, task.K)
+        scales = task.staging.find_scales(
+            task.weights[WHICH_SIDE].layout, strip, k + words // task.SIDE * _TILE, task.K
+        )
         async_copy.async_copy_global_to_shared(ring.scales[WHICH_SIDE].index(stage), scales)
 
 
@@ -86,15 +82,6 @@ def _fetch_job(ring: Ring, step: int, task: Task, codes: gl.tuple, token_boxes: 
 
 
 @gluon.jit
-def warm_cache(task: Task, job: Job) -> None:
-    """Ask for the scales that are needed after the last step, so that they need not come from DRAM then."""
-    for side in gl.static_range(len(task.weights) if WARM else 0):
-        rows = strip_of_side(task, job, side, gl.arange(0, task.SIDE, ONE_EACH)).rows
-        for i in gl.static_range(len(task.weights[side].scaling.at_end)):
-            prefetch(grid_pointers(task.weights[side].scaling.at_end[i], job.expert, rows, 0))
-
-
-@gluon.jit
 def fetch(ring: Ring, task: Task, codes: gl.tuple, token_boxes: "Any", pairs: int, jobs: int) -> None:
     blocks = gl.cdiv(task.N, 2 * task.SIDE // task.MATRICES)
     step = gl.to_tensor(0)
@@ -104,7 +91,6 @@ def fetch(ring: Ring, task: Task, codes: gl.tuple, token_boxes: "Any", pairs: in
         if job.size > 0:
             announce_job(ring, step, job)
             _fetch_job(ring, step, task, codes, token_boxes, job)
-            warm_cache(task, job)
             step += task.K // task.BK
         number = task.schedule.next_job(task.schedule.tables, number, jobs)
     announce_end(ring, step)

@@ -1,4 +1,9 @@
-"""The kernel, which only deals out the roles, and its launch."""
+"""The GEMM for wide tiles of tokens, where tensor cores set the pace. The kernel only deals out the roles.
+
+One program stays on each multiprocessor and takes job after job. One of its warpgroups only fetches (`fetching.py`),
+and two others multiply what arrives (`sixteen_bit.py`, `fp8.py`). So the next job's operands are on their way while
+this one's results are stored. There are two sides, each of 128 rows.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -19,7 +24,7 @@ from ..tiles import Cut
 from . import fp8, sixteen_bit
 from .boxes import code_boxes, is_packed, row_boxes
 from .fetching import fetch
-from .ring import MULTIPLIERS, SIDE, Ring, await_job, make_ring
+from .ring import MULTIPLIERS, SIDE, Ring, await_job, make_ring, with_handover
 from .storing import BYTES_AT_ONCE
 from .task import Task, describe_task
 
@@ -49,7 +54,14 @@ def _multiply(ring: Ring, task: Task, RUN_JOB: gl.constexpr, GROUP: gl.constexpr
 
 @gluon.jit
 def _deal_roles(
-    ring: Ring, task: Task, codes: gl.tuple, token_boxes: "Any", pairs: int, jobs: int, RUN_JOB: gl.constexpr, REGISTERS: gl.constexpr
+    ring: Ring,
+    task: Task,
+    codes: gl.tuple,
+    token_boxes: "Any",
+    pairs: int,
+    jobs: int,
+    RUN_JOB: gl.constexpr,
+    REGISTERS: gl.constexpr,
 ) -> None:
     follow_previous_kernel()
     gl.warp_specialize(
@@ -78,8 +90,8 @@ def pipelined_gemm(
     REGISTERS: gl.constexpr,
 ) -> None:
     WIDEST: gl.constexpr = task.WIDTHS[len(task.WIDTHS) - 1]
-    ring = make_ring(first_codes, 2, BOXES, SCALE_WORDS, task.weights[0].DTYPE, task.BM, WIDEST, task.BK, STAGES, True)
-    _deal_roles(ring, task, (first_codes, second_codes), token_boxes, pairs, jobs, RUN_JOB, REGISTERS)
+    ring = make_ring(first_codes, 2, BOXES, SCALE_WORDS, task.weights[0].DTYPE, task.BM, WIDEST, task.BK, STAGES)
+    _deal_roles(with_handover(ring), task, (first_codes, second_codes), token_boxes, pairs, jobs, RUN_JOB, REGISTERS)
 
 
 def run_pipelined(
@@ -108,7 +120,19 @@ def run_pipelined(
     outputs = out[0].shape[1]
     jobs = plan.slots * triton.cdiv(outputs, 2 * SIDE.value // len(matrices))
     sides = (weights[0], weights[-1])
-    task = describe_task(plan, cut, depth, tokens, sides, len(matrices), SIDE.value, epilogue, out, reads_sorted=reads_sorted, writes_sorted=writes_sorted)
+    task = describe_task(
+        plan,
+        cut,
+        depth,
+        tokens,
+        sides,
+        len(matrices),
+        SIDE.value,
+        epilogue,
+        out,
+        reads_sorted=reads_sorted,
+        writes_sorted=writes_sorted,
+    )
     launch(
         pipelined_gemm,
         (min(jobs, card.processors),),

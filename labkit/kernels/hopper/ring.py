@@ -1,7 +1,7 @@
-"""The ring of stages through which the fetching warpgroup hands operands to the two that multiply.
+"""The ring of stages in shared memory, through which operands reach the warpgroups that multiply.
 
-A step is BK columns of a tile's tokens and of two sides, each of 128 weight rows: gate and up, or two blocks of one
-matrix. Every warpgroup counts its steps from the start of the program, and step i uses stage i % STAGES.
+A step is BK columns of a tile's tokens and of one or two sides of weight rows: gate and up, or neighbouring blocks of
+one matrix. Every warpgroup counts its steps from the start of the program, and step i uses stage i % STAGES.
 """
 
 from typing import Any, NamedTuple
@@ -14,8 +14,8 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from ..schedules import Job
 from . import SIDE_ROWS
 
-SIDE = gl.constexpr(SIDE_ROWS)
-MULTIPLIERS = gl.constexpr(2)  # warpgroups
+SIDE = gl.constexpr(SIDE_ROWS)  # in the pipelined GEMM
+MULTIPLIERS = gl.constexpr(2)  # its warpgroups that multiply
 SWIZZLE_BYTES = gl.constexpr(128)  # the widest run that shared memory can spread over its banks for an MMA
 ONE_EACH = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))  # a value for each thread of a warpgroup
 
@@ -30,6 +30,7 @@ class Ring(NamedTuple):
     codes: tuple  # for each side, its boxes
     scales: tuple  # for each side, its words; none unless the weights are packed
     tokens: tuple  # the tile's first BM; then the rest, if an expert's last tile may be wider
+    # Where one warpgroup fetches for others:
     empty: Any  # barrier: both multipliers are done with the stage
     job: Any  # a Job's four fields, in its first stage
 
@@ -69,7 +70,6 @@ def make_ring(
     WIDEST: gl.constexpr,
     BK: gl.constexpr,
     STAGES: gl.constexpr,
-    SHARED: gl.constexpr,
 ) -> Ring:
     """A side has BOXES boxes, which `codes` describes, and SCALE_WORDS words. DTYPE is the tokens'."""
     full = _barriers(_THREADS + 1, STAGES)  # each fetching thread's copies, and the copy engine's
@@ -81,7 +81,22 @@ def make_ring(
             scales = scales + (_words(SCALE_WORDS, STAGES),)
     first = _token_rows(BM, BK, DTYPE, STAGES)
     tokens = (first, _token_rows(WIDEST - BM, BK, DTYPE, STAGES)) if WIDEST > BM else (first,)
-    return Ring(full, boxes, scales, tokens, _barriers(MULTIPLIERS, STAGES) if SHARED else (), _words(4, STAGES) if SHARED else ())
+    return Ring(full, boxes, scales, tokens, empty=(), job=())
+
+
+@gluon.jit
+def with_handover(ring: Ring) -> Ring:
+    """Only for a kernel that uses them. Triton lays other data over an idle barrier, which then corrupts that data."""
+    STAGES: gl.constexpr = ring.full.shape[0]
+    return Ring(ring.full, ring.codes, ring.scales, ring.tokens, _barriers(MULTIPLIERS, STAGES), _words(4, STAGES))
+
+
+@gluon.jit
+def retire(ring: Ring) -> None:
+    """Before anything else takes the barriers' memory."""
+    gl.thread_barrier()
+    for stage in range(ring.full.shape[0]):
+        mbarrier.invalidate(ring.full.index(stage))
 
 
 @gluon.jit

@@ -4,27 +4,17 @@ from typing import Any
 
 import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from ...formats import fragments
 from ..schedules import Job
 from ..tiles import leading_power_of_two
+from .dots import finished, operand_layout, sums_layout
 from .ring import MULTIPLIERS, SIDE, Ring, release, wait_until_full
 from .storing import store_sums
 from .task import Task
 
 _TILE = gl.constexpr(fragments.TILE)
-
-
-@gluon.constexpr_function
-def _sums_layout(pairs: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, pairs, 16])
-
-
-@gluon.constexpr_function
-def _operand_layout(pairs: int) -> gl.DotOperandLayout:
-    """The same registers for any number of pairs, but Triton tells them apart."""
-    return gl.DotOperandLayout(0, _sums_layout(pairs), k_width=2)
 
 
 @gluon.jit
@@ -47,7 +37,7 @@ def _weight_tile(
     box = ring.codes[WHICH_SIDE].index(stage * MULTIPLIERS + GROUP)
     if task.weights[WHICH_SIDE].IN_REGISTERS:
         scales = ring.scales[WHICH_SIDE].index(stage).slice(TILE * SIDE + GROUP * _TILE, _TILE)
-        return task.staging.decode(box, TILE, scales, task.weights[WHICH_SIDE], _operand_layout(task.BM))
+        return task.staging.decode(box, TILE, scales, task.weights[WHICH_SIDE], operand_layout(task.BM))
     else:
         return box
 
@@ -57,20 +47,14 @@ def _start_dots(task: Task, tile: "Any", parts: gl.tuple, sums: gl.tuple) -> gl.
     started: gl.tuple = ()
     for i in gl.static_range(len(parts)):
         if task.weights[0].IN_REGISTERS:
-            tile = gl.convert_layout(tile, _operand_layout(parts[i].shape[0]), assert_trivial=True)
+            tile = gl.convert_layout(tile, operand_layout(parts[i].shape[0]), assert_trivial=True)
         started = started + (warpgroup_mma(tile, parts[i].permute((1, 0)), sums[i], is_async=True),)
     return started
 
 
 @gluon.jit
-def _finished(started: gl.tuple) -> gl.tuple:
-    sums = warpgroup_mma_wait(0, deps=started)
-    return (sums,) if len(started) == 1 else sums
-
-
-@gluon.jit
 def _zeros(tokens: "Any") -> gl.tensor:
-    return gl.full([_TILE, tokens.shape[0]], 0, gl.float32, _sums_layout(tokens.shape[0]))
+    return gl.full([_TILE, tokens.shape[0]], 0, gl.float32, sums_layout(tokens.shape[0], tokens.dtype))
 
 
 @gluon.jit
@@ -89,8 +73,8 @@ def _multiply(ring: Ring, step: int, task: Task, WIDTH: gl.constexpr, GROUP: gl.
             parts = [part.slice(tile * _TILE, _TILE, dim=1) for part in _token_parts(ring, stage, WIDTH)]
             first_running = _start_dots(task, _weight_tile(ring, stage, task, 0, GROUP, tile), parts, first_running)
             second_running = _start_dots(task, _weight_tile(ring, stage, task, 1, GROUP, tile), parts, second_running)
-        first = _finished(first_running)
-        second = _finished(second_running)
+        first = finished(first_running)
+        second = finished(second_running)
         release(ring, step + done)
     return first, second
 

@@ -48,6 +48,7 @@ def describe_task(
     reads_sorted: bool = False,
     writes_sorted: bool = False,
 ) -> Task:
+    """`sides` has the weights of each side, which are of this many different `matrices`."""
     if tokens.data.data_ptr() % _COPY_BYTES:
         tokens = tokens._replace(data=tokens.data.clone())
     return Task(
