@@ -78,12 +78,6 @@ def settled(total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def prefetch(pointers: tl.tensor) -> None:
-    """Into L1. A load whose result is not used would be dropped."""
-    tl.inline_asm_elementwise("prefetch.global.L1 [$1];", "=r,l", [pointers], tl.int32, is_pure=False, pack=1)
-
-
-@triton.jit
 def mask_or(word: tl.tensor, MASK: tl.constexpr, other: tl.tensor) -> tl.tensor:
     """word & MASK | other. Left alone, the compiler spends two instructions on it."""
     if _interpreted():
@@ -115,9 +109,10 @@ def multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def multiply_add(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
-    """a * b + c, rounded once to their own dtype. The interpreter needs the product to be exact in float32."""
+    """a * b + c, rounded once to their own dtype. The interpreter rounds the sum to float64 first."""
     if _interpreted():
-        return cast(cast(a, tl.float32) * cast(b, tl.float32) + cast(c, tl.float32), a.dtype)
+        exact_product = cast(a, tl.float32).to(tl.float64) * cast(b, tl.float32).to(tl.float64)
+        return cast((exact_product + cast(c, tl.float32)).to(tl.float32), a.dtype)
     else:
         return tl.fma(a, b, c)
 
@@ -186,11 +181,11 @@ def decode_e4m3(codes: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def encode_e4m3(values: tl.tensor) -> tl.tensor:
-    """float32 to bytes: to nearest even, saturating. An infinity becomes NaN, so that it cannot pass for 448."""
-    size = tl.abs(values)
+    """float32 to bytes: to nearest even, saturating. The caller turns infinities to NaN, lest they pass for 448."""
     if _compiled_for(90):
-        codes = values.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+        return values.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
     else:
+        size = tl.abs(values)
         clipped = tl.minimum(size, _E4M3_MAX)
         EXPONENT_BIASES: tl.constexpr = (127 - 7) << 3
         normal = _round_away_bits(clipped.to(tl.uint32, bitcast=True), 20) - EXPONENT_BIASES
@@ -198,4 +193,4 @@ def encode_e4m3(values: tl.tensor) -> tl.tensor:
         subnormal = (clipped + 2.0**14).to(tl.uint32, bitcast=True) & 0xF
         sign = values.to(tl.uint32, bitcast=True) >> 24 & 0x80
         codes = (tl.where(clipped < _E4M3_SMALLEST_NORMAL, subnormal, normal) | sign).to(tl.uint8)
-    return tl.where(size < INFINITY, codes, _E4M3_NAN).to(tl.uint8)
+        return tl.where(size < INFINITY, codes, _E4M3_NAN).to(tl.uint8)

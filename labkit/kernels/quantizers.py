@@ -15,7 +15,7 @@ from ..formats import elements, nvfp4
 from ..formats.fp8 import Fp8
 from ..formats.rounding import PER_TOKEN, Rounding
 from .launching import launch
-from .primitives import INFINITY, MAGNITUDE_BITS, cast, decode_e4m3, encode_e4m3, follow_previous_kernel
+from .primitives import INFINITY, MAGNITUDE_BITS, cast, decode_e4m3, encode_e4m3, follow_previous_kernel, multiply_add
 
 _AMAX_FLOOR = tl.constexpr(elements.AMAX_FLOOR)
 _E2M1_MAX = tl.constexpr(elements.E2M1_MAX)
@@ -80,8 +80,22 @@ def _store(out: tl.tensor, values: tl.tensor, starts: tl.tensor, counts: tl.tens
 
 
 @triton.jit
+def _divide_rows(values: tl.tensor, divisors: tl.tensor) -> tl.tensor:
+    """The true quotients in three instructions each, since a row can share one reciprocal. Infinities become NaN.
+
+    Brisebarre, Muller and Raina (2004) prove that one correction is enough, if the reciprocal is correctly rounded.
+    """
+    reciprocals = tl.div_rn(tl.full(divisors.shape, 1, tl.float32), divisors)[:, None]
+    finite_divisors = tl.where(divisors < INFINITY, divisors, 0.0)[:, None]
+    rough = values * reciprocals
+    # Negated by multiplying, which unlike Triton's minus also turns the sign of a zero.
+    excess = multiply_add(rough, finite_divisors, values * -1.0)
+    return multiply_add(excess, reciprocals * -1.0, rough)
+
+
+@triton.jit
 def _store_e4m3(codes: tl.tensor, values: tl.tensor, scale: tl.tensor, starts: tl.tensor, counts: tl.tensor) -> None:
-    _store(codes, encode_e4m3(tl.div_rn(values, scale[:, None])), starts, counts, 1)
+    _store(codes, encode_e4m3(_divide_rows(values, scale)), starts, counts, 1)
 
 
 @triton.jit
@@ -89,7 +103,7 @@ def _round_nvfp4(values: tl.tensor, global_scale: tl.tensor) -> tl.tuple:
     """FP4 magnitudes and signs, [units, blocks, 16], and the block scales' bytes, [units, blocks]."""
     blocks = values.reshape(values.shape[0], values.shape[1] // _BLOCK, _BLOCK)
     amax = _amax(blocks, 2).to(tl.float32, bitcast=True)
-    scale_codes = encode_e4m3(tl.div_rn(amax, _E2M1_MAX * global_scale[:, None]))
+    scale_codes = encode_e4m3(_divide_rows(amax, global_scale * _E2M1_MAX))
     steps = (decode_e4m3(scale_codes).to(tl.float32) * global_scale[:, None])[:, :, None]
     scaled = tl.where(steps > 0, tl.div_rn(blocks, steps), 0.0)
     size = tl.minimum(tl.abs(scaled), _E2M1_MAX)
@@ -169,8 +183,7 @@ def _quantize(x: Tensor, rounding: Rounding, encoder: _Step) -> Tensor:
         unit = min(columns, _VALUES_PER_PROGRAM)
     else:
         unit = columns if rounding.group_size == PER_TOKEN else min(columns, rounding.group_size)
-    # In two halves, a group of 128 lies in half as many lanes, which saves shuffles and divisions: 9% of the time.
-    width = 64 if unit == 128 else min(triton.next_power_of_2(unit), _LONGEST_RUN)
+    width = min(triton.next_power_of_2(unit), _LONGEST_RUN)
     units = triton.cdiv(_VALUES_PER_PROGRAM, width)
     scales = x.new_empty(rows, triton.cdiv(columns, unit), dtype=torch.float32)
     launch(

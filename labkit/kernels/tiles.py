@@ -16,7 +16,6 @@ from .launching import HOPPER, Card
 _ENOUGH_PROGRAMS = 400  # three for each of Hopper's SMs, so that one decodes while the others wait
 _LONG_ROWS = 2048
 _RESERVED_BYTES = 1024  # of shared memory, for each program
-_DEEPEST_DECODED_RING = 128 * 1024  # which leaves room for the next GEMM to start
 
 
 class Kind(IntEnum):
@@ -88,7 +87,7 @@ def describe_load(tokens: int, top_k: int, experts: int, works: Sequence[Work], 
 
 
 def _should_pipeline(work: Work, pairs: int, experts: int, card: Card) -> bool:
-    """Where memory sets the pace, the plain GEMM's many small programs are as fast or faster."""
+    """Where memory sets the pace, many small programs are as fast or faster."""
     fewest_pairs = 100 if work.kind == Kind.STREAMED else 24
     fills_card = 2 * _wide_jobs(work, pairs, experts) > card.processors
     offsets_fit = pairs * work.columns < 2**31
@@ -107,6 +106,7 @@ def _should_stream(work: Work, pairs: int, experts: int, card: Card) -> bool:
 
 
 def _streaming_cut(tokens: int, pairs_per_expert: float) -> Cut:
+    """Wide enough that nearly every expert is one tile. Any wider, and tokens take the room of weights in the ring."""
     if tokens <= 8 or pairs_per_expert <= 2:
         return Cut(8, (8,))
     return Cut(16, (16,)) if tokens <= 16 or pairs_per_expert <= 8 else Cut(32, (16, 32))
@@ -117,22 +117,29 @@ def streaming_tile(work: Work, load: Load, card: Card) -> Tile:
 
     So a GEMM of few programs has deep rings, and cannot crowd onto the processors that are free first.
     """
-    decoded = work.kind == Kind.DECODED
     token_tiles = max(min(load.pairs, load.experts), load.pairs // load.cut.stride)
     has_programs_to_spare = token_tiles * ceil(work.rows / 128) > 4 * card.processors
     rows = 128 if work.matrices == 1 and load.cut.stride > 8 and has_programs_to_spare else 64
-    programs = token_tiles * ceil(work.rows / rows)
-    residents = min(ceil(programs / card.processors), 4 if decoded else 2)
-    share = card.shared_memory // residents - _RESERVED_BYTES
-    if decoded:
-        depth = 512 if residents <= 2 and load.cut.stride == 8 else 256
-        share = min(share, _DEEPEST_DECODED_RING)
-    else:  # DRAM gives 4% less for runs of 128 bytes of a row
-        depth = (512 if load.cut.stride == 8 else 256) // work.token_bytes
+    residents = _residents(token_tiles * ceil(work.rows / rows), work.kind, card)
+
+    depth = 128 if work.kind == Kind.STREAMED else 256  # DRAM gives 3% less if a row is read 128 bytes at a time
+    if work.matrices == 1 and load.cut.stride == 8 and residents <= 2:
+        depth *= 2  # few others can fill the gap between its steps
     depth = gcd(depth, work.columns)
-    stage = depth * (rows * work.weight_bytes + load.cut.stride * work.token_bytes)
-    stages = min(int(share // stage), work.columns // depth)
+
+    stage_bytes = depth * (rows * work.weight_bytes + load.cut.stride * work.token_bytes)
+    stages = min(int((card.shared_memory // residents - _RESERVED_BYTES) // stage_bytes), work.columns // depth)
+    if work.matrices == 2:
+        stages = min(stages, 3)  # which leaves room for the next GEMM to start
     return Tile(load.cut, rows, depth, warps=4, stages=max(2, stages))
+
+
+def _residents(programs: int, kind: Kind, card: Card) -> int:
+    """The programs that share a processor. Decoding takes three to hide, or four if all can then run at once."""
+    all_at_once = ceil(programs / card.processors)
+    if kind != Kind.DECODED:
+        return min(all_at_once, 2)
+    return all_at_once if all_at_once <= 4 else 3
 
 
 def _pipelined_cut(pairs_per_expert: float, kinds: set[Kind]) -> Cut:

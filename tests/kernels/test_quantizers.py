@@ -37,6 +37,16 @@ def test_every_e4m3_value_every_tie_and_their_neighbours():
     assert_same_codes(torch.cat([near, -near]).to(DEVICE), "fp8", scale=1.0)
 
 
+def test_ties_and_their_neighbours_under_scales_that_divide_inexactly():
+    values = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    scales = (1 + torch.rand(60, 1)) * 2.0 ** torch.randint(-30, 100, (60, 1))
+    if DEVICE.type == "cuda":  # the hardest divisor, which needs more of an FMA's bits than float64 keeps
+        scales[0] = 2 - 2**-23
+    ties = (values[1:] + values[:-1]) / 2 * scales
+    near = torch.cat([ties, ties.nextafter(ties * 2), ties.nextafter(ties * 0), 0 * scales, 448 * scales], 1)
+    assert_same_codes(torch.cat([near, -near], 1).to(DEVICE), "fp8", group_size=-1)
+
+
 def test_every_e2m1_tie_and_its_neighbours():
     points = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0])
     near = torch.stack([points, points.nextafter(points * 2), points.nextafter(points * 0)])
@@ -64,3 +74,5 @@ def test_a_bad_value_stays_visible_and_in_its_token(format, options, bad):
     x[1, 5] = bad
     values = labkit.quantize_activations(x, format, backend="triton", **options).dequantize()
     assert values.isfinite().all(1).tolist() == [True, False, True]
+    want = labkit.reference.quantize_activations(x, format, **options).dequantize()
+    assert torch.equal(values.isfinite(), want.isfinite())

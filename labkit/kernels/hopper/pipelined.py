@@ -140,7 +140,7 @@ def run_pipelined(
         task=task,
         first_codes=boxes[0],
         second_codes=boxes[-1],
-        token_boxes=row_boxes(tokens.data[None], cut.stride, depth) if reads_sorted else (),
+        token_boxes=row_boxes(task.tokens.data[None], cut.stride, depth) if reads_sorted else (),
         pairs=plan.pairs,
         jobs=jobs,
         BOXES=multiplier.boxes,

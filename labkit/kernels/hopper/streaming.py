@@ -18,14 +18,14 @@ from ...formats import fragments
 from ..decoders import Strip
 from ..epilogues import Epilogue
 from ..launching import launch
-from ..operands import Part, Tokens, Weights, factor, grid_pointers
-from ..primitives import follow_previous_kernel, prefetch
+from ..operands import Part, Tokens, Weights, factor
+from ..primitives import follow_previous_kernel
 from ..schedules import Job, Plan, find_job
 from ..tiles import Tile
 from .boxes import code_boxes, is_packed
 from .dots import finished, operand_layout, sums_layout
 from .fetching import fetch_side, gather, rows_for
-from .ring import ONE_EACH, Ring, make_ring, retire, stage_and_lap, wait_until_full
+from .ring import Ring, make_ring, retire, stage_and_lap, wait_until_full
 from .storing import store_sums
 from .task import Task, describe_task, inputs_of, strip_of_side
 
@@ -47,14 +47,6 @@ def _fetch_tokens(ring: Ring, step: int, task: Task, rows: Part) -> None:
     stage, _ = stage_and_lap(ring, step)
     gather(ring.tokens[0].index(stage), task, rows, step * task.BK)
     async_copy.mbarrier_arrive(ring.full.index(stage), increment_count=False)
-
-
-@gluon.jit
-def _prefetch_last_scales(task: Task, job: Job) -> None:
-    for side in gl.static_range(len(task.weights)):
-        rows = strip_of_side(task, job, side, gl.arange(0, _TILE, ONE_EACH)).rows
-        for i in gl.static_range(len(task.weights[side].scaling.at_end)):
-            prefetch(grid_pointers(task.weights[side].scaling.at_end[i], job.expert, rows, 0))
 
 
 @gluon.jit
@@ -148,7 +140,6 @@ def streaming_gemm(
     SCALE_WORDS: gl.constexpr,
     STAGES: gl.constexpr,
     WEIGHTS_AHEAD: gl.constexpr,
-    WARM: gl.constexpr,
 ) -> None:
     SIDES: gl.constexpr = len(task.weights)
     FIRST_STEPS: gl.constexpr = min(STAGES, task.K // task.BK)
@@ -168,14 +159,9 @@ def streaming_gemm(
             if not WEIGHTS_AHEAD:
                 _fetch_weights(ring, step, task, codes, job)
             _fetch_tokens(ring, step, task, rows)
-        if WARM:
-            _prefetch_last_scales(task, job)
         for i in gl.static_range(len(task.WIDTHS)):
             if job.size <= task.WIDTHS[i] and job.size > (task.WIDTHS[i - 1] if i > 0 else 0):
                 _run_job(ring, task, codes, job, rows, task.WIDTHS[i])
-
-
-KNOBS = {}
 
 
 def run_streaming(
@@ -207,6 +193,5 @@ def run_streaming(
         SCALE_WORDS=tile.depth if is_packed(codes[0]) else 0,  # one for each row of each tile
         STAGES=tile.stages,
         WEIGHTS_AHEAD=weights_ahead,
-        WARM=KNOBS.get("warm", True),
         num_warps=tile.warps,
     )
