@@ -9,7 +9,7 @@ import triton.language as tl
 
 import labkit
 from labkit.formats.rounding import Rounding
-from labkit.kernels import decoders, triton_backend
+from labkit.kernels import decoders, tiles, triton_backend
 from labkit.kernels.releases import triton_was_tried
 from labkit.specs.routing import RoutingRule
 from tests.kernels import sass
@@ -17,6 +17,7 @@ from tests.kernels.compiling import SHARED_MEMORY_KIB, compiling_for
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 EACH_CARD = [pytest.param(card, marks=pytest.mark.newest_triton if card == 90 else ()) for card in SHARED_MEMORY_KIB]
+needs_gluon = pytest.mark.skipif(not triton_was_tried(), reason="the Gluon GEMMs are off for this release of Triton")
 
 # Format, its options, the tokens' dtype and the call's options: each decoder, rounding and epilogue at least once.
 RECIPES = {
@@ -70,7 +71,8 @@ def test_the_largest_tiles_fit_other_cards(card, recipe):
 
 
 @pytest.mark.parametrize(("recipe", "tokens"), HOPPERS_CASES)
-def test_hoppers_tiles_fit_and_never_overwrite_an_operand_in_flight(recipe, tokens):
+def test_hoppers_tiles_fit_and_never_overwrite_an_operand_in_flight(recipe, tokens, monkeypatch):
+    monkeypatch.setattr(tiles, "_should_stream", lambda *sizes: False)
     kernels = compile_layer(90, recipe, tokens)
     assert_fit(kernels, 90)
     for kernel in gemms(kernels):
@@ -79,11 +81,18 @@ def test_hoppers_tiles_fit_and_never_overwrite_an_operand_in_flight(recipe, toke
         assert sass.overwritten_operands(code) == []
 
 
-@pytest.mark.skipif(not triton_was_tried(), reason="the pipelined GEMM is off for this release of Triton")
-@pytest.mark.parametrize(("recipe", "tokens"), [("nvfp4", 40), ("int4", 40), ("fp8", 200), ("bf16", 200)])
-def test_the_pipelined_gemm_fits_and_keeps_its_dots_in_flight(recipe, tokens):
+@needs_gluon
+@pytest.mark.parametrize(
+    ("gemm", "recipe", "tokens"),
+    [
+        *(("streaming", recipe, tokens) for recipe in ("nvfp4", "int4", "fp8", "bf16") for tokens in (1, 20)),
+        *(("pipelined", recipe, 40) for recipe in ("nvfp4", "int4")),
+        *(("pipelined", recipe, 200) for recipe in ("fp8", "bf16")),
+    ],
+)
+def test_the_gluon_gemms_fit_and_keep_their_dots_in_flight(gemm, recipe, tokens):
     kernels = gemms(compile_layer(90, recipe, tokens, processors=2))
-    assert [kernel.name for kernel in kernels] == ["pipelined_gemm"] * 2
+    assert [kernel.name for kernel in kernels] == [f"{gemm}_gemm"] * 2
     assert_fit(kernels, 90)
     for kernel in kernels:
         code = sass.listing(kernel)
@@ -91,6 +100,22 @@ def test_the_pipelined_gemm_fits_and_keeps_its_dots_in_flight(recipe, tokens):
         assert sass.spilled_bytes(kernel) <= 32  # a few addresses, and no sums
         # When ptxas cannot prove that dots may overlap, it waits for each one.
         assert code.count("GMMA") >= 4 * code.count("WARPGROUP.DEPBAR")
+
+
+@needs_gluon
+@pytest.mark.parametrize(("recipe", "ahead"), [("int4", [False, True]), ("fp8", [True, True])])
+def test_weights_are_fetched_ahead_only_if_another_kernel_follows_the_plan(recipe, ahead):
+    codes = [kernel.asm["ptx"] for kernel in gemms(compile_layer(90, recipe, 1))]
+    assert [code.index("cp.async.bulk.tensor") < code.index("griddepcontrol.wait") for code in codes] == ahead
+
+
+@needs_gluon
+def test_weights_are_not_fetched_ahead_of_a_callers_kernel():
+    x, weight = (labkit.quantize(torch.ones(128, 256), "fp8-block", block=(rows, 128)) for rows in (1, 128))
+    with compiling_for(90) as kernels:
+        labkit.matmul(x, weight, backend="triton")
+    [code] = [kernel.asm["ptx"] for kernel in kernels if kernel.name == "streaming_gemm"]
+    assert code.index("griddepcontrol.wait") < code.index("cp.async.bulk.tensor")
 
 
 @pytest.mark.skipif(not triton.__version__.startswith("3.6"), reason="the fault is Triton 3.6's")
