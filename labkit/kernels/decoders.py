@@ -341,7 +341,7 @@ class SymmetricInt4Layout(NamedTuple):
 
 @triton.jit
 def paired_scale_words(
-    layout: SymmetricInt4Layout, expert: int, rows: tl.tensor, groups: tl.tensor, K: tl.constexpr
+    layout: SymmetricInt4Layout, expert: tl.tensor, rows: tl.tensor, groups: tl.tensor, K: tl.constexpr
 ) -> tl.tensor:
     """Pointers to the words that have these rows' scales."""
     GROUPS: tl.constexpr = (K + layout.GROUP_SIZE - 1) // layout.GROUP_SIZE

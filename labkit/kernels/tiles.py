@@ -1,7 +1,7 @@
 """Tile choice: a short rule over the pairs per expert, the kind of work and the card. Nothing is autotuned.
 
-Hopper's tiles are the best of a few tried at each regime on an H100 or an H200. The thresholds between regimes are guesses.
-Other cards get one modest tile, which has been compiled but not timed.
+Hopper's tiles are the best of a few tried at each regime on an H100 or an H200. The thresholds between regimes
+are guesses. Other cards get one modest tile, which has been compiled but not timed.
 """
 
 from collections.abc import Sequence
