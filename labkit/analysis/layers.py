@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..formats import nvfp4
 from ..formats.elements import E4M3_MAX
-from ..formats.integer import Integer, PackedInteger
+from ..formats.integer import Integer, PackedIntegerCodes
 from ..kernels import backend_name
 from ..layer import MoELayer, Routing
 from ..reference._experts import down_inputs
@@ -36,7 +36,7 @@ def limits_of(layer: MoELayer, dtype: torch.dtype, backend: str = "auto") -> Lim
     return limits_for(
         dtype,
         activations=next(name for name in ("nvfp4", "fp8", "none") if name in roundings),
-        integer_weights=any(isinstance(projection.stack, Integer | PackedInteger) for projection in projections),
+        integer_weights=any(isinstance(projection.stack, Integer | PackedIntegerCodes) for projection in projections),
         backend=backend_name(backend, layer.device),
     )
 

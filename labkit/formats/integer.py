@@ -89,7 +89,7 @@ class Integer(Encoding):
         last_group_is_whole = self.shape[2] % self.group_size == 0  # then the shapes tell the group size
         return self.tensors() if last_group_is_whole else {**self.tensors(), "block": (1, self.group_size)}
 
-    def packed(self) -> "PackedInteger":
+    def packed(self) -> "PackedIntegerCodes":
         _, rows, columns = self.shape
         fields = split_words(self.codes, self.bits)
         order = None
@@ -101,12 +101,12 @@ class Integer(Encoding):
         halves = [fragments.to_lanes(fields[..., odd::2]).unflatten(5, (-1, pairs_per_word)) for odd in (0, 1)]
         codes = (join_fields(torch.cat(halves, -1), self.bits).squeeze(-1), rows, columns)
         grouping = (order, self.bits, self.group_size)
-        symmetric_int4 = self.bits == 4 and self.zeros is None
+        symmetric_int4 = self.bits == 4 and self.zeros is None and rows > 0
         if symmetric_int4 and self.scales.dtype == torch.bfloat16 and self.group_size % fragments.TILE == 0:
             return PackedSymmetricInt4(*codes, *grouping, *_boost(self.scales))
         narrow = self.scales.itemsize == 2
         scale_bits = self.scales.view(torch.int16).int() & 0xFFFF if narrow else 0
-        return PackedAnyInteger(
+        return PackedInteger(
             *codes,
             *grouping,
             group_words=(self.zero_points().int() << 16 | scale_bits).mT.contiguous(),
@@ -117,7 +117,7 @@ class Integer(Encoding):
 
 
 @dataclass(frozen=True, eq=False)
-class PackedInteger(Packed):
+class PackedIntegerCodes(Packed):
     """Columns are sorted by group, so under act-order a kernel's tokens must be put in the same order."""
 
     order: Tensor | None  # int32 [E, K], the original column at each packed position; act-order only
@@ -137,7 +137,7 @@ class PackedInteger(Packed):
 
 
 @dataclass(frozen=True, eq=False)
-class PackedAnyInteger(PackedInteger):
+class PackedInteger(PackedIntegerCodes):
     # int32 [E, G, N]: the zero point in the high half and a 16-bit scale in the low one. Anything narrower than a
     # word cannot be prefetched, and would drag the decoded tile through shared memory.
     group_words: Tensor
@@ -154,7 +154,7 @@ class PackedAnyInteger(PackedInteger):
 
 
 @dataclass(frozen=True, eq=False)
-class PackedSymmetricInt4(PackedInteger):
+class PackedSymmetricInt4(PackedIntegerCodes):
     """The commonest kind, with BF16 scales, which the kernels decode in 9 instructions for 8 weights instead of 15.
 
     They read a code as its value times 2^-133. To undo that, the scales are boosted as far as BF16 allows.

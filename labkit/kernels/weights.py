@@ -14,7 +14,7 @@ from ..formats import fragments, nvfp4
 from ..formats.elements import E4M3
 from ..formats.encoding import Encoding, Packed
 from ..formats.fp8 import Fp8
-from ..formats.integer import PackedAnyInteger, PackedInteger, PackedSymmetricInt4
+from ..formats.integer import PackedInteger, PackedIntegerCodes, PackedSymmetricInt4
 from ..formats.mxfp4 import PackedMxfp4
 from ..formats.plain import Plain
 from ..formats.tensor import packed
@@ -116,7 +116,7 @@ def _mxfp4(stack: PackedMxfp4) -> Decoding:
     return _packed(stack, decoders.mxfp4, layout, torch.bfloat16, at_end=(_by_row(stack.left_over, stack),))
 
 
-def _column_order(stack: PackedInteger) -> tuple[Tensor, ...]:
+def _column_order(stack: PackedIntegerCodes) -> tuple[Tensor, ...]:
     return () if stack.order is None else (stack.order,)
 
 
@@ -133,7 +133,7 @@ def _symmetric_int4(stack: PackedSymmetricInt4) -> Decoding:
     )
 
 
-def _integer(stack: PackedAnyInteger) -> Decoding:
+def _integer(stack: PackedInteger) -> Decoding:
     layout = decoders.IntegerLayout(
         group_words=stack.group_words,
         wide_scales=() if stack.wide_scales is None else (stack.wide_scales,),
@@ -152,7 +152,7 @@ _DECODINGS: dict[type, Callable[[Any], Decoding]] = {
     nvfp4.PackedNvfp4: _nvfp4,
     PackedMxfp4: _mxfp4,
     PackedSymmetricInt4: _symmetric_int4,
-    PackedAnyInteger: _integer,
+    PackedInteger: _integer,
 }
 
 

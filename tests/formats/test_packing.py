@@ -128,3 +128,9 @@ def test_a_stack_that_is_packed_in_runs_and_then_indexed(format, monkeypatch):
     monkeypatch.setitem(encoding._WEIGHTS_AT_ONCE, "cpu", 2 * 5 * 64)
     assert_nothing_is_lost(weight)
     assert described(as_on_a_gpu(weight)[2].parts()) == described(weight[2].parts())
+
+
+def test_symmetric_int4_with_no_rows_has_no_largest_scale_and_still_packs():
+    codes, scales = torch.zeros(2, 0, 16, dtype=torch.int32), torch.ones(2, 0, 1, dtype=torch.bfloat16)
+    weight = QuantizedTensor.from_parts("int4", codes=codes, scales=scales)
+    assert as_on_a_gpu(weight).shape == (2, 0, 128)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...analysis.comparison import Comparison, compare
 from ...analysis.limits import Limits, limits_for
-from ...formats.integer import Integer, PackedInteger
+from ...formats.integer import Integer, PackedIntegerCodes
 from .replaying import Arithmetic, Part
 from .routings import honest_routings
 from .trial import Trial
@@ -105,7 +105,7 @@ def _limits(trial: Trial, backend: str) -> tuple[Limits, Limits]:
         limits_for(
             trial.dtype,
             activations=projection.rounding.format,
-            integer_weights=isinstance(projection.stack, Integer | PackedInteger),
+            integer_weights=isinstance(projection.stack, Integer | PackedIntegerCodes),
             backend=backend,
         )
         for experts in parts
