@@ -31,7 +31,7 @@ def _compiled_for(lowest: int, highest: int = 999) -> bool:
 
 @triton.jit
 def follow_previous_kernel() -> None:
-    """Every kernel calls this before it touches memory, since it may have been launched early. The next may start."""
+    """Wait for the kernel before, which may still be running if this one was launched early. The next may start."""
     if _compiled_for(90):
         gdc_wait()
         gdc_launch_dependents()

@@ -84,6 +84,7 @@ def _divide_rows(values: tl.tensor, divisors: tl.tensor) -> tl.tensor:
     """The true quotients in three instructions each, since a row can share one reciprocal. Infinities become NaN.
 
     Brisebarre, Muller and Raina (2004) prove that one correction is enough, if the reciprocal is correctly rounded.
+    Under a divisor below 1e-34, which only a static scale can be, the correction underflows and a tie may go astray.
     """
     reciprocals = tl.div_rn(tl.full(divisors.shape, 1, tl.float32), divisors)[:, None]
     finite_divisors = tl.where(divisors < INFINITY, divisors, 0.0)[:, None]

@@ -16,6 +16,8 @@ from .launching import HOPPER, Card
 _ENOUGH_PROGRAMS = 400  # three for each of Hopper's SMs, so that one decodes while the others wait
 _LONG_ROWS = 2048
 _RESERVED_BYTES = 1024  # of shared memory, for each program
+_BARRIER_BYTES = 8
+_LARGEST_OUTPUT_BYTES = 4  # float32
 
 
 class Kind(IntEnum):
@@ -127,8 +129,11 @@ def streaming_tile(work: Work, load: Load, card: Card) -> Tile:
         depth *= 2  # few others can fill the gap between its steps
     depth = gcd(depth, work.columns)
 
-    stage_bytes = depth * (rows * work.weight_bytes + load.cut.stride * work.token_bytes)
-    stages = min(int((card.shared_memory // residents - _RESERVED_BYTES) // stage_bytes), work.columns // depth)
+    ring_bytes = card.shared_memory // residents - _RESERVED_BYTES
+    # Sums leave through shared memory too, and Triton lays only the widest tile's over the ring.
+    ring_bytes -= rows * max(load.cut.widths[:-1], default=0) * _LARGEST_OUTPUT_BYTES
+    stage_bytes = depth * (rows * work.weight_bytes + load.cut.stride * work.token_bytes) + _BARRIER_BYTES
+    stages = min(int(ring_bytes // stage_bytes), work.columns // depth)
     if work.matrices == 2:
         stages = min(stages, 3)  # which leaves room for the next GEMM to start
     return Tile(load.cut, rows, depth, warps=4, stages=max(2, stages))

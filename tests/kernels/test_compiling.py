@@ -103,6 +103,27 @@ def test_the_gluon_gemms_fit_and_keep_their_dots_in_flight(gemm, recipe, tokens)
 
 
 @needs_gluon
+@pytest.mark.parametrize("tokens", [1, 12, 20])
+@pytest.mark.parametrize(
+    ("format", "columns", "out_dtype"),
+    [
+        ("int4", 4096, BF16),
+        ("int4", 4224, FP32),
+        ("nvfp4", 4096, FP32),
+        ("fp8-block", 4096, FP32),
+        ("bf16", 4096, FP32),
+    ],
+)
+def test_the_deepest_rings_fit(format, columns, out_dtype, tokens):
+    """A product of few programs gives each the whole of a processor's memory."""
+    weight, x = labkit.quantize(torch.ones(128, columns, dtype=BF16), format), torch.ones(tokens, columns, dtype=BF16)
+    with compiling_for(90) as kernels:
+        labkit.matmul(x, weight, out_dtype=out_dtype, backend="triton")
+    assert [kernel.name for kernel in gemms(kernels)] == ["streaming_gemm"]
+    assert_fit(kernels, 90)
+
+
+@needs_gluon
 @pytest.mark.parametrize(("recipe", "ahead"), [("int4", [False, True]), ("fp8", [True, True])])
 def test_weights_are_fetched_ahead_only_if_another_kernel_follows_the_plan(recipe, ahead):
     codes = [kernel.asm["ptx"] for kernel in gemms(compile_layer(90, recipe, 1))]

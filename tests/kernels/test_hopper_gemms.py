@@ -107,6 +107,23 @@ def test_rows_that_end_inside_a_side(gemm, format):
     hold(got, labkit.reference.routed_matmul(x, weight, ids), format)
 
 
+@pytest.mark.parametrize("format", ["bf16", "int4", "fp8-block"])
+def test_rows_that_end_inside_a_streaming_programs_second_side(format):
+    """Only a product with programs to spare gives each two sides of one matrix."""
+    weight, x = matrices(64, 1380, 256, format), randn(150, 256)
+    _, ids = routing(150, 64, 4)
+    got = by_both("streaming", lambda: labkit.routed_matmul(x, weight, ids))
+    hold(got, labkit.reference.routed_matmul(x, weight, ids), format)
+
+
+@pytest.mark.parametrize("format", ["bf16", "int4", "nvfp4", "fp8-block"])
+@pytest.mark.parametrize("tokens", [1, 12, 20])
+def test_the_deepest_rings_come_round(format, tokens):
+    weight, x = matrices(1, 256, 16384, format)[0], randn(tokens, 16384)
+    got = by_both("streaming", lambda: labkit.matmul(x, weight, out_dtype=FP32))
+    hold(got.to(BF16), labkit.reference.matmul(x, weight, out_dtype=FP32), format)
+
+
 @each_gemm
 @pytest.mark.parametrize(("format", "out_dtype"), [("bf16", FP32), ("int4", BF16), ("fp8-block", FP32)])
 def test_dense_tokens_that_end_inside_a_tile_and_start_unaligned(gemm, format, out_dtype):
@@ -130,8 +147,8 @@ def test_a_token_that_is_not_finite_spoils_only_itself(gemm, format):
     assert same_bits(got[~spoiled], clean[~spoiled])
 
 
-def test_biases():
-    gemm = "pipelined"
+@each_gemm
+def test_biases(gemm):
     layer = labkit.load_moe(Path(__file__).parents[1] / "golden" / "gpt-oss-mxfp4", device=DEVICE)
     x = randn(200, layer.hidden_size)
     chosen = layer.reference.route(x)
