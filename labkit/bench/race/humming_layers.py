@@ -32,13 +32,20 @@ class _Gemm:
         self._layer.transform()
         self._process = may_process_input
         self._tuning = get_heuristics_config(self._layer.humming_config, gemm_type=kind)
-        self._options = {"compute_config": json.dumps({"gemm_type": kind}), "tuning_config": json.dumps(self._tuning)}
+        self._compute = json.dumps({"gemm_type": kind})
+        # Humming compiles every entry of the table that it is given, so a call gives only the one that it will use.
+        self._tables = [json.dumps([entry]) for entry in self._tuning]
+
+    def _entry_for(self, rows: int) -> int:
+        return next(index for index, (low, high, _) in enumerate(self._tuning) if low < rows <= high)
 
     def tile_rows(self, rows: int) -> int:
-        return next(config["block_shape"][0] for low, high, config in self._tuning if low < rows <= high)
+        _, _, config = self._tuning[self._entry_for(rows)]
+        return config["block_shape"][0]
 
-    def __call__(self, x: Tensor, **layout: Any) -> Tensor:
-        return self._layer(x, **layout, **self._options)
+    def __call__(self, x: Tensor, valid_shape_m: int, **layout: Any) -> Tensor:
+        table = self._tables[self._entry_for(valid_shape_m)]
+        return self._layer(x, valid_shape_m=valid_shape_m, compute_config=self._compute, tuning_config=table, **layout)
 
     def after_swiglu(self, h: Tensor, **layout: Any) -> Tensor:
         h, scale, _ = self._process(self._layer.humming_config, h, **_SWIGLU)
