@@ -1,4 +1,4 @@
-"""The two kernels that only move rows: from tokens to pairs for act-order weights, and from pairs back to tokens."""
+"""The kernels that only move rows: from tokens to pairs, where a GEMM wants a copy, and from pairs back to tokens."""
 
 import torch
 import triton
@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .launching import launch
 from .primitives import cast, follow_previous_kernel
+from .schedules import Plan, Schedule
 
 _VALUES_PER_LAUNCH = 2**30  # the offsets of `permute_columns` are 32-bit
 
@@ -55,6 +56,56 @@ def in_weight_order(source: Tensor, pairs_per_row: int, order: Tensor, ids: Tens
             K=columns,
             BLOCK=block,
         )
+    return out
+
+
+@triton.jit(do_not_specialize=["pairs", "last_slot"])
+def sort_rows(
+    source: tl.tensor,
+    schedule: Schedule,
+    out: tl.tensor,
+    pairs: int,
+    last_slot: int,
+    pairs_per_row: int,
+    K: int,
+    PLACES: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """out[place] = source[the row of the pair at that sorted place]
+
+    Programs go down the places first, so a block of columns is still in L2 when a token's next expert asks for it.
+    """
+    follow_previous_kernel()
+    places = tl.program_id(0) * PLACES + tl.arange(0, PLACES)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    _, _, _, end = schedule.find_expert(schedule.tables, pairs, last_slot, 1)
+    live = places < end  # a pair that names no expert has no place
+    rows = schedule.find_pairs(schedule.tables, places, live) // pairs_per_row
+    wanted = live[:, None] & (columns < K)[None, :]
+    values = tl.load(source + rows[:, None] * K + columns, wanted)
+    tl.store(out + places[:, None] * K + columns, values, wanted)
+
+
+def in_sorted_order(source: Tensor, pairs_per_row: int, plan: Plan) -> Tensor:
+    """A row for each of the plan's places."""
+    columns = source.shape[1]
+    out = source.new_empty(plan.pairs, columns)
+    block = min(512, triton.next_power_of_2(columns))
+    places = min(128, 4096 // block)
+    launch(
+        sort_rows,
+        (triton.cdiv(plan.pairs, places), triton.cdiv(columns, block)),
+        source.device,
+        source=source,
+        schedule=plan.schedule,
+        out=out,
+        pairs=plan.pairs,
+        last_slot=plan.slots - 1,
+        pairs_per_row=pairs_per_row,
+        K=columns,
+        PLACES=places,
+        BLOCK=block,
+    )
     return out
 
 

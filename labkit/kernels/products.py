@@ -21,7 +21,7 @@ from .launching import Card, card_of
 from .moving import in_weight_order
 from .operands import Tokens, Weights
 from .schedules import Plan
-from .tiles import Gemm, Kind, Load, Work, choose_tile, pipelined_depth, streaming_tile
+from .tiles import Gemm, Kind, Load, Work, choose_tile, pipelined_depth, should_sort_tokens, streaming_tile
 from .tokens import Form, Prepared, form_of, prepare
 from .weights import Decoding, Scales, decoding_of, for_plain_gemm, weights_operand
 
@@ -136,6 +136,9 @@ class Product:
     ) -> None:
         from .hopper.pipelined import run_pipelined  # Gluon differs from one Triton release to the next
 
+        in_own_order = self._matrices[0].decoding.column_order  # which each pair's expert decides
+        if not inputs[0].is_sorted and not in_own_order and should_sort_tokens(self.work, load):
+            inputs = [each.sorted_by(plan) for each in inputs]
         [tokens] = self._tokens(inputs, plan)
         run_pipelined(
             plan,

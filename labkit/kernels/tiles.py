@@ -161,6 +161,11 @@ def pipelined_depth(work: Work, cut: Cut) -> int:
     return 128 if takes_twice or work.kind == Kind.FP8 else 64
 
 
+def should_sort_tokens(work: Work, load: Load) -> bool:
+    """The copy engine can fetch a sorted copy. Making one pays if each token then meets many rows of weights."""
+    return load.pairs / load.experts > 100 and work.rows * work.matrices >= 8192
+
+
 def _choose_cut(tokens: int, pairs_per_expert: float, kind: Kind, card: Card) -> Cut:
     """Wide enough that a typical expert is one tile, and so is read and decoded once."""
     if tokens <= 16:

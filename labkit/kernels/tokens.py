@@ -11,7 +11,9 @@ from ..formats.fp8 import Fp8
 from ..formats.nvfp4 import Nvfp4
 from ..formats.rounding import PER_TOKEN, Rounding
 from . import quantizers
+from .moving import in_sorted_order
 from .operands import Scaling, Tokens
+from .schedules import Plan
 from .weights import Decoding, Scales, bytes_unless
 
 
@@ -38,6 +40,19 @@ class Prepared(NamedTuple):
         each_step = tuple(each.grid() for each in self.scales if each.depth_divides)
         at_end = tuple(each.grid() for each in self.scales if not each.depth_divides)
         return Tokens(bytes_unless(dtype, self.values), self.pairs_per_row, Scaling(each_step, at_end))
+
+    def sorted_by(self, plan: Plan) -> "Prepared":
+        values = in_sorted_order(self.values, self.pairs_per_row, plan)
+        scales = tuple(_sorted_scales(each, plan) for each in self.scales)
+        return Prepared(values, 1, scales, is_sorted=True, just_made=True)
+
+
+def _sorted_scales(scales: Scales, plan: Plan) -> Scales:
+    shared_by_all_tokens = scales.values.shape[1] == 1
+    if shared_by_all_tokens:
+        return scales
+    pairs_per_row, columns = scales.block
+    return Scales(in_sorted_order(scales.values[0], pairs_per_row, plan)[None], (1, columns))
 
 
 def form_of(dtype: torch.dtype, columns: int, rounding: Rounding) -> Form:

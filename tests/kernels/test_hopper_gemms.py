@@ -98,6 +98,18 @@ def test_every_tile_at_its_edges(gemm, recipe, counts):
     hold(got, labkit.reference.fused_experts(*arguments, **options), format, options.get("activations", "auto"))
 
 
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_sorted_copy_of_the_tokens(recipe):
+    format, format_options, dtype, options = RECIPES[recipe]
+    w1, w2 = expert_weights(5, 640, 256, format, **format_options)
+    weights, ids = routing(301, 5, 3)
+    ids[::7, 1] = -1
+    arguments = (randn(301, 640, dtype=dtype), w1, w2, weights, ids)
+    with patch("labkit.kernels.products.should_sort_tokens", lambda work, load: True):
+        got = by_both("pipelined", lambda: labkit.fused_experts(*arguments, **options))
+    hold(got, labkit.reference.fused_experts(*arguments, **options), format, options.get("activations", "auto"))
+
+
 @each_gemm
 @pytest.mark.parametrize("format", ["bf16", "nvfp4", "fp8-block"])
 def test_rows_that_end_inside_a_side(gemm, format):

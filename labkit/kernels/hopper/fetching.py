@@ -76,8 +76,9 @@ def _fetch_job(ring: Ring, step: int, task: Task, codes: gl.tuple, token_boxes: 
             tma.async_copy_global_to_shared(token_boxes, [job.start, k], full, ring.tokens[0].index(stage))
         else:
             gather(ring.tokens[0].index(stage), task, first_part, k)
-        if len(ring.tokens) == 2:
-            gather(ring.tokens[1].index(stage), task, second_part, k)
+        if len(ring.tokens) == 2:  # noqa: SIM102 (the first is settled when compiling, and the second is not)
+            if job.size > task.BM:
+                gather(ring.tokens[1].index(stage), task, second_part, k)
         async_copy.mbarrier_arrive(full, increment_count=False)
 
 
