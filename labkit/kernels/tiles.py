@@ -162,8 +162,10 @@ def pipelined_depth(work: Work, cut: Cut) -> int:
 
 
 def should_sort_tokens(work: Work, load: Load) -> bool:
-    """The copy engine can fetch a sorted copy. Making one pays if each token then meets many rows of weights."""
-    return load.pairs / load.experts > 100 and work.rows * work.matrices >= 8192
+    """The copy engine can fetch a sorted copy: up to 6% off a layer's time. FP8 gained nothing by it."""
+    tensor_cores_set_the_pace = load.pairs / load.experts > 100
+    repays_the_copy = work.rows * work.matrices > 5000  # the rows of weights that each token meets
+    return work.kind != Kind.FP8 and tensor_cores_set_the_pace and repays_the_copy
 
 
 def _choose_cut(tokens: int, pairs_per_expert: float, kind: Kind, card: Card) -> Cut:
