@@ -103,6 +103,24 @@ def test_the_gluon_gemms_fit_and_keep_their_dots_in_flight(gemm, recipe, tokens)
 
 
 @needs_gluon
+@pytest.mark.parametrize(
+    ("format", "rows", "tokens", "copies"),
+    [
+        ("bf16", 6144, 512, True),
+        ("int4", 6144, 128, False),
+        ("bf16", 1536, 512, False),
+        ("fp8-block", 6144, 512, False),
+    ],
+)
+def test_tokens_are_sorted_only_where_that_pays(format, rows, tokens, copies):
+    weight = labkit.quantize(torch.ones(2, rows, 128, dtype=BF16), format)
+    x, ids = torch.ones(tokens, 128, dtype=BF16), torch.zeros(tokens, 1, dtype=torch.int64)
+    with compiling_for(90, processors=2) as kernels:
+        labkit.routed_matmul(x, weight, ids, backend="triton")
+    assert ("sort_rows" in [kernel.name for kernel in kernels]) == copies
+
+
+@needs_gluon
 @pytest.mark.parametrize("tokens", [1, 12, 20])
 @pytest.mark.parametrize(
     ("format", "columns", "out_dtype"),
