@@ -44,7 +44,7 @@ class Prepared(NamedTuple):
     def sorted_by(self, plan: Plan) -> "Prepared":
         values = in_sorted_order(self.values, self.pairs_per_row, plan)
         scales = tuple(_sorted_scales(each, plan) for each in self.scales)
-        return Prepared(values, 1, scales, is_sorted=True, just_made=True)
+        return Prepared(values, 1, scales, is_sorted=True)
 
 
 def _sorted_scales(scales: Scales, plan: Plan) -> Scales:
