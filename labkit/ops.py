@@ -53,8 +53,7 @@ def fused_moe(
     tokens = read_tokens(x, experts.gate)
     logits, rule = describe_softmax(router_logits, top_k, renormalize)
     check_logits(logits, tokens, experts.gate.experts)
-    chosen = pick_backend(backend, x.device)
-    return chosen.run_experts(tokens, experts, *chosen.route(logits, rule)).to(x.dtype)
+    return pick_backend(backend, x.device).run_softmax_experts(tokens, experts, logits, rule).to(x.dtype)
 
 
 @repeatable

@@ -51,7 +51,7 @@ current_card.__triton_builtin__ = True  # type: ignore[attr-defined]
 def launch(
     kernel: triton.JITFunction, grid: tuple[int, ...], device: torch.device, *, early: bool = True, **arguments: Any
 ) -> None:
-    """An `early` kernel starts while the one before it ends, and waits in `follow_previous_kernel`: 1 µs saved."""
+    """An `early` kernel starts while the one before it ends, and must itself wait for that one: 1 µs saved."""
     if 0 in grid:
         return
     card = card_of(device)

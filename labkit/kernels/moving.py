@@ -1,4 +1,4 @@
-"""The kernels that only move rows: from tokens to pairs, where a GEMM wants a copy, and from pairs back to tokens."""
+"""The kernels that only move rows from tokens to pairs, where a GEMM wants a copy."""
 
 import torch
 import triton
@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .launching import launch
-from .primitives import cast, follow_previous_kernel
+from .primitives import follow_previous_kernel
 from .schedules import Plan, Schedule
 
 _VALUES_PER_LAUNCH = 2**30  # the offsets of `permute_columns` are 32-bit
@@ -107,49 +107,3 @@ def in_sorted_order(source: Tensor, pairs_per_row: int, plan: Plan) -> Tensor:
         BLOCK=block,
     )
     return out
-
-
-@triton.jit
-def combine_pairs(
-    results: tl.tensor,
-    weights: tl.tensor,
-    ids: tl.tensor,
-    out: tl.tensor,
-    E: int,
-    H: int,
-    TOP_K: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """Each token's weighted sum. Adding in slot order, not by atomics, gives the same bits every time."""
-    follow_previous_kernel()
-    blocks = tl.cdiv(H, BLOCK)
-    token = tl.program_id(0) // blocks
-    columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros((BLOCK,), tl.float32)
-    for slot in tl.static_range(TOP_K):
-        pair = token * TOP_K + slot
-        expert = tl.load(ids + pair)
-        weight = cast(tl.load(weights + pair), tl.float32)
-        # Loaded whether or not a GEMM wrote it, so that the load need not wait for the id.
-        result = cast(tl.load(results + pair * H + columns, columns < H), tl.float32)
-        total += tl.where((expert >= 0) & (expert < E), weight * result, 0.0)
-    tl.store(out + token * H + columns, cast(total, out.dtype.element_ty), columns < H)
-
-
-def combine(results: Tensor, weights: Tensor, ids: Tensor, experts: int, out: Tensor) -> None:
-    tokens, hidden = out.shape
-    block = 512 if tokens > 256 else 256
-    launch(
-        combine_pairs,
-        (tokens * triton.cdiv(hidden, block),),
-        out.device,
-        results=results,
-        weights=weights,
-        ids=ids,
-        out=out,
-        E=experts,
-        H=hidden,
-        TOP_K=ids.shape[1],
-        BLOCK=block,
-        num_warps=1,
-    )

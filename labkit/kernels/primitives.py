@@ -38,6 +38,28 @@ def follow_previous_kernel() -> None:
 
 
 @triton.jit
+def follow_previous_kernel_with_next() -> None:
+    """As above, but the next may start at once. For a short kernel, which would not cover that one's start."""
+    if _compiled_for(90):
+        gdc_launch_dependents()
+        gdc_wait()
+
+
+@triton.jit
+def publish_stores() -> None:
+    """Make this thread's stores, and those that a barrier has ordered before it, visible to all processors."""
+    if _compiled_for(90):
+        tl.inline_asm_elementwise("fence.release.gpu;", "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def forget_loads() -> None:
+    """Empty L1, whose lines may be older than what another processor has published. For code that has not waited."""
+    if _compiled_for(90):
+        tl.inline_asm_elementwise("fence.acquire.gpu;", "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     """total + a @ b, in float32."""
     if _interpreted():

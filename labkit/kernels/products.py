@@ -20,8 +20,18 @@ from .gemm import run_gemm
 from .launching import Card, card_of
 from .moving import in_weight_order
 from .operands import Tokens, Weights
-from .schedules import Plan
-from .tiles import Gemm, Kind, Load, Work, choose_tile, pipelined_depth, should_sort_tokens, streaming_tile
+from .schedules import Overlap, Plan
+from .tiles import (
+    Gemm,
+    Kind,
+    Load,
+    Work,
+    choose_tile,
+    experts_ahead,
+    pipelined_depth,
+    should_sort_tokens,
+    streaming_tile,
+)
 from .tokens import Form, Prepared, form_of, prepare
 from .weights import Decoding, Scales, decoding_of, for_plain_gemm, weights_operand
 
@@ -83,16 +93,17 @@ class Product:
         epilogue: Epilogue,
         out: Tensor,
         *,
-        follows_gemm: bool = False,
+        promised: int = 0,
     ) -> None:
+        overlap = Overlap(ready=inputs[0].ready, promised=promised)
         if load.gemm == Gemm.PIPELINED:
-            return self._run_pipelined(inputs, plan, load, epilogue, (out,), writes_sorted=False)
+            return self._run_pipelined(inputs, plan, load, epilogue, (out,), overlap, writes_sorted=False)
         if load.gemm == Gemm.STREAMING:
-            return self._run_streaming(inputs, plan, load, epilogue, out)
+            return self._run_streaming(inputs, plan, load, epilogue, out, overlap)
         tile = choose_tile(self.work, load, self._card)
         matrices = [for_plain_gemm(codes, weights, tile, self._card) for codes, weights in self._weights(tile.rows)]
         # Started early, its programs would crowd onto the processors that are free first. That cost up to a quarter.
-        run_gemm(plan, tile, self._tokens(inputs, plan), matrices, epilogue, out, early=not follows_gemm)
+        run_gemm(plan, tile, self._tokens(inputs, plan), matrices, epilogue, out, early=not inputs[0].just_made)
 
     def feed(
         self,
@@ -109,20 +120,26 @@ class Product:
         [(projection, decoding, _, _)] = reader._matrices
         both_fp8 = self.work.kind == reader.work.kind == Kind.FP8
         pipelined = load.gemm == Gemm.PIPELINED
-        if pipelined and both_fp8 and projection.rounding == _ROUNDED_IN_EPILOGUE:
+        rounds_here = pipelined and both_fp8 and projection.rounding == _ROUNDED_IN_EPILOGUE
+        reader_is_next = (rounds_here or projection.rounding.format == "none") and not decoding.column_order
+        can_overlap = reader_is_next and (plan.in_expert_order or not pipelined)
+        promised = experts_ahead(self.work, load, self._card) if can_overlap else 0
+        overlap = Overlap(promised=promised)
+        if rounds_here:
             codes = allocate(shape, dtype=E4M3)
             scales = allocate((1, plan.pairs, self.work.rows // _FP8_GROUP), dtype=torch.float32)
-            self._run_pipelined(inputs, plan, load, epilogue, (codes, scales), writes_sorted=True)
-            return [Prepared(codes, 1, (Scales(scales, (1, _FP8_GROUP)),), is_sorted=True)]
+            self._run_pipelined(inputs, plan, load, epilogue, (codes, scales), overlap, writes_sorted=True)
+            return [Prepared(codes, 1, (Scales(scales, (1, _FP8_GROUP)),), is_sorted=True, ready=promised)]
 
         results = allocate(shape, dtype=dtype)
         # In sorted order, the copy engine can fetch them: up to 7% off the reader's time.
         is_sorted = pipelined and not decoding.column_order
         if is_sorted:
-            self._run_pipelined(inputs, plan, load, epilogue, (results,), writes_sorted=True)
+            self._run_pipelined(inputs, plan, load, epilogue, (results,), overlap, writes_sorted=True)
         else:
-            self.run(inputs, plan, load, epilogue, results)
-        return [each._replace(is_sorted=is_sorted, just_made=True) for each in reader.prepare(results, 1)]
+            self.run(inputs, plan, load, epilogue, results, promised=promised)
+        prepared = reader.prepare(results, 1)
+        return [each._replace(is_sorted=is_sorted, just_made=True, ready=promised) for each in prepared]
 
     def _run_pipelined(
         self,
@@ -131,6 +148,7 @@ class Product:
         load: Load,
         epilogue: Epilogue,
         out: tuple[Tensor, ...],
+        overlap: Overlap,
         *,
         writes_sorted: bool,
     ) -> None:
@@ -148,20 +166,20 @@ class Product:
             self._weights(hopper.SIDE_ROWS),
             epilogue,
             out,
+            overlap,
             reads_sorted=inputs[0].is_sorted,
             writes_sorted=writes_sorted,
         )
 
     def _run_streaming(
-        self, inputs: Sequence[Prepared], plan: Plan, load: Load, epilogue: Epilogue, out: Tensor
+        self, inputs: Sequence[Prepared], plan: Plan, load: Load, epilogue: Epilogue, out: Tensor, overlap: Overlap
     ) -> None:
         from .hopper.streaming import run_streaming
 
         [tokens] = self._tokens(inputs, plan)
         tile = streaming_tile(self.work, load, self._card)
-        run_streaming(
-            plan, tile, tokens, self._weights(fragments.TILE), epilogue, out, weights_ahead=inputs[0].just_made
-        )
+        matrices = self._weights(fragments.TILE)
+        run_streaming(plan, tile, tokens, matrices, epilogue, out, overlap, weights_ahead=inputs[0].just_made)
 
     def _tokens(self, inputs: Sequence[Prepared], plan: Plan) -> list[Tokens]:
         tokens = []

@@ -15,7 +15,15 @@ from ..formats import elements, nvfp4
 from ..formats.fp8 import Fp8
 from ..formats.rounding import PER_TOKEN, Rounding
 from .launching import launch
-from .primitives import INFINITY, MAGNITUDE_BITS, cast, decode_e4m3, encode_e4m3, follow_previous_kernel, multiply_add
+from .primitives import (
+    INFINITY,
+    MAGNITUDE_BITS,
+    cast,
+    decode_e4m3,
+    encode_e4m3,
+    follow_previous_kernel_with_next,
+    multiply_add,
+)
 
 _AMAX_FLOOR = tl.constexpr(elements.AMAX_FLOOR)
 _E2M1_MAX = tl.constexpr(elements.E2M1_MAX)
@@ -151,7 +159,7 @@ def quantize_units(
     WIDTH: tl.constexpr,
 ) -> None:
     """A program takes UNITS units. It holds their first WIDTH columns, and reads any others twice."""
-    follow_previous_kernel()
+    follow_previous_kernel_with_next()
     PER_ROW: tl.constexpr = (K + UNIT - 1) // UNIT
     units = tl.program_id(0).to(tl.int64) * UNITS + tl.arange(0, UNITS)
     first_columns = units % PER_ROW * UNIT

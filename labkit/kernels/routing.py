@@ -8,11 +8,11 @@ import triton.language as tl
 from torch import Tensor
 
 from ..specs.routing import SUM_FLOOR, RoutingRule
-from .launching import launch
+from .launching import card_of, launch
 from .primitives import INFINITY, MAGNITUDE_BITS, cast, follow_previous_kernel
 
 _SUM_FLOOR = tl.constexpr(SUM_FLOOR)
-_ABSENT = tl.constexpr(-(2**31))  # a key below that of -inf, for padding and for what is already taken
+ABSENT = tl.constexpr(-(2**31))  # a key below that of -inf, for padding and for what is already taken
 
 
 # Scores
@@ -45,12 +45,12 @@ _SCORES = {"softmax": _softmax, "sigmoid": _sigmoid, "sqrtsoftplus": _sqrt_softp
 
 
 @triton.jit
-def _keys(values: tl.tensor, present: tl.tensor) -> tl.tensor:
+def ranking_keys(values: tl.tensor, present: tl.tensor) -> tl.tensor:
     """Floats as integers in the same order, which a warp reduces in one instruction. NaN is first and -0.0 is 0.0."""
     bits = values.to(tl.int32, bitcast=True)
     size = bits & MAGNITUDE_BITS
     keys = tl.where(values != values, MAGNITUDE_BITS, tl.where(bits < 0, -size, size))
-    return tl.where(present, keys, _ABSENT)
+    return tl.where(present, keys, ABSENT)
 
 
 @triton.jit
@@ -59,7 +59,7 @@ def _take_best(keys: tl.tensor) -> tl.tuple:
     places = tl.arange(0, keys.shape[1])
     is_top = keys == tl.max(keys, 1)[:, None]
     best = tl.min(tl.where(is_top, places, keys.shape[1]), 1)
-    return best, tl.where(places == best[:, None], _ABSENT, keys)
+    return best, tl.where(places == best[:, None], ABSENT, keys)
 
 
 @triton.jit
@@ -107,28 +107,28 @@ class _Batch(NamedTuple):
 
 @triton.jit
 def _by_logit(state: tl.tuple, batch: _Batch, E: tl.constexpr, TOP_K: tl.constexpr, SLOTS: tl.constexpr) -> tl.tensor:
-    return _top_k(_keys(batch.logits, tl.arange(0, batch.logits.shape[1]) < E), TOP_K, SLOTS)
+    return _top_k(ranking_keys(batch.logits, tl.arange(0, batch.logits.shape[1]) < E), TOP_K, SLOTS)
 
 
 @triton.jit
 def _by_score(state: _Steering, batch: _Batch, E: tl.constexpr, TOP_K: tl.constexpr, SLOTS: tl.constexpr) -> tl.tensor:
     merit = _plus(batch.scores, state.biases, E)
     experts = tl.arange(0, merit.shape[1])
-    keys = _keys(merit, experts < E)
+    keys = ranking_keys(merit, experts < E)
     if state.GROUPS > 1:
         group_of = experts // (E // state.GROUPS)
         # A group's worth is written over all of its experts, so the best place is in the best group.
         worth = tl.zeros_like(merit)
         for group in range(state.GROUPS):
-            first, others = _take_best(tl.where(group_of == group, keys, _ABSENT))
+            first, others = _take_best(tl.where(group_of == group, keys, ABSENT))
             second, _ = _take_best(others)
             best_two = (experts == first[:, None]) | (experts == second[:, None])
             worth = tl.where(group_of == group, tl.sum(tl.where(best_two, merit, 0.0), 1)[:, None], worth)
-        group_keys = _keys(worth, experts < E)
+        group_keys = ranking_keys(worth, experts < E)
         for _ in range(state.KEPT_GROUPS):
             best_group = _take_best(group_keys)[0] // (E // state.GROUPS)
-            group_keys = tl.where(group_of == best_group[:, None], _ABSENT, group_keys)
-        keys = tl.where(group_keys == _ABSENT, keys, _ABSENT)
+            group_keys = tl.where(group_of == best_group[:, None], ABSENT, group_keys)
+        keys = tl.where(group_keys == ABSENT, keys, ABSENT)
     return _top_k(keys, TOP_K, SLOTS)
 
 
@@ -141,39 +141,47 @@ def _by_table(state: _Table, batch: _Batch, E: tl.constexpr, TOP_K: tl.constexpr
     return tl.load(state.experts + input_ids * TOP_K + slots, known, -1).to(tl.int32)
 
 
+class Router(NamedTuple):
+    """A rule and its logits, as a kernel sees them."""
+
+    logits: Any  # [T, E]
+    biases: tuple  # of one [E], or none
+    score: Any
+    chooser: _Chooser
+    scaling: float
+    RENORMALIZE: tl.constexpr
+    E: tl.constexpr
+    TOP_K: tl.constexpr
+    BE: tl.constexpr  # E, padded
+    SLOTS: tl.constexpr  # TOP_K, padded
+
+
+@triton.jit
+def choose_experts(router: Router, tokens: tl.tensor) -> tl.tuple:
+    """These tokens' weights and ids, each [tokens, SLOTS]."""
+    E: tl.constexpr = router.E
+    experts = tl.arange(0, router.BE)
+    loaded = cast(tl.load(router.logits + tokens[:, None] * E + experts, (experts < E)[None, :], 0.0), tl.float32)
+    biased = tl.where(experts < E, _plus(loaded, router.biases, E), -INFINITY)
+    scores = router.score(biased)
+    chosen = router.chooser.choose(router.chooser.state, _Batch(tokens, biased, scores), E, router.TOP_K, router.SLOTS)
+
+    counts = tl.arange(0, router.SLOTS) < router.TOP_K
+    picked = tl.where(counts, tl.gather(scores, tl.maximum(chosen, 0), 1), 0.0)
+    if router.RENORMALIZE:
+        picked /= tl.sum(picked, 1)[:, None] + _SUM_FLOOR
+    return picked * router.scaling, chosen
+
+
 @triton.jit(do_not_specialize=["T"])
-def route_tokens(
-    logits: tl.tensor,
-    biases: tl.tuple,
-    chooser: _Chooser,
-    weights: tl.tensor,
-    ids: tl.tensor,
-    T: int,
-    scaling: float,
-    SCORE: tl.constexpr,
-    RENORMALIZE: tl.constexpr,
-    E: tl.constexpr,
-    TOP_K: tl.constexpr,
-    BT: tl.constexpr,
-    BE: tl.constexpr,
-    SLOTS: tl.constexpr,
-) -> None:
+def route_tokens(router: Router, weights: tl.tensor, ids: tl.tensor, T: int, BT: tl.constexpr) -> None:
     follow_previous_kernel()
     places = tl.program_id(0).to(tl.int64) * BT + tl.arange(0, BT)
-    tokens = tl.minimum(places, T - 1)
-    experts = tl.arange(0, BE)
-    loaded = cast(tl.load(logits + tokens[:, None] * E + experts, (experts < E)[None, :], 0.0), tl.float32)
-    biased = tl.where(experts < E, _plus(loaded, biases, E), -INFINITY)
-    scores = SCORE(biased)
-    chosen = chooser.choose(chooser.state, _Batch(tokens, biased, scores), E, TOP_K, SLOTS)
-
-    slots = tl.arange(0, SLOTS)
-    picked = tl.where(slots < TOP_K, tl.gather(scores, tl.maximum(chosen, 0), 1), 0.0)
-    if RENORMALIZE:
-        picked /= tl.sum(picked, 1)[:, None] + _SUM_FLOOR
-    offsets = places[:, None] * TOP_K + slots
-    wanted = (places < T)[:, None] & (slots < TOP_K)
-    tl.store(weights + offsets, picked * scaling, wanted)
+    shares, chosen = choose_experts(router, tl.minimum(places, T - 1))
+    slots = tl.arange(0, router.SLOTS)
+    offsets = places[:, None] * router.TOP_K + slots
+    wanted = (places < T)[:, None] & (slots < router.TOP_K)
+    tl.store(weights + offsets, shares, wanted)
     tl.store(ids + offsets, chosen, wanted)
 
 
@@ -191,29 +199,37 @@ def _chooser_for(rule: RoutingRule, input_ids: Tensor | None) -> _Chooser:
     return _Chooser(_by_score, steering)
 
 
+def router_of(logits: Tensor, rule: RoutingRule, input_ids: Tensor | None = None) -> Router:
+    experts = logits.shape[1]
+    return Router(
+        logits=logits.contiguous(),
+        biases=_present(rule.logit_bias),
+        score=_SCORES[rule.score],
+        chooser=_chooser_for(rule, input_ids),
+        scaling=float(rule.scaling),
+        RENORMALIZE=tl.constexpr(rule.renormalize),
+        E=tl.constexpr(experts),
+        TOP_K=tl.constexpr(rule.top_k),
+        BE=tl.constexpr(max(32, triton.next_power_of_2(experts))),
+        SLOTS=tl.constexpr(triton.next_power_of_2(rule.top_k)),
+    )
+
+
 def route(logits: Tensor, rule: RoutingRule, input_ids: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    tokens, experts = logits.shape
+    tokens = len(logits)
     weights = logits.new_empty(tokens, rule.top_k, dtype=torch.float32)
     ids = logits.new_empty(tokens, rule.top_k, dtype=torch.int64)
-    tokens_per_program = 4  # one for each warp, so that no reduction needs a barrier
+    # A token has a warp to itself, as in combining.py, so that both add in the same order. That is slow to interpret.
+    tokens_per_program = 4 if card_of(logits.device).interpreted else 1
     launch(
         route_tokens,
         (triton.cdiv(tokens, tokens_per_program),),
         logits.device,
-        logits=logits.contiguous(),
-        biases=_present(rule.logit_bias),
-        chooser=_chooser_for(rule, input_ids),
+        router=router_of(logits, rule, input_ids),
         weights=weights,
         ids=ids,
         T=tokens,
-        scaling=float(rule.scaling),
-        SCORE=_SCORES[rule.score],
-        RENORMALIZE=rule.renormalize,
-        E=experts,
-        TOP_K=rule.top_k,
         BT=tokens_per_program,
-        BE=max(32, triton.next_power_of_2(experts)),
-        SLOTS=triton.next_power_of_2(rule.top_k),
-        num_warps=tokens_per_program,
+        num_warps=1,
     )
     return weights, ids

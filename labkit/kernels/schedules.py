@@ -17,13 +17,13 @@ from .launching import launch
 from .primitives import follow_previous_kernel
 
 # A GEMM may find its expert before it has waited for the kernel ahead of it, when L1 could still hold an older plan.
-_PAST_L1 = tl.constexpr(".cg")
+PAST_L1 = tl.constexpr(".cg")
 
 
 class Schedule(NamedTuple):
     find_expert: Any  # (tables, pairs, slot, BM) -> expert, its first slot, and its range of sorted places
     find_pairs: Any  # (tables, places, live) -> the pairs at those places
-    next_job: Any  # (tables, job, jobs) -> the job that a persistent program takes after this one
+    next_job: Any  # (tables, job, MATRICES) -> the job that a persistent program takes after this one
     tables: tuple
 
 
@@ -56,6 +56,14 @@ class Plan(NamedTuple):
     pairs: int
     slots: int  # room for every tile: the true count is known only on the device
     ids: Callable[[], Tensor]  # each pair's expert, made only if it is wanted
+    in_expert_order: bool = True
+
+
+class Overlap(NamedTuple):
+    """How a GEMM overlaps with the one before it or the one after it, but never both. See hopper/overlap.py."""
+
+    ready: int = 0  # the experts below this have their tokens as soon as it starts
+    promised: int = 0  # those below this must have their results before the next starts
 
 
 # Dense: one matrix, and the tokens in their own order
@@ -73,7 +81,7 @@ def _pairs_in_place(tables: tl.tuple, places: tl.tensor, live: tl.tensor) -> tl.
 
 
 @triton.jit
-def _in_turn(tables: tl.tuple, job: int, jobs: int) -> int:
+def _in_turn(tables: tl.tuple, job: int, MATRICES: tl.constexpr) -> int:
     return job + tl.num_programs(0)
 
 
@@ -92,14 +100,13 @@ class _Alone(NamedTuple):
 
 @triton.jit
 def _expert_of_pair(tables: _Alone, pairs: int, slot: int, BM: tl.constexpr) -> tl.tuple:
-    expert = tl.load(tables.ids + slot, cache_modifier=_PAST_L1)
+    expert = tl.load(tables.ids + slot, cache_modifier=PAST_L1)
     exists = (expert >= 0) & (expert < tables.experts)
     return expert.to(tl.int32), slot, slot, slot + exists.to(tl.int32)
 
 
-def _plan_alone(ids: Tensor, experts: int) -> Plan:
-    schedule = Schedule(_expert_of_pair, _pairs_in_place, _in_turn, _Alone(ids, experts))
-    return Plan(schedule, ids.numel(), ids.numel(), lambda: ids)
+def plan_unsorted(find_expert: Any, tables: tuple, pairs: int, ids: Callable[[], Tensor]) -> Plan:
+    return Plan(Schedule(find_expert, _pairs_in_place, _in_turn, tables), pairs, pairs, ids, in_expert_order=False)
 
 
 # Sorted: the pairs grouped by expert
@@ -108,7 +115,7 @@ def _plan_alone(ids: Tensor, experts: int) -> Plan:
 class _Sorted(NamedTuple):
     order: Any  # int32 [pairs]: the pair at each sorted place
     slots: Any  # int32 [slots, 3]: the expert that owns each slot, and where its places begin and end
-    finished: Any  # int32 [1]: how many jobs a persistent GEMM has finished, and 0 between GEMMs
+    finished: Any  # int32 [2]: the finished jobs of a persistent GEMM of one matrix, and of two. Each serves just once
 
 
 @triton.jit
@@ -120,9 +127,9 @@ def _first_slot(expert: int, begin: int, BM: tl.constexpr) -> int:
 @triton.jit
 def _expert_of_slot(tables: _Sorted, pairs: int, slot: int, BM: tl.constexpr) -> tl.tuple:
     entry = tables.slots + 3 * slot
-    expert = tl.load(entry, cache_modifier=_PAST_L1)
-    begin = tl.load(entry + 1, cache_modifier=_PAST_L1)
-    end = tl.load(entry + 2, cache_modifier=_PAST_L1)
+    expert = tl.load(entry, cache_modifier=PAST_L1)
+    begin = tl.load(entry + 1, cache_modifier=PAST_L1)
+    end = tl.load(entry + 2, cache_modifier=PAST_L1)
     return expert, _first_slot(expert, begin, BM), begin, end
 
 
@@ -132,31 +139,42 @@ def _pairs_in_order(tables: _Sorted, places: tl.tensor, live: tl.tensor) -> tl.t
 
 
 @triton.jit
-def _first_come(tables: _Sorted, job: int, jobs: int) -> int:
+def _first_come(tables: _Sorted, job: int, MATRICES: tl.constexpr) -> int:
     """Jobs differ in size, so each goes to the first program that is free. No result depends on which that is."""
-    finished = tl.atomic_add(tables.finished, 1, sem="relaxed")
-    tl.store(tables.finished, 0, finished == jobs - 1)
-    return tl.num_programs(0) + finished
+    return tl.num_programs(0) + tl.atomic_add(tables.finished + MATRICES - 1, 1, sem="relaxed")
+
+
+@triton.jit
+def _load_ids(ids: tl.tensor, pairs: int, first: tl.tensor, LOADS: tl.constexpr) -> tl.tuple:
+    """Several for each lane, so that the loads overlap. One larger tensor would need a counter for each element."""
+    loaded: tl.tuple = ()
+    for i in tl.static_range(LOADS):
+        some = first + i * first.shape[0]
+        loaded = loaded + (tl.load(ids + some, some < pairs, -1),)
+    return loaded
 
 
 @triton.jit(do_not_specialize=["pairs", "slots", "stride"])
-def sort_pairs(ids: tl.tensor, tables: _Sorted, pairs: int, slots: int, stride: int, BLOCK: tl.constexpr) -> None:
+def sort_pairs(
+    ids: tl.tensor, tables: _Sorted, pairs: int, slots: int, stride: int, LANES: tl.constexpr, LOADS: tl.constexpr
+) -> None:
     """One program for each expert reads all the ids twice: to find its range of places, then to fill it.
 
     That needs no counters to clear and no atomics, and an id that names no expert is simply never picked up.
     """
     follow_previous_kernel()
     expert = tl.program_id(0)
-    lanes = tl.arange(0, BLOCK)
+    lanes = tl.arange(0, LANES)
 
-    earlier = tl.zeros((BLOCK,), tl.int32)
-    own = tl.zeros((BLOCK,), tl.int32)
+    earlier = tl.zeros((LANES,), tl.int32)
+    own = tl.zeros((LANES,), tl.int32)
     start = 0
     while start < pairs:
-        named = tl.load(ids + start + lanes, start + lanes < pairs, -1)
-        earlier += ((named >= 0) & (named < expert)).to(tl.int32)
-        own += (named == expert).to(tl.int32)
-        start += BLOCK
+        named = _load_ids(ids, pairs, start + lanes, LOADS)
+        for i in tl.static_range(LOADS):
+            earlier += ((named[i] >= 0) & (named[i] < expert)).to(tl.int32)
+            own += (named[i] == expert).to(tl.int32)
+        start += LOADS * LANES
     begin = tl.sum(earlier)
     end = begin + tl.sum(own)
 
@@ -164,13 +182,15 @@ def sort_pairs(ids: tl.tensor, tables: _Sorted, pairs: int, slots: int, stride: 
     places = begin + tl.cumsum(own, 0) - own
     start = 0
     while start < pairs:
-        chosen = tl.load(ids + start + lanes, start + lanes < pairs, -1) == expert
-        tl.store(tables.order + places, start + lanes, chosen)
-        places += chosen.to(tl.int32)
-        start += BLOCK
+        named = _load_ids(ids, pairs, start + lanes, LOADS)
+        for i in tl.static_range(LOADS):
+            chosen = named[i] == expert
+            tl.store(tables.order + places, start + i * LANES + lanes, chosen)
+            places += chosen.to(tl.int32)
+        start += LOADS * LANES
 
     is_last = expert == tl.num_programs(0) - 1
-    tl.store(tables.finished, 0, is_last)
+    tl.store(tables.finished + tl.arange(0, 2), 0, is_last)
     stop = tl.where(is_last, slots, _first_slot(expert + 1, end, stride))
     slot = _first_slot(expert, begin, stride)
     SLOTS_AT_ONCE: tl.constexpr = 128
@@ -186,8 +206,8 @@ def plan_sorted(ids: Tensor, experts: int, stride: int) -> Plan:
     pairs = ids.numel()
     slots = min(pairs, pairs // stride + experts)
     integers = partial(ids.new_empty, dtype=torch.int32)
-    tables = _Sorted(order=integers(pairs), slots=integers((slots, 3)), finished=integers(1))
-    block, warps = (128, 1) if pairs <= 128 else (1024, 4) if pairs <= 2048 else (8192, 16)
+    tables = _Sorted(order=integers(pairs), slots=integers((slots, 3)), finished=integers(2))
+    warps, loads = (1, 4) if pairs <= 128 else (8, 4) if pairs <= 2048 else (32, 8)
     launch(
         sort_pairs,
         (experts,),
@@ -197,13 +217,19 @@ def plan_sorted(ids: Tensor, experts: int, stride: int) -> Plan:
         pairs=pairs,
         slots=slots,
         stride=stride,
-        BLOCK=block,
+        LANES=32 * warps,
+        LOADS=loads,
         num_warps=warps,
     )
     return Plan(Schedule(_expert_of_slot, _pairs_in_order, _first_come, tables), pairs, slots, lambda: ids)
 
 
+def experts_seldom_repeat(tokens: int, top_k: int, experts: int) -> bool:
+    return tokens == 1 or 8 * tokens * top_k <= experts
+
+
 def plan_routed(ids: Tensor, experts: int, stride: int) -> Plan:
     """For ids [T, k]."""
-    experts_seldom_repeat = len(ids) == 1 or 8 * ids.numel() <= experts
-    return _plan_alone(ids, experts) if experts_seldom_repeat else plan_sorted(ids, experts, stride)
+    if experts_seldom_repeat(len(ids), ids.shape[1], experts):
+        return plan_unsorted(_expert_of_pair, _Alone(ids, experts), ids.numel(), lambda: ids)
+    return plan_sorted(ids, experts, stride)

@@ -119,7 +119,7 @@ def streaming_tile(work: Work, load: Load, card: Card) -> Tile:
 
     So a GEMM of few programs has deep rings, and cannot crowd onto the processors that are free first.
     """
-    token_tiles = max(min(load.pairs, load.experts), load.pairs // load.cut.stride)
+    token_tiles = _token_tiles(load)
     has_programs_to_spare = token_tiles * ceil(work.rows / 128) > 4 * card.processors
     rows = 128 if work.matrices == 1 and load.cut.stride > 8 and has_programs_to_spare else 64
     residents = _residents(token_tiles * ceil(work.rows / rows), work.kind, card)
@@ -152,6 +152,8 @@ def _pipelined_cut(pairs_per_expert: float, kinds: set[Kind]) -> Cut:
         return Cut(128, (128,))
     if pairs_per_expert <= 56:
         return Cut(64, (32, 64))
+    if 100 < pairs_per_expert <= 150:  # most experts are one tile, and many only just pass 128
+        return Cut(128, (64, 128, 144, 160))
     return Cut(128, (64, 96, 128, 160))
 
 
@@ -166,6 +168,16 @@ def should_sort_tokens(work: Work, load: Load) -> bool:
     tensor_cores_set_the_pace = load.pairs / load.experts > 100
     repays_the_copy = work.rows * work.matrices > 5000  # the rows of weights that each token meets
     return work.kind != Kind.FP8 and tensor_cores_set_the_pace and repays_the_copy
+
+
+def experts_ahead(work: Work, load: Load, card: Card) -> int:
+    """On how many experts the next GEMM may start while this one ends. On none, if all its programs run at once."""
+    runs_in_waves = _token_tiles(load) * ceil(work.rows / 64) > 4 * card.processors
+    return load.experts // 2 if runs_in_waves and load.gemm != Gemm.PLAIN else 0
+
+
+def _token_tiles(load: Load) -> int:
+    return max(min(load.pairs, load.experts), load.pairs // load.cut.stride)
 
 
 def _choose_cut(tokens: int, pairs_per_expert: float, kind: Kind, card: Card) -> Cut:

@@ -30,7 +30,8 @@ class Prepared(NamedTuple):
     pairs_per_row: int
     scales: tuple[Scales, ...] = ()  # whose rows are pairs; none if the tokens were not rounded
     is_sorted: bool = False  # whether the rows, and the scales' rows, are the schedule's places instead
-    just_made: bool = False  # by one of this call's kernels, which started after the weights and the plan were written
+    just_made: bool = False  # by this call's first GEMM, which started after the weights and the plan were written
+    ready: int = 0  # the rows of the experts below this are written before the next kernel starts
 
     @property
     def form(self) -> Form:
@@ -69,10 +70,10 @@ def prepare(source: Tensor, pairs_per_row: int, rounding: Rounding) -> Prepared:
     if rounding.format == "none":
         return Prepared(source.contiguous(), pairs_per_row)
     if rounding.format == "fp8":
-        return _from_fp8(quantizers.to_fp8(source, rounding), pairs_per_row)._replace(just_made=True)
+        return _from_fp8(quantizers.to_fp8(source, rounding), pairs_per_row)
     values, global_scale = quantizers.to_nvfp4_values(source, rounding)
     scales = Scales(global_scale[None], (pairs_per_row, values.shape[1]))
-    return Prepared(values, pairs_per_row, (scales,), just_made=True)
+    return Prepared(values, pairs_per_row, (scales,))
 
 
 def from_quantized(tokens: Encoding, weights: Decoding) -> Prepared:

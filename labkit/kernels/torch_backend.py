@@ -79,6 +79,10 @@ def run_experts(x: Tensor, experts: Experts, weights: Tensor, ids: Tensor) -> Te
     return out
 
 
+def run_softmax_experts(x: Tensor, experts: Experts, logits: Tensor, rule: RoutingRule) -> Tensor:
+    return run_experts(x, experts, *route(logits, rule))
+
+
 def routed_product(x: Tensor, projection: Projection, ids: Tensor) -> Tensor:
     dtype = _working_dtype(x, projection)
     out = x.new_zeros(ids.numel(), projection.rows)

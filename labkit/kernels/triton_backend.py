@@ -5,6 +5,7 @@ streams, and be interrupted at any point.
 """
 
 from collections.abc import Iterator
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -13,47 +14,90 @@ from ..formats.encoding import Encoding
 from ..formats.plain import Plain
 from ..formats.rounding import Rounding
 from ..specs.experts import Experts, Projection
+from ..specs.routing import RoutingRule
 from . import quantizers
+from .combining import Choices, combine, routed_choices, stored_choices
 from .epilogues import IDENTITY, epilogue_for
 from .launching import card_of
-from .moving import combine
 from .products import Product
-from .routing import route
-from .schedules import plan_dense, plan_routed
-from .tiles import describe_load
+from .routing import route, router_of
+from .schedules import Plan, experts_seldom_repeat, plan_dense, plan_routed
+from .tiles import Gemm, Load, describe_load
 from .tokens import from_quantized
 from .weights import decoding_of
 
-__all__ = ["dense_product", "encode_tokens", "route", "routed_product", "router_logits", "run_experts"]
+__all__ = [
+    "dense_product",
+    "encode_tokens",
+    "route",
+    "routed_product",
+    "router_logits",
+    "run_experts",
+    "run_softmax_experts",
+]
 
 # Longer inputs go in chunks of tokens. That bounds the scratch, and keeps offsets into it within 32 bits.
 _CHUNK_VALUES = 2**29
 
 
+class _Layer:
+    """The experts' two GEMMs, for tokens of one dtype."""
+
+    def __init__(self, experts: Experts, dtype: torch.dtype, top_k: int) -> None:
+        self._experts = experts
+        self._top_k = top_k
+        # An activation that is to be quantized is kept in float32, so that it is rounded only once.
+        self._inner_dtype = dtype if experts.down.rounding.format == "none" else torch.float32
+        self._gate_and_up = Product.of([experts.gate, experts.up], dtype)
+        self._down = Product.of([experts.down], self._inner_dtype)
+
+    def load_of(self, x: Tensor) -> Load:
+        works = [self._gate_and_up.work, self._down.work]
+        return describe_load(len(x), self._top_k, self._experts.gate.experts, works, card_of(x.device))
+
+    def run(self, x: Tensor, plan: Plan, load: Load, choices: Choices, out: Tensor) -> None:
+        # Allocated first: the GEMMs overlap, so the second may not write over anything that the first has freed.
+        results = x.new_empty(plan.pairs, x.shape[1])
+        tokens = self._gate_and_up.prepare(x, self._top_k)
+        activation = epilogue_for(self._experts.activation)
+        activated = self._gate_and_up.feed(self._down, tokens, plan, load, activation, self._inner_dtype)
+        self._down.run(activated, plan, load, IDENTITY, results)
+        combine(results, choices, load.experts, out)
+
+
 def run_experts(x: Tensor, experts: Experts, weights: Tensor, ids: Tensor) -> Tensor:
-    count, inner, hidden = experts.gate.experts, experts.gate.rows, experts.down.rows
-    if count == 0:
+    if experts.gate.experts == 0:
         return x.new_zeros(x.shape)
-    # An activation that is to be quantized is kept in float32, so that it is rounded only once.
-    inner_dtype = x.dtype if experts.down.rounding.format == "none" else torch.float32
-    gate_and_up = Product.of([experts.gate, experts.up], x.dtype)
-    down = Product.of([experts.down], inner_dtype)
-    activation = epilogue_for(experts.activation)
     top_k = ids.shape[1]
+    layer = _Layer(experts, x.dtype, top_k)
     out = x.new_empty(x.shape)
 
     def run_chunk(chunk: slice) -> None:
         some_ids = ids[chunk].contiguous()
-        load = describe_load(len(some_ids), top_k, count, [gate_and_up.work, down.work], card_of(x.device))
-        plan = plan_routed(some_ids, count, load.cut.stride)
-        activated = gate_and_up.feed(down, gate_and_up.prepare(x[chunk], top_k), plan, load, activation, inner_dtype)
-        results = x.new_empty(plan.pairs, hidden)
-        down.run(activated, plan, load, IDENTITY, results, follows_gemm=True)
-        combine(results, weights[chunk].contiguous(), some_ids, count, out[chunk])
+        choices = stored_choices(weights[chunk], some_ids)
+        load = layer.load_of(x[chunk])
+        layer.run(x[chunk], plan_routed(some_ids, load.experts, load.cut.stride), load, choices, out[chunk])
 
-    for chunk in _chunks(len(x), top_k * (hidden + inner)):
+    for chunk in _chunks(len(x), top_k * (experts.down.rows + experts.gate.rows)):
         run_chunk(chunk)
     return out
+
+
+def run_softmax_experts(x: Tensor, experts: Experts, logits: Tensor, rule: RoutingRule) -> Tensor:
+    """`route`, then `run_experts`. Tokens that are too few to sort are routed without a launch."""
+    assert rule.score == "softmax" and rule.logit_bias is None and rule.table is None
+    if len(x) > 0 and experts_seldom_repeat(len(x), rule.top_k, experts.gate.experts):
+        layer = _Layer(experts, x.dtype, rule.top_k)
+        load = layer.load_of(x)
+        if load.gemm == Gemm.STREAMING:
+            from .hopper.ranking import plan_ranked  # Gluon differs from one Triton release to the next
+
+            router = router_of(logits, rule)
+            out = x.new_empty(x.shape)
+            ids = cache(lambda: route(logits, rule)[1])  # only weights with an order of columns ask for them
+            layer.run(x, plan_ranked(router, ids), load, routed_choices(router), out)
+            return out
+    return run_experts(x, experts, *route(logits, rule))
 
 
 def routed_product(x: Tensor, projection: Projection, ids: Tensor) -> Tensor:

@@ -142,10 +142,32 @@ def test_the_deepest_rings_fit(format, columns, out_dtype, tokens):
 
 
 @needs_gluon
-@pytest.mark.parametrize(("recipe", "ahead"), [("int4", [False, True]), ("fp8", [True, True])])
-def test_weights_are_fetched_ahead_only_if_another_kernel_follows_the_plan(recipe, ahead):
+@pytest.mark.parametrize("recipe", ["int4", "fp8"])
+def test_only_the_second_gemm_fetches_weights_ahead(recipe):
     codes = [kernel.asm["ptx"] for kernel in gemms(compile_layer(90, recipe, 1))]
-    assert [code.index("cp.async.bulk.tensor") < code.index("griddepcontrol.wait") for code in codes] == ahead
+    assert [code.index("cp.async.bulk.tensor") < code.index("griddepcontrol.wait") for code in codes] == [False, True]
+
+
+@needs_gluon
+@pytest.mark.parametrize(("tokens", "routes"), [(1, False), (20, True)])
+def test_one_token_needs_no_launch_to_route_it(tokens, routes):
+    assert ("route_tokens" in [kernel.name for kernel in compile_layer(90, "int4", tokens, processors=2)]) == routes
+
+
+@needs_gluon
+@pytest.mark.parametrize(
+    ("recipe", "tokens", "processors", "overlap"),
+    [
+        ("int4", 20, 2, True),
+        ("int4", 40, 2, True),
+        ("fp8", 200, 2, True),
+        ("int4", 1, 132, False),  # all its programs run at once
+        ("fp8", 20, 2, False),  # the quantizer comes between
+    ],
+)
+def test_the_gemms_overlap_only_if_they_are_neighbours_that_run_in_waves(recipe, tokens, processors, overlap):
+    first, _ = gemms(compile_layer(90, recipe, tokens, processors))
+    assert ("fence.release" in first.asm["ptx"]) == overlap
 
 
 @needs_gluon

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import labkit
-from labkit.kernels import moving, schedules, triton_backend
+from labkit.kernels import combining, schedules, triton_backend
 from tests.kernels.support import (
     DEVICE,
     FP16,
@@ -151,7 +151,7 @@ def test_a_zero_scale_over_nonzero_codes_gives_zeros(format):
 
 def test_a_call_after_an_interrupted_one_is_right(monkeypatch):
     arguments = (randn(17, 64), *expert_weights(3, 64, 32, "bf16"), *routing(17, 3, 2))
-    for module in (schedules, moving):
+    for module in (schedules, combining):
         launch = module.launch
 
         def interrupted(*args, launch=launch, **kwargs):

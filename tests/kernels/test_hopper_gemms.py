@@ -47,14 +47,15 @@ SOME = (0, 1, 8, 15, 16, 17, 0)
 SEVERAL = (0, 1, 16, 17, 32, 33, 49, 0)
 NARROW = (0, 1, 32, 33, 64, 65, 97, 0)
 WIDE = (0, 1, 64, 65, 96, 97, 128, 129, 160, 161, 288, 289, 700)
-NAMES = {FEW: "few", SOME: "some", SEVERAL: "several", NARROW: "narrow", WIDE: "wide"}
+ONE_TILE = (0, 1, 64, 65, 128, 129, 144, 145, 160, 161, 273)
+NAMES = {FEW: "few", SOME: "some", SEVERAL: "several", NARROW: "narrow", WIDE: "wide", ONE_TILE: "one-tile"}
 
 each_gemm = pytest.mark.parametrize("gemm", ["streaming", "pipelined"])
 
 
 @contextmanager
 def choosing(gemm):
-    """Whatever the sizes."""
+    """Whatever the sizes. Yields the names of the kernels that are launched."""
     launched = []
     with (
         patch.object(tiles, "_should_pipeline", lambda work, *sizes: gemm == "pipelined" and work.suits_gluon),
@@ -62,7 +63,7 @@ def choosing(gemm):
         patch("labkit.kernels.repeats._can_repeat_on", lambda device: False),
         launching.watching_launches(lambda launch: launched.append(launch[0].name)),
     ):
-        yield
+        yield launched
     assert {name for name in launched if "gemm" in name} == {f"{gemm}_gemm"}
 
 
@@ -85,6 +86,7 @@ def shuffled_ids(counts):
     [
         *(("streaming", recipe, counts) for recipe in RECIPES for counts in (FEW, SOME, SEVERAL)),
         *(("pipelined", recipe, NARROW) for recipe in ("nvfp4", "int4", "int8")),
+        *(("pipelined", recipe, ONE_TILE) for recipe in ("bf16", "nvfp4")),
         *(("pipelined", recipe, WIDE) for recipe in RECIPES),
     ],
     ids=NAMES.get,
@@ -94,7 +96,8 @@ def test_every_tile_at_its_edges(gemm, recipe, counts):
     ids = shuffled_ids(counts)
     w1, w2 = expert_weights(len(counts), 384, 256, format, **format_options)
     arguments = (randn(len(ids), 384, dtype=dtype), w1, w2, torch.rand(ids.shape, device=DEVICE), ids)
-    got = by_both(gemm, lambda: labkit.fused_experts(*arguments, **options))
+    with patch("labkit.kernels.products.experts_ahead", lambda work, load, card: load.experts // 2):
+        got = by_both(gemm, lambda: labkit.fused_experts(*arguments, **options))
     hold(got, labkit.reference.fused_experts(*arguments, **options), format, options.get("activations", "auto"))
 
 
@@ -168,11 +171,15 @@ def test_biases(gemm):
 
 
 @pytest.mark.parametrize("format", ["bf16", "nvfp4", "int4", "fp8-block"])
-@pytest.mark.parametrize("tokens", [1, 24, 200])
-def test_weights_fetched_ahead_follow_the_routing_of_their_own_call(format, tokens):
+@pytest.mark.parametrize(
+    ("gemm", "tokens"), [*(("streaming", tokens) for tokens in (1, 2, 24, 200)), ("pipelined", 700)]
+)
+def test_what_is_read_ahead_belongs_to_its_own_call(format, gemm, tokens):
     """In a graph the calls reuse one plan's memory, and each kernel starts before the one ahead of it has ended."""
     w1, w2 = expert_weights(64, 2048, 1536, format)
-    batches = [(randn(tokens, 2048), randn(tokens, 64)) for _ in range(12)]
+    popularity = torch.linspace(-1, 1, 64, device=DEVICE, dtype=BF16)
+    # From nearly all the tokens on the lower experts, which the second GEMM does not wait for, to nearly none.
+    batches = [(randn(tokens, 2048), randn(tokens, 64) + slope * popularity) for slope in range(-6, 7)]
 
     def run_all():
         return [labkit.fused_moe(x, w1, w2, logits, 4) for x, logits in batches]
@@ -180,10 +187,35 @@ def test_weights_fetched_ahead_follow_the_routing_of_their_own_call(format, toke
     with choosing("expert"):
         want = run_all()
     graph = torch.cuda.CUDAGraph()
-    with choosing("streaming"):
+    with choosing(gemm):
         run_all()
         with torch.cuda.graph(graph):
             got = run_all()
     for _ in range(10):
         graph.replay()
         assert all(map(same_bits, got, want))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "tokens", "experts", "top_k", "dtype"),
+    [
+        ("nvfp4", 1, 128, 8, FP32),
+        ("bf16", 1, 7, 7, BF16),
+        ("fp8-block", 3, 160, 6, FP16),
+        ("int4", 4, 256, 8, FP32),
+        ("int4-zeros-act-order", 2, 60, 3, FP32),
+    ],
+)
+def test_gemms_that_rank_the_logits_agree_with_the_routing_kernel(recipe, tokens, experts, top_k, dtype):
+    format, format_options, _, options = RECIPES[recipe]
+    w1, w2 = expert_weights(experts, 384, 256, format, **format_options)
+    x, logits = randn(tokens, 384), randn(experts, tokens, dtype=dtype).T
+    tied = logits.round()
+    hard_logits = [logits, tied, -tied.abs(), logits.where(logits > 2, -torch.inf), logits.where(logits < 1, torch.nan)]
+    for each in hard_logits:
+        for renormalize in (True, False):
+            with choosing("streaming") as launched:
+                got = labkit.fused_moe(x, w1, w2, each, top_k, renormalize=renormalize, **options)
+            assert ("route_tokens" in launched) == ("act-order" in recipe)  # which moves columns by the ids
+            want = labkit.fused_experts(x, w1, w2, *labkit.route(each, top_k, renormalize=renormalize), **options)
+            torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)

@@ -16,12 +16,13 @@ def is_packed(codes: Tensor) -> bool:
 
 
 def code_boxes(codes: Tensor, rows: int, depth: int) -> TensorDescriptor:
-    """Boxes of packed codes always have 64 rows."""
+    """Packed codes are seen as [strips of 64 rows, lines, words], in which a strip's tiles lie one after another."""
     if not is_packed(codes):
         return row_boxes(codes, rows, depth)
-    lines = codes[0, 0, 0].numel() // _LINE_WORDS * (depth // fragments.TILE)
-    unswizzled = gl.NVMMASharedLayout(0, 32)
-    return TensorDescriptor.from_tensor(codes.view(-1, _LINE_WORDS), [lines, _LINE_WORDS], unswizzled)
+    lines_per_tile = codes[0, 0, 0].numel() // _LINE_WORDS
+    strips = codes.view(-1, codes.shape[2] * lines_per_tile, _LINE_WORDS)
+    box = [rows // fragments.TILE, depth // fragments.TILE * lines_per_tile, _LINE_WORDS]
+    return TensorDescriptor.from_tensor(strips, box, gl.NVMMASharedLayout(0, 32, rank=3))
 
 
 def row_boxes(stack: Tensor, rows: int, depth: int) -> TensorDescriptor:

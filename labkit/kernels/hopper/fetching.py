@@ -1,5 +1,5 @@
 """Copies into the ring, and the pipelined GEMM's warpgroup that makes them. It picks the jobs, and never waits for a
-copy, only for room.
+copy to land.
 """
 
 from typing import Any
@@ -8,10 +8,12 @@ import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.language.extra.cuda import gdc_wait
 
 from ...formats import fragments
 from ..operands import Part
 from ..schedules import Job, find_job
+from .overlap import before_job
 from .ring import ONE_EACH, Ring, announce_end, announce_job, wait_until_empty
 from .task import Task, inputs_of, strip_of_side
 
@@ -41,13 +43,9 @@ def gather(buffer: "Any", task: Task, part: Part, k: int) -> None:
 
 @gluon.jit
 def fetch_side(ring: Ring, stage: int, task: Task, codes: "Any", job: Job, k: int, WHICH_SIDE: gl.constexpr) -> None:
-    BOXES: gl.constexpr = ring.codes[0].shape[0] // ring.full.shape[0]
-    first_row = strip_of_side(task, job, WHICH_SIDE, 0).first_row
-    for box in gl.static_range(BOXES):
-        row = first_row + box * (task.SIDE // BOXES)
-        corner = task.staging.find_box(codes, task.weights[WHICH_SIDE].layout, job.expert, row, k, task.K, task.BK)
-        destination = ring.codes[WHICH_SIDE].index(stage * BOXES + box)
-        tma.async_copy_global_to_shared(codes, corner, ring.full.index(stage), destination)
+    row = strip_of_side(task, job, WHICH_SIDE, 0).first_row
+    corner = task.staging.find_box(codes, task.weights[WHICH_SIDE].layout, job.expert, row, k, task.K, task.BK)
+    tma.async_copy_global_to_shared(codes, corner, ring.full.index(stage), ring.codes[WHICH_SIDE].index(stage))
     if len(ring.scales) > 0:
         words = gl.arange(0, ring.scales[0].shape[1], ONE_EACH)
         strip = strip_of_side(task, job, WHICH_SIDE, words % task.SIDE)
@@ -59,7 +57,6 @@ def fetch_side(ring: Ring, stage: int, task: Task, codes: "Any", job: Job, k: in
 
 @gluon.jit
 def _fetch_job(ring: Ring, step: int, task: Task, codes: gl.tuple, token_boxes: "Any", job: Job) -> None:
-    BOXES: gl.constexpr = ring.codes[0].shape[0] // ring.full.shape[0]
     TOKEN_BYTES: gl.constexpr = token_boxes.block_type.nbytes if task.READS_SORTED else 0
     first_part = rows_for(ring.tokens[0], task, job, 0)
     if len(ring.tokens) == 2:
@@ -69,7 +66,7 @@ def _fetch_job(ring: Ring, step: int, task: Task, codes: gl.tuple, token_boxes: 
         k = done * task.BK
         stage = wait_until_empty(ring, step + done)
         full = ring.full.index(stage)
-        mbarrier.expect(full, 2 * BOXES * codes[0].block_type.nbytes + TOKEN_BYTES)
+        mbarrier.expect(full, 2 * codes[0].block_type.nbytes + TOKEN_BYTES)
         for side in gl.static_range(2):
             fetch_side(ring, stage, task, codes[side], job, k, side)
         if task.READS_SORTED:
@@ -84,14 +81,18 @@ def _fetch_job(ring: Ring, step: int, task: Task, codes: gl.tuple, token_boxes: 
 
 @gluon.jit
 def fetch(ring: Ring, task: Task, codes: gl.tuple, token_boxes: "Any", pairs: int, jobs: int) -> None:
+    STEPS: gl.constexpr = task.K // task.BK
     blocks = gl.cdiv(task.N, 2 * task.SIDE // task.MATRICES)
     step = gl.to_tensor(0)
+    late_steps = gl.to_tensor(0)
     number = gl.program_id(0)
     while number < jobs:
         job = find_job(task.schedule, pairs, number, blocks, task.BM, task.WIDTHS[len(task.WIDTHS) - 1])
         if job.size > 0:
             announce_job(ring, step, job)
+            late_steps = before_job(task.overlap, job.expert, late_steps, STEPS, ring.full.shape[0])
             _fetch_job(ring, step, task, codes, token_boxes, job)
-            step += task.K // task.BK
-        number = task.schedule.next_job(task.schedule.tables, number, jobs)
+            step += STEPS
+        number = task.schedule.next_job(task.schedule.tables, number, task.MATRICES)
     announce_end(ring, step)
+    gdc_wait()  # or this kernel could end before the one that it overlaps

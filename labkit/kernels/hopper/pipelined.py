@@ -6,7 +6,8 @@ this one's results are stored. There are two sides, each of 128 rows.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from math import prod
+from typing import Any
 
 import triton
 import triton.experimental.gluon.language as gl
@@ -18,28 +19,19 @@ from ...formats.elements import E4M3
 from ..epilogues import Epilogue
 from ..launching import card_of, launch
 from ..operands import Tokens, Weights
-from ..primitives import follow_previous_kernel
-from ..schedules import Job, Plan
+from ..primitives import publish_stores
+from ..schedules import Job, Overlap, Plan
 from ..tiles import Cut
 from . import fp8, sixteen_bit
 from .boxes import code_boxes, is_packed, row_boxes
 from .fetching import fetch
+from .overlap import before_first_job
 from .ring import MULTIPLIERS, SIDE, Ring, await_job, make_ring, with_handover
 from .storing import BYTES_AT_ONCE
 from .task import Task, describe_task
 
 _BARRIER_BYTES = 1024  # and other small change
 _REGISTERS = 168  # of each thread at the start. Then the fetcher gives most of its own to the multipliers.
-
-
-class _Multiplier(NamedTuple):
-    run_job: Any  # (ring, step, task, job, GROUP)
-    boxes: int  # in which a side's codes are fetched
-    registers: int
-
-
-_SIXTEEN_BIT = _Multiplier(sixteen_bit.run_job, boxes=MULTIPLIERS.value, registers=232)
-_FP8 = _Multiplier(fp8.run_job, boxes=1, registers=232)
 
 
 @gluon.jit
@@ -63,7 +55,7 @@ def _deal_roles(
     RUN_JOB: gl.constexpr,
     REGISTERS: gl.constexpr,
 ) -> None:
-    follow_previous_kernel()
+    before_first_job(task.overlap)
     gl.warp_specialize(
         [
             (fetch, (ring, task, codes, token_boxes, pairs, jobs)),
@@ -73,6 +65,8 @@ def _deal_roles(
         worker_num_warps=[4, 4],
         worker_num_regs=[REGISTERS, REGISTERS],
     )
+    if task.overlap.promised > 0:
+        publish_stores()  # the program's end allows the next kernel, if its fetcher has not
 
 
 @gluon.jit(do_not_specialize=["pairs", "jobs"])
@@ -83,15 +77,19 @@ def pipelined_gemm(
     token_boxes: "Any",
     pairs: int,
     jobs: int,
-    BOXES: gl.constexpr,
     SCALE_WORDS: gl.constexpr,
     STAGES: gl.constexpr,
     RUN_JOB: gl.constexpr,
     REGISTERS: gl.constexpr,
 ) -> None:
     WIDEST: gl.constexpr = task.WIDTHS[len(task.WIDTHS) - 1]
-    ring = make_ring(first_codes, 2, BOXES, SCALE_WORDS, task.weights[0].DTYPE, task.BM, WIDEST, task.BK, STAGES)
+    ring = make_ring(first_codes, 2, SCALE_WORDS, task.weights[0].DTYPE, task.BM, WIDEST, task.BK, STAGES)
     _deal_roles(with_handover(ring), task, (first_codes, second_codes), token_boxes, pairs, jobs, RUN_JOB, REGISTERS)
+
+
+def _multiplier_registers(*, in_fp8: bool, gathers: bool) -> int:
+    """A fetcher that gathers needs more to keep up. FP8's multipliers have none to spare."""
+    return 224 if gathers and not in_fp8 else 232
 
 
 def run_pipelined(
@@ -102,6 +100,7 @@ def run_pipelined(
     matrices: Sequence[tuple[Tensor, Weights]],
     epilogue: Epilogue,
     out: tuple[Tensor, ...],
+    overlap: Overlap,
     *,
     reads_sorted: bool,
     writes_sorted: bool,
@@ -109,13 +108,12 @@ def run_pipelined(
     """`out` has the results, [pairs, N], and after them their scales if they are to be rounded to FP8."""
     codes, weights = zip(*matrices, strict=True)
     card = card_of(out[0].device)
-    multiplier = _FP8 if tokens.data.dtype == E4M3 else _SIXTEEN_BIT
-    box_rows = SIDE.value // multiplier.boxes
-    boxes = [code_boxes(each, box_rows, depth) for each in codes]
+    in_fp8 = tokens.data.dtype == E4M3
+    boxes = [code_boxes(each, SIDE.value, depth) for each in codes]
     scale_words = SIDE.value * depth // fragments.TILE if is_packed(codes[0]) else 0
 
-    box_bytes = boxes[0].block_shape[0] * boxes[0].block_shape[1] * codes[0].itemsize
-    stage_bytes = 2 * (multiplier.boxes * box_bytes + 4 * scale_words) + cut.widths[-1] * depth * tokens.data.itemsize
+    box_bytes = prod(boxes[0].block_shape) * codes[0].itemsize
+    stage_bytes = 2 * (box_bytes + 4 * scale_words) + cut.widths[-1] * depth * tokens.data.itemsize
     room = card.shared_memory - MULTIPLIERS.value * BYTES_AT_ONCE.value - _BARRIER_BYTES
     outputs = out[0].shape[1]
     jobs = plan.slots * triton.cdiv(outputs, 2 * SIDE.value // len(matrices))
@@ -130,6 +128,7 @@ def run_pipelined(
         SIDE.value,
         epilogue,
         out,
+        overlap,
         reads_sorted=reads_sorted,
         writes_sorted=writes_sorted,
     )
@@ -143,11 +142,10 @@ def run_pipelined(
         token_boxes=row_boxes(task.tokens.data[None], cut.stride, depth) if reads_sorted else (),
         pairs=plan.pairs,
         jobs=jobs,
-        BOXES=multiplier.boxes,
         SCALE_WORDS=scale_words,
         STAGES=room // stage_bytes,
-        RUN_JOB=multiplier.run_job,
-        REGISTERS=multiplier.registers,
+        RUN_JOB=fp8.run_job if in_fp8 else sixteen_bit.run_job,
+        REGISTERS=_multiplier_registers(in_fp8=in_fp8, gathers=not reads_sorted),
         num_warps=4,
         maxnreg=_REGISTERS,
     )

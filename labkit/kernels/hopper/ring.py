@@ -27,7 +27,7 @@ class Ring(NamedTuple):
     """Each buffer has an entry for each stage."""
 
     full: Any  # barrier: the stage's copies have landed
-    codes: tuple  # for each side, its boxes
+    codes: tuple  # for each side, its box
     scales: tuple  # for each side, its words; none unless the weights are packed
     tokens: tuple  # the tile's first BM; then the rest, if an expert's last tile may be wider
     # Where one warpgroup fetches for others:
@@ -55,15 +55,14 @@ def _token_rows(ROWS: gl.constexpr, BK: gl.constexpr, DTYPE: gl.constexpr, STAGE
 
 
 @gluon.jit
-def _boxes(codes: "Any", COUNT: gl.constexpr) -> "Any":
-    return gl.allocate_shared_memory(codes.dtype, [COUNT, codes.block_shape[0], codes.block_shape[1]], codes.layout)
+def _boxes(codes: "Any", STAGES: gl.constexpr) -> "Any":
+    return gl.allocate_shared_memory(codes.dtype, (STAGES,) + codes.block_shape, codes.layout)
 
 
 @gluon.jit
 def make_ring(
     codes: "Any",
     SIDES: gl.constexpr,
-    BOXES: gl.constexpr,
     SCALE_WORDS: gl.constexpr,
     DTYPE: gl.constexpr,
     BM: gl.constexpr,
@@ -71,12 +70,12 @@ def make_ring(
     BK: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> Ring:
-    """A side has BOXES boxes, which `codes` describes, and SCALE_WORDS words. DTYPE is the tokens'."""
+    """A side has a box, which `codes` describes, and SCALE_WORDS words. DTYPE is the tokens'."""
     full = _barriers(_THREADS + 1, STAGES)  # each fetching thread's copies, and the copy engine's
     boxes: gl.tuple = ()
     scales: gl.tuple = ()
     for _ in gl.static_range(SIDES):
-        boxes = boxes + (_boxes(codes, STAGES * BOXES),)
+        boxes = boxes + (_boxes(codes, STAGES),)
         if SCALE_WORDS > 0:
             scales = scales + (_words(SCALE_WORDS, STAGES),)
     first = _token_rows(BM, BK, DTYPE, STAGES)

@@ -10,7 +10,8 @@ from ...formats import fragments
 from ..schedules import Job
 from ..tiles import leading_power_of_two
 from .dots import finished, operand_layout, sums_layout
-from .ring import MULTIPLIERS, SIDE, Ring, release, wait_until_full
+from .ring import Ring, release, wait_until_full
+from .staging import as_operand, read_tile
 from .storing import store_sums
 from .task import Task
 
@@ -31,19 +32,30 @@ def _token_parts(ring: Ring, stage: int, WIDTH: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def _weight_tile(
+def _staged_tile(
     ring: Ring, stage: int, task: Task, WHICH_SIDE: gl.constexpr, GROUP: gl.constexpr, TILE: gl.constexpr
 ) -> "Any":
-    box = ring.codes[WHICH_SIDE].index(stage * MULTIPLIERS + GROUP)
+    box = ring.codes[WHICH_SIDE].index(stage)
     if task.weights[WHICH_SIDE].IN_REGISTERS:
-        scales = ring.scales[WHICH_SIDE].index(stage).slice(TILE * SIDE + GROUP * _TILE, _TILE)
-        return task.staging.decode(box, TILE, scales, task.weights[WHICH_SIDE], operand_layout(task.BM))
+        return read_tile(box, ring.scales[WHICH_SIDE].index(stage), STRIP=GROUP, TILE=TILE)
     else:
-        return box
+        return box.slice(GROUP * _TILE, _TILE)
 
 
 @gluon.jit
-def _start_dots(task: Task, tile: "Any", parts: gl.tuple, sums: gl.tuple) -> gl.tuple:
+def _staged_tiles(ring: Ring, stage: int, task: Task, GROUP: gl.constexpr) -> gl.tuple:
+    """Each tile of both sides. All are read at once, because the compiler will not move a read ahead of a dot."""
+    staged: gl.tuple = ()
+    for tile in gl.static_range(task.BK // _TILE):
+        first = _staged_tile(ring, stage, task, 0, GROUP, tile)
+        second = _staged_tile(ring, stage, task, 1, GROUP, tile)
+        staged = staged + ((first, second),)
+    return staged
+
+
+@gluon.jit
+def _start_dots(task: Task, WHICH_SIDE: gl.constexpr, staged: "Any", parts: gl.tuple, sums: gl.tuple) -> gl.tuple:
+    tile = as_operand(staged, task.staging, task.weights[WHICH_SIDE], operand_layout(task.BM))
     started: gl.tuple = ()
     for i in gl.static_range(len(parts)):
         if task.weights[0].IN_REGISTERS:
@@ -67,12 +79,13 @@ def _multiply(ring: Ring, step: int, task: Task, WIDTH: gl.constexpr, GROUP: gl.
     second = first
     for done in range(task.K // task.BK):
         stage = wait_until_full(ring, step + done)
+        staged = _staged_tiles(ring, stage, task, GROUP)
         first_running = first
         second_running = second
         for tile in gl.static_range(task.BK // _TILE):
             parts = [part.slice(tile * _TILE, _TILE, dim=1) for part in _token_parts(ring, stage, WIDTH)]
-            first_running = _start_dots(task, _weight_tile(ring, stage, task, 0, GROUP, tile), parts, first_running)
-            second_running = _start_dots(task, _weight_tile(ring, stage, task, 1, GROUP, tile), parts, second_running)
+            first_running = _start_dots(task, 0, staged[tile][0], parts, first_running)
+            second_running = _start_dots(task, 1, staged[tile][1], parts, second_running)
         first = finished(first_running)
         second = finished(second_running)
         release(ring, step + done)

@@ -28,7 +28,7 @@ class RowMajor(NamedTuple):
 class Packed(NamedTuple):
     find_box: Any
     find_scales: Any  # (layout, strip, k, K) -> a pointer for each of the strip's rows
-    decode: Any  # (box, TILE, scale words, weights, OPERAND) -> one of the box's 64 x 64 tiles, in the layout OPERAND
+    decode: Any  # (words, scale words, weights, OPERAND) -> a 64 x 64 tile, in the layout OPERAND
 
 
 @gluon.jit
@@ -50,9 +50,8 @@ def _tile_number(layout: "Any", expert: int, row: int, k: int, K: gl.constexpr) 
 def _packed_box(
     codes: "Any", layout: "Any", expert: int, row: int, k: int, K: gl.constexpr, BK: gl.constexpr
 ) -> gl.tuple:
-    """A box is a step's tiles of 64 rows, which lie one after another."""
-    LINES_PER_TILE: gl.constexpr = codes.block_shape[0] // (BK // _TILE)
-    return _tile_number(layout, expert, row, k, K) * LINES_PER_TILE, 0
+    LINES_PER_TILE: gl.constexpr = codes.block_shape[1] // (BK // _TILE)
+    return expert * layout.row_tiles + row // _TILE, k // _TILE * LINES_PER_TILE, 0
 
 
 @gluon.constexpr_function
@@ -69,19 +68,33 @@ def _by_lane(words: int) -> gl.DistributedLinearLayout:
 
 
 @gluon.jit
-def _read_words(box: "Any", TILE: gl.constexpr, WORDS: gl.constexpr) -> gl.tensor:
-    """[1, 64, WORDS], as decoders.py takes them."""
-    ROWS: gl.constexpr = box.shape[0] * box.shape[1] // WORDS
+def read_tile(box: "Any", scales: "Any", STRIP: gl.constexpr, TILE: gl.constexpr) -> gl.tuple:
+    """One of a box's tiles, as decoders.py takes it: code words [1, 64, ...], and scale words [1, 64, 4].
+
+    Each of the four lanes that share a row has its scale word.
+    """
+    STRIPS: gl.constexpr = box.shape[0]
+    ROWS: gl.constexpr = scales.shape[0]  # of all the tiles together
+    WORDS: gl.constexpr = STRIPS * box.shape[1] * box.shape[2] // ROWS
     rows = box._reinterpret(gl.int32, [ROWS, WORDS], gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
-    words = rows.slice(TILE * _TILE, _TILE).load(_by_lane(WORDS // _LANES))
-    return words.to(gl.uint32, bitcast=True).reshape(1, _TILE, WORDS)
+    words = rows.slice(STRIP * ROWS // STRIPS + TILE * _TILE, _TILE).load(_by_lane(WORDS // _LANES))
+    scale_words = scales.slice((TILE * STRIPS + STRIP) * _TILE, _TILE).load(gl.SliceLayout(1, _by_lane(1)))
+    scale_words = scale_words[:, None].broadcast_to(_TILE, _LANES)
+    return _as_tile(words), _as_tile(scale_words)
 
 
 @gluon.jit
-def _read_scale_words(scales: "Any") -> gl.tensor:
-    """[1, 64, 4]: each row's word, in each of the lanes that share the row."""
-    words = scales.load(gl.SliceLayout(1, _by_lane(1))).to(gl.uint32, bitcast=True)
-    return words[:, None].broadcast_to(_TILE, _LANES).reshape(1, _TILE, _LANES)
+def _as_tile(words: gl.tensor) -> gl.tensor:
+    return words.to(gl.uint32, bitcast=True).reshape(1, _TILE, words.shape[1])
+
+
+@gluon.jit
+def as_operand(staged: "Any", staging: "Any", weights: Weights, OPERAND: gl.constexpr) -> "Any":
+    """`staged` is what `read_tile` gave if the weights are packed, and otherwise a piece of the ring."""
+    if weights.IN_REGISTERS:
+        return staging.decode(staged[0], staged[1], weights, OPERAND)
+    else:
+        return staged
 
 
 @gluon.jit
@@ -103,19 +116,19 @@ def _fp4_scale_words(layout: Fp4Layout, strip: Strip, k: int, K: gl.constexpr) -
 
 
 @gluon.jit
-def _scaled_e2m1(box: "Any", TILE: gl.constexpr, scales: gl.tensor, OPERAND: gl.constexpr) -> gl.tensor:
-    values = decoders.e2m1_values(_read_words(box, TILE, WORDS=8))
+def _scaled_e2m1(words: gl.tensor, scales: gl.tensor, OPERAND: gl.constexpr) -> gl.tensor:
+    values = decoders.e2m1_values(words)
     return gl.convert_layout(values, OPERAND, assert_trivial=True) * _spread(scales, OPERAND)
 
 
 @gluon.jit
-def _nvfp4(box: "Any", TILE: gl.constexpr, scales: "Any", weights: Weights, OPERAND: gl.constexpr) -> gl.tensor:
-    return _scaled_e2m1(box, TILE, decoders.nvfp4_scales(_read_scale_words(scales)), OPERAND).to(weights.DTYPE)
+def _nvfp4(words: gl.tensor, scale_words: gl.tensor, weights: Weights, OPERAND: gl.constexpr) -> gl.tensor:
+    return _scaled_e2m1(words, decoders.nvfp4_scales(scale_words), OPERAND).to(weights.DTYPE)
 
 
 @gluon.jit
-def _mxfp4(box: "Any", TILE: gl.constexpr, scales: "Any", weights: Weights, OPERAND: gl.constexpr) -> gl.tensor:
-    return _scaled_e2m1(box, TILE, halves(_read_scale_words(scales), gl.bfloat16), OPERAND).to(weights.DTYPE)
+def _mxfp4(words: gl.tensor, scale_words: gl.tensor, weights: Weights, OPERAND: gl.constexpr) -> gl.tensor:
+    return _scaled_e2m1(words, halves(scale_words, gl.bfloat16), OPERAND).to(weights.DTYPE)
 
 
 # int4 and int8
@@ -128,9 +141,9 @@ def _group_words(layout: IntegerLayout, strip: Strip, k: int, K: gl.constexpr) -
 
 
 @gluon.jit
-def _integer(box: "Any", TILE: gl.constexpr, scales: "Any", weights: Weights, OPERAND: gl.constexpr) -> gl.tensor:
-    floats = decoders.offset_codes(_read_words(box, TILE, 2 * weights.layout.BITS), weights.layout, weights.DTYPE)
-    scale_bits, zero_points = decoders.split_group_words(_read_scale_words(scales), floats.dtype)
+def _integer(words: gl.tensor, scale_words: gl.tensor, weights: Weights, OPERAND: gl.constexpr) -> gl.tensor:
+    floats = decoders.offset_codes(words, weights.layout, weights.DTYPE)
+    scale_bits, zero_points = decoders.split_group_words(scale_words, floats.dtype)
     PRODUCT: gl.constexpr = decoders.product_dtype(floats.dtype, weights.layout.SCALE_DTYPE, weights.DTYPE)
     scale = scale_bits.to(weights.layout.SCALE_DTYPE, bitcast=True).to(PRODUCT)
     levels = gl.convert_layout(floats, OPERAND, assert_trivial=True) - _spread(zero_points, OPERAND)
@@ -143,13 +156,10 @@ def _paired_scale_words(layout: SymmetricInt4Layout, strip: Strip, k: int, K: gl
 
 
 @gluon.jit
-def _symmetric_int4(
-    box: "Any", TILE: gl.constexpr, scales: "Any", weights: Weights, OPERAND: gl.constexpr
-) -> gl.tensor:
-    codes = gl.convert_layout(decoders.subnormal_codes(_read_words(box, TILE, WORDS=8)), OPERAND, assert_trivial=True)
-    words = _read_scale_words(scales)
+def _symmetric_int4(words: gl.tensor, scale_words: gl.tensor, weights: Weights, OPERAND: gl.constexpr) -> gl.tensor:
+    codes = gl.convert_layout(decoders.subnormal_codes(words), OPERAND, assert_trivial=True)
     # A lane's two rows have the same word, so the first row's will do, and the second is never read.
-    of_first_rows, _ = words.reshape(4, 2, _ROWS_APART, _LANES).permute(0, 2, 3, 1).split()
+    of_first_rows, _ = scale_words.reshape(4, 2, _ROWS_APART, _LANES).permute(0, 2, 3, 1).split()
     by_row = halves(of_first_rows, gl.bfloat16).permute(0, 3, 1, 2).reshape(1, _TILE, _LANES)
     low, high, offsets = decoders.factors_and_offsets(by_row)
     twice = gl.join(gl.join(low, high), gl.join(low, high))

@@ -13,19 +13,22 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from ...formats import fragments
 from ..decoders import Strip
 from ..epilogues import Epilogue
 from ..launching import launch
 from ..operands import Part, Tokens, Weights, factor
-from ..primitives import follow_previous_kernel
-from ..schedules import Job, Plan, find_job
+from ..primitives import publish_stores
+from ..schedules import Job, Overlap, Plan, find_job
 from ..tiles import Tile
 from .boxes import code_boxes, is_packed
 from .dots import finished, operand_layout, sums_layout
 from .fetching import fetch_side, gather, rows_for
+from .overlap import await_tokens, before_step
 from .ring import Ring, make_ring, retire, stage_and_lap, wait_until_full
+from .staging import as_operand, read_tile
 from .storing import store_sums
 from .task import Task, describe_task, inputs_of, strip_of_side
 
@@ -50,13 +53,10 @@ def _fetch_tokens(ring: Ring, step: int, task: Task, rows: Part) -> None:
 
 
 @gluon.jit
-def _weight_tile(
-    ring: Ring, stage: int, task: Task, WHICH_SIDE: gl.constexpr, COLUMN: gl.constexpr, WIDTH: gl.constexpr
-) -> "Any":
+def _staged_tile(ring: Ring, stage: int, task: Task, WHICH_SIDE: gl.constexpr, COLUMN: gl.constexpr) -> "Any":
     box = ring.codes[WHICH_SIDE].index(stage)
     if task.weights[WHICH_SIDE].IN_REGISTERS:
-        scales = ring.scales[WHICH_SIDE].index(stage).slice(COLUMN, _TILE)
-        return task.staging.decode(box, COLUMN // _TILE, scales, task.weights[WHICH_SIDE], operand_layout(WIDTH))
+        return read_tile(box, ring.scales[WHICH_SIDE].index(stage), STRIP=0, TILE=COLUMN // _TILE)
     else:
         return box.slice(COLUMN, _BLOCK, dim=1)
 
@@ -66,11 +66,17 @@ def _add_dots(ring: Ring, stage: int, task: Task, sums: gl.tuple, FIRST: gl.cons
     """Each side's sums, plus its dots over COUNT of the stage's columns."""
     WIDTH: gl.constexpr = sums[0].shape[1]
     DEPTH: gl.constexpr = _TILE if task.weights[0].IN_REGISTERS else _BLOCK
+    # All are read first, because the compiler will not move a read ahead of a dot.
+    staged: gl.tuple = ()
     for column in gl.static_range(FIRST, FIRST + COUNT, DEPTH):
-        tokens = ring.tokens[0].index(stage).slice(0, WIDTH).slice(column, DEPTH, dim=1).permute((1, 0))
+        for side in gl.static_range(len(sums)):
+            staged = staged + (_staged_tile(ring, stage, task, side, column),)
+
+    for i in gl.static_range(COUNT // DEPTH):
+        tokens = ring.tokens[0].index(stage).slice(0, WIDTH).slice(FIRST + i * DEPTH, DEPTH, dim=1).permute((1, 0))
         started: gl.tuple = ()
         for side in gl.static_range(len(sums)):
-            weights = _weight_tile(ring, stage, task, side, column, WIDTH)
+            weights = as_operand(staged[i * len(sums) + side], task.staging, task.weights[side], operand_layout(WIDTH))
             started = started + (warpgroup_mma(weights, tokens, sums[side], is_async=True),)
         sums = started
     return finished(sums)
@@ -119,6 +125,7 @@ def _run_job(ring: Ring, task: Task, codes: gl.tuple, job: Job, rows: Part, WIDT
     part = inputs_of(task, job, gl.arange(0, WIDTH, gl.SliceLayout(0, SUMS)))
     sums = (gl.zeros([_TILE, WIDTH], gl.float32, SUMS),) * len(task.weights)
     for step in range(STEPS):
+        before_step(task.overlap, job.expert, step, STEPS)
         if task.weights[0].DTYPE.is_fp8():
             sums = _add_fp8_step(ring, step, task, sums, job, part)
         else:
@@ -129,6 +136,8 @@ def _run_job(ring: Ring, task: Task, codes: gl.tuple, job: Job, rows: Part, WIDT
             _fetch_tokens(ring, step + STAGES, task, rows)
     retire(ring)
     store_sums(task, job, sums, FIRST_PAIR=0, FIRST_ROW=0)
+    if task.overlap.promised > 0 and job.expert < task.overlap.promised:
+        publish_stores()
 
 
 @gluon.jit(do_not_specialize=["pairs"])
@@ -144,15 +153,17 @@ def streaming_gemm(
     SIDES: gl.constexpr = len(task.weights)
     FIRST_STEPS: gl.constexpr = min(STAGES, task.K // task.BK)
     codes = (first_codes, second_codes)
-    ring = make_ring(first_codes, SIDES, 1, SCALE_WORDS, task.weights[0].DTYPE, task.BM, task.BM, task.BK, STAGES)
-    if not WEIGHTS_AHEAD:
-        follow_previous_kernel()
+    ring = make_ring(first_codes, SIDES, SCALE_WORDS, task.weights[0].DTYPE, task.BM, task.BM, task.BK, STAGES)
+    if WEIGHTS_AHEAD:
+        gdc_launch_dependents()
+    else:
+        gdc_wait()
     blocks = gl.cdiv(task.N, SIDES * _TILE // task.MATRICES)
     job = find_job(task.schedule, pairs, gl.program_id(0), blocks, task.BM, task.BM)
     if WEIGHTS_AHEAD:
         for step in range(gl.where(job.size > 0, FIRST_STEPS, 0)):
             _fetch_weights(ring, step, task, codes, job)
-        follow_previous_kernel()
+        await_tokens(task.overlap, job.expert, job.size > 0)
     if job.size > 0:
         rows = rows_for(ring.tokens[0], task, job, 0)
         for step in range(FIRST_STEPS):
@@ -171,16 +182,19 @@ def run_streaming(
     matrices: Sequence[tuple[Tensor, Weights]],
     epilogue: Epilogue,
     out: Tensor,
+    overlap: Overlap,
     *,
     weights_ahead: bool,
 ) -> None:
-    """With `weights_ahead`, the first weights are fetched while the kernel before is still making the tokens.
+    """With `weights_ahead`, the first weights are fetched while the GEMM before is still making the tokens.
 
-    That kernel must be one of ours, and must not write the plan: it lets this one start only once all before it ended.
+    That GEMM lets this one start only once all before it have ended, so the plan is there to be read.
     """
     codes, weights = zip(*matrices, strict=True)
     sides = weights * (tile.rows // fragments.TILE)
-    task = describe_task(plan, tile.cut, tile.depth, tokens, sides, len(matrices), fragments.TILE, epilogue, (out,))
+    task = describe_task(
+        plan, tile.cut, tile.depth, tokens, sides, len(matrices), fragments.TILE, epilogue, (out,), overlap
+    )
     boxes = [code_boxes(each, fragments.TILE, tile.depth) for each in codes]
     launch(
         streaming_gemm,

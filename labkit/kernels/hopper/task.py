@@ -9,7 +9,7 @@ from triton.experimental import gluon
 from ..decoders import Strip
 from ..epilogues import Epilogue
 from ..operands import Part, Tokens, Weights, strip_of
-from ..schedules import Job, Plan, Schedule
+from ..schedules import Job, Overlap, Plan, Schedule
 from ..tiles import Cut
 from .staging import STAGINGS
 
@@ -23,6 +23,7 @@ class Task(NamedTuple):
     staging: Any  # from staging.py
     epilogue: Epilogue
     out: tuple  # of [pairs, N]; and of its scales, if the results are rounded to FP8
+    overlap: Overlap  # of constexprs, since the fetcher has no registers to spare
     N: int
     K: gl.constexpr
     BM: gl.constexpr
@@ -44,6 +45,7 @@ def describe_task(
     side_rows: int,
     epilogue: Epilogue,
     out: tuple[Tensor, ...],
+    overlap: Overlap,
     *,
     reads_sorted: bool = False,
     writes_sorted: bool = False,
@@ -58,6 +60,7 @@ def describe_task(
         staging=STAGINGS[sides[0].decode],
         epilogue=epilogue,
         out=out,
+        overlap=Overlap(*map(gl.constexpr, overlap)),
         N=out[0].shape[1],
         K=gl.constexpr(tokens.data.shape[1]),
         BM=gl.constexpr(cut.stride),

@@ -1,0 +1,90 @@
+"""From pairs back to tokens: each token's weighted sum of its experts' results."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .launching import launch
+from .primitives import cast, follow_previous_kernel, forget_loads
+from .routing import Router, choose_experts
+
+
+class Choices(NamedTuple):
+    """Where the tokens' experts and weights come from."""
+
+    find: Any  # (state, token, TOP_K) -> each slot's weight and expert, once the kernel before has ended
+    state: tuple
+
+
+class _Stored(NamedTuple):
+    weights: Any
+    ids: Any
+
+
+@triton.jit
+def _load_choices(state: _Stored, token: int, TOP_K: tl.constexpr) -> tl.tuple:
+    follow_previous_kernel()
+    choices: tl.tuple = ()
+    for slot in tl.static_range(TOP_K):
+        pair = token * TOP_K + slot
+        choices = choices + ((cast(tl.load(state.weights + pair), tl.float32), tl.load(state.ids + pair)),)
+    return choices
+
+
+def stored_choices(weights: Tensor, ids: Tensor) -> Choices:
+    return Choices(_load_choices, _Stored(weights.contiguous(), ids))
+
+
+@triton.jit
+def _make_choices(router: Router, token: int, TOP_K: tl.constexpr) -> tl.tuple:
+    """While the kernel before is still running. That is a GEMM, which started after the logits were written."""
+    forget_loads()
+    weights, ids = choose_experts(router, token + tl.arange(0, 1))
+    choices: tl.tuple = ()
+    for slot in tl.static_range(TOP_K):
+        is_slot = tl.arange(0, router.SLOTS) == slot
+        choices = choices + ((tl.sum(tl.where(is_slot, weights, 0.0)), tl.sum(tl.where(is_slot, ids, 0))),)
+    follow_previous_kernel()
+    return choices
+
+
+def routed_choices(router: Router) -> Choices:
+    return Choices(_make_choices, router)
+
+
+@triton.jit
+def combine_pairs(
+    results: tl.tensor, choices: Choices, out: tl.tensor, E: int, H: int, TOP_K: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    """Adding in slot order, not by atomics, gives the same bits every time."""
+    blocks = tl.cdiv(H, BLOCK)
+    token = tl.program_id(0) // blocks
+    columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    chosen = choices.find(choices.state, token, TOP_K)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for slot in tl.static_range(TOP_K):
+        weight, expert = chosen[slot]
+        # Loaded whether or not a GEMM wrote it, so that the load need not wait for the id.
+        result = tl.load(results + (token * TOP_K + slot) * H + columns, columns < H, eviction_policy="evict_first")
+        total += tl.where((expert >= 0) & (expert < E), weight * cast(result, tl.float32), 0.0)
+    tl.store(out + token * H + columns, cast(total, out.dtype.element_ty), columns < H)
+
+
+def combine(results: Tensor, choices: Choices, experts: int, out: Tensor) -> None:
+    tokens, hidden = out.shape
+    block = 64 if tokens <= 16 else 256 if tokens <= 256 else 512  # few tokens need more programs to share the work
+    launch(
+        combine_pairs,
+        (tokens * triton.cdiv(hidden, block),),
+        out.device,
+        results=results,
+        choices=choices,
+        out=out,
+        E=experts,
+        H=hidden,
+        TOP_K=len(results) // tokens,
+        BLOCK=block,
+        num_warps=1,
+    )
