@@ -80,12 +80,12 @@ class Tile(NamedTuple):
 def describe_load(tokens: int, top_k: int, experts: int, works: Sequence[Work], card: Card) -> Load:
     """A layer's GEMMs agree on the cut, so that they can share one schedule."""
     pairs = tokens * top_k
-    kind = min(work.kind for work in works)
+    kinds = {work.kind for work in works}
     if all(_should_pipeline(work, pairs, experts, card) for work in works):
-        return Load(pairs, experts, _pipelined_cut(pairs / experts, {work.kind for work in works}), Gemm.PIPELINED)
+        return Load(pairs, experts, _pipelined_cut(pairs / experts, kinds), Gemm.PIPELINED)
     if all(_should_stream(work, pairs, experts, card) for work in works):
-        return Load(pairs, experts, _streaming_cut(tokens, pairs / experts), Gemm.STREAMING)
-    return Load(pairs, experts, _choose_cut(tokens, pairs / experts, kind, card), Gemm.PLAIN)
+        return Load(pairs, experts, _streaming_cut(tokens, pairs / experts, kinds), Gemm.STREAMING)
+    return Load(pairs, experts, _choose_cut(tokens, pairs / experts, min(kinds), card), Gemm.PLAIN)
 
 
 def _should_pipeline(work: Work, pairs: int, experts: int, card: Card) -> bool:
@@ -102,16 +102,21 @@ def _wide_jobs(work: Work, pairs: int, experts: int) -> int:
 
 def _should_stream(work: Work, pairs: int, experts: int, card: Card) -> bool:
     """Narrow tiles also serve many tokens, if wide ones would leave most of the card idle."""
-    wants_narrow_tiles = pairs / experts <= 24 or 4 * _wide_jobs(work, pairs, experts) <= card.processors
+    most_pairs = 56 if work.kind == Kind.STREAMED else 24
+    wants_narrow_tiles = pairs / experts <= most_pairs or 4 * _wide_jobs(work, pairs, experts) <= card.processors
     offsets_fit = pairs * work.columns < 2**31
     return work.suits_gluon and work.columns % 128 == 0 and wants_narrow_tiles and offsets_fit
 
 
-def _streaming_cut(tokens: int, pairs_per_expert: float) -> Cut:
+def _streaming_cut(tokens: int, pairs_per_expert: float, kinds: set[Kind]) -> Cut:
     """Wide enough that nearly every expert is one tile. Any wider, and tokens take the room of weights in the ring."""
     if tokens <= 8 or pairs_per_expert <= 2:
         return Cut(8, (8,))
-    return Cut(16, (16,)) if tokens <= 16 or pairs_per_expert <= 8 else Cut(32, (16, 32))
+    if tokens <= 16 or pairs_per_expert <= 8:
+        return Cut(16, (16,))
+    if kinds == {Kind.STREAMED} and 24 < pairs_per_expert <= 56:
+        return Cut(64, (32, 64))
+    return Cut(32, (16, 32))
 
 
 def streaming_tile(work: Work, load: Load, card: Card) -> Tile:
@@ -173,7 +178,9 @@ def should_sort_tokens(work: Work, load: Load) -> bool:
 def experts_ahead(work: Work, load: Load, card: Card) -> int:
     """On how many experts the next GEMM may start while this one ends. On none, if all its programs run at once."""
     runs_in_waves = _token_tiles(load) * ceil(work.rows / 64) > 4 * card.processors
-    return load.experts // 2 if runs_in_waves and load.gemm != Gemm.PLAIN else 0
+    # Mixtral lost 2% at 4,096 tokens, probably since tiles that start apart no longer share their weights in L2.
+    shares_long_rows = work.kind == Kind.STREAMED and work.rows > 4096 and load.pairs / load.experts > 256
+    return load.experts // 2 if runs_in_waves and not shares_long_rows and load.gemm != Gemm.PLAIN else 0
 
 
 def _token_tiles(load: Load) -> int:

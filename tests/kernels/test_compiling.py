@@ -86,6 +86,7 @@ def test_hoppers_tiles_fit_and_never_overwrite_an_operand_in_flight(recipe, toke
     ("gemm", "recipe", "tokens"),
     [
         *(("streaming", recipe, tokens) for recipe in ("nvfp4", "int4", "fp8", "bf16") for tokens in (1, 20)),
+        ("streaming", "bf16", 40),
         *(("pipelined", recipe, 40) for recipe in ("nvfp4", "int4")),
         *(("pipelined", recipe, 200) for recipe in ("fp8", "bf16")),
     ],
@@ -121,7 +122,7 @@ def test_tokens_are_sorted_only_where_that_pays(format, rows, tokens, copies):
 
 
 @needs_gluon
-@pytest.mark.parametrize("tokens", [1, 12, 20])
+@pytest.mark.parametrize("tokens", [1, 12, 20, 40])
 @pytest.mark.parametrize(
     ("format", "columns", "out_dtype"),
     [

@@ -85,6 +85,7 @@ def shuffled_ids(counts):
     ("gemm", "recipe", "counts"),
     [
         *(("streaming", recipe, counts) for recipe in RECIPES for counts in (FEW, SOME, SEVERAL)),
+        *(("streaming", recipe, NARROW) for recipe in ("bf16", "fp16-apart")),
         *(("pipelined", recipe, NARROW) for recipe in ("nvfp4", "int4", "int8")),
         *(("pipelined", recipe, ONE_TILE) for recipe in ("bf16", "nvfp4")),
         *(("pipelined", recipe, WIDE) for recipe in RECIPES),
@@ -132,7 +133,7 @@ def test_rows_that_end_inside_a_streaming_programs_second_side(format):
 
 
 @pytest.mark.parametrize("format", ["bf16", "int4", "nvfp4", "fp8-block"])
-@pytest.mark.parametrize("tokens", [1, 12, 20])
+@pytest.mark.parametrize("tokens", [1, 12, 20, 40])
 def test_the_deepest_rings_come_round(format, tokens):
     weight, x = matrices(1, 256, 16384, format)[0], randn(tokens, 16384)
     got = by_both("streaming", lambda: labkit.matmul(x, weight, out_dtype=FP32))
