@@ -27,7 +27,8 @@ class _Gemm:
 
         experts, rows, columns = w.shape
         schemes = dict(_WEIGHTS[format]), _INPUTS.get(format)
-        self._layer = HummingLayer(rows, columns, *schemes, num_experts=experts, torch_dtype=w.dtype).cuda()
+        with w.device:  # or its empty weights, gigabytes of them, are made on the host and copied
+            self._layer = HummingLayer(rows, columns, *schemes, num_experts=experts, torch_dtype=w.dtype)
         self._layer.load_from_unquantized(w)
         self._layer.transform()
         self._process = may_process_input
