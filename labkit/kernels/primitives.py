@@ -46,6 +46,21 @@ def follow_previous_kernel_with_next() -> None:
 
 
 @triton.jit
+def start_beside_previous_kernel() -> None:
+    """For a kernel that needs nothing from the one before, if that one has itself waited for all that came earlier."""
+    if _compiled_for(90):
+        gdc_launch_dependents()
+        forget_loads()
+
+
+@triton.jit
+def end_after_previous_kernel() -> None:
+    """So that the next kernel, in waiting for this one, waits for both. One program is enough."""
+    if _compiled_for(90) and tl.program_id(0) == tl.num_programs(0) - 1:
+        gdc_wait()
+
+
+@triton.jit
 def publish_stores() -> None:
     """Make this thread's stores, and those that a barrier has ordered before it, visible to all processors."""
     if _compiled_for(90):

@@ -29,6 +29,8 @@ from .tiles import (
     choose_tile,
     experts_ahead,
     pipelined_depth,
+    should_pair_steps,
+    should_round_in_gemm,
     should_sort_tokens,
     streaming_tile,
 )
@@ -36,8 +38,7 @@ from .tokens import Form, Prepared, form_of, prepare
 from .weights import Decoding, Scales, decoding_of, for_plain_gemm, weights_operand
 
 _SHALLOWEST_FP8_DOT = 32
-_FP8_GROUP = hopper.SIDE_ROWS
-_ROUNDED_IN_EPILOGUE = Rounding("fp8", _FP8_GROUP)
+_ROUNDED_IN_GEMMS = Rounding("fp8", hopper.FP8_GROUP)
 
 
 class _Matrix(NamedTuple):
@@ -85,6 +86,18 @@ class Product:
         """Each matrix's tokens; just one for matrices that can share them."""
         return [prepare(source, pairs_per_row, each.projection.rounding) for each in self._token_readers]
 
+    def prepare_after(self, plan: Plan, load: Load, source: Tensor, pairs_per_row: int) -> list[Prepared]:
+        """Like `prepare`, when nothing has been launched since the plan was made. It takes less of the GPU's time."""
+        projection, _, form, _ = self._matrices[0]
+        in_groups = projection.rounding == _ROUNDED_IN_GEMMS and form.depth_divides == hopper.FP8_GROUP
+        if in_groups and should_round_in_gemm(self.work, load):
+            return [Prepared(source.contiguous(), pairs_per_row, awaits_rounding=True)]
+        # Nothing may come between: neither a copy, nor the filling of new tensors that deterministic mode does.
+        undisturbed = source.is_contiguous() and not torch.are_deterministic_algorithms_enabled()
+        beside_sort = plan.made_by_sort and undisturbed
+        roundings = [each.projection.rounding for each in self._token_readers]
+        return [prepare(source, pairs_per_row, each, beside_sort=beside_sort) for each in roundings]
+
     def run(
         self,
         inputs: Sequence[Prepared],
@@ -120,16 +133,16 @@ class Product:
         [(projection, decoding, _, _)] = reader._matrices
         both_fp8 = self.work.kind == reader.work.kind == Kind.FP8
         pipelined = load.gemm == Gemm.PIPELINED
-        rounds_here = pipelined and both_fp8 and projection.rounding == _ROUNDED_IN_EPILOGUE
+        rounds_here = pipelined and both_fp8 and projection.rounding == _ROUNDED_IN_GEMMS
         reader_is_next = (rounds_here or projection.rounding.format == "none") and not decoding.column_order
-        can_overlap = reader_is_next and (plan.in_expert_order or not pipelined)
+        can_overlap = reader_is_next and (plan.made_by_sort or not pipelined)
         promised = experts_ahead(self.work, load, self._card) if can_overlap else 0
         overlap = Overlap(promised=promised)
         if rounds_here:
             codes = allocate(shape, dtype=E4M3)
-            scales = allocate((1, plan.pairs, self.work.rows // _FP8_GROUP), dtype=torch.float32)
+            scales = allocate((1, plan.pairs, self.work.rows // hopper.FP8_GROUP), dtype=torch.float32)
             self._run_pipelined(inputs, plan, load, epilogue, (codes, scales), overlap, writes_sorted=True)
-            return [Prepared(codes, 1, (Scales(scales, (1, _FP8_GROUP)),), is_sorted=True, ready=promised)]
+            return [Prepared(codes, 1, (Scales(scales, (1, hopper.FP8_GROUP)),), is_sorted=True, ready=promised)]
 
         results = allocate(shape, dtype=dtype)
         # In sorted order, the copy engine can fetch them: up to 7% off the reader's time.
@@ -161,7 +174,7 @@ class Product:
         run_pipelined(
             plan,
             load.cut,
-            pipelined_depth(self.work, load.cut),
+            pipelined_depth(self.work, load),
             tokens,
             self._weights(hopper.SIDE_ROWS),
             epilogue,
@@ -169,6 +182,7 @@ class Product:
             overlap,
             reads_sorted=inputs[0].is_sorted,
             writes_sorted=writes_sorted,
+            steps_in_pairs=should_pair_steps(self.work, load),
         )
 
     def _run_streaming(
@@ -177,9 +191,19 @@ class Product:
         from .hopper.streaming import run_streaming
 
         [tokens] = self._tokens(inputs, plan)
-        tile = streaming_tile(self.work, load, self._card)
-        matrices = self._weights(fragments.TILE)
-        run_streaming(plan, tile, tokens, matrices, epilogue, out, overlap, weights_ahead=inputs[0].just_made)
+        [prepared] = inputs
+        work = self.work._replace(token_bytes=prepared.values.itemsize)
+        run_streaming(
+            plan,
+            streaming_tile(work, load, self._card, rounds_tokens=prepared.awaits_rounding),
+            tokens,
+            self._weights(fragments.TILE),
+            epilogue,
+            out,
+            overlap,
+            weights_ahead=prepared.just_made,
+            rounds_tokens=prepared.awaits_rounding,
+        )
 
     def _tokens(self, inputs: Sequence[Prepared], plan: Plan) -> list[Tokens]:
         tokens = []

@@ -21,11 +21,14 @@ from .primitives import (
     cast,
     decode_e4m3,
     encode_e4m3,
+    end_after_previous_kernel,
     follow_previous_kernel_with_next,
     multiply_add,
+    start_beside_previous_kernel,
 )
 
 _AMAX_FLOOR = tl.constexpr(elements.AMAX_FLOOR)
+_E4M3_MAX = tl.constexpr(elements.E4M3_MAX)
 _E2M1_MAX = tl.constexpr(elements.E2M1_MAX)
 _E2M1_SIGN = tl.constexpr(elements.E2M1_SIGN)
 _BLOCK = tl.constexpr(nvfp4.BLOCK)
@@ -34,6 +37,7 @@ _MANTISSA_BITS = tl.constexpr(0x007F_FFFF)
 _PADDING = tl.constexpr(2.0**-40)
 
 _VALUES_PER_PROGRAM = 2048
+_FEW_VALUES = 2**17  # these are done sooner if more programs share them
 _LONGEST_RUN = 8192  # that a program holds in registers
 _VALUES_PER_WARP = 1024
 
@@ -57,7 +61,7 @@ def _amax(values: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _dynamic_scale(largest_code: float, amax: tl.tensor) -> tl.tensor:
     floored = tl.maximum(amax, _AMAX_FLOOR, propagate_nan=tl.PropagateNan.ALL)
-    return tl.div_rn(floored, tl.zeros_like(amax) + largest_code)
+    return tl.div_rn(floored, largest_code)
 
 
 @triton.jit
@@ -94,7 +98,7 @@ def _divide_rows(values: tl.tensor, divisors: tl.tensor) -> tl.tensor:
     Brisebarre, Muller and Raina (2004) prove that one correction is enough, if the reciprocal is correctly rounded.
     Under a divisor below 1e-34, which only a static scale can be, the correction underflows and a tie may go astray.
     """
-    reciprocals = tl.div_rn(tl.full(divisors.shape, 1, tl.float32), divisors)[:, None]
+    reciprocals = tl.div_rn(1.0, divisors)[:, None]
     finite_divisors = tl.where(divisors < INFINITY, divisors, 0.0)[:, None]
     rough = values * reciprocals
     # Negated by multiplying, which unlike Triton's minus also turns the sign of a zero.
@@ -105,6 +109,13 @@ def _divide_rows(values: tl.tensor, divisors: tl.tensor) -> tl.tensor:
 @triton.jit
 def _store_e4m3(codes: tl.tensor, values: tl.tensor, scale: tl.tensor, starts: tl.tensor, counts: tl.tensor) -> None:
     _store(codes, encode_e4m3(_divide_rows(values, scale)), starts, counts, 1)
+
+
+@triton.jit
+def round_units_to_fp8(values: tl.tensor) -> tl.tuple:
+    """Codes and dynamic scales, for a kernel that holds whole units."""
+    scales = _dynamic_scale(_E4M3_MAX, _amax(values, 1).to(tl.float32, bitcast=True))
+    return encode_e4m3(_divide_rows(values, scales)), scales
 
 
 @triton.jit
@@ -157,9 +168,13 @@ def quantize_units(
     UNIT: tl.constexpr,
     UNITS: tl.constexpr,
     WIDTH: tl.constexpr,
+    BESIDE_SORT: tl.constexpr,
 ) -> None:
     """A program takes UNITS units. It holds their first WIDTH columns, and reads any others twice."""
-    follow_previous_kernel_with_next()
+    if BESIDE_SORT:
+        start_beside_previous_kernel()
+    else:
+        follow_previous_kernel_with_next()
     PER_ROW: tl.constexpr = (K + UNIT - 1) // UNIT
     units = tl.program_id(0).to(tl.int64) * UNITS + tl.arange(0, UNITS)
     first_columns = units % PER_ROW * UNIT
@@ -175,9 +190,11 @@ def quantize_units(
     encoder.run(encoder.state, held, scale, starts, counts)
     for done in range(WIDTH, UNIT, WIDTH):
         encoder.run(encoder.state, _load(x, starts + done, counts - done, WIDTH), scale, starts + done, counts - done)
+    if BESIDE_SORT:
+        end_after_previous_kernel()
 
 
-def _quantize(x: Tensor, rounding: Rounding, encoder: _Step) -> Tensor:
+def _quantize(x: Tensor, rounding: Rounding, encoder: _Step, *, beside_sort: bool = False) -> Tensor:
     """Run the encoder over x, and return the scales, [T, groups per token]."""
     rows, columns = x.shape
     largest_code = nvfp4.LARGEST if rounding.format == "nvfp4" else elements.E4M3_MAX
@@ -193,7 +210,8 @@ def _quantize(x: Tensor, rounding: Rounding, encoder: _Step) -> Tensor:
     else:
         unit = columns if rounding.group_size == PER_TOKEN else min(columns, rounding.group_size)
     width = min(triton.next_power_of_2(unit), _LONGEST_RUN)
-    units = triton.cdiv(_VALUES_PER_PROGRAM, width)
+    values_per_program = _VALUES_PER_PROGRAM if x.numel() > _FEW_VALUES else _VALUES_PER_PROGRAM // 4
+    units = triton.cdiv(values_per_program, width)
     scales = x.new_empty(rows, triton.cdiv(columns, unit), dtype=torch.float32)
     launch(
         quantize_units,
@@ -208,14 +226,16 @@ def _quantize(x: Tensor, rounding: Rounding, encoder: _Step) -> Tensor:
         UNIT=unit,
         UNITS=units,
         WIDTH=width,
+        BESIDE_SORT=beside_sort and not is_static,  # a static scale may have just been copied
         num_warps=max(4, width // _VALUES_PER_WARP),
     )
     return scales[:, :1] if is_static else scales
 
 
-def to_fp8(x: Tensor, rounding: Rounding) -> Fp8:
+def to_fp8(x: Tensor, rounding: Rounding, *, beside_sort: bool = False) -> Fp8:
+    """Straight after the sort, x is known to be written, so the two can run side by side. That saves 1 to 3 µs."""
     codes = x.new_empty(x.shape, dtype=torch.uint8)
-    scales = _quantize(x, rounding, _Step(_store_e4m3, codes))
+    scales = _quantize(x, rounding, _Step(_store_e4m3, codes), beside_sort=beside_sort)
     if rounding.static_scale is not None:
         scales = scales[:1] if len(x) else rounding.scale_on(x.device).view(1, 1)
     return Fp8(codes.view(elements.E4M3)[None], scales[None], *rounding.fp8_layout(*x.shape))

@@ -56,7 +56,7 @@ class Plan(NamedTuple):
     pairs: int
     slots: int  # room for every tile: the true count is known only on the device
     ids: Callable[[], Tensor]  # each pair's expert, made only if it is wanted
-    in_expert_order: bool = True
+    made_by_sort: bool = False  # a launch, after which the jobs are in order of expert
 
 
 class Overlap(NamedTuple):
@@ -106,7 +106,7 @@ def _expert_of_pair(tables: _Alone, pairs: int, slot: int, BM: tl.constexpr) -> 
 
 
 def plan_unsorted(find_expert: Any, tables: tuple, pairs: int, ids: Callable[[], Tensor]) -> Plan:
-    return Plan(Schedule(find_expert, _pairs_in_place, _in_turn, tables), pairs, pairs, ids, in_expert_order=False)
+    return Plan(Schedule(find_expert, _pairs_in_place, _in_turn, tables), pairs, pairs, ids)
 
 
 # Sorted: the pairs grouped by expert
@@ -221,7 +221,9 @@ def plan_sorted(ids: Tensor, experts: int, stride: int) -> Plan:
         LOADS=loads,
         num_warps=warps,
     )
-    return Plan(Schedule(_expert_of_slot, _pairs_in_order, _first_come, tables), pairs, slots, lambda: ids)
+    return Plan(
+        Schedule(_expert_of_slot, _pairs_in_order, _first_come, tables), pairs, slots, lambda: ids, made_by_sort=True
+    )
 
 
 def experts_seldom_repeat(tokens: int, top_k: int, experts: int) -> bool:

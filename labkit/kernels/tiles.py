@@ -88,12 +88,15 @@ def describe_load(tokens: int, top_k: int, experts: int, works: Sequence[Work], 
     return Load(pairs, experts, _choose_cut(tokens, pairs / experts, min(kinds), card), Gemm.PLAIN)
 
 
+def _most_narrow_pairs(work: Work) -> int:
+    """For each expert. Up to here, many small programs are as fast as a few wide ones, or faster."""
+    return 56 if work.kind == Kind.STREAMED else 24
+
+
 def _should_pipeline(work: Work, pairs: int, experts: int, card: Card) -> bool:
-    """Where memory sets the pace, many small programs are as fast or faster."""
-    fewest_pairs = 100 if work.kind == Kind.STREAMED else 24
     fills_card = 2 * _wide_jobs(work, pairs, experts) > card.processors
     offsets_fit = pairs * work.columns < 2**31
-    return work.suits_gluon and pairs / experts > fewest_pairs and fills_card and offsets_fit
+    return work.suits_gluon and pairs / experts > _most_narrow_pairs(work) and fills_card and offsets_fit
 
 
 def _wide_jobs(work: Work, pairs: int, experts: int) -> int:
@@ -102,8 +105,8 @@ def _wide_jobs(work: Work, pairs: int, experts: int) -> int:
 
 def _should_stream(work: Work, pairs: int, experts: int, card: Card) -> bool:
     """Narrow tiles also serve many tokens, if wide ones would leave most of the card idle."""
-    most_pairs = 56 if work.kind == Kind.STREAMED else 24
-    wants_narrow_tiles = pairs / experts <= most_pairs or 4 * _wide_jobs(work, pairs, experts) <= card.processors
+    has_few_pairs = pairs / experts <= _most_narrow_pairs(work)
+    wants_narrow_tiles = has_few_pairs or 4 * _wide_jobs(work, pairs, experts) <= card.processors
     offsets_fit = pairs * work.columns < 2**31
     return work.suits_gluon and work.columns % 128 == 0 and wants_narrow_tiles and offsets_fit
 
@@ -119,7 +122,7 @@ def _streaming_cut(tokens: int, pairs_per_expert: float, kinds: set[Kind]) -> Cu
     return Cut(32, (16, 32))
 
 
-def streaming_tile(work: Work, load: Load, card: Card) -> Tile:
+def streaming_tile(work: Work, load: Load, card: Card, *, rounds_tokens: bool) -> Tile:
     """The programs that share a processor divide its memory into their rings.
 
     So a GEMM of few programs has deep rings, and cannot crowd onto the processors that are free first.
@@ -137,10 +140,12 @@ def streaming_tile(work: Work, load: Load, card: Card) -> Tile:
     ring_bytes = card.shared_memory // residents - _RESERVED_BYTES
     # Sums leave through shared memory too, and Triton lays only the widest tile's over the ring.
     ring_bytes -= rows * max(load.cut.widths[:-1], default=0) * _LARGEST_OUTPUT_BYTES
+    if rounds_tokens:
+        ring_bytes -= depth * load.cut.stride + _RESERVED_BYTES  # a step's codes and scales, once they are rounded
     stage_bytes = depth * (rows * work.weight_bytes + load.cut.stride * work.token_bytes) + _BARRIER_BYTES
     stages = min(int(ring_bytes // stage_bytes), work.columns // depth)
-    if work.matrices == 2:
-        stages = min(stages, 3)  # which leaves room for the next GEMM to start
+    if work.matrices == 2 and work.kind != Kind.STREAMED:
+        stages = min(stages, 3)  # leaves room for the next GEMM to start; 16-bit weights gain more by a deep ring
     return Tile(load.cut, rows, depth, warps=4, stages=max(2, stages))
 
 
@@ -162,17 +167,34 @@ def _pipelined_cut(pairs_per_expert: float, kinds: set[Kind]) -> Cut:
     return Cut(128, (64, 96, 128, 160))
 
 
-def pipelined_depth(work: Work, cut: Cut) -> int:
-    """128 bytes of each token. A narrow tile takes twice that, or the steps' fixed costs would set the pace."""
-    takes_twice = work.kind == Kind.DECODED and cut.stride <= 64 and work.columns % 128 == 0
+def _memory_sets_the_pace(work: Work, load: Load) -> bool:
+    most_pairs = 100 if work.kind == Kind.DECODED else 160
+    return load.pairs / load.experts <= most_pairs
+
+
+def pipelined_depth(work: Work, load: Load) -> int:
+    """128 bytes of each token, or twice that. Longer reads of 16-bit rows take 6% off a layer that waits for DRAM."""
+    reads_long_runs = work.kind == Kind.STREAMED and _memory_sets_the_pace(work, load)
+    has_short_steps = work.kind == Kind.DECODED and load.cut.stride <= 64  # whose fixed costs would set the pace
+    takes_twice = (reads_long_runs or has_short_steps) and work.columns % 128 == 0
     return 128 if takes_twice or work.kind == Kind.FP8 else 64
+
+
+def should_pair_steps(work: Work, load: Load) -> bool:
+    """An FP8 step cannot be deeper than a block, so a longer read takes two: up to 3% off."""
+    return work.kind == Kind.FP8 and _memory_sets_the_pace(work, load) and work.columns % 256 == 0
 
 
 def should_sort_tokens(work: Work, load: Load) -> bool:
     """The copy engine can fetch a sorted copy: up to 6% off a layer's time. FP8 gained nothing by it."""
-    tensor_cores_set_the_pace = load.pairs / load.experts > 100
     repays_the_copy = work.rows * work.matrices > 5000  # the rows of weights that each token meets
-    return work.kind != Kind.FP8 and tensor_cores_set_the_pace and repays_the_copy
+    return work.kind != Kind.FP8 and not _memory_sets_the_pace(work, load) and repays_the_copy
+
+
+def should_round_in_gemm(work: Work, load: Load) -> bool:
+    """Up to 1 µs off a layer. Wider tiles gained nothing by it, and the down GEMM lost."""
+    in_narrowest_tiles = load.gemm == Gemm.STREAMING and load.cut.stride == 8
+    return work.kind == Kind.FP8 and work.matrices == 2 and in_narrowest_tiles
 
 
 def experts_ahead(work: Work, load: Load, card: Card) -> int:

@@ -30,6 +30,7 @@ class Prepared(NamedTuple):
     pairs_per_row: int
     scales: tuple[Scales, ...] = ()  # whose rows are pairs; none if the tokens were not rounded
     is_sorted: bool = False  # whether the rows, and the scales' rows, are the schedule's places instead
+    awaits_rounding: bool = False  # to FP8, which the streaming GEMM will do
     just_made: bool = False  # by this call's first GEMM, which started after the weights and the plan were written
     ready: int = 0  # the rows of the experts below this are written before the next kernel starts
 
@@ -66,11 +67,11 @@ def form_of(dtype: torch.dtype, columns: int, rounding: Rounding) -> Form:
     return Form(E4M3, rounded=True, depth_divides=rounding.group_size if grouped else 0)
 
 
-def prepare(source: Tensor, pairs_per_row: int, rounding: Rounding) -> Prepared:
+def prepare(source: Tensor, pairs_per_row: int, rounding: Rounding, *, beside_sort: bool = False) -> Prepared:
     if rounding.format == "none":
         return Prepared(source.contiguous(), pairs_per_row)
     if rounding.format == "fp8":
-        return _from_fp8(quantizers.to_fp8(source, rounding), pairs_per_row)
+        return _from_fp8(quantizers.to_fp8(source, rounding, beside_sort=beside_sort), pairs_per_row)
     values, global_scale = quantizers.to_nvfp4_values(source, rounding)
     scales = Scales(global_scale[None], (pairs_per_row, values.shape[1]))
     return Prepared(values, pairs_per_row, (scales,))

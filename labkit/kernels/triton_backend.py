@@ -58,7 +58,7 @@ class _Layer:
     def run(self, x: Tensor, plan: Plan, load: Load, choices: Choices, out: Tensor) -> None:
         # Allocated first: the GEMMs overlap, so the second may not write over anything that the first has freed.
         results = x.new_empty(plan.pairs, x.shape[1])
-        tokens = self._gate_and_up.prepare(x, self._top_k)
+        tokens = self._gate_and_up.prepare_after(plan, load, x, self._top_k)
         activation = epilogue_for(self._experts.activation)
         activated = self._gate_and_up.feed(self._down, tokens, plan, load, activation, self._inner_dtype)
         self._down.run(activated, plan, load, IDENTITY, results)

@@ -88,7 +88,7 @@ def test_hoppers_tiles_fit_and_never_overwrite_an_operand_in_flight(recipe, toke
         *(("streaming", recipe, tokens) for recipe in ("nvfp4", "int4", "fp8", "bf16") for tokens in (1, 20)),
         ("streaming", "bf16", 40),
         *(("pipelined", recipe, 40) for recipe in ("nvfp4", "int4")),
-        *(("pipelined", recipe, 200) for recipe in ("fp8", "bf16")),
+        *(("pipelined", recipe, tokens) for recipe in ("fp8", "bf16") for tokens in (120, 300)),
     ],
 )
 def test_the_gluon_gemms_fit_and_keep_their_dots_in_flight(gemm, recipe, tokens):
@@ -108,6 +108,8 @@ def test_the_gluon_gemms_fit_and_keep_their_dots_in_flight(gemm, recipe, tokens)
     ("format", "rows", "tokens", "copies"),
     [
         ("bf16", 6144, 512, True),
+        ("bf16", 6144, 300, False),
+        ("int4", 6144, 300, True),
         ("int4", 6144, 128, False),
         ("bf16", 1536, 512, False),
         ("fp8-block", 6144, 512, False),
@@ -153,6 +155,14 @@ def test_only_the_second_gemm_fetches_weights_ahead(recipe):
 @pytest.mark.parametrize(("tokens", "routes"), [(1, False), (20, True)])
 def test_one_token_needs_no_launch_to_route_it(tokens, routes):
     assert ("route_tokens" in [kernel.name for kernel in compile_layer(90, "int4", tokens, processors=2)]) == routes
+
+
+@needs_gluon
+@pytest.mark.parametrize(("tokens", "waits_first"), [(1, [True]), (20, [False, True])])
+def test_the_first_quantizer_is_left_out_or_runs_beside_the_sort(tokens, waits_first):
+    kernels = compile_layer(90, "fp8", tokens, processors=2)
+    codes = [kernel.asm["ptx"] for kernel in kernels if kernel.name == "quantize_units"]
+    assert [code.index("griddepcontrol.wait") < code.index("ld.global") for code in codes] == waits_first
 
 
 @needs_gluon

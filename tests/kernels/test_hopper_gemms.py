@@ -15,6 +15,7 @@ from tests.kernels.support import (
     DEVICE,
     FP16,
     FP32,
+    awkward_tokens,
     expert_weights,
     hold,
     matrices,
@@ -100,6 +101,34 @@ def test_every_tile_at_its_edges(gemm, recipe, counts):
     with patch("labkit.kernels.products.experts_ahead", lambda work, load, card: load.experts // 2):
         got = by_both(gemm, lambda: labkit.fused_experts(*arguments, **options))
     hold(got, labkit.reference.fused_experts(*arguments, **options), format, options.get("activations", "auto"))
+
+
+@pytest.mark.parametrize("recipe", ["bf16", "fp8-block"])
+@pytest.mark.parametrize("long_runs", [False, True])
+def test_rows_read_in_short_runs_and_in_long(recipe, long_runs):
+    format, format_options, dtype, options = RECIPES[recipe]
+    ids = shuffled_ids(WIDE)
+    w1, w2 = expert_weights(len(WIDE), 1280, 768, format, **format_options)
+    arguments = (randn(len(ids), 1280, dtype=dtype), w1, w2, torch.rand(ids.shape, device=DEVICE), ids)
+    with patch.object(tiles, "_memory_sets_the_pace", lambda work, load: long_runs):
+        got = by_both("pipelined", lambda: labkit.fused_experts(*arguments, **options))
+    hold(got, labkit.reference.fused_experts(*arguments, **options), format, "auto")
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16, FP32])
+@pytest.mark.parametrize("hidden", [384, 2048])
+def test_a_gemm_rounds_few_tokens_as_the_quantizer_does(hidden, dtype):
+    w1, w2 = expert_weights(3, hidden, 256, "fp8-block")
+    x, chosen = awkward_tokens(8, hidden, dtype) / 64, routing(8, 3, 2)
+    x[5, 130], x[6, 0] = torch.nan, -torch.inf
+    with choosing("streaming") as launched:
+        got = labkit.fused_experts(x, w1, w2, *chosen)
+    assert launched.count("quantize_units") == 1  # for down
+    with choosing("expert"):
+        want = labkit.fused_experts(x, w1, w2, *chosen)
+    spoiled = ~got.isfinite().all(1)
+    assert spoiled.nonzero().flatten().tolist() == [5, 6]
+    assert same_bits(got[~spoiled], want[~spoiled])
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

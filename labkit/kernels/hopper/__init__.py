@@ -17,7 +17,7 @@ from ..tiles import Kind
 from ..weights import Decoding, suits_tma
 
 SIDE_ROWS = 128
-_FP8_DEPTH = 128
+FP8_GROUP = 128  # the columns that share a scale
 
 
 def takes(
@@ -30,7 +30,7 @@ def takes(
         return False
     matrices = list(zip(projections, decodings, strict=True))
     if kind == Kind.FP8:
-        return depth_divides % _FP8_DEPTH == 0 and all(_takes_fp8(*each, card) for each in matrices)
+        return depth_divides % FP8_GROUP == 0 and all(_takes_fp8(*each, card) for each in matrices)
     if kind == Kind.STREAMED:
         return all(_takes_rows(each, fragments.TILE, card) for each in decodings)
     return kind == Kind.DECODED and all(_takes_packed(*each) for each in matrices)
@@ -46,7 +46,7 @@ def _takes_rows(decoding: Decoding, depth: int, card: Card) -> bool:
 
 def _takes_fp8(projection: Projection, decoding: Decoding, card: Card) -> bool:
     one_scale_per_side = all(each.grid(projection.first_row, SIDE_ROWS).UNIFORM for each in decoding.each_step)
-    return one_scale_per_side and projection.bias is None and _takes_rows(decoding, _FP8_DEPTH, card)
+    return one_scale_per_side and projection.bias is None and _takes_rows(decoding, FP8_GROUP, card)
 
 
 def _takes_packed(projection: Projection, decoding: Decoding) -> bool:

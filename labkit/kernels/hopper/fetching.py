@@ -14,6 +14,7 @@ from ...formats import fragments
 from ..operands import Part
 from ..schedules import Job, find_job
 from .overlap import before_job
+from .prefetching import INTO_L1, prefetch_token_scales, prefetch_weight_scales
 from .ring import ONE_EACH, Ring, announce_end, announce_job, wait_until_empty
 from .task import Task, inputs_of, strip_of_side
 
@@ -56,27 +57,34 @@ def fetch_side(ring: Ring, stage: int, task: Task, codes: "Any", job: Job, k: in
 
 
 @gluon.jit
+def _fetch_tokens(ring: Ring, stage: int, task: Task, boxes: "Any", job: Job, parts: gl.tuple, k: int) -> None:
+    full = ring.full.index(stage)
+    if task.READS_SORTED:
+        tma.async_copy_global_to_shared(boxes, [job.start, k], full, ring.tokens[0].index(stage))
+    else:
+        gather(ring.tokens[0].index(stage), task, parts[0], k)
+    if len(parts) == 2:  # noqa: SIM102 (the first is settled when compiling, and the second is not)
+        if job.size > task.BM:
+            gather(ring.tokens[1].index(stage), task, parts[1], k)
+    async_copy.mbarrier_arrive(full, increment_count=False)
+
+
+@gluon.jit
 def _fetch_job(ring: Ring, step: int, task: Task, codes: gl.tuple, token_boxes: "Any", job: Job) -> None:
     TOKEN_BYTES: gl.constexpr = token_boxes.block_type.nbytes if task.READS_SORTED else 0
     first_part = rows_for(ring.tokens[0], task, job, 0)
-    if len(ring.tokens) == 2:
-        second_part = rows_for(ring.tokens[1], task, job, task.BM)
+    parts = (first_part, rows_for(ring.tokens[1], task, job, task.BM)) if len(ring.tokens) == 2 else (first_part,)
+    prefetch_weight_scales(task, job, INTO_L1)
+    prefetch_token_scales(task, job)
 
     for done in range(task.K // task.BK):
-        k = done * task.BK
         stage = wait_until_empty(ring, step + done)
-        full = ring.full.index(stage)
-        mbarrier.expect(full, 2 * codes[0].block_type.nbytes + TOKEN_BYTES)
+        if task.STEPS_IN_PAIRS and done % 2 == 0:
+            wait_until_empty(ring, step + done + 1)  # so that the next step's copies follow at once
+        mbarrier.expect(ring.full.index(stage), 2 * codes[0].block_type.nbytes + TOKEN_BYTES)
         for side in gl.static_range(2):
-            fetch_side(ring, stage, task, codes[side], job, k, side)
-        if task.READS_SORTED:
-            tma.async_copy_global_to_shared(token_boxes, [job.start, k], full, ring.tokens[0].index(stage))
-        else:
-            gather(ring.tokens[0].index(stage), task, first_part, k)
-        if len(ring.tokens) == 2:  # noqa: SIM102 (the first is settled when compiling, and the second is not)
-            if job.size > task.BM:
-                gather(ring.tokens[1].index(stage), task, second_part, k)
-        async_copy.mbarrier_arrive(full, increment_count=False)
+            fetch_side(ring, stage, task, codes[side], job, done * task.BK, side)
+        _fetch_tokens(ring, stage, task, token_boxes, job, parts, done * task.BK)
 
 
 @gluon.jit

@@ -104,6 +104,7 @@ def run_pipelined(
     *,
     reads_sorted: bool,
     writes_sorted: bool,
+    steps_in_pairs: bool,
 ) -> None:
     """`out` has the results, [pairs, N], and after them their scales if they are to be rounded to FP8."""
     codes, weights = zip(*matrices, strict=True)
@@ -131,6 +132,7 @@ def run_pipelined(
         overlap,
         reads_sorted=reads_sorted,
         writes_sorted=writes_sorted,
+        steps_in_pairs=steps_in_pairs,
     )
     launch(
         pipelined_gemm,

@@ -18,9 +18,8 @@ SIDE = gl.constexpr(SIDE_ROWS)  # in the pipelined GEMM
 MULTIPLIERS = gl.constexpr(2)  # its warpgroups that multiply
 SWIZZLE_BYTES = gl.constexpr(128)  # the widest run that shared memory can spread over its banks for an MMA
 ONE_EACH = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))  # a value for each thread of a warpgroup
-
-_THREADS = gl.constexpr(128)
-_IN_ORDER = gl.constexpr(gl.SwizzledSharedLayout(vec=1, per_phase=1, max_phase=1, order=[0]))
+THREADS = gl.constexpr(128)  # of a warpgroup
+IN_ORDER = gl.constexpr(gl.SwizzledSharedLayout(vec=1, per_phase=1, max_phase=1, order=[0]))
 
 
 class Ring(NamedTuple):
@@ -45,7 +44,7 @@ def _barriers(ARRIVALS: gl.constexpr, STAGES: gl.constexpr) -> "Any":
 
 @gluon.jit
 def _words(COUNT: gl.constexpr, STAGES: gl.constexpr) -> "Any":
-    return gl.allocate_shared_memory(gl.int32, [STAGES, COUNT], _IN_ORDER)
+    return gl.allocate_shared_memory(gl.int32, [STAGES, COUNT], IN_ORDER)
 
 
 @gluon.jit
@@ -71,7 +70,7 @@ def make_ring(
     STAGES: gl.constexpr,
 ) -> Ring:
     """A side has a box, which `codes` describes, and SCALE_WORDS words. DTYPE is the tokens'."""
-    full = _barriers(_THREADS + 1, STAGES)  # each fetching thread's copies, and the copy engine's
+    full = _barriers(THREADS + 1, STAGES)  # each fetching thread's copies, and the copy engine's
     boxes: gl.tuple = ()
     scales: gl.tuple = ()
     for _ in gl.static_range(SIDES):

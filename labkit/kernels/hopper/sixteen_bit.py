@@ -39,7 +39,7 @@ def _staged_tile(
     if task.weights[WHICH_SIDE].IN_REGISTERS:
         return read_tile(box, ring.scales[WHICH_SIDE].index(stage), STRIP=GROUP, TILE=TILE)
     else:
-        return box.slice(GROUP * _TILE, _TILE)
+        return box.slice(GROUP * _TILE, _TILE).slice(TILE * _TILE, _TILE, dim=1)
 
 
 @gluon.jit

@@ -23,17 +23,20 @@ from ..operands import Part, Tokens, Weights, factor
 from ..primitives import publish_stores
 from ..schedules import Job, Overlap, Plan, find_job
 from ..tiles import Tile
+from . import FP8_GROUP
 from .boxes import code_boxes, is_packed
 from .dots import finished, operand_layout, sums_layout
 from .fetching import fetch_side, gather, rows_for
 from .overlap import await_tokens, before_step
+from .prefetching import INTO_L2, prefetch_weight_scales
 from .ring import Ring, make_ring, retire, stage_and_lap, wait_until_full
+from .rounding import round_tokens
 from .staging import as_operand, read_tile
 from .storing import store_sums
 from .task import Task, describe_task, inputs_of, strip_of_side
 
 _TILE = gl.constexpr(fragments.TILE)
-_BLOCK = gl.constexpr(128)  # the columns that FP8 has one scale for
+_BLOCK = gl.constexpr(FP8_GROUP)
 _TILES_IN_FLIGHT = gl.constexpr(4)  # a decoded tile holds 16 registers until its dot has been waited for
 
 
@@ -62,7 +65,9 @@ def _staged_tile(ring: Ring, stage: int, task: Task, WHICH_SIDE: gl.constexpr, C
 
 
 @gluon.jit
-def _add_dots(ring: Ring, stage: int, task: Task, sums: gl.tuple, FIRST: gl.constexpr, COUNT: gl.constexpr) -> gl.tuple:
+def _add_dots(
+    ring: Ring, stage: int, task: Task, tokens: "Any", sums: gl.tuple, FIRST: gl.constexpr, COUNT: gl.constexpr
+) -> gl.tuple:
     """Each side's sums, plus its dots over COUNT of the stage's columns."""
     WIDTH: gl.constexpr = sums[0].shape[1]
     DEPTH: gl.constexpr = _TILE if task.weights[0].IN_REGISTERS else _BLOCK
@@ -73,11 +78,11 @@ def _add_dots(ring: Ring, stage: int, task: Task, sums: gl.tuple, FIRST: gl.cons
             staged = staged + (_staged_tile(ring, stage, task, side, column),)
 
     for i in gl.static_range(COUNT // DEPTH):
-        tokens = ring.tokens[0].index(stage).slice(0, WIDTH).slice(FIRST + i * DEPTH, DEPTH, dim=1).permute((1, 0))
+        columns = tokens.slice(FIRST + i * DEPTH, DEPTH, dim=1).permute((1, 0))
         started: gl.tuple = ()
         for side in gl.static_range(len(sums)):
             weights = as_operand(staged[i * len(sums) + side], task.staging, task.weights[side], operand_layout(WIDTH))
-            started = started + (warpgroup_mma(weights, tokens, sums[side], is_async=True),)
+            started = started + (warpgroup_mma(weights, columns, sums[side], is_async=True),)
         sums = started
     return finished(sums)
 
@@ -86,8 +91,9 @@ def _add_dots(ring: Ring, stage: int, task: Task, sums: gl.tuple, FIRST: gl.cons
 def _add_step(ring: Ring, step: int, task: Task, sums: gl.tuple) -> gl.tuple:
     COUNT: gl.constexpr = min(task.BK, _TILES_IN_FLIGHT * _TILE // len(sums))
     stage = wait_until_full(ring, step)
+    tokens = ring.tokens[0].index(stage).slice(0, sums[0].shape[1])
     for first in gl.static_range(0, task.BK, COUNT):
-        sums = _add_dots(ring, stage, task, sums, first, COUNT)
+        sums = _add_dots(ring, stage, task, tokens, sums, first, COUNT)
     return sums
 
 
@@ -108,11 +114,19 @@ def _add_fp8_step(ring: Ring, step: int, task: Task, sums: gl.tuple, job: Job, p
     for first in gl.static_range(0, task.BK, _BLOCK):
         scales = scales + (_block_scales(task, job, part, step * task.BK + first),)
     stage = wait_until_full(ring, step)
+    staged = ring.tokens[0].index(stage).slice(0, sums[0].shape[1])
+    if task.ROUNDS_TOKENS:
+        tokens, token_scales = round_tokens(staged)
+    else:
+        tokens = staged
     for block in gl.static_range(len(scales)):
-        dots = _add_dots(ring, stage, task, [gl.zeros_like(each) for each in sums], block * _BLOCK, _BLOCK)
+        dots = _add_dots(ring, stage, task, tokens, [gl.zeros_like(each) for each in sums], block * _BLOCK, _BLOCK)
         added: gl.tuple = ()
         for side in gl.static_range(len(sums)):
-            added = added + (sums[side] + dots[side] * scales[block][side],)
+            scale = scales[block][side]
+            if task.ROUNDS_TOKENS:
+                scale = scale * token_scales[block]
+            added = added + (sums[side] + dots[side] * scale,)
         sums = added
     return sums
 
@@ -153,7 +167,8 @@ def streaming_gemm(
     SIDES: gl.constexpr = len(task.weights)
     FIRST_STEPS: gl.constexpr = min(STAGES, task.K // task.BK)
     codes = (first_codes, second_codes)
-    ring = make_ring(first_codes, SIDES, SCALE_WORDS, task.weights[0].DTYPE, task.BM, task.BM, task.BK, STAGES)
+    TOKEN_DTYPE: gl.constexpr = task.tokens.data.dtype.element_ty
+    ring = make_ring(first_codes, SIDES, SCALE_WORDS, TOKEN_DTYPE, task.BM, task.BM, task.BK, STAGES)
     if WEIGHTS_AHEAD:
         gdc_launch_dependents()
     else:
@@ -163,6 +178,8 @@ def streaming_gemm(
     if WEIGHTS_AHEAD:
         for step in range(gl.where(job.size > 0, FIRST_STEPS, 0)):
             _fetch_weights(ring, step, task, codes, job)
+        if job.size > 0:
+            prefetch_weight_scales(task, job, INTO_L2)
         await_tokens(task.overlap, job.expert, job.size > 0)
     if job.size > 0:
         rows = rows_for(ring.tokens[0], task, job, 0)
@@ -185,6 +202,7 @@ def run_streaming(
     overlap: Overlap,
     *,
     weights_ahead: bool,
+    rounds_tokens: bool,
 ) -> None:
     """With `weights_ahead`, the first weights are fetched while the GEMM before is still making the tokens.
 
@@ -193,7 +211,17 @@ def run_streaming(
     codes, weights = zip(*matrices, strict=True)
     sides = weights * (tile.rows // fragments.TILE)
     task = describe_task(
-        plan, tile.cut, tile.depth, tokens, sides, len(matrices), fragments.TILE, epilogue, (out,), overlap
+        plan,
+        tile.cut,
+        tile.depth,
+        tokens,
+        sides,
+        len(matrices),
+        fragments.TILE,
+        epilogue,
+        (out,),
+        overlap,
+        rounds_tokens=rounds_tokens,
     )
     boxes = [code_boxes(each, fragments.TILE, tile.depth) for each in codes]
     launch(

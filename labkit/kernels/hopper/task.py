@@ -29,10 +29,12 @@ class Task(NamedTuple):
     BM: gl.constexpr
     WIDTHS: gl.constexpr
     BK: gl.constexpr
+    STEPS_IN_PAIRS: gl.constexpr  # whether the fetcher takes two steps at a time
     SIDE: gl.constexpr  # the rows of each side
     MATRICES: gl.constexpr  # 2 if the epilogue joins the sides, 1 if each has outputs of its own
     READS_SORTED: gl.constexpr  # whether the tokens have a row for each sorted place, instead of for each pair
     WRITES_SORTED: gl.constexpr  # likewise the results
+    ROUNDS_TOKENS: gl.constexpr  # whether the tokens are still to be rounded to FP8
 
 
 def describe_task(
@@ -49,6 +51,8 @@ def describe_task(
     *,
     reads_sorted: bool = False,
     writes_sorted: bool = False,
+    rounds_tokens: bool = False,
+    steps_in_pairs: bool = False,
 ) -> Task:
     """`sides` has the weights of each side, which are of this many different `matrices`."""
     if tokens.data.data_ptr() % _COPY_BYTES:
@@ -66,10 +70,12 @@ def describe_task(
         BM=gl.constexpr(cut.stride),
         WIDTHS=gl.constexpr(cut.widths),
         BK=gl.constexpr(depth),
+        STEPS_IN_PAIRS=gl.constexpr(steps_in_pairs),
         SIDE=gl.constexpr(side_rows),
         MATRICES=gl.constexpr(matrices),
         READS_SORTED=gl.constexpr(reads_sorted),
         WRITES_SORTED=gl.constexpr(writes_sorted),
+        ROUNDS_TOKENS=gl.constexpr(rounds_tokens),
     )
 
 
