@@ -82,9 +82,10 @@ class Product:
         """For an input of this dtype, which each projection rounds in its own way."""
         return cls(projections, [form_of(dtype, each.columns, each.rounding) for each in projections])
 
-    def prepare(self, source: Tensor, pairs_per_row: int) -> list[Prepared]:
+    def prepare(self, source: Tensor, pairs_per_row: int, *, beside_sort: bool = False) -> list[Prepared]:
         """Each matrix's tokens; just one for matrices that can share them."""
-        return [prepare(source, pairs_per_row, each.projection.rounding) for each in self._token_readers]
+        roundings = [each.projection.rounding for each in self._token_readers]
+        return [prepare(source, pairs_per_row, each, beside_sort=beside_sort) for each in roundings]
 
     def prepare_after(self, plan: Plan, load: Load, source: Tensor, pairs_per_row: int) -> list[Prepared]:
         """Like `prepare`, when nothing has been launched since the plan was made. It takes less of the GPU's time."""
@@ -94,9 +95,7 @@ class Product:
             return [Prepared(source.contiguous(), pairs_per_row, awaits_rounding=True)]
         # Nothing may come between: neither a copy, nor the filling of new tensors that deterministic mode does.
         undisturbed = source.is_contiguous() and not torch.are_deterministic_algorithms_enabled()
-        beside_sort = plan.made_by_sort and undisturbed
-        roundings = [each.projection.rounding for each in self._token_readers]
-        return [prepare(source, pairs_per_row, each, beside_sort=beside_sort) for each in roundings]
+        return self.prepare(source, pairs_per_row, beside_sort=plan.made_by_sort and undisturbed)
 
     def run(
         self,

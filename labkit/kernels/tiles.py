@@ -15,6 +15,9 @@ from .launching import HOPPER, Card
 
 _ENOUGH_PROGRAMS = 400  # three for each of Hopper's SMs, so that one decodes while the others wait
 _LONG_ROWS = 2048
+# Up to so many pairs for each expert, many small programs are as fast as a few wide ones, or faster.
+_NARROW_PAIRS = 24
+_NARROW_16_BIT_PAIRS = 56
 _RESERVED_BYTES = 1024  # of shared memory, for each program
 _BARRIER_BYTES = 8
 _LARGEST_OUTPUT_BYTES = 4  # float32
@@ -89,8 +92,7 @@ def describe_load(tokens: int, top_k: int, experts: int, works: Sequence[Work], 
 
 
 def _most_narrow_pairs(work: Work) -> int:
-    """For each expert. Up to here, many small programs are as fast as a few wide ones, or faster."""
-    return 56 if work.kind == Kind.STREAMED else 24
+    return _NARROW_16_BIT_PAIRS if work.kind == Kind.STREAMED else _NARROW_PAIRS
 
 
 def _should_pipeline(work: Work, pairs: int, experts: int, card: Card) -> bool:
@@ -117,7 +119,7 @@ def _streaming_cut(tokens: int, pairs_per_expert: float, kinds: set[Kind]) -> Cu
         return Cut(8, (8,))
     if tokens <= 16 or pairs_per_expert <= 8:
         return Cut(16, (16,))
-    if kinds == {Kind.STREAMED} and 24 < pairs_per_expert <= 56:
+    if kinds == {Kind.STREAMED} and _NARROW_PAIRS < pairs_per_expert <= _NARROW_16_BIT_PAIRS:
         return Cut(64, (32, 64))
     return Cut(32, (16, 32))
 

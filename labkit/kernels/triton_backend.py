@@ -64,30 +64,31 @@ class _Layer:
         self._down.run(activated, plan, load, IDENTITY, results)
         combine(results, choices, load.experts, out)
 
+    def run_routed(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+        out = x.new_empty(x.shape)
+
+        def run_chunk(chunk: slice) -> None:
+            some_ids = ids[chunk].contiguous()
+            choices = stored_choices(weights[chunk], some_ids)
+            load = self.load_of(x[chunk])
+            self.run(x[chunk], plan_routed(some_ids, load.experts, load.cut.stride), load, choices, out[chunk])
+
+        for chunk in _chunks(len(x), self._top_k * (self._experts.down.rows + self._experts.gate.rows)):
+            run_chunk(chunk)
+        return out
+
 
 def run_experts(x: Tensor, experts: Experts, weights: Tensor, ids: Tensor) -> Tensor:
     if experts.gate.experts == 0:
         return x.new_zeros(x.shape)
-    top_k = ids.shape[1]
-    layer = _Layer(experts, x.dtype, top_k)
-    out = x.new_empty(x.shape)
-
-    def run_chunk(chunk: slice) -> None:
-        some_ids = ids[chunk].contiguous()
-        choices = stored_choices(weights[chunk], some_ids)
-        load = layer.load_of(x[chunk])
-        layer.run(x[chunk], plan_routed(some_ids, load.experts, load.cut.stride), load, choices, out[chunk])
-
-    for chunk in _chunks(len(x), top_k * (experts.down.rows + experts.gate.rows)):
-        run_chunk(chunk)
-    return out
+    return _Layer(experts, x.dtype, ids.shape[1]).run_routed(x, weights, ids)
 
 
 def run_softmax_experts(x: Tensor, experts: Experts, logits: Tensor, rule: RoutingRule) -> Tensor:
     """`route`, then `run_experts`. Tokens that are too few to sort are routed without a launch."""
     assert rule.score == "softmax" and rule.logit_bias is None and rule.table is None
+    layer = _Layer(experts, x.dtype, rule.top_k)
     if len(x) > 0 and experts_seldom_repeat(len(x), rule.top_k, experts.gate.experts):
-        layer = _Layer(experts, x.dtype, rule.top_k)
         load = layer.load_of(x)
         if load.gemm == Gemm.STREAMING:
             from .hopper.ranking import plan_ranked  # Gluon differs from one Triton release to the next
@@ -97,7 +98,7 @@ def run_softmax_experts(x: Tensor, experts: Experts, logits: Tensor, rule: Routi
             ids = cache(lambda: route(logits, rule)[1])  # only weights with an order of columns ask for them
             layer.run(x, plan_ranked(router, ids), load, routed_choices(router), out)
             return out
-    return run_experts(x, experts, *route(logits, rule))
+    return layer.run_routed(x, *route(logits, rule))
 
 
 def routed_product(x: Tensor, projection: Projection, ids: Tensor) -> Tensor:

@@ -16,8 +16,8 @@ from ..releases import triton_was_tried
 from ..tiles import Kind
 from ..weights import Decoding, suits_tma
 
-SIDE_ROWS = 128
 FP8_GROUP = 128  # the columns that share a scale
+SIDE_ROWS = FP8_GROUP  # so that the pipelined GEMM can round a side's outputs as one group
 
 
 def takes(
