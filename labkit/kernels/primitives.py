@@ -12,6 +12,7 @@ from .launching import current_card
 
 MAGNITUDE_BITS = tl.constexpr(0x7FFF_FFFF)  # of a float32
 INFINITY = tl.constexpr(float("inf"))
+LINE_BYTES = tl.constexpr(128)  # of L2
 
 _E4M3_NAN = tl.constexpr(0x7F)
 _E4M3_MAX = tl.constexpr(448.0)
@@ -54,9 +55,15 @@ def start_beside_previous_kernel() -> None:
 
 
 @triton.jit
+def waits_for_all() -> tl.tensor:
+    """Whether this is the program that keeps its kernel from ending before the previous one. One is enough."""
+    return tl.program_id(0) == tl.num_programs(0) - 1
+
+
+@triton.jit
 def end_after_previous_kernel() -> None:
-    """So that the next kernel, in waiting for this one, waits for both. One program is enough."""
-    if _compiled_for(90) and tl.program_id(0) == tl.num_programs(0) - 1:
+    """So that the next kernel, in waiting for this one, waits for both."""
+    if _compiled_for(90) and waits_for_all():
         gdc_wait()
 
 
@@ -72,6 +79,15 @@ def forget_loads() -> None:
     """Empty L1, whose lines may be older than what another processor has published. For code that has not waited."""
     if _compiled_for(90):
         tl.inline_asm_elementwise("fence.acquire.gpu;", "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def discard_lines(starts: tl.tensor, wanted: tl.tensor) -> None:
+    """Let L2 drop these lines without writing them to DRAM, once the program's loads are done. They then hold junk."""
+    if _compiled_for(90, 90):
+        tl.debug_barrier()
+        code: tl.constexpr = "{ .reg .pred wanted; setp.ne.u32 wanted, $2, 0; @wanted discard.global.L2 [$1], 128; }"
+        tl.inline_asm_elementwise(code, "=r,l,r", [starts, wanted.to(tl.int32)], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit

@@ -12,7 +12,7 @@ from .launching import card_of, launch
 from .primitives import INFINITY, MAGNITUDE_BITS, cast, follow_previous_kernel
 
 _SUM_FLOOR = tl.constexpr(SUM_FLOOR)
-ABSENT = tl.constexpr(-(2**31))  # a key below that of -inf, for padding and for what is already taken
+_ABSENT = tl.constexpr(-(2**31))  # a key below that of -inf, for padding and for what is already taken
 
 
 # Scores
@@ -50,23 +50,22 @@ def ranking_keys(values: tl.tensor, present: tl.tensor) -> tl.tensor:
     bits = values.to(tl.int32, bitcast=True)
     size = bits & MAGNITUDE_BITS
     keys = tl.where(values != values, MAGNITUDE_BITS, tl.where(bits < 0, -size, size))
-    return tl.where(present, keys, ABSENT)
+    return tl.where(present, keys, _ABSENT)
 
 
 @triton.jit
-def _take_best(keys: tl.tensor) -> tl.tuple:
-    """The lowest place of each row's largest key, and the keys without it."""
-    places = tl.arange(0, keys.shape[1])
+def take_best(keys: tl.tensor, places: tl.tensor) -> tl.tuple:
+    """The lowest place of each row's largest key, and the keys without it. `places` numbers the columns."""
     is_top = keys == tl.max(keys, 1)[:, None]
     best = tl.min(tl.where(is_top, places, keys.shape[1]), 1)
-    return best, tl.where(places == best[:, None], ABSENT, keys)
+    return best, tl.where(places == best[:, None], _ABSENT, keys)
 
 
 @triton.jit
 def _top_k(keys: tl.tensor, TOP_K: tl.constexpr, SLOTS: tl.constexpr) -> tl.tensor:
     chosen = tl.zeros((keys.shape[0], SLOTS), tl.int32)
     for slot in range(TOP_K):
-        best, keys = _take_best(keys)
+        best, keys = take_best(keys, tl.arange(0, keys.shape[1]))
         chosen = tl.where(tl.arange(0, SLOTS) == slot, best[:, None], chosen)
     return chosen
 
@@ -120,15 +119,15 @@ def _by_score(state: _Steering, batch: _Batch, E: tl.constexpr, TOP_K: tl.conste
         # A group's worth is written over all of its experts, so the best place is in the best group.
         worth = tl.zeros_like(merit)
         for group in range(state.GROUPS):
-            first, others = _take_best(tl.where(group_of == group, keys, ABSENT))
-            second, _ = _take_best(others)
+            first, others = take_best(tl.where(group_of == group, keys, _ABSENT), experts)
+            second, _ = take_best(others, experts)
             best_two = (experts == first[:, None]) | (experts == second[:, None])
             worth = tl.where(group_of == group, tl.sum(tl.where(best_two, merit, 0.0), 1)[:, None], worth)
         group_keys = ranking_keys(worth, experts < E)
         for _ in range(state.KEPT_GROUPS):
-            best_group = _take_best(group_keys)[0] // (E // state.GROUPS)
-            group_keys = tl.where(group_of == best_group[:, None], ABSENT, group_keys)
-        keys = tl.where(group_keys == ABSENT, keys, ABSENT)
+            best_group = take_best(group_keys, experts)[0] // (E // state.GROUPS)
+            group_keys = tl.where(group_of == best_group[:, None], _ABSENT, group_keys)
+        keys = tl.where(group_keys == _ABSENT, keys, _ABSENT)
     return _top_k(keys, TOP_K, SLOTS)
 
 
@@ -215,10 +214,12 @@ def router_of(logits: Tensor, rule: RoutingRule, input_ids: Tensor | None = None
     )
 
 
-def route(logits: Tensor, rule: RoutingRule, input_ids: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def route(
+    logits: Tensor, rule: RoutingRule, input_ids: Tensor | None = None, *, id_dtype: torch.dtype = torch.int64
+) -> tuple[Tensor, Tensor]:
     tokens = len(logits)
     weights = logits.new_empty(tokens, rule.top_k, dtype=torch.float32)
-    ids = logits.new_empty(tokens, rule.top_k, dtype=torch.int64)
+    ids = logits.new_empty(tokens, rule.top_k, dtype=id_dtype)
     # A token has a warp to itself, as in combining.py, so that both add in the same order. That is slow to interpret.
     tokens_per_program = 4 if card_of(logits.device).interpreted else 1
     launch(

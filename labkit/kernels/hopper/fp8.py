@@ -7,13 +7,12 @@ sum, and a token's 128 outputs are in four neighbouring lanes, which can round t
 from typing import Any
 
 import triton.experimental.gluon.language as gl
-import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from ...formats import elements
 from ..operands import grid_pointers
-from ..primitives import reciprocal, settled
+from ..primitives import settled
+from ..quantizers import round_units_to_fp8
 from ..schedules import Job
 from .ring import SIDE, Ring, release, wait_until_full
 from .storing import store_rows
@@ -22,8 +21,6 @@ from .task import Task, first_output, inputs_of, outputs_of, strip_of_side
 _TOKENS = gl.constexpr(64)
 _HALF = gl.constexpr(SIDE // 2)
 _SUMS = gl.constexpr(gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, 64, 32]))
-_AMAX_FLOOR = gl.constexpr(elements.AMAX_FLOOR)
-_E4M3_MAX = gl.constexpr(elements.E4M3_MAX)
 
 
 @gluon.jit
@@ -105,25 +102,12 @@ def _multiply(ring: Ring, step: int, task: Task, job: Job, GROUP: gl.constexpr) 
 
 
 @gluon.jit
-def _larger(first: gl.tensor, second: gl.tensor) -> gl.tensor:
-    return gl.maximum(first, second, propagate_nan=tl.PropagateNan.ALL)
-
-
-@gluon.jit
-def _divide(values: gl.tensor, divisors: gl.tensor, reciprocals: gl.tensor) -> gl.tensor:
-    """A division's own last step, so that a row can share one reciprocal."""
-    rough = values * reciprocals
-    return rough + (values - rough * divisors) * reciprocals
-
-
-@gluon.jit
 def _round(task: Task, job: Job, results: gl.tensor, GROUP: gl.constexpr) -> gl.tensor:
-    """Store each token's scale, and return what is left to cast. A value that is not finite spoils its scale."""
-    amax = _larger(gl.reduce(gl.abs(results), 1, _larger), _AMAX_FLOOR)
-    scales = _divide(amax, _E4M3_MAX, 1 / _E4M3_MAX)
+    """Store each token's scale, and return its codes."""
+    codes, scales = round_units_to_fp8(results)
     part = outputs_of(task, job, GROUP * _TOKENS + gl.arange(0, _TOKENS, gl.SliceLayout(1, results.type.layout)))
     gl.store(task.out[1] + part.pairs * (task.N // SIDE) + job.block, scales, part.live)
-    return _divide(results, scales[:, None], reciprocal(scales)[:, None])
+    return codes.to(gl.float8e4nv, bitcast=True)
 
 
 @gluon.jit

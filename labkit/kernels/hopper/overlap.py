@@ -11,7 +11,7 @@ import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from ..primitives import forget_loads, publish_stores
+from ..primitives import forget_loads, publish_stores, waits_for_all
 from ..schedules import Overlap
 
 # For a program that takes one job
@@ -19,8 +19,7 @@ from ..schedules import Overlap
 
 @gluon.jit
 def await_tokens(overlap: Overlap, expert: int, has_job: gl.tensor) -> None:
-    is_last = gl.program_id(0) == gl.num_programs(0) - 1  # one must wait, or this kernel could end before that one
-    if is_last or (has_job and expert >= overlap.ready):
+    if waits_for_all() or (has_job and expert >= overlap.ready):
         gdc_wait()
     else:
         forget_loads()

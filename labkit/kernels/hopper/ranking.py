@@ -6,24 +6,23 @@ import triton.experimental.gluon.language as gl
 from torch import Tensor
 from triton.experimental import gluon
 
-from ..routing import ABSENT, Router, ranking_keys
+from ..routing import Router, ranking_keys, take_best
 from ..schedules import PAST_L1, Plan, plan_unsorted
 
 # Every warp holds all the logits, so that no reduction needs a barrier.
-_IN_EACH_WARP = gl.constexpr(gl.SliceLayout(0, gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0])))
+_IN_EACH_WARP = gl.constexpr(gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0]))
 
 
 @gluon.jit
 def _expert_of_rank(router: Router, pairs: int, slot: int, BM: gl.constexpr) -> gl.tuple:
-    experts = gl.arange(0, router.BE, _IN_EACH_WARP)
+    experts = gl.arange(0, router.BE, gl.SliceLayout(0, _IN_EACH_WARP))[None, :]
     present = experts < router.E
     logits = gl.load(router.logits + slot // router.TOP_K * router.E + experts, present, 0.0, cache_modifier=PAST_L1)
     keys = ranking_keys(logits.to(gl.float32), present)
-    expert = gl.to_tensor(0)
+    best = gl.zeros([1], gl.int32, gl.SliceLayout(1, _IN_EACH_WARP))
     for _ in range(slot % router.TOP_K + 1):
-        expert = gl.min(gl.where(keys == gl.max(keys, 0), experts, router.BE), 0)
-        keys = gl.where(experts == expert, ABSENT, keys)
-    return expert, slot, slot, slot + 1
+        best, keys = take_best(keys, experts)
+    return gl.max(best, 0), slot, slot, slot + 1
 
 
 def plan_ranked(router: Router, ids: Callable[[], Tensor]) -> Plan:
