@@ -1,8 +1,9 @@
 """The one way that kernels are launched: on a GPU, or in Triton's interpreter when the tensors are on the CPU."""
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -28,6 +29,7 @@ Watch = Callable[[tuple[Any, tuple[int, ...], tuple]], None]  # takes the compil
 
 _launching_on: ContextVar[Card] = ContextVar("launching_on")
 _watching: ContextVar[Watch | None] = ContextVar("watching", default=None)
+_only_compiling: ContextVar[bool] = ContextVar("only_compiling", default=False)
 
 
 @cache
@@ -55,12 +57,15 @@ def launch(
     if 0 in grid:
         return
     card = card_of(device)
+    options = {"launch_pdl": early and card.capability >= HOPPER}
     token = _launching_on.set(card)
     try:
         if card.interpreted:
             _interpret(kernel, grid, arguments)
+        elif _only_compiling.get():
+            kernel.warmup(grid=grid, **arguments, **options)
         else:
-            compiled = _run(kernel, grid, device, {**arguments, "launch_pdl": early and card.capability >= HOPPER})
+            compiled = _run(kernel, grid, device, arguments | options)
             if watch := _watching.get():
                 watch((compiled, grid, tuple(arguments[name] for name in kernel.arg_names)))
     finally:
@@ -70,6 +75,22 @@ def launch(
 def _run(kernel: triton.JITFunction, grid: tuple[int, ...], device: torch.device, arguments: dict[str, Any]) -> Any:
     with torch.cuda.device(device):
         return kernel[grid](**arguments)
+
+
+def compile_side_by_side(call: Callable[[], None], x: torch.Tensor) -> None:
+    """Compile the kernels that `call` would launch on the device of x, each in a thread, and launch none.
+
+    A kernel that fails to compile is left to raise when it is launched.
+    """
+
+    def compile_only() -> None:
+        _only_compiling.set(True)
+        threads = ThreadPoolExecutor(initializer=_launching_on.set, initargs=(card_of(x.device),))
+        with threads, torch.cuda.device_of(x), triton.AsyncCompileMode(threads, ignore_errors=True):
+            call()
+
+    # In a context of its own, since an interrupt can leave Triton's mode switched on.
+    copy_context().run(compile_only)
 
 
 @contextmanager

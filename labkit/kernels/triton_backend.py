@@ -4,8 +4,8 @@ Nothing here waits for the device or outlives a call, so calls can be captured i
 streams, and be interrupted at any point.
 """
 
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Callable, Hashable, Iterator
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from ..specs.routing import RoutingRule
 from . import quantizers
 from .combining import Choices, combine, routed_choices, stored_choices
 from .epilogues import IDENTITY, epilogue_for
-from .launching import card_of
+from .launching import card_of, compile_side_by_side
 from .products import Product
 from .routing import route, router_of
 from .schedules import Plan, experts_seldom_repeat, plan_dense, plan_routed
@@ -38,6 +38,8 @@ __all__ = [
 
 # Longer inputs go in chunks of tokens. That bounds the scratch, and keeps offsets into it within 32 bits.
 _CHUNK_VALUES = 2**29
+
+_compiled_regimes: set[Hashable] = set()
 
 
 class _Layer:
@@ -67,15 +69,25 @@ class _Layer:
     def run_routed(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         out = x.new_empty(x.shape)
 
-        def run_chunk(chunk: slice) -> None:
+        def run_chunk(chunk: slice, load: Load) -> None:
             some_ids = ids[chunk].contiguous()
             choices = stored_choices(weights[chunk], some_ids)
-            load = self.load_of(x[chunk])
             self.run(x[chunk], plan_routed(some_ids, load.experts, load.cut.stride), load, choices, out[chunk])
 
         for chunk in _chunks(len(x), self._top_k * (self._experts.down.rows + self._experts.gate.rows)):
-            run_chunk(chunk)
+            load = self.load_of(x[chunk])
+            if load.gemm == Gemm.PIPELINED:
+                self._compile_once(partial(run_chunk, chunk, load), x, load)
+            run_chunk(chunk, load)
         return out
+
+    def _compile_once(self, call: Callable[[], None], x: Tensor, load: Load) -> None:
+        """A pipelined GEMM takes seconds to compile, so the two should not wait for each other."""
+        pairs_per_expert = -(-load.pairs // load.experts)
+        regime = (self._gate_and_up.work, self._down.work, x.dtype, load.experts, pairs_per_expert)
+        if regime not in _compiled_regimes:
+            compile_side_by_side(call, x)
+            _compiled_regimes.add(regime)
 
 
 def run_experts(x: Tensor, experts: Experts, weights: Tensor, ids: Tensor) -> Tensor:
@@ -98,7 +110,7 @@ def run_softmax_experts(x: Tensor, experts: Experts, logits: Tensor, rule: Routi
             ids = cache(lambda: route(logits, rule)[1])  # only weights with an order of columns ask for them
             layer.run(x, plan_ranked(router, ids), load, routed_choices(router), out)
             return out
-    return layer.run_routed(x, *route(logits, rule))
+    return layer.run_routed(x, *route(logits, rule, id_dtype=torch.int32))  # a third quicker to sort than int64
 
 
 def routed_product(x: Tensor, projection: Projection, ids: Tensor) -> Tensor:

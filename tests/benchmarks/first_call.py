@@ -22,7 +22,7 @@ from labkit.bench.timing import wall_us
 FORMATS = ["bf16", "fp8-block", "int4", "nvfp4"]
 EXPERTS, TOP_K, HIDDEN, INNER = 128, 8, 2048, 768
 
-FIRST_TOKENS = 16
+FIRST_TOKENS = 2000  # the count whose kernels take longest to compile
 # Triton compiles apart for 1 and for multiples of 16, so the sweep has both those and odd counts throughout.
 SWEEP = sorted({*range(1, 257), *range(256, 8193, 64), *range(257, 8193, 62)})
 
@@ -61,7 +61,7 @@ def compiled(cache):
     return Counter(path.stem for path in cache.rglob("*.cubin"))
 
 
-def measure(format):
+def measure(format, first_tokens):
     device = notebook.pick_device()
     torch.manual_seed(0)
     with TemporaryDirectory() as scratch:
@@ -77,13 +77,13 @@ def measure(format):
         def seconds(tokens):
             return wall_us(partial(layer, x[:tokens]), device) / 1e6
 
-        first_s = seconds(FIRST_TOKENS)
+        first_s = seconds(first_tokens)
         gpu_bytes = torch.cuda.memory_allocated() - before
         first_variants = compiled(cache).total()
         costs = Costs(first_s, max(map(seconds, SWEEP)), first_variants, compiled(cache), disk_bytes, gpu_bytes)
 
-        few = x[:FIRST_TOKENS]
-        error = labkit.compare(layer(few), layer.reference.routed(few, *layer.route(few)))
+        first = x[:first_tokens]
+        error = labkit.compare(layer(first), layer.reference.routed(first, *layer.route(first)))
         assert all(each.used <= 1 for each in error.criteria(notebook.limits_of(layer, x.dtype))), f"{format} is wrong"
     return costs
 
@@ -101,14 +101,16 @@ def report(format, costs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--formats", nargs="+", default=FORMATS)
-    formats = parser.parse_args().formats
+    parser.add_argument("--tokens", type=int, default=FIRST_TOKENS, help="of the first call")
+    options = parser.parse_args()
+    formats, tokens = options.formats, options.tokens
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a GPU.")
-    print(f"{torch.cuda.get_device_name()}: {FIRST_TOKENS} tokens, then {len(SWEEP)} counts from 1 to {SWEEP[-1]:,}")
+    print(f"{torch.cuda.get_device_name()}: {tokens:,} tokens, then {len(SWEEP)} counts from 1 to {SWEEP[-1]:,}")
     print(f"Bars: {MOST_SECONDS} s, {MOST_VARIANTS} variants, {MOST_MEMORY} times the file")
     missed = []
     with ProcessPoolExecutor(len(formats), max_tasks_per_child=1) as pool:
-        for format, costs in zip(formats, pool.map(measure, formats), strict=True):
+        for format, costs in zip(formats, pool.map(partial(measure, first_tokens=tokens), formats), strict=True):
             report(format, costs)
             if not costs.within_bars:
                 missed.append(format)
