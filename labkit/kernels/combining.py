@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .launching import launch
-from .primitives import cast, follow_previous_kernel, forget_loads
+from .primitives import LINE_BYTES, cast, discard_lines, follow_previous_kernel, forget_loads
 from .routing import Router, choose_experts
 
 
@@ -55,13 +55,30 @@ def routed_choices(router: Router) -> Choices:
 
 
 @triton.jit
+def _discard(results: tl.tensor, token: int, first: int, H: int, TOP_K: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    """Nothing reads the results again, so those that are still in L2 need never reach DRAM: up to 4% off a layer."""
+    PER_LINE: tl.constexpr = 8 * LINE_BYTES // results.dtype.element_ty.primitive_bitwidth
+    slots = tl.arange(0, triton.next_power_of_2(TOP_K))[:, None]
+    columns = first + PER_LINE * tl.arange(0, BLOCK // PER_LINE)[None, :]
+    discard_lines(results + (token * TOP_K + slots) * H + columns, (slots < TOP_K) & (columns < H))
+
+
+@triton.jit
 def combine_pairs(
-    results: tl.tensor, choices: Choices, out: tl.tensor, E: int, H: int, TOP_K: tl.constexpr, BLOCK: tl.constexpr
+    results: tl.tensor,
+    choices: Choices,
+    out: tl.tensor,
+    E: int,
+    H: int,
+    TOP_K: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DISCARDS: tl.constexpr,
 ) -> None:
     """Adding in slot order, not by atomics, gives the same bits every time."""
     blocks = tl.cdiv(H, BLOCK)
     token = tl.program_id(0) // blocks
-    columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    first = tl.program_id(0) % blocks * BLOCK
+    columns = first + tl.arange(0, BLOCK)
     chosen = choices.find(choices.state, token, TOP_K)
     total = tl.zeros((BLOCK,), tl.float32)
     for slot in tl.static_range(TOP_K):
@@ -70,11 +87,15 @@ def combine_pairs(
         result = tl.load(results + (token * TOP_K + slot) * H + columns, columns < H, eviction_policy="evict_first")
         total += tl.where((expert >= 0) & (expert < E), weight * cast(result, tl.float32), 0.0)
     tl.store(out + token * H + columns, cast(total, out.dtype.element_ty), columns < H)
+    if DISCARDS:
+        _discard(results, token, first, H, TOP_K, BLOCK)
 
 
 def combine(results: Tensor, choices: Choices, experts: int, out: Tensor) -> None:
+    """This spoils `results`."""
     tokens, hidden = out.shape
     block = 64 if tokens <= 16 else 256 if tokens <= 256 else 512  # few tokens need more programs to share the work
+    in_whole_lines = results.data_ptr() % LINE_BYTES.value == hidden * results.itemsize % LINE_BYTES.value == 0
     launch(
         combine_pairs,
         (tokens * triton.cdiv(hidden, block),),
@@ -86,5 +107,6 @@ def combine(results: Tensor, choices: Choices, experts: int, out: Tensor) -> Non
         H=hidden,
         TOP_K=len(results) // tokens,
         BLOCK=block,
+        DISCARDS=in_whole_lines and tokens > 16,  # fewer gained nothing by it
         num_warps=1,
     )

@@ -29,6 +29,7 @@ from .tiles import (
     choose_tile,
     experts_ahead,
     pipelined_depth,
+    should_evict_weights,
     should_pair_steps,
     should_round_in_gemm,
     should_sort_tokens,
@@ -182,6 +183,7 @@ class Product:
             reads_sorted=inputs[0].is_sorted,
             writes_sorted=writes_sorted,
             steps_in_pairs=should_pair_steps(self.work, load),
+            evicts_weights=self._evicts_weights(plan, load, out[0]),
         )
 
     def _run_streaming(
@@ -202,7 +204,12 @@ class Product:
             overlap,
             weights_ahead=prepared.just_made,
             rounds_tokens=prepared.awaits_rounding,
+            evicts_weights=self._evicts_weights(plan, load, out),
         )
+
+    def _evicts_weights(self, plan: Plan, load: Load, results: Tensor) -> bool:
+        """Pairs that are too few to sort gained nothing by it."""
+        return plan.made_by_sort and should_evict_weights(self.work, load, results.nbytes)
 
     def _tokens(self, inputs: Sequence[Prepared], plan: Plan) -> list[Tokens]:
         tokens = []

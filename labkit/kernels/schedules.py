@@ -34,6 +34,7 @@ class Job(NamedTuple):
     block: Any
     start: Any  # the tile's first place
     size: Any  # 0 if the job's slot holds no tile
+    tiles: Any = 1  # the expert's, which all read these rows
 
 
 @triton.jit
@@ -46,7 +47,7 @@ def find_job(schedule: Schedule, pairs: int, number: int, blocks: int, BM: tl.co
     tile = within_expert % tiles
     start = begin + tile * BM
     size = tl.where(tile == tiles - 1, end - start, BM)
-    return Job(expert, block, start, tl.where(block < blocks, size, 0))
+    return Job(expert, block, start, tl.where(block < blocks, size, 0), tiles)
 
 
 class Plan(NamedTuple):

@@ -21,6 +21,7 @@ _NARROW_16_BIT_PAIRS = 56
 _RESERVED_BYTES = 1024  # of shared memory, for each program
 _BARRIER_BYTES = 8
 _LARGEST_OUTPUT_BYTES = 4  # float32
+_HALF_OF_L2_BYTES = 25 * 2**20
 
 
 class Kind(IntEnum):
@@ -197,6 +198,11 @@ def should_round_in_gemm(work: Work, load: Load) -> bool:
     """Up to 1 µs off a layer. Wider tiles gained nothing by it, and the down GEMM lost."""
     in_narrowest_tiles = load.gemm == Gemm.STREAMING and load.cut.stride == 8
     return work.kind == Kind.FP8 and work.matrices == 2 and in_narrowest_tiles
+
+
+def should_evict_weights(work: Work, load: Load, result_bytes: int) -> bool:
+    """Up to 5% off a layer. With more results than stay in L2, it cost 1%."""
+    return _memory_sets_the_pace(work, load) and result_bytes <= _HALF_OF_L2_BYTES
 
 
 def experts_ahead(work: Work, load: Load, card: Card) -> int:

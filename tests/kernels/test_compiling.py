@@ -1,5 +1,7 @@
 """Every kernel compiles for every supported card, fits it, and is free of the fault that Triton 3.6 can put in."""
 
+import threading
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -9,7 +11,7 @@ import triton.language as tl
 
 import labkit
 from labkit.formats.rounding import Rounding
-from labkit.kernels import decoders, tiles, triton_backend
+from labkit.kernels import combining, decoders, launching, tiles, triton_backend
 from labkit.kernels.releases import triton_was_tried
 from labkit.specs.routing import RoutingRule
 from tests.kernels import sass
@@ -188,6 +190,101 @@ def test_weights_are_not_fetched_ahead_of_a_callers_kernel():
         labkit.matmul(x, weight, backend="triton")
     [code] = [kernel.asm["ptx"] for kernel in kernels if kernel.name == "streaming_gemm"]
     assert code.index("griddepcontrol.wait") < code.index("cp.async.bulk.tensor")
+
+
+def copies_by_hint(kernel):
+    """How many of the copy engine's copies have no hint for L2, and how many have one."""
+    copies = [line for line in sass.listing(kernel).splitlines() if "UTMALDG" in line]
+    hinted = sum("desc[" in line for line in copies)
+    return len(copies) - hinted, hinted
+
+
+@needs_gluon
+@pytest.mark.parametrize(
+    ("recipe", "tokens", "room", "hints"),
+    [
+        ("int4", 20, 2**20, True),
+        ("bf16", 120, 2**20, True),
+        ("fp8", 120, 2**20, True),
+        ("int4", 20, 2**10, False),  # the results would not stay in L2 anyway
+        ("int4", 1, 2**20, False),
+        ("bf16", 300, 2**20, False),
+    ],
+)
+def test_weights_leave_l2_first_only_where_that_pays(recipe, tokens, room, hints, monkeypatch):
+    monkeypatch.setattr(tiles, "_HALF_OF_L2_BYTES", room)
+    for kernel in gemms(compile_layer(90, recipe, tokens, processors=2)):
+        plain, hinted = copies_by_hint(kernel)
+        assert plain > 0  # for experts of several tiles
+        assert (hinted > 0) == hints
+        assert hinted <= plain
+
+
+@needs_gluon
+def test_a_users_compiler_hook_is_still_called(monkeypatch):
+    from labkit.kernels.hopper.evicting import install_hook
+
+    called = []
+    monkeypatch.setattr(triton.knobs.runtime, "add_stages_inspection_hook", lambda *arguments: called.append(arguments))
+    install_hook()
+    install_hook()
+    unmarked = "@%p1 cp.async.bulk.tensor.2d.shared::cluster.global [%r1], [%rd1, {%r2, %r3}], [%r4];"
+    stages = {"ptx": lambda source, metadata: unmarked}
+    triton.knobs.runtime.add_stages_inspection_hook("backend", stages, "options", "language", 90)
+    assert called == [("backend", stages, "options", "language", 90)]
+    assert stages["ptx"]("source", {}) == unmarked
+
+
+@pytest.mark.parametrize(
+    ("card", "tokens", "hidden", "start", "discards"),
+    [
+        (90, 17, 320, 0, True),
+        (90, 16, 320, 0, False),
+        (90, 17, 328, 0, False),
+        (90, 17, 320, 8, False),
+        (80, 17, 320, 0, False),
+    ],
+)
+def test_results_are_discarded_only_in_whole_lines(card, tokens, hidden, start, discards):
+    memory = torch.ones(tokens * hidden + 128, dtype=BF16)
+    results = memory[-memory.data_ptr() % 128 // 2 + start :][: tokens * hidden].view(tokens, hidden)
+    choices = combining.stored_choices(torch.ones(tokens, 1), torch.zeros(tokens, 1, dtype=torch.int64))
+    with compiling_for(card) as kernels:
+        combining.combine(results, choices, 1, torch.empty_like(results))
+    assert ("discard.global" in kernels[0].asm["ptx"]) == discards
+
+
+@needs_gluon
+def test_pipelined_gemms_compile_side_by_side_and_are_launched_once(monkeypatch):
+    both_compiling, threads = threading.Barrier(2, timeout=120), {}
+
+    def listen(*, src, **others):
+        threads[src.name] = threading.current_thread()
+        if src.name == "pipelined_gemm":
+            both_compiling.wait()
+
+    monkeypatch.setattr(triton.knobs.compilation, "listener", listen)
+    # No other test has these sizes, so Triton holds no kernel for them.
+    w1, w2 = (labkit.quantize(torch.ones(3, *shape, dtype=BF16), "fp8-block") for shape in [(1280, 896), (896, 640)])
+    with compiling_for(90, processors=2) as kernels:
+        labkit.fused_moe(torch.ones(200, 896, dtype=BF16), w1, w2, torch.ones(200, 3), 2, backend="triton")
+    assert threads["pipelined_gemm"] is not threading.current_thread()
+    launched = [kernel.name.split("_")[0] for kernel in kernels]
+    assert launched == ["route", "sort", "quantize", "pipelined", "pipelined", "combine"]
+
+
+def test_a_kernel_that_does_not_compile_raises_at_its_launch():
+    @triton.jit
+    def broken(x):
+        tl.static_assert(False, "planted")
+
+    x = torch.ones(1)
+    call = partial(launching.launch, broken, (1,), x.device, x=x)
+    with compiling_for(90) as kernels:
+        launching.compile_side_by_side(call, x)
+        assert kernels == []
+        with pytest.raises(triton.CompilationError, match="planted"):
+            call()
 
 
 @pytest.mark.skipif(not triton.__version__.startswith("3.6"), reason="the fault is Triton 3.6's")

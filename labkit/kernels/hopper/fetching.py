@@ -13,6 +13,7 @@ from triton.language.extra.cuda import gdc_wait
 from ...formats import fragments
 from ..operands import Part
 from ..schedules import Job, find_job
+from .evicting import copy_once
 from .overlap import before_job
 from .prefetching import INTO_L1, prefetch_token_scales, prefetch_weight_scales
 from .ring import ONE_EACH, Ring, announce_end, announce_job, wait_until_empty
@@ -46,7 +47,10 @@ def gather(buffer: "Any", task: Task, part: Part, k: int) -> None:
 def fetch_side(ring: Ring, stage: int, task: Task, codes: "Any", job: Job, k: int, WHICH_SIDE: gl.constexpr) -> None:
     row = strip_of_side(task, job, WHICH_SIDE, 0).first_row
     corner = task.staging.find_box(codes, task.weights[WHICH_SIDE].layout, job.expert, row, k, task.K, task.BK)
-    tma.async_copy_global_to_shared(codes, corner, ring.full.index(stage), ring.codes[WHICH_SIDE].index(stage))
+    if task.EVICTS_WEIGHTS and job.tiles == 1:  # a second tile would seldom find them still there
+        copy_once(codes, corner, ring.full.index(stage), ring.codes[WHICH_SIDE].index(stage))
+    else:
+        tma.async_copy_global_to_shared(codes, corner, ring.full.index(stage), ring.codes[WHICH_SIDE].index(stage))
     if len(ring.scales) > 0:
         words = gl.arange(0, ring.scales[0].shape[1], ONE_EACH)
         strip = strip_of_side(task, job, WHICH_SIDE, words % task.SIDE)

@@ -105,6 +105,7 @@ def run_pipelined(
     reads_sorted: bool,
     writes_sorted: bool,
     steps_in_pairs: bool,
+    evicts_weights: bool,
 ) -> None:
     """`out` has the results, [pairs, N], and after them their scales if they are to be rounded to FP8."""
     codes, weights = zip(*matrices, strict=True)
@@ -133,6 +134,7 @@ def run_pipelined(
         reads_sorted=reads_sorted,
         writes_sorted=writes_sorted,
         steps_in_pairs=steps_in_pairs,
+        evicts_weights=evicts_weights,
     )
     launch(
         pipelined_gemm,

@@ -31,7 +31,7 @@ class Ring(NamedTuple):
     tokens: tuple  # the tile's first BM; then the rest, if an expert's last tile may be wider
     # Where one warpgroup fetches for others:
     empty: Any  # barrier: both multipliers are done with the stage
-    job: Any  # a Job's four fields, in its first stage
+    job: Any  # a Job's first four fields, in its first stage
 
 
 @gluon.jit
@@ -150,9 +150,10 @@ def _scalar(words: "Any", PLACE: gl.constexpr) -> int:
 
 
 @gluon.jit
-def await_job(ring: Ring, step: int) -> Job:
+def await_job(ring: Ring, step: int) -> gl.tuple:
+    """Its expert, block, start and size."""
     fields = ring.job.index(wait_until_full(ring, step))
-    return Job(_scalar(fields, 0), _scalar(fields, 1), _scalar(fields, 2), _scalar(fields, 3))
+    return _scalar(fields, 0), _scalar(fields, 1), _scalar(fields, 2), _scalar(fields, 3)
 
 
 @gluon.jit

@@ -203,6 +203,7 @@ def run_streaming(
     *,
     weights_ahead: bool,
     rounds_tokens: bool,
+    evicts_weights: bool,
 ) -> None:
     """With `weights_ahead`, the first weights are fetched while the GEMM before is still making the tokens.
 
@@ -222,6 +223,7 @@ def run_streaming(
         (out,),
         overlap,
         rounds_tokens=rounds_tokens,
+        evicts_weights=evicts_weights,
     )
     boxes = [code_boxes(each, fragments.TILE, tile.depth) for each in codes]
     launch(

@@ -11,6 +11,7 @@ from ..epilogues import Epilogue
 from ..operands import Part, Tokens, Weights, strip_of
 from ..schedules import Job, Overlap, Plan, Schedule
 from ..tiles import Cut
+from .evicting import install_hook
 from .staging import STAGINGS
 
 _COPY_BYTES = 16  # the unit in which tokens are fetched
@@ -35,6 +36,7 @@ class Task(NamedTuple):
     READS_SORTED: gl.constexpr  # whether the tokens have a row for each sorted place, instead of for each pair
     WRITES_SORTED: gl.constexpr  # likewise the results
     ROUNDS_TOKENS: gl.constexpr  # whether the tokens are still to be rounded to FP8
+    EVICTS_WEIGHTS: gl.constexpr  # whether those that are read once leave L2 first
 
 
 def describe_task(
@@ -49,12 +51,15 @@ def describe_task(
     out: tuple[Tensor, ...],
     overlap: Overlap,
     *,
+    evicts_weights: bool,
     reads_sorted: bool = False,
     writes_sorted: bool = False,
     rounds_tokens: bool = False,
     steps_in_pairs: bool = False,
 ) -> Task:
     """`sides` has the weights of each side, which are of this many different `matrices`."""
+    if evicts_weights:
+        install_hook()
     if tokens.data.data_ptr() % _COPY_BYTES:
         tokens = tokens._replace(data=tokens.data.clone())
     return Task(
@@ -76,6 +81,7 @@ def describe_task(
         READS_SORTED=gl.constexpr(reads_sorted),
         WRITES_SORTED=gl.constexpr(writes_sorted),
         ROUNDS_TOKENS=gl.constexpr(rounds_tokens),
+        EVICTS_WEIGHTS=gl.constexpr(evicts_weights),
     )
 
 
