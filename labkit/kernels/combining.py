@@ -95,7 +95,8 @@ def combine(results: Tensor, choices: Choices, experts: int, out: Tensor) -> Non
     """This spoils `results`."""
     tokens, hidden = out.shape
     block = 64 if tokens <= 16 else 256 if tokens <= 256 else 512  # few tokens need more programs to share the work
-    in_whole_lines = results.data_ptr() % LINE_BYTES.value == hidden * results.itemsize % LINE_BYTES.value == 0
+    starts_at_a_line = results.data_ptr() % LINE_BYTES.value == 0
+    in_whole_lines = starts_at_a_line and hidden * results.itemsize % LINE_BYTES.value == 0
     launch(
         combine_pairs,
         (tokens * triton.cdiv(hidden, block),),

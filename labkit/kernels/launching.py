@@ -1,5 +1,6 @@
 """The one way that kernels are launched: on a GPU, or in Triton's interpreter when the tensors are on the CPU."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -89,8 +90,8 @@ def compile_side_by_side(call: Callable[[], None], x: torch.Tensor) -> None:
         with threads, torch.cuda.device_of(x), triton.AsyncCompileMode(threads, ignore_errors=True):
             call()
 
-    # In a context of its own, since an interrupt can leave Triton's mode switched on.
-    copy_context().run(compile_only)
+    with warnings.catch_warnings():  # Triton's threads restore each other's filters, and would leave one behind
+        copy_context().run(compile_only)  # in a context of its own, since an interrupt can leave Triton's mode on
 
 
 @contextmanager

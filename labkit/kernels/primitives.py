@@ -55,15 +55,15 @@ def start_beside_previous_kernel() -> None:
 
 
 @triton.jit
-def waits_for_all() -> tl.tensor:
-    """Whether this is the program that keeps its kernel from ending before the previous one. One is enough."""
+def is_last_program() -> tl.tensor:
+    """If others do not wait for the previous kernel, this one must, or its kernel could end before that one."""
     return tl.program_id(0) == tl.num_programs(0) - 1
 
 
 @triton.jit
 def end_after_previous_kernel() -> None:
     """So that the next kernel, in waiting for this one, waits for both."""
-    if _compiled_for(90) and waits_for_all():
+    if _compiled_for(90) and is_last_program():
         gdc_wait()
 
 

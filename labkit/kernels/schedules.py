@@ -34,7 +34,7 @@ class Job(NamedTuple):
     block: Any
     start: Any  # the tile's first place
     size: Any  # 0 if the job's slot holds no tile
-    tiles: Any = 1  # the expert's, which all read these rows
+    tiles: Any = 1  # how many the expert has, each of which reads these rows; known only to whoever fetches
 
 
 @triton.jit

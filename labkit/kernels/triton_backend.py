@@ -1,6 +1,6 @@
 """The layer as a sequence of launches: route, sort, gate and up with the activation, down, combine.
 
-Nothing here waits for the device or outlives a call, so calls can be captured in CUDA graphs, overlap on
+Nothing here waits for the device, and no scratch outlives a call. So calls can be captured in CUDA graphs, overlap on
 streams, and be interrupted at any point.
 """
 
@@ -82,7 +82,10 @@ class _Layer:
         return out
 
     def _compile_once(self, call: Callable[[], None], x: Tensor, load: Load) -> None:
-        """A pipelined GEMM takes seconds to compile, so the two should not wait for each other."""
+        """A pipelined GEMM takes seconds to compile, so the two should not wait for each other.
+
+        A regime only roughly tells what is compiled. If it misses a difference, the two compile in turn.
+        """
         pairs_per_expert = -(-load.pairs // load.experts)
         regime = (self._gate_and_up.work, self._down.work, x.dtype, load.experts, pairs_per_expert)
         if regime not in _compiled_regimes:

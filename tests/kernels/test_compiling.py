@@ -1,6 +1,7 @@
 """Every kernel compiles for every supported card, fits it, and is free of the fault that Triton 3.6 can put in."""
 
 import threading
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -221,18 +222,23 @@ def test_weights_leave_l2_first_only_where_that_pays(recipe, tokens, room, hints
 
 
 @needs_gluon
-def test_a_users_compiler_hook_is_still_called(monkeypatch):
-    from labkit.kernels.hopper.evicting import install_hook
+def test_marked_copies_get_one_hint_among_other_peoples_hooks(monkeypatch):
+    from labkit.kernels.hopper import evicting
 
-    called = []
-    monkeypatch.setattr(triton.knobs.runtime, "add_stages_inspection_hook", lambda *arguments: called.append(arguments))
-    install_hook()
-    install_hook()
-    unmarked = "@%p1 cp.async.bulk.tensor.2d.shared::cluster.global [%r1], [%rd1, {%r2, %r3}], [%r4];"
-    stages = {"ptx": lambda source, metadata: unmarked}
-    triton.knobs.runtime.add_stages_inspection_hook("backend", stages, "options", "language", 90)
-    assert called == [("backend", stages, "options", "language", 90)]
-    assert stages["ptx"]("source", {}) == unmarked
+    runtime, called = triton.knobs.runtime, []
+    monkeypatch.setattr(runtime, "add_stages_inspection_hook", lambda *arguments: called.append("earlier"))
+    evicting.install_hook()
+    ours = runtime.add_stages_inspection_hook
+    runtime.add_stages_inspection_hook = lambda *arguments: (ours(*arguments), called.append("later"))
+    evicting.install_hook()
+
+    copy = "@%p1 cp.async.bulk.tensor.2d.shared::cluster.global [%r1], [%rd1, {%r2, %r3}], [%r4];"
+    lines = [copy, evicting._BEGIN.value, copy, evicting._END.value, copy]
+    stages = {"ptx": lambda source, metadata: "\n".join(lines)}
+    runtime.add_stages_inspection_hook("backend", stages, "options", "language", 90)
+    copies = [line for line in stages["ptx"]("source", {}).splitlines() if "cp.async" in line]
+    assert [line.count("cache_hint") for line in copies] == [0, 1, 0]
+    assert called == ["earlier", "later"]
 
 
 @pytest.mark.parametrize(
@@ -271,6 +277,13 @@ def test_pipelined_gemms_compile_side_by_side_and_are_launched_once(monkeypatch)
     assert threads["pipelined_gemm"] is not threading.current_thread()
     launched = [kernel.name.split("_")[0] for kernel in kernels]
     assert launched == ["route", "sort", "quantize", "pipelined", "pipelined", "combine"]
+
+
+def test_compiling_side_by_side_leaves_the_warning_filters_alone():
+    before = list(warnings.filters)
+    with compiling_for(90):
+        launching.compile_side_by_side(partial(warnings.simplefilter, "ignore", UserWarning), torch.ones(1))
+    assert warnings.filters == before
 
 
 def test_a_kernel_that_does_not_compile_raises_at_its_launch():

@@ -66,10 +66,15 @@ def test_graphs_and_streams_with_no_wait_for_the_device(format, activations, tok
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         captured = layer(x)
+    other_graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(other_graph):
+        other_captured = layer(first)
     x.copy_(second)
     layer(first)
+    other_graph.replay()
     graph.replay()
     assert same_bits(captured, expected[1])
+    assert same_bits(other_captured, expected[0])
 
     results = []
     torch.cuda.synchronize()

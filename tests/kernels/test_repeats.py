@@ -10,7 +10,7 @@ import torch
 import triton
 
 import labkit
-from labkit.kernels import launching, relaunching, repeats
+from labkit.kernels import launching, relaunching, releases, repeats
 from labkit.kernels.recording import Recording
 from tests.kernels.support import DEVICE, FP32, expert_weights, hold, randn, routing, same_bits
 
@@ -97,6 +97,14 @@ def test_later_calls_are_repeats_and_right(format, options, mode, repeated):
     assert len(repeated) == 2
     for got, arguments in results:
         hold(got, labkit.reference.fused_moe(*arguments, **options), format, options.get("activations", "auto"))
+
+
+@pytest.mark.parametrize(("release", "repeats_calls"), [("3.6.0", True), ("3.7.0", False), ("3.60.1", False)])
+def test_other_releases_of_triton_get_the_ordinary_launch(release, repeats_calls, monkeypatch):
+    monkeypatch.setattr(releases, "version", lambda package: release)
+    monkeypatch.setattr(repeats, "triton_was_tried", releases.triton_was_tried.__wrapped__)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    assert repeats._can_repeat_on(torch.device("cuda", 0)) == repeats_calls
 
 
 def test_a_layer_follows_its_plain_tensors_to_new_memory(repeated):

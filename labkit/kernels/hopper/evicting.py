@@ -6,21 +6,24 @@ comments, and a hook in Triton's compiler adds the hint to the PTX between the m
 
 import re
 from typing import Any
+from zlib import crc32
 
 import triton.experimental.gluon.language as gl
 from triton import knobs
 from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-_BEGIN = gl.constexpr("// labkit: read once")
-_END = gl.constexpr("// labkit: end")
-_MARKED = re.compile(f"{_BEGIN.value}.*?{_END.value}", re.DOTALL)
 _COPY = re.compile(r"(?P<instruction>@\S+ cp\.async\.bulk\.tensor\S+) (?P<operands>.*);")
 _HINTED_COPY = r"""{
     .reg .b64 policy;
     createpolicy.fractional.L2::evict_first.b64 policy, 1.0;
     \g<instruction>.L2::cache_hint \g<operands>, policy;
 }"""
+
+# Triton's cache knows nothing of the hook, but it does notice when a mark changes.
+_BEGIN = gl.constexpr(f"// labkit: read once {crc32((_COPY.pattern + _HINTED_COPY).encode())}")
+_END = gl.constexpr("// labkit: end")
+_MARKED = re.compile(f"{_BEGIN.value}(?P<code>.*?){_END.value}", re.DOTALL)
 
 
 @gluon.jit
@@ -31,7 +34,8 @@ def copy_once(boxes: "Any", corner: gl.tuple, barrier: "Any", buffer: "Any") -> 
 
 
 def _with_hints(ptx: str) -> str:
-    return _MARKED.sub(lambda marked: _COPY.sub(_HINTED_COPY, marked[0]), ptx)
+    """The marks go, since this runs twice if someone else's hook has come between two of ours."""
+    return _MARKED.sub(lambda marked: _COPY.sub(_HINTED_COPY, marked["code"]), ptx)
 
 
 class _Hook:

@@ -11,7 +11,7 @@ import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from ..primitives import forget_loads, publish_stores, waits_for_all
+from ..primitives import forget_loads, is_last_program, publish_stores
 from ..schedules import Overlap
 
 # For a program that takes one job
@@ -19,7 +19,7 @@ from ..schedules import Overlap
 
 @gluon.jit
 def await_tokens(overlap: Overlap, expert: int, has_job: gl.tensor) -> None:
-    if waits_for_all() or (has_job and expert >= overlap.ready):
+    if is_last_program() or (has_job and expert >= overlap.ready):
         gdc_wait()
     else:
         forget_loads()
