@@ -1,6 +1,6 @@
 """What a loaded Qwen3-30B-A3B layer costs at first: compile time, compiled variants and GPU memory.
 
-Each format has its own process and an empty compile cache. Exits 1 if a bar is missed, or if an output is wrong.
+Each format has a new process and an empty compile cache. Exits 1 if a bar is missed, or if an output is wrong.
 """
 
 import argparse
@@ -48,43 +48,44 @@ class Costs(NamedTuple):
         )
 
 
-def save_layer(format, folder, device):
+def save_layer(format, scratch):
+    device = notebook.pick_device()
+    torch.manual_seed(0)
+
     def weights(*shape):
         return torch.randn(shape, device=device, dtype=torch.bfloat16).mul_(shape[-1] ** -0.5)
 
     gate, up, down = weights(EXPERTS, INNER, HIDDEN), weights(EXPERTS, INNER, HIDDEN), weights(EXPERTS, HIDDEN, INNER)
     layer = labkit.MoELayer(gate, up, down, weights(EXPERTS, HIDDEN), TOP_K, renormalize=True)
-    labkit.save_moe(layer.quantize(format), folder)
+    labkit.save_moe(layer.quantize(format), scratch / format)
 
 
 def compiled(cache):
     return Counter(path.stem for path in cache.rglob("*.cubin"))
 
 
-def measure(format, first_tokens):
+def measure(format, scratch, first_tokens):
     device = notebook.pick_device()
     torch.manual_seed(0)
-    with TemporaryDirectory() as scratch:
-        cache, folder = Path(scratch, "cache"), Path(scratch, "layer")
-        os.environ["TRITON_CACHE_DIR"] = str(cache)
-        save_layer(format, folder, device)
-        disk_bytes = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
-        x = torch.randn(SWEEP[-1], HIDDEN, device=device, dtype=torch.bfloat16)
+    cache, folder = scratch / f"{format}-cache", scratch / format
+    os.environ["TRITON_CACHE_DIR"] = str(cache)
+    disk_bytes = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+    x = torch.randn(SWEEP[-1], HIDDEN, device=device, dtype=torch.bfloat16)
 
-        before = torch.cuda.memory_allocated()
-        layer = labkit.load_moe(folder, device=device)
+    before = torch.cuda.memory_allocated()
+    layer = labkit.load_moe(folder, device=device)
 
-        def seconds(tokens):
-            return wall_us(partial(layer, x[:tokens]), device) / 1e6
+    def seconds(tokens):
+        return wall_us(partial(layer, x[:tokens]), device) / 1e6
 
-        first_s = seconds(first_tokens)
-        gpu_bytes = torch.cuda.memory_allocated() - before
-        first_variants = compiled(cache).total()
-        costs = Costs(first_s, max(map(seconds, SWEEP)), first_variants, compiled(cache), disk_bytes, gpu_bytes)
+    first_s = seconds(first_tokens)
+    gpu_bytes = torch.cuda.memory_allocated() - before
+    first_variants = compiled(cache).total()
+    costs = Costs(first_s, max(map(seconds, SWEEP)), first_variants, compiled(cache), disk_bytes, gpu_bytes)
 
-        first = x[:first_tokens]
-        error = labkit.compare(layer(first), layer.reference.routed(first, *layer.route(first)))
-        assert all(each.used <= 1 for each in error.criteria(notebook.limits_of(layer, x.dtype))), f"{format} is wrong"
+    first = x[:first_tokens]
+    error = labkit.compare(layer(first), layer.reference.routed(first, *layer.route(first)))
+    assert all(each.used <= 1 for each in error.criteria(notebook.limits_of(layer, x.dtype))), f"{format} is wrong"
     return costs
 
 
@@ -109,8 +110,12 @@ def main():
     print(f"{torch.cuda.get_device_name()}: {tokens:,} tokens, then {len(SWEEP)} counts from 1 to {SWEEP[-1]:,}")
     print(f"Bars: {MOST_SECONDS} s, {MOST_VARIANTS} variants, {MOST_MEMORY} times the file")
     missed = []
-    with ProcessPoolExecutor(len(formats), max_tasks_per_child=1) as pool:
-        for format, costs in zip(formats, pool.map(partial(measure, first_tokens=tokens), formats), strict=True):
+    with TemporaryDirectory() as scratch, ProcessPoolExecutor(len(formats), max_tasks_per_child=1) as pool:
+        # All are on disk first, so that no format is timed while another is being quantized or written.
+        list(pool.map(partial(save_layer, scratch=Path(scratch)), formats))
+        os.sync()
+        measured = pool.map(partial(measure, scratch=Path(scratch), first_tokens=tokens), formats)
+        for format, costs in zip(formats, measured, strict=True):
             report(format, costs)
             if not costs.within_bars:
                 missed.append(format)

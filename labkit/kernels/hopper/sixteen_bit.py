@@ -92,36 +92,11 @@ def _multiply(ring: Ring, step: int, task: Task, WIDTH: gl.constexpr, GROUP: gl.
     return first, second
 
 
-@gluon.constexpr_function
-def _widest_of_family(widths: tuple[int, ...], width: int) -> int:
-    """A family is the widths with the same first part, such as 128, 144 and 160."""
-    return max(each for each in widths if leading_power_of_two(each) == leading_power_of_two(width))
-
-
-@gluon.jit
-def _first_part(ring: Ring, step: int, task: Task, job: Job, WHICH: gl.constexpr, GROUP: gl.constexpr) -> gl.tuple:
-    """Multiply at this width, or the next in its family if need be. Store any second part, and return the first."""
-    WIDTH: gl.constexpr = task.WIDTHS[WHICH]
-    if _widest_of_family(task.WIDTHS, WIDTH) > WIDTH and job.size > WIDTH:
-        sums = _first_part(ring, step, task, job, WHICH + 1, GROUP)
-    else:
-        first, second = _multiply(ring, step, task, WIDTH, GROUP)
-        if len(first) == 2:
-            store_sums(task, job, (first[1], second[1]), first[0].shape[1], GROUP * _TILE)
-        sums = (first[0], second[0])
-    return sums
-
-
-@gluon.jit
-def _run_if_family_fits(ring: Ring, step: int, task: Task, job: Job, WHICH: gl.constexpr, GROUP: gl.constexpr) -> None:
-    WIDEST: gl.constexpr = _widest_of_family(task.WIDTHS, task.WIDTHS[WHICH])
-    if job.size <= WIDEST and job.size > (task.WIDTHS[WHICH - 1] if WHICH > 0 else 0):
-        store_sums(task, job, _first_part(ring, step, task, job, WHICH, GROUP), 0, GROUP * _TILE)
-
-
 @gluon.jit
 def run_job(ring: Ring, step: int, task: Task, job: Job, GROUP: gl.constexpr) -> None:
-    """A family shares the code that stores its first part. That compiles sooner, and runs 0.3% faster."""
+    """Each width stores its own sums. With one store after the branches, a layer with biases went wrong on the GPU."""
     for i in gl.static_range(len(task.WIDTHS)):
-        if i == 0 or _widest_of_family(task.WIDTHS, task.WIDTHS[i - 1]) < task.WIDTHS[i]:
-            _run_if_family_fits(ring, step, task, job, i, GROUP)
+        if job.size <= task.WIDTHS[i] and job.size > (task.WIDTHS[i - 1] if i > 0 else 0):
+            first, second = _multiply(ring, step, task, task.WIDTHS[i], GROUP)
+            for part in gl.static_range(len(first)):
+                store_sums(task, job, (first[part], second[part]), part * first[0].shape[1], GROUP * _TILE)
