@@ -22,7 +22,7 @@ from labkit.bench.timing import wall_us
 FORMATS = ["bf16", "fp8-block", "int4", "nvfp4"]
 EXPERTS, TOP_K, HIDDEN, INNER = 128, 8, 2048, 768
 
-FIRST_TOKENS = 2000  # the count whose kernels take longest to compile
+FIRST_TOKENS = 2000  # its kernels are among the slowest to compile
 # Triton compiles apart for 1 and for multiples of 16, so the sweep has both those and odd counts throughout.
 SWEEP = sorted({*range(1, 257), *range(256, 8193, 64), *range(257, 8193, 62)})
 
