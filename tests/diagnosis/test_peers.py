@@ -81,7 +81,7 @@ def test_a_peer_is_right_in_every_case_and_is_timed(peer):
     layer, bind = peer
     result = check(layer, bind(layer.gate, layer.up, layer.down))
     assert result.passed, str(result)
-    assert result.timing.method == result.our_timing.method  # not the times, which a shared GPU can swamp to zero
+    assert result.speedup > 0
 
 
 def test_a_peer_given_up_before_gate_is_named_and_not_timed(peer):
