@@ -1,5 +1,6 @@
 """The one way that kernels are launched: on a GPU, or in Triton's interpreter when the tensors are on the CPU."""
 
+import gc
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -90,8 +91,21 @@ def compile_side_by_side(call: Callable[[], None], x: torch.Tensor) -> None:
         with threads, torch.cuda.device_of(x), triton.AsyncCompileMode(threads, ignore_errors=True):
             call()
 
-    with warnings.catch_warnings():  # Triton's threads restore each other's filters, and would leave one behind
+    # Triton's threads restore each other's warning filters, and would leave one behind.
+    with warnings.catch_warnings(), _no_garbage_collection():
         copy_context().run(compile_only)  # in a context of its own, since an interrupt can leave Triton's mode on
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """In Python 3.11, `ast.parse` can fail if a collection lets another thread parse in the middle of it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Every kernel compiles for every supported card, fits it, and is free of the fault that Triton 3.6 can put in."""
 
+import gc
 import threading
 import warnings
 from functools import partial
@@ -284,6 +285,16 @@ def test_compiling_side_by_side_leaves_the_warning_filters_alone():
     with compiling_for(90):
         launching.compile_side_by_side(partial(warnings.simplefilter, "ignore", UserWarning), torch.ones(1))
     assert warnings.filters == before
+
+
+def test_garbage_is_not_collected_while_threads_compile_but_is_after_an_interrupt():
+    def interrupted():
+        assert not gc.isenabled()
+        raise KeyboardInterrupt
+
+    with compiling_for(90), pytest.raises(KeyboardInterrupt):
+        launching.compile_side_by_side(interrupted, torch.ones(1))
+    assert gc.isenabled()
 
 
 def test_a_kernel_that_does_not_compile_raises_at_its_launch():
