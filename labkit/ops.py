@@ -5,19 +5,21 @@ Weights are QuantizedTensors or plain tensors, and results have x's dtype. Every
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .formats import QuantizedTensor
 from .kernels import pick_backend, should_check_ids
-from .kernels.repeats import repeatable
-from .specs.dense import describe_matmul, describe_quantizer, wrap_tokens
+from .kernels.custom_ops import entry_point, like_x, routing_like
+from .specs.dense import describe_matmul, describe_quantizer, matmul_dtype, wrap_tokens
 from .specs.experts import Scale, Weight, describe_experts, describe_projection, read_tokens
 from .specs.keywords import checks_keywords
 from .specs.routing import check_logits, describe_softmax, read_ids, read_weights
 
 
+@entry_point("route", lambda router_logits, top_k, **options: routing_like(router_logits, top_k))
 @checks_keywords
 def route(
     router_logits: Tensor, top_k: int, *, renormalize: bool = False, backend: str = "auto"
@@ -26,11 +28,11 @@ def route(
 
     A tie goes to the lower id. `renormalize` makes each token's weights sum to 1.
     """
-    logits, rule = describe_softmax(router_logits, top_k, renormalize)
-    return pick_backend(backend, logits.device).route(logits, rule)
+    logits = describe_softmax(router_logits, top_k, renormalize)
+    return pick_backend(backend, logits.values.device).route(logits)
 
 
-@repeatable
+@entry_point("fused_moe", like_x)
 @checks_keywords
 def fused_moe(
     x: Tensor,
@@ -51,12 +53,12 @@ def fused_moe(
         w1, w2, swiglu_limit=swiglu_limit, clamp=clamp, activations=activations, input_scales=input_scales
     )
     tokens = read_tokens(x, experts.gate)
-    logits, rule = describe_softmax(router_logits, top_k, renormalize)
-    check_logits(logits, tokens, experts.gate.experts)
-    return pick_backend(backend, x.device).run_softmax_experts(tokens, experts, logits, rule).to(x.dtype)
+    logits = describe_softmax(router_logits, top_k, renormalize)
+    check_logits(logits.values, tokens, experts.gate.experts)
+    return pick_backend(backend, x.device).run_experts(tokens, experts, logits).to(x.dtype)
 
 
-@repeatable
+@entry_point("fused_experts", like_x)
 @checks_keywords
 def fused_experts(
     x: Tensor,
@@ -90,9 +92,10 @@ def fused_experts(
     tokens = read_tokens(x, experts.gate)
     ids = read_ids(topk_ids, x, experts.gate.experts, check_values=should_check_ids(backend, x.device, check_ids))
     weights = read_weights(topk_weights, ids, x)
-    return pick_backend(backend, x.device).run_experts(tokens, experts, weights, ids).to(x.dtype)
+    return pick_backend(backend, x.device).run_experts(tokens, experts, (weights, ids)).to(x.dtype)
 
 
+@entry_point("routed_matmul", lambda x, w, topk_ids, **options: x.new_empty(*topk_ids.shape, w.shape[-2]))
 @checks_keywords
 def routed_matmul(
     x: Tensor, w: Weight, topk_ids: Tensor, *, activations: str = "auto", check_ids: bool = False, backend: str = "auto"
@@ -113,11 +116,18 @@ def quantize_activations(
     FP8 has a scale for each `group_size` values, for each token (-1), or for the tensor (None): `scale`, or else
     amax / 448. NVFP4 takes `scale` as its global scale; without it, each token has its own amax / 2688.
     """
+    if torch.compiler.is_compiling():  # an op cannot return a QuantizedTensor, so the graph breaks here
+        eager = torch.compiler.disable(quantize_activations)
+        return eager(x, format, group_size=group_size, scale=scale, backend=backend)
     x, rounding = describe_quantizer(x, format, group_size, scale)
     return wrap_tokens(pick_backend(backend, x.device).encode_tokens(x, rounding))
 
 
-@repeatable
+def _fake_matmul(x: Tensor | QuantizedTensor, w: Weight, *, out_dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+    return torch.empty(x.shape[0], w.shape[0], dtype=matmul_dtype(x, out_dtype), device=x.device)
+
+
+@entry_point("matmul", _fake_matmul)
 @checks_keywords
 def matmul(
     x: Tensor | QuantizedTensor,
@@ -130,4 +140,4 @@ def matmul(
     """x @ w.T for one matrix [N, K]. A quantized x is taken as it is, and gives bfloat16 unless `out_dtype` is set."""
     tokens, projection, dtype = describe_matmul(x, w, out_dtype, activations)
     out = pick_backend(backend, tokens.device).dense_product(tokens, projection, dtype)
-    return out.to(x.dtype) if isinstance(x, Tensor) and out_dtype is None else out
+    return out.to(matmul_dtype(x, out_dtype))

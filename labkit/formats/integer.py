@@ -33,6 +33,8 @@ from .encoding import Encoding, Packed, Shape
 WORD_BITS = 32
 _EXPONENT_BITS = 0x7F80_0000  # of a float32
 _BOOSTED = 2.0**127
+_FP16_TOP_EXPONENT = 14
+_SMALLEST_LEFT_OVER = 2.0**-64  # a token's scale multiplies it, within float32
 
 
 def split_words(words: Tensor, bits: int) -> Tensor:
@@ -104,13 +106,15 @@ class Integer(Encoding):
         symmetric_int4 = self.bits == 4 and self.zeros is None and rows > 0
         if symmetric_int4 and self.scales.dtype == torch.bfloat16 and self.group_size % fragments.TILE == 0:
             return PackedSymmetricInt4(*codes, *grouping, *_boost(self.scales))
-        narrow = self.scales.itemsize == 2
-        scale_bits = self.scales.view(torch.int16).int() & 0xFFFF if narrow else 0
+        scales, left_over = _fit_to_fp16(self.scales, self.bits)
+        narrow = scales.itemsize == 2
+        scale_bits = scales.view(torch.int16).int() & 0xFFFF if narrow else 0
         return PackedInteger(
             *codes,
             *grouping,
             group_words=(self.zero_points().int() << 16 | scale_bits).mT.contiguous(),
-            wide_scales=None if narrow else self.scales.mT.contiguous(),
+            wide_scales=None if narrow else scales.mT.contiguous(),
+            left_over=left_over,
             scale_dtype=self.scales.dtype,
             symmetric=self.zeros is None,
         )
@@ -142,6 +146,7 @@ class PackedInteger(PackedIntegerCodes):
     # word cannot be prefetched, and would drag the decoded tile through shared memory.
     group_words: Tensor
     wide_scales: Tensor | None  # [E, G, N]; float32 scales only
+    left_over: Tensor  # float32 [E]: the power of two by which each matrix's scales were divided
     scale_dtype: torch.dtype
     symmetric: bool
 
@@ -150,7 +155,7 @@ class PackedInteger(PackedIntegerCodes):
         scales = self.wide_scales
         if scales is None:
             scales = self.group_words.to(torch.int16).view(self.scale_dtype)
-        return self._unpacked_with(scales.mT, zeros)
+        return self._unpacked_with((scales.mT * self.left_over[:, None, None]).to(self.scale_dtype), zeros)
 
 
 @dataclass(frozen=True, eq=False)
@@ -170,10 +175,29 @@ class PackedSymmetricInt4(PackedIntegerCodes):
         return self._unpacked_with(scales.bfloat16(), None)
 
 
+def _largest_power(scales: Tensor) -> Tensor:
+    """float32 [E]: the power of two in each matrix's largest scale."""
+    floor = torch.finfo(torch.float32).smallest_normal
+    amax = torch.nn.functional.pad(scales.flatten(1).abs().float(), (0, 1), value=floor).amax(1)
+    return (amax.view(torch.int32) & _EXPONENT_BITS).view(torch.float32)
+
+
+def _fit_to_fp16(scales: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+    """Scales that take each matrix's largest weights to the top of FP16's range, and the factors left over.
+
+    A matrix whose smallest scales would lose bits by that keeps its own.
+    """
+    left_over = (_largest_power(scales) / 2 ** (_FP16_TOP_EXPONENT - bits)).clamp(min=_SMALLEST_LEFT_OVER)[
+        :, None, None
+    ]
+    fitted = (scales / left_over).to(scales.dtype)
+    lossless = (fitted * left_over == scales).all((1, 2), keepdim=True)
+    return fitted.where(lossless, scales), left_over.where(lossless, 1).flatten()
+
+
 def _boost(scales: Tensor) -> tuple[Tensor, Tensor]:
     """The fields of `PackedSymmetricInt4`. Only exponents grow, so nothing is lost."""
-    amax = scales.abs().amax((1, 2)).float().clamp(min=torch.finfo(torch.float32).smallest_normal)
-    largest = (amax.view(torch.int32) & _EXPONENT_BITS).view(torch.float32)
+    largest = _largest_power(scales)
     boosted = (scales.double() * (_BOOSTED / largest.double())[:, None, None]).bfloat16()
     by_row = fragments.to_tiles(boosted, 1).squeeze(-1).unflatten(3, (-1, 2, fragments.ROWS_APART))
     return by_row.transpose(4, 5).flatten(3).contiguous().view(torch.int32), largest

@@ -1,14 +1,14 @@
 """Our kernels as the experts of a transformers model. Decoding is bound by the host, so a call does little here."""
 
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..errors import LabkitError
 from ..kernels import pick_backend, should_check_ids
-from ..kernels.repeats import repeatable
+from ..kernels.custom_ops import entry_point, like_x
 from ..specs.experts import Activation, Experts, describe_experts, read_tokens
 from ..specs.routing import read_ids, read_weights
 from .layouts import biases_of, halves, matrices_of, read_layout
@@ -24,9 +24,10 @@ def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weigh
 
 def run(x: Tensor, *arguments: Any) -> Tensor:
     """x [T, H], ids and weights [T, k], and then the arguments of `describe`."""
-    if torch.compiler.is_compiling():  # as a decorator, `disable` would cost every importer seconds
-        return torch.compiler.disable(run)(x, *arguments)
-    return _WithoutGradient.apply(x, *arguments) if torch.is_grad_enabled() else _run(x, *arguments)
+    out = _run(x, *arguments)
+    if not torch.is_grad_enabled():
+        return out
+    return _WithoutGradient.apply(out, x, *(each for each in arguments if isinstance(each, Tensor)))
 
 
 def describe(
@@ -44,7 +45,7 @@ def describe(
     return Experts(gate, up, down, Activation(kind, limit))
 
 
-@repeatable
+@entry_point("transformers_experts", like_x)
 def _run(x: Tensor, top_k_index: Tensor, top_k_weights: Tensor, *description: Any) -> Tensor:
     experts = describe(*description)
     tokens = read_tokens(x, experts.gate)
@@ -53,16 +54,28 @@ def _run(x: Tensor, top_k_index: Tensor, top_k_weights: Tensor, *description: An
     # transformers gives another rank's expert an id past the last. The kernels on a GPU pass over those by themselves.
     if should_check_ids("auto", x.device, False):
         ids = ids.masked_fill(ids >= experts.gate.experts, -1)
-    return pick_backend("auto", x.device).run_experts(tokens, experts, weights, ids).to(x.dtype)
+    return pick_backend("auto", x.device).run_experts(tokens, experts, (weights, ids)).to(x.dtype)
+
+
+@torch.library.custom_op("labkit::refuse_gradient", mutates_args=())
+def _refuse_gradient(gradient: Tensor) -> Tensor:
+    """An op, so that it raises when a backward pass runs, and not when `torch.compile` traces one."""
+    raise LabkitError("labkit's experts are for inference only: train with another experts_implementation")
+
+
+_refuse_gradient.register_fake(lambda gradient: gradient.new_empty(()))
 
 
 class _WithoutGradient(torch.autograd.Function):
     """A model is often called with gradients on and never asked for one. If it is, none is better than a wrong one."""
 
     @staticmethod
-    def forward(context: Any, *arguments: Any) -> Tensor:
-        return _run(*arguments)
+    def forward(context: Any, out: Tensor, *inputs: Tensor) -> Tensor:
+        context.shapes = [each.shape for each in inputs]
+        context.mark_dirty(out)  # or it would come back as a view, which may not be added to in place
+        return out
 
     @staticmethod
-    def backward(context: Any, *gradients: Any) -> NoReturn:
-        raise LabkitError("labkit's experts are for inference only: train with another experts_implementation")
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        refusal = _refuse_gradient(gradient)
+        return None, *(refusal.expand(shape) for shape in context.shapes)

@@ -34,7 +34,7 @@ def _load_choices(state: _Stored, token: int, TOP_K: tl.constexpr) -> tl.tuple:
 
 
 def stored_choices(weights: Tensor, ids: Tensor) -> Choices:
-    return Choices(_load_choices, _Stored(weights.contiguous(), ids))
+    return Choices(_load_choices, _Stored(weights, ids))
 
 
 @triton.jit
@@ -67,6 +67,7 @@ def _discard(results: tl.tensor, token: int, first: int, H: int, TOP_K: tl.const
 def combine_pairs(
     results: tl.tensor,
     choices: Choices,
+    addends: tl.tuple,
     out: tl.tensor,
     E: int,
     H: int,
@@ -86,12 +87,14 @@ def combine_pairs(
         # Loaded whether or not a GEMM wrote it, so that the load need not wait for the id.
         result = tl.load(results + (token * TOP_K + slot) * H + columns, columns < H, eviction_policy="evict_first")
         total += tl.where((expert >= 0) & (expert < E), weight * cast(result, tl.float32), 0.0)
+    for i in tl.static_range(len(addends)):
+        total += tl.load(addends[i] + token * H + columns, columns < H)
     tl.store(out + token * H + columns, cast(total, out.dtype.element_ty), columns < H)
     if DISCARDS:
         _discard(results, token, first, H, TOP_K, BLOCK)
 
 
-def combine(results: Tensor, choices: Choices, experts: int, out: Tensor) -> None:
+def combine(results: Tensor, choices: Choices, experts: int, addend: Tensor | None, out: Tensor) -> None:
     """This spoils `results`."""
     tokens, hidden = out.shape
     block = 64 if tokens <= 16 else 256 if tokens <= 256 else 512  # few tokens need more programs to share the work
@@ -103,6 +106,7 @@ def combine(results: Tensor, choices: Choices, experts: int, out: Tensor) -> Non
         out.device,
         results=results,
         choices=choices,
+        addends=() if addend is None else (addend,),
         out=out,
         E=experts,
         H=hidden,

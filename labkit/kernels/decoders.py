@@ -137,6 +137,12 @@ def _rotate_right(word: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
     return word >> BITS | word << (32 - BITS)
 
 
+@triton.jit
+def _times(values: tl.tensor, FACTOR: tl.constexpr) -> tl.tensor:
+    """By way of float32, because Triton rounds a BF16 constant to six decimals."""
+    return multiply(values, cast(tl.cast(FACTOR, tl.float32), tl.bfloat16))
+
+
 # NVFP4 and MXFP4
 
 # In both halves of a word: where BF16 has its sign, and the three bits that read as an FP4 magnitude times 2^-126.
@@ -145,6 +151,7 @@ _E2M1_LOWEST_BIT = tl.constexpr(0x0040_0040)
 # Likewise for an NVFP4 block scale times 2^118: the eight bits that vary, and the three that are always set.
 _SCALE_FREE_BITS = tl.constexpr(0x0FF0_0FF0)
 _SCALE_FIXED_BITS = tl.constexpr(0x7000_7000)
+MXFP4_FP16_BOOST = tl.constexpr(2.0**12)  # takes a matrix's largest weights to the top of FP16's range
 
 
 class Fp4Layout(NamedTuple):
@@ -175,14 +182,19 @@ def nvfp4_scales(scale_words: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _scaled_e2m1(words: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def _scaled_e2m1(words: tl.tensor, scales: tl.tensor) -> tl.tensor:
     """Code words [BK / 64, BN, 8] times BF16 block scales [BK / 64, BN, ...]. The product is exact."""
     TILES: tl.constexpr = words.shape[0]
     BN: tl.constexpr = words.shape[1]
     values = e2m1_values(words)
     BLOCKS: tl.constexpr = scales.numel // BN
     by_row = scales.reshape(TILES, BN, BLOCKS // TILES).permute(1, 0, 2).reshape(BN, BLOCKS)
-    return cast(multiply(values, _repeat_columns(by_row, TILES * _TILE)), DTYPE)
+    return multiply(values, _repeat_columns(by_row, TILES * _TILE))
+
+
+@triton.jit
+def mxfp4_operand(scaled: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    return cast(_times(scaled, MXFP4_FP16_BOOST) if DTYPE == tl.float16 else scaled, DTYPE)
 
 
 @triton.jit
@@ -200,7 +212,7 @@ def nvfp4(
     words = _load_words(codes, layout.row_tiles, strip, k, K, BK, WORDS=8)
     drain_dots(DRAIN)
     scale_words = _load_words(layout.scale_words, layout.row_tiles, strip, k, K, BK, WORDS=1)
-    return _scaled_e2m1(words, nvfp4_scales(scale_words), DTYPE)
+    return cast(_scaled_e2m1(words, nvfp4_scales(scale_words)), DTYPE)
 
 
 @triton.jit
@@ -218,7 +230,7 @@ def mxfp4(
     words = _load_words(codes, layout.row_tiles, strip, k, K, BK, WORDS=8)
     drain_dots(DRAIN)
     scale_words = _load_words(layout.scale_words, layout.row_tiles, strip, k, K, BK, WORDS=1)
-    return _scaled_e2m1(words, halves(scale_words, tl.bfloat16), DTYPE)
+    return mxfp4_operand(_scaled_e2m1(words, halves(scale_words, tl.bfloat16)), DTYPE)
 
 
 # int4 and int8
@@ -357,12 +369,6 @@ def subnormal_codes(words: tl.tensor) -> tl.tensor:
     upper = words >> 8
     pairs = _join_four(words & _LOW_CODES, words & _HIGH_CODES, upper & _LOW_CODES, upper & _HIGH_CODES)
     return in_column_order(halves(pairs, tl.bfloat16))
-
-
-@triton.jit
-def _times(values: tl.tensor, FACTOR: tl.constexpr) -> tl.tensor:
-    """By way of float32, because Triton rounds a BF16 constant to six decimals."""
-    return multiply(values, cast(tl.cast(FACTOR, tl.float32), tl.bfloat16))
 
 
 @triton.jit

@@ -44,6 +44,17 @@ def _separate(both: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def _add_dot(weight_tile: tl.tensor, token_tile: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """A float16 token is exactly the sum of two bfloat16 ones."""
+    operand = as_operand(token_tile, weight_tile.dtype)
+    total = dot(weight_tile, operand.T, total)
+    if token_tile.dtype == tl.float16 and weight_tile.dtype == tl.bfloat16:
+        rest = cast(token_tile, tl.float32) - cast(operand, tl.float32)
+        total = dot(weight_tile, cast(rest, tl.bfloat16).T, total)
+    return total
+
+
+@triton.jit
 def _accumulate(
     sums: tl.tuple,
     weight_tiles: tl.tuple,
@@ -58,13 +69,13 @@ def _accumulate(
     token_tiles = [load_tokens(each, part, k, K, weight_tiles[0].shape[1]) for each in tokens]
     updated: tl.tuple = ()
     for i in tl.static_range(len(sums)):
-        operand = as_operand(token_tiles[i % len(tokens)], weights[i].DTYPE).T
+        token_tile = token_tiles[i % len(tokens)]
         if len(weights[i].scaling.each_step) + len(tokens[i % len(tokens)].scaling.each_step) == 0:
-            total = dot(weight_tiles[i], operand, sums[i])
+            total = _add_dot(weight_tiles[i], token_tile, sums[i])
         else:
             # A fresh dot for each step also keeps long sums out of Hopper's FP8 accumulator, which is short of bits.
             scale = factor(weights[i].scaling.each_step, tokens[i % len(tokens)].scaling.each_step, strips[i], part, k)
-            total = sums[i] + dot(weight_tiles[i], operand, tl.zeros_like(sums[i])) * scale
+            total = sums[i] + _add_dot(weight_tiles[i], token_tile, tl.zeros_like(sums[i])) * scale
         updated = updated + (total,)
     return updated
 

@@ -59,7 +59,8 @@ def launch(
     if 0 in grid:
         return
     card = card_of(device)
-    options = {"launch_pdl": early and card.capability >= HOPPER}
+    # FP8 scales its dots by FMAs. Triton 3.9 warns that they are to be off unless asked for.
+    options = {"launch_pdl": early and card.capability >= HOPPER, "enable_fp_fusion": True}
     token = _launching_on.set(card)
     try:
         if card.interpreted:

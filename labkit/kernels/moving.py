@@ -1,4 +1,4 @@
-"""The kernels that only move rows from tokens to pairs, where a GEMM wants a copy."""
+"""The kernels that only move rows, where another wants a copy."""
 
 import torch
 import triton
@@ -6,10 +6,42 @@ import triton.language as tl
 from torch import Tensor
 
 from .launching import launch
-from .primitives import follow_previous_kernel
+from .primitives import cast, follow_previous_kernel
 from .schedules import Plan, Schedule
 
 _VALUES_PER_LAUNCH = 2**30  # the offsets of `permute_columns` are 32-bit
+
+
+@triton.jit
+def copy_rows(
+    source: tl.tensor, out: tl.tensor, row_stride: int, column_stride: int, K: int, BLOCK: tl.constexpr
+) -> None:
+    follow_previous_kernel()
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(source + row * row_stride + columns * column_stride, columns < K)
+    tl.store(out + row * K + columns, cast(values, out.dtype.element_ty), columns < K)
+
+
+def contiguous(source: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """For a matrix. Unlike a copy by torch, this one is a launch of ours, so the call can still be replayed."""
+    if source.is_contiguous() and dtype in (None, source.dtype):
+        return source
+    out = source.new_empty(source.shape, dtype=dtype)
+    rows, columns = source.shape
+    block = min(1024, triton.next_power_of_2(columns))
+    launch(
+        copy_rows,
+        (rows, triton.cdiv(columns, block)),
+        source.device,
+        source=source,
+        out=out,
+        row_stride=source.stride(0),
+        column_stride=source.stride(1),
+        K=columns,
+        BLOCK=block,
+    )
+    return out
 
 
 @triton.jit

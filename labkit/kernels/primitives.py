@@ -68,13 +68,6 @@ def end_after_previous_kernel() -> None:
 
 
 @triton.jit
-def publish_stores() -> None:
-    """Make this thread's stores, and those that a barrier has ordered before it, visible to all processors."""
-    if _compiled_for(90):
-        tl.inline_asm_elementwise("fence.release.gpu;", "=r", [], tl.int32, is_pure=False, pack=1)
-
-
-@triton.jit
 def forget_loads() -> None:
     """Empty L1, whose lines may be older than what another processor has published. For code that has not waited."""
     if _compiled_for(90):

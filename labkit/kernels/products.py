@@ -17,6 +17,8 @@ from ..specs.experts import Projection
 from . import FIRST_WITH_FP8, hopper
 from .epilogues import Epilogue
 from .gemm import run_gemm
+from .hopper.pipelined import run_pipelined
+from .hopper.streaming import run_streaming
 from .launching import Card, card_of
 from .moving import in_weight_order
 from .operands import Tokens, Weights
@@ -85,17 +87,19 @@ class Product:
 
     def prepare(self, source: Tensor, pairs_per_row: int, *, beside_sort: bool = False) -> list[Prepared]:
         """Each matrix's tokens; just one for matrices that can share them."""
-        roundings = [each.projection.rounding for each in self._token_readers]
-        return [prepare(source, pairs_per_row, each, beside_sort=beside_sort) for each in roundings]
+        return [
+            prepare(source, pairs_per_row, projection.rounding, form, beside_sort=beside_sort)
+            for projection, _, form, _ in self._token_readers
+        ]
 
     def prepare_after(self, plan: Plan, load: Load, source: Tensor, pairs_per_row: int) -> list[Prepared]:
-        """Like `prepare`, when nothing has been launched since the plan was made. It takes less of the GPU's time."""
+        """Like `prepare`, but quicker. For contiguous tokens, if nothing has been launched since the plan was made."""
         projection, _, form, _ = self._matrices[0]
         in_groups = projection.rounding == _ROUNDED_IN_GEMMS and form.depth_divides == hopper.FP8_GROUP
         if in_groups and should_round_in_gemm(self.work, load):
-            return [Prepared(source.contiguous(), pairs_per_row, awaits_rounding=True)]
-        # Nothing may come between: neither a copy, nor the filling of new tensors that deterministic mode does.
-        undisturbed = source.is_contiguous() and not torch.are_deterministic_algorithms_enabled()
+            return [Prepared(source, pairs_per_row, awaits_rounding=True)]
+        # Nothing may come between, and deterministic mode fills each new tensor.
+        undisturbed = not torch.are_deterministic_algorithms_enabled()
         return self.prepare(source, pairs_per_row, beside_sort=plan.made_by_sort and undisturbed)
 
     def run(
@@ -130,12 +134,12 @@ class Product:
         """Run, and return the results prepared as the tokens of `reader`, which follows the same plan."""
         allocate = partial(torch.empty, device=inputs[0].values.device)
         shape = (plan.pairs, self.work.rows)
-        [(projection, decoding, _, _)] = reader._matrices
+        [(projection, decoding, form, _)] = reader._matrices
         both_fp8 = self.work.kind == reader.work.kind == Kind.FP8
         pipelined = load.gemm == Gemm.PIPELINED
         rounds_here = pipelined and both_fp8 and projection.rounding == _ROUNDED_IN_GEMMS
-        reader_is_next = (rounds_here or projection.rounding.format == "none") and not decoding.column_order
-        can_overlap = reader_is_next and (plan.made_by_sort or not pipelined)
+        reader_is_next = (rounds_here or form.dtype == dtype) and not decoding.column_order
+        can_overlap = reader_is_next and plan.made_by_sort
         promised = experts_ahead(self.work, load, self._card) if can_overlap else 0
         overlap = Overlap(promised=promised)
         if rounds_here:
@@ -165,8 +169,6 @@ class Product:
         *,
         writes_sorted: bool,
     ) -> None:
-        from .hopper.pipelined import run_pipelined  # Gluon differs from one Triton release to the next
-
         in_own_order = self._matrices[0].decoding.column_order  # which each pair's expert decides
         if not inputs[0].is_sorted and not in_own_order and should_sort_tokens(self.work, load):
             inputs = [each.sorted_by(plan) for each in inputs]
@@ -189,8 +191,6 @@ class Product:
     def _run_streaming(
         self, inputs: Sequence[Prepared], plan: Plan, load: Load, epilogue: Epilogue, out: Tensor, overlap: Overlap
     ) -> None:
-        from .hopper.streaming import run_streaming
-
         [tokens] = self._tokens(inputs, plan)
         [prepared] = inputs
         work = self.work._replace(token_bytes=prepared.values.itemsize)
@@ -240,9 +240,12 @@ def _common_depth(decodings: Sequence[Decoding], forms: Sequence[Form]) -> int:
 def _dot_dtype(decoding: Decoding, form: Form, depth_divides: int, card: Card) -> torch.dtype:
     """Plain tokens set the dtype. Rounded ones are exact in any, and then the weights must be too: an error of one
     16-bit step in the first GEMM would flip many of the codes that enter the second.
+
+    Plain weights are never narrowed to float16, which lacks their range.
     """
     if not form.rounded:
-        return form.dtype
+        keeps_weights = form.dtype == torch.float16 and decoding.codes.dtype in (torch.bfloat16, torch.float32)
+        return decoding.codes.dtype if keeps_weights else form.dtype
     both_fp8 = decoding.codes.dtype == form.dtype == E4M3
     if both_fp8 and card.capability < FIRST_WITH_FP8:
         warnings.warn("This GPU has no FP8 tensor cores, so FP8 is emulated: exact, but at BF16's rate.", stacklevel=1)
@@ -264,6 +267,8 @@ def _kind(matrices: Sequence[_Matrix], token_operands: int) -> Kind:
         return Kind.FLOAT32
     if any(each.decoding.each_step or each.form.depth_divides for each in matrices):
         return Kind.FP8 if dtypes == {E4M3} else Kind.SCALED
+    if any(each.form.dtype == torch.float16 and each.dtype == torch.bfloat16 for each in matrices):
+        return Kind.SCALED  # whose tiles leave room for the tokens' two terms
     decoded = [each.decoding.codes.dtype != each.dtype for each in matrices]
     if not any(decoded):
         return Kind.STREAMED

@@ -1,6 +1,7 @@
-"""Round tokens to FP8 or NVFP4, with exactly the reference's codes: true divisions, and ties to even.
+"""Round tokens to FP8 or NVFP4, with exactly the reference's codes: true divisions, and ties to even. Or scale them
+into float16's range.
 
-A unit is a run of one token's values under one float32 scale: an FP8 group, or for NVFP4 the whole token.
+A unit is a run of one token's values under one float32 scale: an FP8 group, or else the whole token.
 A scale rule gives each unit's scale, and an encoder stores its values.
 """
 
@@ -15,6 +16,7 @@ from ..formats import elements, nvfp4
 from ..formats.fp8 import Fp8
 from ..formats.rounding import PER_TOKEN, Rounding
 from .launching import launch
+from .moving import contiguous
 from .primitives import (
     INFINITY,
     MAGNITUDE_BITS,
@@ -36,6 +38,7 @@ _MANTISSA_BITS = tl.constexpr(0x007F_FFFF)
 # Stands in past a unit's end. It is under the floor of amax, and is not zero, whose true division takes a slow path.
 _PADDING = tl.constexpr(2.0**-40)
 
+_LARGEST_CODES = {"fp8": elements.E4M3_MAX, "nvfp4": nvfp4.LARGEST, "none": 2.0**15}
 _VALUES_PER_PROGRAM = 2048
 _FEW_VALUES = 2**17  # these are done sooner if more programs share them
 _LONGEST_RUN = 8192  # that a program holds in registers
@@ -152,6 +155,11 @@ def _store_nvfp4_values(
 
 
 @triton.jit
+def _store_fp16(out: tl.tensor, values: tl.tensor, scale: tl.tensor, starts: tl.tensor, counts: tl.tensor) -> None:
+    _store(out, (values * tl.div_rn(1.0, scale)[:, None]).to(tl.float16), starts, counts, 1)
+
+
+@triton.jit
 def _load(x: tl.tensor, starts: tl.tensor, counts: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     columns = tl.arange(0, WIDTH)
     return cast(tl.load(x + starts[:, None] + columns, columns < counts[:, None], _PADDING), tl.float32)
@@ -197,7 +205,7 @@ def quantize_units(
 def _quantize(x: Tensor, rounding: Rounding, encoder: _Step, *, beside_sort: bool = False) -> Tensor:
     """Run the encoder over x, and return the scales, [T, groups per token]."""
     rows, columns = x.shape
-    largest_code = nvfp4.LARGEST if rounding.format == "nvfp4" else elements.E4M3_MAX
+    largest_code = _LARGEST_CODES[rounding.format]
     if isinstance(rounding.static_scale, Tensor):
         rule = _Step(_stored_scale, rounding.scale_on(x.device))
     elif rounding.static_scale is not None:
@@ -217,7 +225,7 @@ def _quantize(x: Tensor, rounding: Rounding, encoder: _Step, *, beside_sort: boo
         quantize_units,
         (triton.cdiv(scales.numel(), units),),
         x.device,
-        x=x.contiguous(),
+        x=contiguous(x),
         scales=scales,
         rule=rule,
         encoder=encoder,
@@ -258,3 +266,9 @@ def to_nvfp4_values(x: Tensor, rounding: Rounding) -> tuple[Tensor, Tensor]:
     """
     values = x.new_empty(x.shape, dtype=torch.bfloat16)
     return values, _quantize(x, rounding, _Step(_store_nvfp4_values, values))
+
+
+def to_scaled_fp16(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Each token over the power of two that takes it to the top of float16's range, and those powers [T, 1]."""
+    values = x.new_empty(x.shape, dtype=torch.float16)
+    return values, _quantize(x, Rounding(power_of_two=True), _Step(_store_fp16, values))

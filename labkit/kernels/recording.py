@@ -1,6 +1,11 @@
-"""A call written down as allocations and launches, with each address reduced to the buffer that it points into."""
+"""A call written down as allocations and launches, with each address reduced to the buffer that it points into.
+
+A replay calls the C function under Triton's launcher. The Python above that function takes longer than the launch
+itself, above all in encoding TMA descriptors.
+"""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from threading import Lock
 from typing import Any, NamedTuple
 
@@ -10,42 +15,98 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .launching import watching_launches
-from .relaunching import Address, Relaunch
+from .triton_compat import STREAM, descriptor_encoder, launcher_of
+
+Results = Tensor | Sequence[Tensor]
 
 _ALLOCATIONS = (torch.ops.aten.empty, torch.ops.aten.new_empty)
 _SCRATCH_ALIGNMENT = 512  # as torch's allocator gives
-# A repeat holds all its scratch at once. Past this much, the GPU takes longer than the host anyway.
+# A replay holds all its scratch at once. Past this much, the GPU takes longer than the host anyway.
 _MOST_SCRATCH_BYTES = 2**29
 
-# The buffers that follow a call's own tensors. Quantized weights lie where the call's signature pins them down.
-_RESULT, _SCRATCH, _FROM_ZERO = -3, -2, -1
+# The buffers that follow a call's tensors and its results. Quantized weights lie where its signature pins them down.
+_SCRATCH, _FROM_ZERO = -2, -1
+
+
+class _Address(NamedTuple):
+    buffer: int  # which of the addresses that each replay is given
+    offset: int
+
+
+_Locate = Callable[[Tensor], _Address]
+
+
+class _Launch:
+    """Its arguments are overwritten in place, so one thread at a time may run it."""
+
+    def __init__(self, kernel: Any, grid: tuple[int, ...], arguments: tuple, locate: _Locate) -> None:
+        self._kernel = kernel  # which owns the code
+        self._function, self._arguments, self._own = launcher_of(kernel, grid)
+        self._pointers: list[tuple[list, int, int, int]] = []
+        self._descriptors: list[tuple[slice, Callable[[int], list], int, int]] = []
+        for argument in arguments:
+            if hasattr(argument, "block_shape"):  # a TensorDescriptor, Triton's or Gluon's
+                self._add_descriptor(argument, kernel.metadata.tensordesc_meta[len(self._descriptors)], locate)
+            else:
+                self._add(argument, self._own, locate)
+
+    def run(self, addresses: Sequence[int], stream: int) -> None:
+        for holder, place, buffer, offset in self._pointers:
+            holder[place] = addresses[buffer] + offset
+        for places, encode, buffer, offset in self._descriptors:
+            self._own[places] = encode(addresses[buffer] + offset)
+        self._arguments[STREAM] = stream
+        self._function(*self._arguments)
+
+    def _add(self, argument: Any, holder: list, locate: _Locate) -> None:
+        if isinstance(argument, Tensor):
+            self._pointers.append((holder, len(holder), *locate(argument)))
+            holder.append(None)
+        elif isinstance(argument, tuple):
+            holder.append([])
+            for item in argument:
+                self._add(item, holder[-1], locate)
+        else:
+            holder.append(argument)
+
+    def _add_descriptor(self, descriptor: Any, metadata: Any, locate: _Locate) -> None:
+        # The layers of a model share one recording, and each has weights of its own.
+        encode = lru_cache(maxsize=256)(descriptor_encoder(descriptor, metadata))
+        first = len(self._own)
+        self._own += encode(descriptor.base.data_ptr())
+        self._descriptors.append((slice(first, len(self._own)), encode, *locate(descriptor.base)))
 
 
 class Recording(NamedTuple):
-    launches: list[Relaunch]
+    launches: list[_Launch]
+    results: list[tuple[torch.Size, torch.dtype]]
+    gives_one_tensor: bool
     scratch_bytes: int
-    result_shape: torch.Size
-    result_dtype: torch.dtype
+    # Two of the call's tensors in one storage, and their distance. A launch could have meant either.
+    aliases: list[tuple[int, int, int]]
     device: torch.device
     lock: Lock
 
-    def repeat(self, tensors: Sequence[Tensor]) -> Tensor:
-        result = torch.empty(self.result_shape, dtype=self.result_dtype, device=self.device)
+    def suits(self, tensors: Sequence[Tensor]) -> bool:
+        return all(tensors[i].data_ptr() - tensors[j].data_ptr() == distance for i, j, distance in self.aliases)
+
+    def replay(self, tensors: Sequence[Tensor]) -> Results:
+        results = [torch.empty(shape, dtype=dtype, device=self.device) for shape, dtype in self.results]
         scratch = torch.empty(self.scratch_bytes, dtype=torch.uint8, device=self.device)
-        addresses = [*map(Tensor.data_ptr, tensors), result.data_ptr(), scratch.data_ptr(), 0]
+        addresses = [*map(Tensor.data_ptr, (*tensors, *results, scratch)), 0]
         stream = triton.runtime.driver.active.get_current_stream(self.device.index)
         with self.lock:
             for launch in self.launches:
                 launch.run(addresses, stream)
-        return result
+        return results[0] if self.gives_one_tensor else tuple(results)
 
 
 class _Watcher(TorchDispatchMode):
-    """Sees every torch operation. A call can be repeated only if each is an allocation or a view."""
+    """Sees every torch operation. A call can be replayed only if each is an allocation or a view."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.repeatable = True
+        self.replayable = True
         self.allocations: list[Tensor] = []  # kept alive, so that no two have the same address
         self.launches: list[tuple[Any, tuple[int, ...], tuple]] = []
 
@@ -57,38 +118,56 @@ class _Watcher(TorchDispatchMode):
         result = func(*args, **kwargs or {})
         if func.overloadpacket in _ALLOCATIONS:
             self.allocations.append(result)
-        elif not (func.is_view and isinstance(result, Tensor) and _storage(result) == _storage(args[0])):
-            self.repeatable = False
-        if not self.repeatable or sum(each.nbytes for each in self.allocations) > _MOST_SCRATCH_BYTES:
-            self.repeatable = False
+        elif not (func.is_view and all(_storage(view) == _storage(args[0]) for view in _listed(result))):
+            self.replayable = False
+        if not self.replayable or sum(each.nbytes for each in self.allocations) > _MOST_SCRATCH_BYTES:
+            self.replayable = False
             self.allocations.clear()
             self.launches.clear()
         return result
 
 
-def record(call: Callable[[], Tensor], tensors: Sequence[Tensor]) -> tuple[Tensor, Recording | None]:
+def record(call: Callable[[], Results], tensors: Sequence[Tensor]) -> tuple[Results, Recording | None]:
     """Make the call, whose tensors these are. There is no recording if it did more than allocate and launch."""
     with _Watcher() as watcher, watching_launches(watcher.launches.append):
-        result = call()
-    scratch = [each for each in watcher.allocations if _storage(each) != _storage(result)]
-    result_is_one_allocation = len(scratch) == len(watcher.allocations) - 1 and result.is_contiguous()
-    if not (watcher.repeatable and watcher.launches and result_is_one_allocation):
-        return result, None
+        returned = call()
+    results = _listed(returned)
+    scratch = [each for each in watcher.allocations if _storage(each) not in map(_storage, results)]
+    one_allocation_each = len(scratch) + len(results) == len(watcher.allocations)
+    if not (
+        watcher.replayable and watcher.launches and one_allocation_each and all(map(Tensor.is_contiguous, results))
+    ):
+        return returned, None
 
-    # For each storage: which of a repeat's addresses stands in for it, and the address that that one replaces.
-    bases = {_storage(tensor): (place, tensor.data_ptr()) for place, tensor in enumerate(tensors)}
-    bases[_storage(result)] = (_RESULT, result.data_ptr())
+    # For each storage: which of a replay's addresses stands in for it, and the address that that one replaces.
+    bases: dict[int, tuple[int, int]] = {}
+    aliases = []
+    for place, tensor in enumerate([*tensors, *results]):
+        first, address = bases.setdefault(_storage(tensor), (place, tensor.data_ptr()))
+        if first != place:
+            aliases.append((place, first, tensor.data_ptr() - address))
     scratch_bytes = 0
     for buffer in scratch:
         bases[_storage(buffer)] = (_SCRATCH, buffer.data_ptr() - scratch_bytes)
         scratch_bytes += triton.cdiv(buffer.nbytes, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
 
-    def locate(tensor: Tensor) -> Address:
+    def locate(tensor: Tensor) -> _Address:
         buffer, replaced = bases.get(_storage(tensor), (_FROM_ZERO, 0))
-        return Address(buffer, tensor.data_ptr() - replaced)
+        return _Address(buffer, tensor.data_ptr() - replaced)
 
-    launches = [Relaunch(kernel, grid, arguments, locate) for kernel, grid, arguments in watcher.launches]
-    return result, Recording(launches, scratch_bytes, result.shape, result.dtype, result.device, Lock())
+    return returned, Recording(
+        launches=[_Launch(kernel, grid, arguments, locate) for kernel, grid, arguments in watcher.launches],
+        results=[(each.shape, each.dtype) for each in results],
+        gives_one_tensor=isinstance(returned, Tensor),
+        scratch_bytes=scratch_bytes,
+        aliases=aliases,
+        device=results[0].device,
+        lock=Lock(),
+    )
+
+
+def _listed(results: Results) -> Sequence[Tensor]:
+    return [results] if isinstance(results, Tensor) else results
 
 
 def _storage(tensor: Tensor) -> int:

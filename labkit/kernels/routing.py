@@ -7,8 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..specs.routing import SUM_FLOOR, RoutingRule
+from ..specs.routing import SUM_FLOOR, Logits, Routing, RoutingRule
 from .launching import card_of, launch
+from .moving import contiguous
 from .primitives import INFINITY, MAGNITUDE_BITS, cast, follow_previous_kernel
 
 _SUM_FLOOR = tl.constexpr(SUM_FLOOR)
@@ -198,10 +199,11 @@ def _chooser_for(rule: RoutingRule, input_ids: Tensor | None) -> _Chooser:
     return _Chooser(_by_score, steering)
 
 
-def router_of(logits: Tensor, rule: RoutingRule, input_ids: Tensor | None = None) -> Router:
+def router_of(unrouted: Logits) -> Router:
+    logits, rule, input_ids = unrouted
     experts = logits.shape[1]
     return Router(
-        logits=logits.contiguous(),
+        logits=contiguous(logits),
         biases=_present(rule.logit_bias),
         score=_SCORES[rule.score],
         chooser=_chooser_for(rule, input_ids),
@@ -214,9 +216,8 @@ def router_of(logits: Tensor, rule: RoutingRule, input_ids: Tensor | None = None
     )
 
 
-def route(
-    logits: Tensor, rule: RoutingRule, input_ids: Tensor | None = None, *, id_dtype: torch.dtype = torch.int64
-) -> tuple[Tensor, Tensor]:
+def route(unrouted: Logits, *, id_dtype: torch.dtype = torch.int64) -> Routing:
+    logits, rule, _ = unrouted
     tokens = len(logits)
     weights = logits.new_empty(tokens, rule.top_k, dtype=torch.float32)
     ids = logits.new_empty(tokens, rule.top_k, dtype=id_dtype)
@@ -226,7 +227,7 @@ def route(
         route_tokens,
         (triton.cdiv(tokens, tokens_per_program),),
         logits.device,
-        router=router_of(logits, rule, input_ids),
+        router=router_of(unrouted),
         weights=weights,
         ids=ids,
         T=tokens,
@@ -234,3 +235,20 @@ def route(
         num_warps=1,
     )
     return weights, ids
+
+
+@triton.jit(do_not_specialize=["pairs"])
+def place_ids(ids: tl.tensor, places: tl.tensor, out: tl.tensor, pairs: int, E: int, BLOCK: tl.constexpr) -> None:
+    follow_previous_kernel()
+    some = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    experts = tl.load(ids + some, some < pairs, -1)
+    tl.store(out + some, tl.load(places + experts, (experts >= 0) & (experts < E), -1), some < pairs)
+
+
+def to_places(ids: Tensor, places: Tensor) -> Tensor:
+    """`held_ids`, as int32."""
+    out = ids.new_empty(ids.shape, dtype=torch.int32)
+    block = 256
+    grid = (triton.cdiv(ids.numel(), block),)
+    launch(place_ids, grid, ids.device, ids=ids, places=places, out=out, pairs=ids.numel(), E=len(places), BLOCK=block)
+    return out

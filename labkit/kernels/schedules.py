@@ -116,7 +116,14 @@ def plan_unsorted(find_expert: Any, tables: tuple, pairs: int, ids: Callable[[],
 class _Sorted(NamedTuple):
     order: Any  # int32 [pairs]: the pair at each sorted place
     slots: Any  # int32 [slots, 3]: the expert that owns each slot, and where its places begin and end
-    finished: Any  # int32 [2]: the finished jobs of a persistent GEMM of one matrix, and of two. Each serves just once
+    # int32 [4], each of which serves just once: the arrivals of hopper/overlap.py; then the finished jobs of a
+    # persistent GEMM of one matrix, and of two.
+    counters: Any
+
+
+@triton.jit
+def arrivals_of(tables: _Sorted) -> tl.tensor:
+    return tables.counters
 
 
 @triton.jit
@@ -142,7 +149,7 @@ def _pairs_in_order(tables: _Sorted, places: tl.tensor, live: tl.tensor) -> tl.t
 @triton.jit
 def _first_come(tables: _Sorted, job: int, MATRICES: tl.constexpr) -> int:
     """Jobs differ in size, so each goes to the first program that is free. No result depends on which that is."""
-    return tl.num_programs(0) + tl.atomic_add(tables.finished + MATRICES - 1, 1, sem="relaxed")
+    return tl.num_programs(0) + tl.atomic_add(tables.counters + MATRICES, 1, sem="relaxed")
 
 
 @triton.jit
@@ -191,7 +198,7 @@ def sort_pairs(
         start += LOADS * LANES
 
     is_last = expert == tl.num_programs(0) - 1
-    tl.store(tables.finished + tl.arange(0, 2), 0, is_last)
+    tl.store(tables.counters + tl.arange(0, 4), 0, is_last)
     stop = tl.where(is_last, slots, _first_slot(expert + 1, end, stride))
     slot = _first_slot(expert, begin, stride)
     SLOTS_AT_ONCE: tl.constexpr = 128
@@ -207,7 +214,7 @@ def plan_sorted(ids: Tensor, experts: int, stride: int) -> Plan:
     pairs = ids.numel()
     slots = min(pairs, pairs // stride + experts)
     integers = partial(ids.new_empty, dtype=torch.int32)
-    tables = _Sorted(order=integers(pairs), slots=integers((slots, 3)), finished=integers(2))
+    tables = _Sorted(order=integers(pairs), slots=integers((slots, 3)), counters=integers(4))
     warps, loads = (1, 4) if pairs <= 128 else (8, 4) if pairs <= 2048 else (32, 8)
     launch(
         sort_pairs,
@@ -231,8 +238,7 @@ def experts_seldom_repeat(tokens: int, top_k: int, experts: int) -> bool:
     return tokens == 1 or 8 * tokens * top_k <= experts
 
 
-def plan_routed(ids: Tensor, experts: int, stride: int) -> Plan:
-    """For ids [T, k]."""
-    if experts_seldom_repeat(len(ids), ids.shape[1], experts):
-        return plan_unsorted(_expert_of_pair, _Alone(ids, experts), ids.numel(), lambda: ids)
-    return plan_sorted(ids, experts, stride)
+def plan_routed(ids: Tensor, experts: int, stride: int, *, sorts: bool) -> Plan:
+    if sorts:
+        return plan_sorted(ids, experts, stride)
+    return plan_unsorted(_expert_of_pair, _Alone(ids, experts), ids.numel(), lambda: ids)

@@ -66,7 +66,7 @@ class Gemm(Enum):
 
 
 class Load(NamedTuple):
-    pairs: int
+    pairs: int  # that these experts can expect
     experts: int
     cut: Cut
     gemm: Gemm
@@ -81,9 +81,9 @@ class Tile(NamedTuple):
     interleaved: bool = False  # two matrices go through one dot, so that a warpgroup can take 32 rows of each
 
 
-def describe_load(tokens: int, top_k: int, experts: int, works: Sequence[Work], card: Card) -> Load:
-    """A layer's GEMMs agree on the cut, so that they can share one schedule."""
-    pairs = tokens * top_k
+def describe_load(tokens: int, top_k: int, experts: int, works: Sequence[Work], card: Card, share: float = 1) -> Load:
+    """A layer's GEMMs agree on the cut, so that they can share a schedule. A shard expects its `share` of the pairs."""
+    pairs = ceil(tokens * top_k * share)
     kinds = {work.kind for work in works}
     if all(_should_pipeline(work, pairs, experts, card) for work in works):
         return Load(pairs, experts, _pipelined_cut(pairs / experts, kinds), Gemm.PIPELINED)

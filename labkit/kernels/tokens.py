@@ -11,7 +11,7 @@ from ..formats.fp8 import Fp8
 from ..formats.nvfp4 import Nvfp4
 from ..formats.rounding import PER_TOKEN, Rounding
 from . import quantizers
-from .moving import in_sorted_order
+from .moving import contiguous, in_sorted_order
 from .operands import Scaling, Tokens
 from .schedules import Plan
 from .weights import Decoding, Scales, bytes_unless
@@ -28,7 +28,7 @@ class Form(NamedTuple):
 class Prepared(NamedTuple):
     values: Tensor  # [rows, K]
     pairs_per_row: int
-    scales: tuple[Scales, ...] = ()  # whose rows are pairs; none if the tokens were not rounded
+    scales: tuple[Scales, ...] = ()  # whose rows are pairs; none if the tokens are as they came
     is_sorted: bool = False  # whether the rows, and the scales' rows, are the schedule's places instead
     awaits_rounding: bool = False  # to FP8, which the streaming GEMM will do
     just_made: bool = False  # by this call's first GEMM, which started after the weights and the plan were written
@@ -67,14 +67,13 @@ def form_of(dtype: torch.dtype, columns: int, rounding: Rounding) -> Form:
     return Form(E4M3, rounded=True, depth_divides=rounding.group_size if grouped else 0)
 
 
-def prepare(source: Tensor, pairs_per_row: int, rounding: Rounding, *, beside_sort: bool = False) -> Prepared:
-    if rounding.format == "none":
-        return Prepared(source.contiguous(), pairs_per_row)
+def prepare(source: Tensor, pairs_per_row: int, rounding: Rounding, form: Form, *, beside_sort: bool) -> Prepared:
+    if rounding.format == "none" and source.dtype == form.dtype:
+        return Prepared(contiguous(source), pairs_per_row)
     if rounding.format == "fp8":
         return _from_fp8(quantizers.to_fp8(source, rounding, beside_sort=beside_sort), pairs_per_row)
-    values, global_scale = quantizers.to_nvfp4_values(source, rounding)
-    scales = Scales(global_scale[None], (pairs_per_row, values.shape[1]))
-    return Prepared(values, pairs_per_row, (scales,))
+    values, by_row = quantizers.to_nvfp4_values(source, rounding) if form.rounded else quantizers.to_scaled_fp16(source)
+    return Prepared(values, pairs_per_row, (Scales(by_row[None], (pairs_per_row, values.shape[1])),))
 
 
 def from_quantized(tokens: Encoding, weights: Decoding) -> Prepared:

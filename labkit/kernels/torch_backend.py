@@ -10,7 +10,7 @@ from ..formats.encoding import Encoding
 from ..formats.plain import Plain
 from ..formats.rounding import Rounding
 from ..specs.experts import GPT_OSS_SHARPNESS, Activation, Experts, Projection
-from ..specs.routing import SUM_FLOOR, RoutingRule
+from ..specs.routing import SUM_FLOOR, Logits, Routing, RoutingRule, held_ids
 
 _SCRATCH_VALUES = 2**28  # the most per-slot outputs that are held at once
 
@@ -25,7 +25,8 @@ def router_logits(x: Tensor, router: Tensor) -> Tensor:
     return _linear(x.float(), router.float())
 
 
-def route(logits: Tensor, rule: RoutingRule, input_ids: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def route(unrouted: Logits) -> Routing:
+    logits, rule, input_ids = unrouted
     logits = logits.float() if rule.logit_bias is None else logits.float() + rule.logit_bias
     scores = _SCORES[rule.score](logits)
     if rule.table is not None:
@@ -61,26 +62,32 @@ def _within_best_groups(merit: Tensor, rule: RoutingRule) -> Tensor:
     return groups.masked_fill(dropped[..., None], -torch.inf).flatten(1)
 
 
-def run_experts(x: Tensor, experts: Experts, weights: Tensor, ids: Tensor) -> Tensor:
+def run_experts(
+    x: Tensor,
+    experts: Experts,
+    routing: Logits | Routing,
+    places: Tensor | None = None,
+    addend: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    weights, ids = route(routing) if isinstance(routing, Logits) else routing
+    ids = held_ids(ids, places)
     top_k = ids.shape[1]
-    dtype = _working_dtype(x, experts.gate, experts.up, experts.down)
-    out = torch.empty(x.shape, dtype=x.dtype, device=x.device)
+    working = _working_dtype(x, experts.gate, experts.up, experts.down)
+    out = x.new_empty(x.shape, dtype=dtype)
     step = max(1, _SCRATCH_VALUES // (top_k * x.shape[1]))
     for start in range(0, len(x), step):
         chunk = slice(start, start + step)
         slots = x.new_zeros(ids[chunk].numel(), x.shape[1], dtype=torch.float32)
         for expert, pairs in _pairs_by_expert(ids[chunk]):
             tokens = x[chunk][pairs // top_k]
-            gate = _project(tokens, experts.gate, expert, dtype)
-            up = _project(tokens, experts.up, expert, dtype)
-            result = _project(_activate(gate, up, experts.activation), experts.down, expert, dtype)
+            gate = _project(tokens, experts.gate, expert, working)
+            up = _project(tokens, experts.up, expert, working)
+            result = _project(_activate(gate, up, experts.activation), experts.down, expert, working)
             slots[pairs] = result * weights[chunk].flatten()[pairs, None].float()
-        out[chunk] = slots.unflatten(0, (-1, top_k)).sum(1)  # in slot order, where index_add_ would race
+        total = slots.unflatten(0, (-1, top_k)).sum(1)  # in slot order, where index_add_ would race
+        out[chunk] = total if addend is None else total + addend[chunk]
     return out
-
-
-def run_softmax_experts(x: Tensor, experts: Experts, logits: Tensor, rule: RoutingRule) -> Tensor:
-    return run_experts(x, experts, *route(logits, rule))
 
 
 def routed_product(x: Tensor, projection: Projection, ids: Tensor) -> Tensor:
@@ -102,9 +109,11 @@ def encode_tokens(x: Tensor, rounding: Rounding) -> Encoding:
 
 
 def _working_dtype(x: Tensor, *projections: Projection) -> torch.dtype:
-    """A CPU multiplies float32 several times faster than 16 bits, and 16-bit sums would flip quantized codes."""
+    """A CPU multiplies float32 several times faster than 16 bits, 16-bit sums would flip quantized codes, and float16
+    lacks the range for weights and activations.
+    """
     rounded = any(projection.rounding.format != "none" for projection in projections)
-    return torch.float32 if rounded or x.device.type == "cpu" else x.dtype
+    return torch.float32 if rounded or x.device.type == "cpu" or x.dtype == torch.float16 else x.dtype
 
 
 def _pairs_by_expert(ids: Tensor) -> Iterator[tuple[int, Tensor]]:

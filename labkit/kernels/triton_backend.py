@@ -1,7 +1,7 @@
 """The layer as a sequence of launches: route, sort, gate and up with the activation, down, combine.
 
-Nothing here waits for the device, and no scratch outlives a call. So calls can be captured in CUDA graphs, overlap on
-streams, and be interrupted at any point.
+Every entry point comes to `run_experts`. Nothing here waits for the device, and no scratch outlives a call. So calls
+can be captured in CUDA graphs, overlap on streams, and be interrupted at any point.
 """
 
 from collections.abc import Callable, Hashable, Iterator
@@ -14,27 +14,21 @@ from ..formats.encoding import Encoding
 from ..formats.plain import Plain
 from ..formats.rounding import Rounding
 from ..specs.experts import Experts, Projection
-from ..specs.routing import RoutingRule
+from ..specs.routing import Logits, Routing
 from . import quantizers
 from .combining import Choices, combine, routed_choices, stored_choices
 from .epilogues import IDENTITY, epilogue_for
+from .hopper.ranking import can_rank, plan_ranked
 from .launching import card_of, compile_side_by_side
+from .moving import contiguous
 from .products import Product
-from .routing import route, router_of
+from .routing import route, router_of, to_places
 from .schedules import Plan, experts_seldom_repeat, plan_dense, plan_routed
 from .tiles import Gemm, Load, describe_load
 from .tokens import from_quantized
 from .weights import decoding_of
 
-__all__ = [
-    "dense_product",
-    "encode_tokens",
-    "route",
-    "routed_product",
-    "router_logits",
-    "run_experts",
-    "run_softmax_experts",
-]
+__all__ = ["dense_product", "encode_tokens", "route", "routed_product", "router_logits", "run_experts"]
 
 # Longer inputs go in chunks of tokens. That bounds the scratch, and keeps offsets into it within 32 bits.
 _CHUNK_VALUES = 2**29
@@ -45,43 +39,50 @@ _compiled_regimes: set[Hashable] = set()
 class _Layer:
     """The experts' two GEMMs, for tokens of one dtype."""
 
-    def __init__(self, experts: Experts, dtype: torch.dtype, top_k: int) -> None:
+    def __init__(self, experts: Experts, dtype: torch.dtype, top_k: int, places: Tensor | None) -> None:
         self._experts = experts
         self._top_k = top_k
+        self._places = places
+        self._choosable = experts.gate.experts if places is None else len(places) - 1
+        # float16 lacks the range for what lies inside a layer, even where the layer's result fits it.
+        self._results_dtype = torch.float32 if dtype == torch.float16 else dtype
         # An activation that is to be quantized is kept in float32, so that it is rounded only once.
-        self._inner_dtype = dtype if experts.down.rounding.format == "none" else torch.float32
+        self._inner_dtype = self._results_dtype if experts.down.rounding.format == "none" else torch.float32
         self._gate_and_up = Product.of([experts.gate, experts.up], dtype)
-        self._down = Product.of([experts.down], self._inner_dtype)
+        self._down = Product.of([experts.down], dtype)
 
     def load_of(self, x: Tensor) -> Load:
-        works = [self._gate_and_up.work, self._down.work]
-        return describe_load(len(x), self._top_k, self._experts.gate.experts, works, card_of(x.device))
+        works, held = [self._gate_and_up.work, self._down.work], self._experts.gate.experts
+        return describe_load(len(x), self._top_k, held, works, card_of(x.device), share=held / self._choosable)
 
-    def run(self, x: Tensor, plan: Plan, load: Load, choices: Choices, out: Tensor) -> None:
+    def run(self, x: Tensor, routing: Logits | Routing, load: Load, addend: Tensor | None, out: Tensor) -> None:
+        x = contiguous(x)
+        plan, choices = self._plan(routing, load, len(x))
         # Allocated first: the GEMMs overlap, so the second may not write over anything that the first has freed.
-        results = x.new_empty(plan.pairs, x.shape[1])
+        results = x.new_empty(plan.pairs, x.shape[1], dtype=self._results_dtype)
         tokens = self._gate_and_up.prepare_after(plan, load, x, self._top_k)
         activation = epilogue_for(self._experts.activation)
         activated = self._gate_and_up.feed(self._down, tokens, plan, load, activation, self._inner_dtype)
         self._down.run(activated, plan, load, IDENTITY, results)
-        combine(results, choices, load.experts, out)
+        combine(results, choices, load.experts, addend, out)
 
-    def run_routed(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
-        out = x.new_empty(x.shape)
+    def _plan(self, routing: Logits | Routing, load: Load, tokens: int) -> tuple[Plan, Choices]:
+        """Route and sort. Tokens that are too few to sort are routed without a launch, where the rule allows."""
+        few = experts_seldom_repeat(tokens, self._top_k, self._choosable)
+        if isinstance(routing, Logits):
+            route_now = partial(route, routing, id_dtype=torch.int32)  # a third quicker to sort than int64
+            if few and load.gemm == Gemm.STREAMING and self._places is None and can_rank(routing.rule):
+                router = router_of(routing)
+                ids_if_asked = cache(lambda: route_now()[1])  # by weights with an order of columns
+                return plan_ranked(router, ids_if_asked), routed_choices(router)
+            routing = route_now()
+        weights, ids = map(contiguous, routing)
+        if self._places is not None:
+            ids = to_places(ids, self._places)
+        plan = plan_routed(ids, load.experts, load.cut.stride, sorts=not few)
+        return plan, stored_choices(weights, ids)
 
-        def run_chunk(chunk: slice, load: Load) -> None:
-            some_ids = ids[chunk].contiguous()
-            choices = stored_choices(weights[chunk], some_ids)
-            self.run(x[chunk], plan_routed(some_ids, load.experts, load.cut.stride), load, choices, out[chunk])
-
-        for chunk in _chunks(len(x), self._top_k * (self._experts.down.rows + self._experts.gate.rows)):
-            load = self.load_of(x[chunk])
-            if load.gemm == Gemm.PIPELINED:
-                self._compile_once(partial(run_chunk, chunk, load), x, load)
-            run_chunk(chunk, load)
-        return out
-
-    def _compile_once(self, call: Callable[[], None], x: Tensor, load: Load) -> None:
+    def compile_once(self, call: Callable[[], None], x: Tensor, load: Load) -> None:
         """A pipelined GEMM takes seconds to compile, so the two should not wait for each other.
 
         A regime only roughly tells what is compiled. If it misses a difference, the two compile in turn.
@@ -93,27 +94,32 @@ class _Layer:
             _compiled_regimes.add(regime)
 
 
-def run_experts(x: Tensor, experts: Experts, weights: Tensor, ids: Tensor) -> Tensor:
+def run_experts(
+    x: Tensor,
+    experts: Experts,
+    routing: Logits | Routing,
+    places: Tensor | None = None,
+    addend: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    out = x.new_empty(x.shape, dtype=dtype)
     if experts.gate.experts == 0:
-        return x.new_zeros(x.shape)
-    return _Layer(experts, x.dtype, ids.shape[1]).run_routed(x, weights, ids)
+        return out.zero_() if addend is None else out.copy_(addend)
+    top_k = routing.rule.top_k if isinstance(routing, Logits) else routing[1].shape[1]
+    layer = _Layer(experts, x.dtype, top_k, places)
+    for chunk in _chunks(len(x), top_k * (experts.down.rows + experts.gate.rows)):
+        own = routing.of_tokens(chunk) if isinstance(routing, Logits) else (routing[0][chunk], routing[1][chunk])
+        load = layer.load_of(x[chunk])
+        run_chunk = partial(layer.run, x[chunk], own, load, None if addend is None else addend[chunk], out[chunk])
+        if load.gemm == Gemm.PIPELINED:
+            layer.compile_once(run_chunk, x, load)
+        run_chunk()
+    return out
 
 
-def run_softmax_experts(x: Tensor, experts: Experts, logits: Tensor, rule: RoutingRule) -> Tensor:
-    """`route`, then `run_experts`. Tokens that are too few to sort are routed without a launch."""
-    assert rule.score == "softmax" and rule.logit_bias is None and rule.table is None
-    layer = _Layer(experts, x.dtype, rule.top_k)
-    if len(x) > 0 and experts_seldom_repeat(len(x), rule.top_k, experts.gate.experts):
-        load = layer.load_of(x)
-        if load.gemm == Gemm.STREAMING:
-            from .hopper.ranking import plan_ranked  # Gluon differs from one Triton release to the next
-
-            router = router_of(logits, rule)
-            out = x.new_empty(x.shape)
-            ids = cache(lambda: route(logits, rule)[1])  # only weights with an order of columns ask for them
-            layer.run(x, plan_ranked(router, ids), load, routed_choices(router), out)
-            return out
-    return layer.run_routed(x, *route(logits, rule, id_dtype=torch.int32))  # a third quicker to sort than int64
+def is_tuned(x: Tensor, experts: Experts, top_k: int, places: Tensor | None) -> bool:
+    """Whether these tokens would take the GEMMs that are tuned for Hopper."""
+    return experts.gate.experts > 0 and _Layer(experts, x.dtype, top_k, places).load_of(x).gemm != Gemm.PLAIN
 
 
 def routed_product(x: Tensor, projection: Projection, ids: Tensor) -> Tensor:
@@ -123,9 +129,10 @@ def routed_product(x: Tensor, projection: Projection, ids: Tensor) -> Tensor:
     product = Product.of([projection], x.dtype)
     top_k = ids.shape[1]
     for chunk in _chunks(len(x), top_k * (projection.rows + projection.columns)):
-        some_ids = ids[chunk].contiguous()
+        some_ids = contiguous(ids[chunk])
         load = describe_load(len(some_ids), top_k, projection.experts, [product.work], card_of(x.device))
-        plan = plan_routed(some_ids, projection.experts, load.cut.stride)
+        few = experts_seldom_repeat(len(some_ids), top_k, load.experts)
+        plan = plan_routed(some_ids, load.experts, load.cut.stride, sorts=not few)
         product.run(product.prepare(x[chunk], top_k), plan, load, IDENTITY, out[chunk].flatten(0, 1))
     return out
 
@@ -148,7 +155,7 @@ def dense_product(x: Tensor | Encoding, projection: Projection, dtype: torch.dty
 
 def router_logits(x: Tensor, router: Tensor) -> Tensor:
     """Neither side is rounded, and the sum is float32."""
-    tokens = x if x.dtype == router.dtype else x.float()
+    tokens = contiguous(x, x.dtype if x.dtype == router.dtype else torch.float32)
     return dense_product(tokens, Projection(Plain(router[None]), 0, len(router), Rounding()), torch.float32)
 
 

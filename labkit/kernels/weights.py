@@ -113,7 +113,9 @@ def _nvfp4(stack: nvfp4.PackedNvfp4) -> Decoding:
 
 def _mxfp4(stack: PackedMxfp4) -> Decoding:
     layout = decoders.Fp4Layout(stack.scale_words, row_tiles=stack.words.shape[1])
-    return _packed(stack, decoders.mxfp4, layout, torch.bfloat16, at_end=(_by_row(stack.left_over, stack),))
+    at_end = (_by_row(stack.left_over, stack),)
+    boost = decoders.MXFP4_FP16_BOOST.value
+    return _packed(stack, decoders.mxfp4, layout, torch.bfloat16, at_end=at_end, fp16_boost=boost)
 
 
 def _column_order(stack: PackedIntegerCodes) -> tuple[Tensor, ...]:
@@ -143,7 +145,8 @@ def _integer(stack: PackedInteger) -> Decoding:
         GROUP_SIZE=tl.constexpr(stack.group_size),
         SCALE_DTYPE=tl.constexpr(_TRITON_DTYPES[stack.scale_dtype]),
     )
-    return _packed(stack, decoders.integer, layout, torch.float32, column_order=_column_order(stack))
+    at_end = (_by_row(stack.left_over, stack),)
+    return _packed(stack, decoders.integer, layout, torch.float32, at_end=at_end, column_order=_column_order(stack))
 
 
 _DECODINGS: dict[type, Callable[[Any], Decoding]] = {

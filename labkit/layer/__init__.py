@@ -1,6 +1,6 @@
 """MoELayer, with its argument checks, its forward pass and its calibration each in a file beside it."""
 
-from .forward import Routing
+from ..specs.routing import Routing
 from .moe import MoELayer
 
 __all__ = ["MoELayer", "Routing"]

@@ -10,8 +10,8 @@ from ..formats import fp8, nvfp4
 from ..formats.checks import read_floats, require_finite
 from ..reference._experts import down_inputs
 from ..specs.experts import read_tokens
-from ..specs.routing import read_ids
-from .forward import Routing, as_rows
+from ..specs.routing import Routing, read_ids
+from .forward import as_rows
 
 if TYPE_CHECKING:
     from .moe import MoELayer

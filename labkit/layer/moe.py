@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,11 +11,12 @@ from ..errors import LabkitError
 from ..formats.tensor import as_quantized, merge_global_scales, quantize, read_device
 from ..specs.experts import Activation, Experts, Scale, Weight, describe_experts
 from ..specs.keywords import UnknownKeyword, checks_keywords
+from ..specs.routing import Routing, held_ids
 from ..specs.traits import Traits
 from . import forward
 from .arguments import check_traits, places_of, read_activations, read_router, read_stack
 from .calibration import calibrated
-from .forward import LayerReference, Routing, backend_engine
+from .forward import LayerReference
 
 _ROLES = ("gate", "up", "down")
 _ALSO_IN_SHARED_EXPERT = ("swiglu_limit", "clamp", "activations")
@@ -114,20 +114,19 @@ class MoELayer:
     @checks_keywords
     def __call__(self, x: Tensor, input_ids: Tensor | None = None, backend: str = "auto") -> Tensor:
         """Router, experts and shared expert on x [..., H]. Only hash-routed layers need `input_ids`."""
-        return forward.whole(self, partial(forward.own_on_backend, backend), x, input_ids).to(x.dtype)
+        return forward.call_whole(x, self, input_ids, backend)
 
     @checks_keywords
     def route(self, x: Tensor, input_ids: Tensor | None = None, backend: str = "auto") -> Routing:
         """float32 weights and int64 expert ids, each [..., k]."""
-        return forward.route(self, backend_engine(backend, self.device), x, input_ids)
+        return forward.call_route(x, self, input_ids, backend)
 
     @checks_keywords
     def routed(
         self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, backend: str = "auto", *, check_ids: bool = False
     ) -> Tensor:
         """The routed experts alone. Those that a shard does not hold add nothing."""
-        engine = backend_engine(backend, self.device, check_ids)
-        return forward.routed(self, engine, x, topk_weights, topk_ids).to(x.dtype)
+        return forward.call_routed(x, self, topk_weights, topk_ids, backend, check_ids)
 
     def replace(self, **changes: Any) -> "MoELayer":
         """The layer with other constructor arguments. The limit, clamp and activations reach the shared expert too."""
@@ -240,7 +239,11 @@ class MoELayer:
 
     def _held_ids(self, ids: Tensor) -> Tensor:
         """Expert ids as places in this layer's matrices, and -1 for the experts that it does not hold."""
-        return ids if self._places is None else self._places[ids.clamp(-1, self.num_experts)]
+        return held_ids(ids, self._places)
+
+    def _editable(self) -> tuple[object, ...]:
+        """A layer never changes, but the plain tensors that it was given may. Launch replay looks at them each time."""
+        return self.gate, self.up, self.down, self.router, self.shared_expert
 
 
 def _check_shared_expert(shared: object, router: Tensor) -> None:

@@ -44,7 +44,7 @@ def fused_moe(
         w1, w2, swiglu_limit=swiglu_limit, clamp=clamp, activations=activations, input_scales=input_scales
     )
     x = read_tokens(x, experts.gate)
-    logits, rule = describe_softmax(router_logits, top_k, renormalize)
+    logits, rule, _ = describe_softmax(router_logits, top_k, renormalize)
     check_logits(logits, x, experts.gate.experts)
     weights, ids = _routing.route(logits, rule)
     return _experts.run_experts(x, experts, weights, ids, read_intermediate(intermediate))

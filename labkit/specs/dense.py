@@ -37,6 +37,11 @@ def describe_matmul(
     return tokens, projection, out_dtype or tokens.dtype
 
 
+def matmul_dtype(x: Tensor | QuantizedTensor, out_dtype: torch.dtype | None) -> torch.dtype:
+    """Of the result."""
+    return out_dtype or (x.dtype if isinstance(x, Tensor) else DTYPES.get(x.format, torch.bfloat16))
+
+
 def describe_quantizer(x: object, format: str, group_size: int | None, scale: object) -> tuple[Tensor, Rounding]:
     tokens = read_floats("x", x)
     if tokens.ndim != 2 or tokens.shape[1] == 0:

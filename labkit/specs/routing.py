@@ -1,7 +1,7 @@
 """How a router's logits become each token's experts and their weights."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -12,6 +12,8 @@ from ..formats.checks import as_python, is_integer, read_flag, read_floats, requ
 SCORES = ("softmax", "sigmoid", "sqrtsoftplus")
 INTEGERS = (torch.int32, torch.int64)
 SUM_FLOOR = 1e-20  # added to the chosen scores' sum before dividing by it, as DeepSeek's routers do
+
+Routing = tuple[Tensor, Tensor]  # topk_weights, topk_ids
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,11 +85,27 @@ class RoutingRule:
         return ids.flatten().to(x.device, non_blocking=on_host)
 
 
-def describe_softmax(router_logits: object, top_k: int, renormalize: bool) -> tuple[Tensor, RoutingRule]:
+class Logits(NamedTuple):
+    """Tokens that are still to be routed."""
+
+    values: Tensor  # [T, E]
+    rule: RoutingRule
+    input_ids: Tensor | None = None  # [T], if the rule routes by them
+
+    def of_tokens(self, tokens: slice) -> "Logits":
+        return Logits(self.values[tokens], self.rule, None if self.input_ids is None else self.input_ids[tokens])
+
+
+def held_ids(ids: Tensor, places: Tensor | None) -> Tensor:
+    """Expert ids as places in a shard's matrices. `places` has each expert's, or -1 if it is not held, and then -1."""
+    return ids if places is None else places[ids.clamp(-1, len(places) - 1)]
+
+
+def describe_softmax(router_logits: object, top_k: int, renormalize: bool) -> Logits:
     logits = read_floats("router_logits", router_logits)
     if logits.ndim != 2:
         raise LabkitError(f"router_logits has shape {list(logits.shape)}: expected [T, E]")
-    return logits, RoutingRule(top_k=1).choosing(top_k, renormalize, logits.shape[1])
+    return Logits(logits, RoutingRule(top_k=1).choosing(top_k, renormalize, logits.shape[1]))
 
 
 def read_ids(topk_ids: object, x: Tensor, experts: int, *, check_values: bool) -> Tensor:

@@ -1,6 +1,8 @@
 """A notebook's setting: its device and tokens, and the words that say what a result rests on."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 
 import torch
@@ -12,7 +14,6 @@ from ..formats.checks import is_integer
 from ..formats.plain import DTYPES
 from ..formats.tensor import read_device
 from ..kernels import backend_name, has_fp8_tensor_cores, why_not_triton
-from ..kernels.releases import triton_was_tried
 from ..layer import MoELayer, Routing
 from .inputs import read_inputs
 
@@ -29,6 +30,7 @@ class Lab:
     has_original: bool  # the checkpoint is not quantized
     weights: str  # in words, as is `inputs`
     inputs: str
+    path: str  # a sentence on the kernels that the stored layer takes for x; empty without any
 
     @property
     def device(self) -> torch.device:
@@ -48,17 +50,17 @@ class Lab:
     def execution(self) -> str:
         if self.backend != "triton":
             return f"PyTorch back end on {name_of_device(self.device)}"
-        clauses = [f"Triton kernels on {name_of_device(self.device)}"]
-        if not has_fp8_tensor_cores(self.device):
-            clauses.append("where FP8 is emulated")
-        if not triton_was_tried():
-            clauses.append("without the fastest paths, which need Triton 3.6")
-        return ", ".join(clauses)
+        emulated = "" if has_fp8_tensor_cores(self.device) else ", where FP8 is emulated"
+        return f"Triton {version('triton')} kernels on {name_of_device(self.device)}{emulated}"
 
     @property
     def basis(self) -> str:
         """For a result of the layer itself."""
-        return f"Weights: {self.weights}. Inputs: {self.inputs}. Execution: {self.execution}."
+        return self.basis_with(self.path)
+
+    def basis_with(self, path: str = "") -> str:
+        """For a result of other layers or operations, which may take other kernels."""
+        return f"Weights: {self.weights}. Inputs: {self.inputs}. Execution: {self.execution}. {path}".strip()
 
     @property
     def reference_basis(self) -> str:
@@ -115,7 +117,23 @@ def setup(model: str, layer: MoELayer, inputs: str = "", *, most_tokens: int | N
         has_original=set(layer._formats) <= DTYPES.keys(),
         weights=f"{_name_of(str(model).strip())}, layer {index}, stored as {format_of(layer)} ({_sizes_of(layer)})",
         inputs=description,
+        path=describe_path({f"the stored layer at T = {len(x):,}": (layer, x)}),
     )
+
+
+def describe_path(calls: Mapping[str, tuple[MoELayer, Tensor]]) -> str:
+    """Which of these named calls take the GEMMs that are tuned for Hopper, as a sentence."""
+    if not any(backend_name("auto", x.device) == "triton" for _, x in calls.values()):
+        return ""
+    from ..kernels.triton_backend import is_tuned  # which needs Triton
+
+    plain = [name for name, (each, x) in calls.items() if not is_tuned(x, each._experts(), each.top_k, each._places)]
+    whole = next(iter(calls)) if len(calls) == 1 else "every point"
+    if not plain:
+        return f"The tuned path ran for {whole}."
+    if len(plain) == len(calls):
+        return f"The portable GEMM ran for {whole}, not the path that is tuned for Hopper."
+    return f"The tuned path ran, but the portable GEMM for {'; '.join(plain)}."
 
 
 def _name_of(model: str) -> str:

@@ -17,7 +17,7 @@ from ..formats.tensor import as_quantized, view_parts
 from ..layer import MoELayer
 from ..records import Sweep
 from ..specs.experts import Weight, describe_projection
-from .lab import Lab
+from .lab import Lab, describe_path
 
 Counts = Sequence[int] | None
 
@@ -29,10 +29,10 @@ def time_layers(
     lab: Lab, layers: Mapping[str, MoELayer], tokens: Counts = None, *, title: str = "Latency of the whole layer"
 ) -> Sweep:
     """Router, experts and shared expert, for each named layer at each count of tokens."""
-    cases = [
-        case for name, layer in layers.items() for case in layer_cases(lab, name, layer, counts_to_time(lab, tokens))
-    ]
-    basis = lab.basis
+    counts = counts_to_time(lab, tokens)
+    cases = [case for name, layer in layers.items() for case in layer_cases(lab, name, layer, counts)]
+    calls = {f"{name} at T = {count:,}": (layers[name], lab.batch(count)[0]) for name in layers for count in counts}
+    basis = lab.basis_with(describe_path(calls))
     if any(layer.activations == "nvfp4" for layer in layers.values()):
         basis += " NVFP4 activations are emulated."
     if lab.backend == "torch":
@@ -79,7 +79,7 @@ def time_matmul(lab: Lab, matrices: Mapping[str, Weight], tokens: Counts = None)
             used = tolerance_used(got, reference.matmul(x, matrix), _gemm_limits(lab, matrix))
             cases.append(Case(name, count, call, used, Work(x.nbytes + got.nbytes) + gemm_work(projection, 1, count)))
     shapes = " and ".join({" by ".join(map(str, matrix.shape)): None for matrix in matrices.values()})
-    return run_sweep(f"Latency of a dense matmul, {shapes}", lab.basis, cases, lab.device)
+    return run_sweep(f"Latency of a dense matmul, {shapes}", lab.basis_with(), cases, lab.device)
 
 
 def time_routed_matmul(lab: Lab, stacks: Mapping[str, Weight], tokens: Counts = None) -> Sweep:
@@ -95,7 +95,7 @@ def time_routed_matmul(lab: Lab, stacks: Mapping[str, Weight], tokens: Counts = 
             used = tolerance_used(got, reference.routed_matmul(x, stack, ids), _gemm_limits(lab, stack))
             work = Work(x.nbytes + got.nbytes) + gemm_work(projection, len(ids.unique()), ids.numel())
             cases.append(Case(name, count, call, used, work))
-    return run_sweep("Latency of one routed GEMM", lab.basis, cases, lab.device)
+    return run_sweep("Latency of one routed GEMM", lab.basis_with(), cases, lab.device)
 
 
 def counts_to_time(lab: Lab, tokens: Counts) -> list[int]:

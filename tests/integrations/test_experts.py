@@ -76,6 +76,21 @@ def test_the_kernels_take_each_layout(family, monkeypatch):
     assert relative_error(module(*given).detach(), want) < 1e-5
 
 
+@pytest.mark.parametrize(("family", "format"), [("qwen3_moe", None), ("gpt_oss", None), ("gpt_oss", "mxfp4")])
+def test_the_experts_compile_into_one_graph_and_still_have_no_gradient(family, format):
+    model = labkit.quantize_experts(tiny_model(family), format) if format else with_labkit(tiny_model(family))
+    module, (x, ids, weights) = experts_of(model)[0], arguments()
+    want = module(x, ids, weights)
+    torch.compiler.reset()
+    compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
+    with torch.no_grad():
+        assert torch.equal(compiled(x, ids, weights), want)
+    got = compiled(x.requires_grad_(), ids, weights)
+    assert torch.equal(got, want)
+    with pytest.raises(labkit.LabkitError, match="inference only"):
+        got.sum().backward()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("family", "format"), [("qwen3_moe", None), ("gpt_oss", None), ("gpt_oss", "mxfp4")])
 @torch.no_grad()

@@ -23,7 +23,9 @@ def compiling_for(capability, processors=132):
     )
 
     def compile_only(kernel, grid, device, arguments):
-        compiled.append(kernel.warmup(grid=grid, **arguments))
+        warmed = kernel.warmup(grid=grid, **arguments)
+        # A launch waits for a kernel that another thread was given, and so raises if that one failed.
+        compiled.append(warmed.result() if hasattr(warmed, "result") else warmed)
 
     launching.card_of.cache_clear()
     with ExitStack() as stack:

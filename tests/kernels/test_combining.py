@@ -4,7 +4,7 @@ import pytest
 
 from labkit.kernels.combining import combine, routed_choices, stored_choices
 from labkit.kernels.routing import route, router_of
-from labkit.specs.routing import RoutingRule
+from labkit.specs.routing import Logits, RoutingRule
 from tests.kernels.support import BF16, FP32, hold, randn, routing, same_bits
 
 HIDDEN = 100
@@ -14,12 +14,12 @@ HIDDEN = 100
     ("tokens", "experts", "top_k", "renormalize"), [(1, 128, 8, True), (3, 7, 3, False), (24, 256, 8, False)]
 )
 def test_choices_made_in_place_give_the_bits_of_stored_ones(tokens, experts, top_k, renormalize):
-    logits, rule = randn(tokens, experts, dtype=FP32), RoutingRule(top_k, renormalize)
+    logits = Logits(randn(tokens, experts, dtype=FP32), RoutingRule(top_k, renormalize))
     results = randn(tokens * top_k, HIDDEN, dtype=FP32)
-    weights, ids = route(logits, rule)
+    weights, ids = route(logits)
     from_stored, from_routed = (results.new_empty(tokens, HIDDEN) for _ in range(2))
-    combine(results.clone(), stored_choices(weights, ids), experts, from_stored)
-    combine(results.clone(), routed_choices(router_of(logits, rule)), experts, from_routed)
+    combine(results.clone(), stored_choices(weights, ids), experts, None, from_stored)
+    combine(results.clone(), routed_choices(router_of(logits)), experts, None, from_routed)
     assert same_bits(from_routed, from_stored)
     hold(from_routed, (weights[:, :, None] * results.view(tokens, top_k, HIDDEN)).sum(1), "fp32")
 
@@ -34,7 +34,7 @@ def test_discarding_spoils_neither_the_sum_nor_the_neighbours(tokens, hidden, be
     original = randn(before + count + 4 * hidden, dtype=dtype)
     weights, ids = routing(tokens, 5, top_k)
     memory, out = original.clone(), original.new_empty(tokens, hidden)
-    combine(memory[before:][:count].view(-1, hidden), stored_choices(weights, ids), 5, out)
+    combine(memory[before:][:count].view(-1, hidden), stored_choices(weights, ids), 5, None, out)
     assert same_bits(memory[:before], original[:before])
     assert same_bits(memory[before + count :], original[before + count :])
     want = (weights[:, :, None] * original[before:][:count].view(tokens, top_k, hidden).float()).sum(1)

@@ -1,6 +1,7 @@
 """Every kernel compiles for every supported card, fits it, and is free of the fault that Triton 3.6 can put in."""
 
 import gc
+import re
 import threading
 import warnings
 from functools import partial
@@ -14,14 +15,12 @@ import triton.language as tl
 import labkit
 from labkit.formats.rounding import Rounding
 from labkit.kernels import combining, decoders, launching, tiles, triton_backend
-from labkit.kernels.releases import triton_was_tried
-from labkit.specs.routing import RoutingRule
+from labkit.specs.routing import Logits, RoutingRule
 from tests.kernels import sass
 from tests.kernels.compiling import SHARED_MEMORY_KIB, compiling_for
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-EACH_CARD = [pytest.param(card, marks=pytest.mark.newest_triton if card == 90 else ()) for card in SHARED_MEMORY_KIB]
-needs_gluon = pytest.mark.skipif(not triton_was_tried(), reason="the Gluon GEMMs are off for this release of Triton")
+EACH_CARD = [pytest.param(card, marks=pytest.mark.each_triton if card == 90 else ()) for card in SHARED_MEMORY_KIB]
 
 # Format, its options, the tokens' dtype and the call's options: each decoder, rounding and epilogue at least once.
 RECIPES = {
@@ -31,6 +30,7 @@ RECIPES = {
     "fp8": ("fp8-block", {}, BF16, {}),
     "fp32": ("fp32", {}, FP32, {"swiglu_limit": 7.0, "clamp": "after"}),
     "fp32-narrowed": ("fp32", {}, BF16, {}),
+    "bf16-fp16": ("bf16", {}, FP16, {}),
     "w4a4": ("nvfp4", {}, FP16, {"activations": "nvfp4", "swiglu_limit": 10.0}),
     "mxfp4-fp8": ("mxfp4", {}, BF16, {"activations": "fp8-ue8m0"}),
     "w8a16": ("fp8-channel", {}, FP16, {"activations": "none"}),
@@ -42,7 +42,7 @@ MOST = 1000
 FEWER = {"nvfp4": [1, 16, 24, 56, 100, 192], "int4": [1, 192], "bf16": [1], "fp8": [1]}
 ONE_FOR_EACH_DECODER = ["bf16", "nvfp4", "int4", "fp8", "mxfp4-fp8", "fp32-narrowed"]
 HOPPERS_CASES = [
-    pytest.param(recipe, MOST, marks=pytest.mark.newest_triton if recipe in ONE_FOR_EACH_DECODER else ())
+    pytest.param(recipe, MOST, marks=pytest.mark.each_triton if recipe in ONE_FOR_EACH_DECODER else ())
     for recipe in RECIPES
 ]
 HOPPERS_CASES += [(recipe, tokens) for recipe, counts in FEWER.items() for tokens in counts]
@@ -85,13 +85,14 @@ def test_hoppers_tiles_fit_and_never_overwrite_an_operand_in_flight(recipe, toke
         assert sass.overwritten_operands(code) == []
 
 
-@needs_gluon
+@pytest.mark.each_triton
 @pytest.mark.parametrize(
     ("gemm", "recipe", "tokens"),
     [
         *(("streaming", recipe, tokens) for recipe in ("nvfp4", "int4", "fp8", "bf16") for tokens in (1, 20)),
         ("streaming", "bf16", 40),
         *(("pipelined", recipe, 40) for recipe in ("nvfp4", "int4")),
+        ("pipelined", "int4", 120),
         *(("pipelined", recipe, tokens) for recipe in ("fp8", "bf16") for tokens in (120, 300)),
     ],
 )
@@ -107,7 +108,6 @@ def test_the_gluon_gemms_fit_and_keep_their_dots_in_flight(gemm, recipe, tokens)
         assert code.count("GMMA") >= 4 * code.count("WARPGROUP.DEPBAR")
 
 
-@needs_gluon
 @pytest.mark.parametrize(
     ("format", "rows", "tokens", "copies"),
     [
@@ -127,7 +127,6 @@ def test_tokens_are_sorted_only_where_that_pays(format, rows, tokens, copies):
     assert ("sort_rows" in [kernel.name for kernel in kernels]) == copies
 
 
-@needs_gluon
 @pytest.mark.parametrize("tokens", [1, 12, 20, 40])
 @pytest.mark.parametrize(
     ("format", "columns", "out_dtype"),
@@ -148,20 +147,17 @@ def test_the_deepest_rings_fit(format, columns, out_dtype, tokens):
     assert_fit(kernels, 90)
 
 
-@needs_gluon
 @pytest.mark.parametrize("recipe", ["int4", "fp8"])
 def test_only_the_second_gemm_fetches_weights_ahead(recipe):
     codes = [kernel.asm["ptx"] for kernel in gemms(compile_layer(90, recipe, 1))]
     assert [code.index("cp.async.bulk.tensor") < code.index("griddepcontrol.wait") for code in codes] == [False, True]
 
 
-@needs_gluon
 @pytest.mark.parametrize(("tokens", "routes"), [(1, False), (20, True)])
 def test_one_token_needs_no_launch_to_route_it(tokens, routes):
     assert ("route_tokens" in [kernel.name for kernel in compile_layer(90, "int4", tokens, processors=2)]) == routes
 
 
-@needs_gluon
 @pytest.mark.parametrize(("tokens", "waits_first"), [(1, [True]), (20, [False, True])])
 def test_the_first_quantizer_is_left_out_or_runs_beside_the_sort(tokens, waits_first):
     kernels = compile_layer(90, "fp8", tokens, processors=2)
@@ -169,7 +165,6 @@ def test_the_first_quantizer_is_left_out_or_runs_beside_the_sort(tokens, waits_f
     assert [code.index("griddepcontrol.wait") < code.index("ld.global") for code in codes] == waits_first
 
 
-@needs_gluon
 @pytest.mark.parametrize(
     ("recipe", "tokens", "processors", "overlap"),
     [
@@ -181,11 +176,10 @@ def test_the_first_quantizer_is_left_out_or_runs_beside_the_sort(tokens, waits_f
     ],
 )
 def test_the_gemms_overlap_only_if_they_are_neighbours_that_run_in_waves(recipe, tokens, processors, overlap):
-    first, _ = gemms(compile_layer(90, recipe, tokens, processors))
-    assert ("fence.release" in first.asm["ptx"]) == overlap
+    first, second = (kernel.asm["ptx"] for kernel in gemms(compile_layer(90, recipe, tokens, processors)))
+    assert bool(re.search(r"(atom|red)\S*\.release", first)) == ("ld.acquire.gpu" in second) == overlap
 
 
-@needs_gluon
 def test_weights_are_not_fetched_ahead_of_a_callers_kernel():
     x, weight = (labkit.quantize(torch.ones(128, 256), "fp8-block", block=(rows, 128)) for rows in (1, 128))
     with compiling_for(90) as kernels:
@@ -201,7 +195,6 @@ def copies_by_hint(kernel):
     return len(copies) - hinted, hinted
 
 
-@needs_gluon
 @pytest.mark.parametrize(
     ("recipe", "tokens", "room", "hints"),
     [
@@ -222,24 +215,32 @@ def test_weights_leave_l2_first_only_where_that_pays(recipe, tokens, room, hints
         assert hinted <= plain
 
 
-@needs_gluon
-def test_marked_copies_get_one_hint_among_other_peoples_hooks(monkeypatch):
-    from labkit.kernels.hopper import evicting
+@pytest.mark.each_triton
+def test_other_peoples_kernels_pass_through_nothing_of_ours():
+    hook, compile = triton.knobs.runtime.add_stages_inspection_hook, triton.compile
+    kernels = gemms(compile_layer(90, "bf16", 20, processors=2))
+    assert all(copies_by_hint(kernel)[1] for kernel in kernels)
+    assert triton.knobs.runtime.add_stages_inspection_hook is hook is None
+    assert compile.__globals__["make_backend"].__module__ == "triton.compiler.compiler"
 
-    runtime, called = triton.knobs.runtime, []
-    monkeypatch.setattr(runtime, "add_stages_inspection_hook", lambda *arguments: called.append("earlier"))
-    evicting.install_hook()
-    ours = runtime.add_stages_inspection_hook
-    runtime.add_stages_inspection_hook = lambda *arguments: (ours(*arguments), called.append("later"))
-    evicting.install_hook()
 
-    copy = "@%p1 cp.async.bulk.tensor.2d.shared::cluster.global [%r1], [%rd1, {%r2, %r3}], [%r4];"
-    lines = [copy, evicting._BEGIN.value, copy, evicting._END.value, copy]
-    stages = {"ptx": lambda source, metadata: "\n".join(lines)}
-    runtime.add_stages_inspection_hook("backend", stages, "options", "language", 90)
-    copies = [line for line in stages["ptx"]("source", {}).splitlines() if "cp.async" in line]
-    assert [line.count("cache_hint") for line in copies] == [0, 1, 0]
-    assert called == ["earlier", "later"]
+@pytest.mark.each_triton
+@pytest.mark.parametrize(
+    ("recipe", "tokens", "fenced"),
+    [
+        *((recipe, 20, [True, True]) for recipe in ("int4", "fp8", "bf16")),
+        ("int4", 40, [True, True]),
+        # Down's operands all come by TMA and go straight to the MMAs. FP8's first GEMM loads what it gathered.
+        ("bf16", 120, [True, False]),
+        ("fp8", 120, [False, True]),
+    ],
+)
+def test_a_proxy_fence_stands_between_a_full_stage_and_its_mmas(recipe, tokens, fenced):
+    for kernel, wanted in zip(gemms(compile_layer(90, recipe, tokens, processors=2)), fenced, strict=True):
+        steps = [step.partition("wgmma.mma_async") for step in kernel.asm["ptx"].split("mbarrier.try_wait")[1:]]
+        ahead_of_mmas = [ahead for ahead, mma, _ in steps if mma]
+        assert ahead_of_mmas
+        assert not wanted or all("fence.proxy.async.shared" in code for code in ahead_of_mmas)
 
 
 @pytest.mark.parametrize(
@@ -257,11 +258,11 @@ def test_results_are_discarded_only_in_whole_lines(card, tokens, hidden, start, 
     results = memory[-memory.data_ptr() % 128 // 2 + start :][: tokens * hidden].view(tokens, hidden)
     choices = combining.stored_choices(torch.ones(tokens, 1), torch.zeros(tokens, 1, dtype=torch.int64))
     with compiling_for(card) as kernels:
-        combining.combine(results, choices, 1, torch.empty_like(results))
+        combining.combine(results, choices, 1, None, torch.empty_like(results))
     assert ("discard.global" in kernels[0].asm["ptx"]) == discards
 
 
-@needs_gluon
+@pytest.mark.each_triton
 def test_pipelined_gemms_compile_side_by_side_and_are_launched_once(monkeypatch):
     both_compiling, threads = threading.Barrier(2, timeout=120), {}
 
@@ -297,6 +298,7 @@ def test_garbage_is_not_collected_while_threads_compile_but_is_after_an_interrup
     assert gc.isenabled()
 
 
+@pytest.mark.each_triton
 def test_a_kernel_that_does_not_compile_raises_at_its_launch():
     @triton.jit
     def broken(x):
@@ -311,6 +313,7 @@ def test_a_kernel_that_does_not_compile_raises_at_its_launch():
             call()
 
 
+@pytest.mark.each_triton
 @pytest.mark.skipif(not triton.__version__.startswith("3.6"), reason="the fault is Triton 3.6's")
 def test_the_scan_finds_the_fault_once_the_guard_is_taken_away(monkeypatch):
     @triton.jit
@@ -338,10 +341,10 @@ def test_the_remaining_kernels_compile(card):
     gpt_oss = labkit.load_moe(Path(__file__).parents[1] / "golden" / "gpt-oss-mxfp4")
     with compiling_for(card) as kernels:
         triton_backend.router_logits(x, x)
-        triton_backend.route(x, RoutingRule(4, True, logit_bias=bias))
-        triton_backend.route(x, RoutingRule(8, True, "sigmoid", selection_bias=bias, groups=8, kept_groups=4))
+        triton_backend.route(Logits(x, RoutingRule(4, True, logit_bias=bias)))
+        triton_backend.route(Logits(x, RoutingRule(8, True, "sigmoid", selection_bias=bias, groups=8, kept_groups=4)))
         hashed = RoutingRule(6, True, "sqrtsoftplus", table=torch.zeros(9, 6, dtype=torch.int64))
-        triton_backend.route(x, hashed, torch.zeros(5, dtype=torch.int64))
+        triton_backend.route(Logits(x, hashed, torch.zeros(5, dtype=torch.int64)))
         triton_backend.encode_tokens(x, Rounding("fp8", static_scale=1.0))
         triton_backend.encode_tokens(x, Rounding("nvfp4", static_scale=torch.ones(())))
         gpt_oss(torch.ones(5, gpt_oss.hidden_size, dtype=BF16), backend="triton")  # its activation and biases

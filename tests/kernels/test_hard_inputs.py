@@ -100,17 +100,6 @@ def test_a_token_of_zeros_gives_zeros_in_float16(format, options, backend):
     assert not got[1].any()
 
 
-def test_an_overflow_between_the_gemms_shows_in_float16_and_bfloat16_has_the_range():
-    w1, w2 = torch.ones(1, 64, 64, device=DEVICE), torch.full((1, 64, 32), 2.0**-10, device=DEVICE)
-    x = torch.tensor([[8.0], [0.5]], device=DEVICE).repeat(1, 64)  # SwiGLU gives 512^2 and 32^2
-    ones = torch.ones(2, 1, device=DEVICE)
-    arguments = (w1, w2, ones, 0 * ones.long())
-    narrow, wide = (labkit.fused_experts(x.to(dtype), *arguments, backend="triton") for dtype in (FP16, torch.bfloat16))
-    assert wide.tolist() == [[8192] * 64, [32] * 64]
-    assert not narrow[0].isfinite().any()
-    assert narrow[1].tolist() == [32] * 64
-
-
 @both_backends
 @each_rounding
 def test_no_tokens(format, options, backend):

@@ -9,7 +9,6 @@ import torch
 
 import labkit
 from labkit.kernels import launching, tiles
-from labkit.kernels.releases import triton_was_tried
 from tests.kernels.support import (
     BF16,
     DEVICE,
@@ -24,8 +23,8 @@ from tests.kernels.support import (
     same_bits,
 )
 
-TAKES_PART = DEVICE.type == "cuda" and launching.card_of(DEVICE).capability == launching.HOPPER and triton_was_tried()
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not TAKES_PART, reason="needs a Hopper GPU and Triton 3.6")]
+TAKES_PART = DEVICE.type == "cuda" and launching.card_of(DEVICE).capability == launching.HOPPER
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not TAKES_PART, reason="needs a Hopper GPU")]
 
 # Format, its options, the tokens' dtype and the call's options.
 RECIPES = {
@@ -35,6 +34,7 @@ RECIPES = {
     "w4a4": ("nvfp4", {}, FP16, {"activations": "nvfp4"}),
     "mxfp4": ("mxfp4", {}, FP16, {}),
     "int4": ("int4", {}, BF16, {}),
+    "int4-fp16": ("int4", {"symmetric": False}, FP16, {}),
     "int4-zeros-act-order": ("int4", {"group_size": 64, "symmetric": False, "act_order": True}, BF16, {}),
     "int8": ("int8", {"group_size": -1, "dtype": FP16}, FP16, {}),
     "fp8-block": ("fp8-block", {}, BF16, {"swiglu_limit": 1.0, "clamp": "after"}),
@@ -61,7 +61,7 @@ def choosing(gemm):
     with (
         patch.object(tiles, "_should_pipeline", lambda work, *sizes: gemm == "pipelined" and work.suits_gluon),
         patch.object(tiles, "_should_stream", lambda work, *sizes: gemm == "streaming" and work.suits_gluon),
-        patch("labkit.kernels.repeats._can_repeat_on", lambda device: False),
+        patch("labkit.kernels.replay._can_replay_on", lambda device: False),
         launching.watching_launches(lambda launch: launched.append(launch[0].name)),
     ):
         yield launched

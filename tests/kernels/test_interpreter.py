@@ -21,7 +21,7 @@ for module in (gl, gl._core):
 """
 
 
-@pytest.mark.newest_triton
+@pytest.mark.each_triton
 def test_a_first_launch_in_the_interpreter_leaves_triton_and_gluon_fit_for_a_gpu():
     done = subprocess.run([sys.executable, "-c", FIRST_LAUNCH], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -1,9 +1,15 @@
 """What only a GPU can show: real sizes, graphs, streams, repeatability and packing."""
 
+from functools import partial
+
 import pytest
 import torch
+import triton
+import triton.language as tl
 
 import labkit
+from labkit.kernels import launching
+from labkit.specs.traits import Traits
 from tests.kernels.support import DEVICE, FP32, check_experts, expert_weights, hold, matrices, randn, routing, same_bits
 
 pytestmark = pytest.mark.gpu
@@ -87,6 +93,41 @@ def test_graphs_and_streams_with_no_wait_for_the_device(format, activations, tok
         torch.cuda.set_sync_debug_mode("default")
     torch.cuda.synchronize()
     assert all(map(same_bits, results, expected))
+
+
+def test_a_kernel_that_failed_to_compile_in_a_thread_is_never_skipped():
+    @triton.jit
+    def broken(x):
+        tl.static_assert(False, "planted")
+
+    x = randn(1)
+    call = partial(launching.launch, broken, (1,), x.device, x=x)
+    launching.compile_side_by_side(call, x)
+    for _ in range(2):
+        with pytest.raises(triton.CompilationError, match="planted"):
+            call()
+
+
+@pytest.mark.parametrize("tokens", [1, 128, 2000])
+def test_every_entry_point_takes_the_same_gemms(tokens):
+    layer, x = qwen3("nvfp4", "auto"), randn(tokens, 2048)
+    weights, chosen = ((layer.gate, layer.up), layer.down), layer.route(x)
+    held = {role: getattr(layer, role)[:16] for role in ("gate", "up", "down")}
+    shard = layer.replace(**held, _traits=Traits(held=tuple(range(16))))
+
+    def gemms_of(call):
+        launched = []
+        with launching.watching_launches(lambda launch: launched.append(launch[0])):
+            call()
+        return [kernel for kernel in launched if "gemm" in kernel.name][-2:]
+
+    whole = gemms_of(lambda: labkit.fused_moe(x, *weights, randn(tokens, 128, dtype=FP32), 8, renormalize=True))
+    assert gemms_of(lambda: layer(x)) == whole
+    routed = gemms_of(lambda: labkit.fused_experts(x, *weights, *chosen))
+    assert gemms_of(lambda: layer.routed(x, *chosen)) == routed
+    for kernels in (routed, gemms_of(lambda: shard(x))):
+        assert [kernel.name for kernel in kernels] == [kernel.name for kernel in whole]
+    hold(shard.routed(x, *chosen), shard.reference.routed(x, *chosen), "nvfp4")
 
 
 def test_offsets_past_two_to_the_31():

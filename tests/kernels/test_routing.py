@@ -9,10 +9,10 @@ import labkit
 from labkit.kernels import pick_backend
 from labkit.kernels.schedules import plan_sorted
 from labkit.reference import _routing as reference
-from labkit.specs.routing import RoutingRule
+from labkit.specs.routing import Logits, RoutingRule
 from tests.kernels.support import BF16, DEVICE, FP16, FP32, randn
 
-pytestmark = pytest.mark.newest_triton
+pytestmark = pytest.mark.each_triton
 both_backends = pytest.mark.parametrize("backend", ["triton", "torch"])
 
 
@@ -73,7 +73,7 @@ def test_each_family(family, backend):
     }[family]
     logits = randn(13, experts, dtype=FP32, scale=8 if family == "hash" else 2)
     input_ids = torch.randint(0, 50, (13,), device=DEVICE)
-    got = pick_backend(backend, DEVICE).route(logits, rule, input_ids)
+    got = pick_backend(backend, DEVICE).route(Logits(logits, rule, input_ids))
     assert_same_routing(got, reference.route(logits, rule, input_ids))
 
 

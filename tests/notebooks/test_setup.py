@@ -117,10 +117,19 @@ def test_no_baseline_hangs_on_one_flipped_code(layer, recorded, activations, tol
     assert [metric.tolerance for metric in recorded().values()] == tolerances
 
 
-@pytest.mark.parametrize("tried", [True, False])
-def test_the_basis_says_when_this_triton_gets_the_slower_paths(layer, monkeypatch, tried):
-    lab = notebook.setup("random", layer)
+@pytest.mark.parametrize(
+    ("card", "hidden", "said"),
+    [(90, 128, "The tuned path ran"), (90, 96, "The portable GEMM ran"), (80, 128, "The portable GEMM ran")],
+)
+def test_the_basis_says_which_path_ran(card, hidden, said, monkeypatch):
+    triton = pytest.importorskip("triton")
+    from tests.kernels.compiling import compiling_for
+
+    matrices = (torch.ones(2, hidden, hidden, dtype=torch.bfloat16) for _ in range(3))
+    layer = labkit.MoELayer(*matrices, torch.ones(2, hidden), 1, renormalize=False)
+    assert notebook.setup("random", layer).basis.endswith("Execution: PyTorch back end on the CPU.")
     monkeypatch.setattr("labkit.studies.lab.backend_name", lambda *_: "triton")
-    monkeypatch.setattr("labkit.studies.lab.triton_was_tried", lambda: tried)
-    assert "Execution: Triton kernels on" in lab.basis
-    assert ("need Triton 3.6" in lab.basis) == (not tried)
+    with compiling_for(card):
+        basis = notebook.setup("random", layer, most_tokens=4).basis
+    assert f"Execution: Triton {triton.__version__} kernels on" in basis
+    assert f"{said} for the stored layer at T = 4" in basis

@@ -12,7 +12,6 @@ from ...formats import fragments
 from ...specs.experts import Projection
 from ..decoders import Fp4Layout, IntegerLayout, Strides, SymmetricInt4Layout
 from ..launching import HOPPER, Card
-from ..releases import triton_was_tried
 from ..tiles import Kind
 from ..weights import Decoding, suits_tma
 
@@ -23,7 +22,7 @@ SIDE_ROWS = FP8_GROUP  # so that the pipelined GEMM can round a side's outputs a
 def takes(
     projections: Sequence[Projection], decodings: Sequence[Decoding], kind: Kind, depth_divides: int, card: Card
 ) -> bool:
-    if card.capability != HOPPER or card.interpreted or not triton_was_tried():
+    if card.capability != HOPPER or card.interpreted:
         return False
     first, last = decodings[0], decodings[-1]
     if first.decoder is not last.decoder or first.bytes_per_weight != last.bytes_per_weight:

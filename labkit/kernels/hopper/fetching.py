@@ -7,13 +7,13 @@ from typing import Any
 import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from triton.language.extra.cuda import gdc_wait
 
 from ...formats import fragments
 from ..operands import Part
 from ..schedules import Job, find_job
-from .evicting import copy_once
+from ..triton_compat import cp_async, tma_load, tma_load_evict_first
 from .overlap import before_job
 from .prefetching import INTO_L1, prefetch_token_scales, prefetch_weight_scales
 from .ring import ONE_EACH, Ring, announce_end, announce_job, wait_until_empty
@@ -40,7 +40,7 @@ def gather(buffer: "Any", task: Task, part: Part, k: int) -> None:
     """By pointers, because Hopper's copy engine cannot gather."""
     columns = gl.arange(0, task.BK, gl.SliceLayout(0, _gather_layout(buffer.dtype, buffer.shape[0])))
     offsets = (part.pairs // task.tokens.pairs_per_row * task.K)[:, None] + columns[None, :]
-    async_copy.async_copy_global_to_shared(buffer, task.tokens.data + k + offsets, part.live[:, None])
+    cp_async(buffer, task.tokens.data + k + offsets, part.live[:, None])
 
 
 @gluon.jit
@@ -48,23 +48,23 @@ def fetch_side(ring: Ring, stage: int, task: Task, codes: "Any", job: Job, k: in
     row = strip_of_side(task, job, WHICH_SIDE, 0).first_row
     corner = task.staging.find_box(codes, task.weights[WHICH_SIDE].layout, job.expert, row, k, task.K, task.BK)
     if task.EVICTS_WEIGHTS and job.tiles == 1:  # a second tile would seldom find them still there
-        copy_once(codes, corner, ring.full.index(stage), ring.codes[WHICH_SIDE].index(stage))
+        tma_load_evict_first(codes, corner, ring.full.index(stage), ring.codes[WHICH_SIDE].index(stage))
     else:
-        tma.async_copy_global_to_shared(codes, corner, ring.full.index(stage), ring.codes[WHICH_SIDE].index(stage))
+        tma_load(codes, corner, ring.full.index(stage), ring.codes[WHICH_SIDE].index(stage))
     if len(ring.scales) > 0:
         words = gl.arange(0, ring.scales[0].shape[1], ONE_EACH)
         strip = strip_of_side(task, job, WHICH_SIDE, words % task.SIDE)
         scales = task.staging.find_scales(
             task.weights[WHICH_SIDE].layout, strip, k + words // task.SIDE * _TILE, task.K
         )
-        async_copy.async_copy_global_to_shared(ring.scales[WHICH_SIDE].index(stage), scales)
+        cp_async(ring.scales[WHICH_SIDE].index(stage), scales)
 
 
 @gluon.jit
 def _fetch_tokens(ring: Ring, stage: int, task: Task, boxes: "Any", job: Job, parts: gl.tuple, k: int) -> None:
     full = ring.full.index(stage)
     if task.READS_SORTED:
-        tma.async_copy_global_to_shared(boxes, [job.start, k], full, ring.tokens[0].index(stage))
+        tma_load(boxes, [job.start, k], full, ring.tokens[0].index(stage))
     else:
         gather(ring.tokens[0].index(stage), task, parts[0], k)
     if len(parts) == 2:  # noqa: SIM102 (the first is settled when compiling, and the second is not)
@@ -92,7 +92,8 @@ def _fetch_job(ring: Ring, step: int, task: Task, codes: gl.tuple, token_boxes: 
 
 
 @gluon.jit
-def fetch(ring: Ring, task: Task, codes: gl.tuple, token_boxes: "Any", pairs: int, jobs: int) -> None:
+def fetch(ring: Ring, task: Task, codes: gl.tuple, token_boxes: "Any", pairs: int, jobs: int) -> gl.tuple:
+    """Returns the count that `before_job` keeps."""
     STEPS: gl.constexpr = task.K // task.BK
     blocks = gl.cdiv(task.N, 2 * task.SIDE // task.MATRICES)
     step = gl.to_tensor(0)
@@ -102,9 +103,10 @@ def fetch(ring: Ring, task: Task, codes: gl.tuple, token_boxes: "Any", pairs: in
         job = find_job(task.schedule, pairs, number, blocks, task.BM, task.WIDTHS[len(task.WIDTHS) - 1])
         if job.size > 0:
             announce_job(ring, step, job)
-            late_steps = before_job(task.overlap, job.expert, late_steps, STEPS, ring.full.shape[0])
+            late_steps = before_job(task, ring, job.expert, late_steps)
             _fetch_job(ring, step, task, codes, token_boxes, job)
             step += STEPS
         number = task.schedule.next_job(task.schedule.tables, number, task.MATRICES)
     announce_end(ring, step)
     gdc_wait()  # or this kernel could end before the one that it overlaps
+    return (late_steps,)

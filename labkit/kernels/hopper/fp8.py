@@ -8,7 +8,7 @@ from typing import Any
 
 import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
 from ..operands import grid_pointers
 from ..primitives import settled
@@ -79,6 +79,8 @@ def _multiply(ring: Ring, step: int, task: Task, job: Job, GROUP: gl.constexpr) 
         of_tokens, of_first, of_second = _load_scales(task, job, rows, min(done + 1, STEPS - 1) * task.BK)
         stage = wait_until_full(ring, step + done)
         tokens = ring.tokens[0].index(stage).slice(GROUP * _TOKENS, _TOKENS).load(gl.DotOperandLayout(0, _SUMS, 4))
+        if task.READS_SORTED:
+            fence_async_shared()
 
         even_running = _start_dot(tokens, ring, stage, even, 0)
         odd_running = _start_dot(tokens, ring, stage, odd, 1)

@@ -19,13 +19,13 @@ from ...formats.elements import E4M3
 from ..epilogues import Epilogue
 from ..launching import card_of, launch
 from ..operands import Tokens, Weights
-from ..primitives import publish_stores
 from ..schedules import Job, Overlap, Plan
 from ..tiles import Cut
+from ..triton_compat import gluon_kernel
 from . import fp8, sixteen_bit
 from .boxes import code_boxes, is_packed, row_boxes
 from .fetching import fetch
-from .overlap import before_first_job
+from .overlap import after_last_job, before_first_job
 from .ring import MULTIPLIERS, SIDE, Ring, await_job, make_ring, with_handover
 from .storing import BYTES_AT_ONCE
 from .task import Task, describe_task
@@ -55,8 +55,8 @@ def _deal_roles(
     RUN_JOB: gl.constexpr,
     REGISTERS: gl.constexpr,
 ) -> None:
-    before_first_job(task.overlap)
-    gl.warp_specialize(
+    before_first_job(task)
+    (late_steps,) = gl.warp_specialize(
         [
             (fetch, (ring, task, codes, token_boxes, pairs, jobs)),
             (_multiply, (ring, task, RUN_JOB, gl.constexpr(0))),
@@ -65,11 +65,10 @@ def _deal_roles(
         worker_num_warps=[4, 4],
         worker_num_regs=[REGISTERS, REGISTERS],
     )
-    if task.overlap.promised > 0:
-        publish_stores()  # the program's end allows the next kernel, if its fetcher has not
+    after_last_job(task, ring, late_steps)
 
 
-@gluon.jit(do_not_specialize=["pairs", "jobs"])
+@gluon_kernel(do_not_specialize=["pairs", "jobs"])
 def pipelined_gemm(
     task: Task,
     first_codes: "Any",  # apart from `task`, because Triton 3.6 cannot pass a TMA descriptor inside a tuple

@@ -6,6 +6,7 @@ import triton.experimental.gluon.language as gl
 from torch import Tensor
 from triton.experimental import gluon
 
+from ...specs.routing import RoutingRule
 from ..routing import Router, ranking_keys, take_best
 from ..schedules import PAST_L1, Plan, plan_unsorted
 
@@ -25,6 +26,10 @@ def _expert_of_rank(router: Router, pairs: int, slot: int, BM: gl.constexpr) -> 
     return gl.max(best, 0), slot, slot, slot + 1
 
 
+def can_rank(rule: RoutingRule) -> bool:
+    """Whether it takes the largest logits as they are."""
+    return rule.score == "softmax" and rule.logit_bias is None and rule.table is None
+
+
 def plan_ranked(router: Router, ids: Callable[[], Tensor]) -> Plan:
-    """For a router that takes the largest logits as they are."""
     return plan_unsorted(_expert_of_rank, router, len(router.logits) * router.TOP_K.value, ids)

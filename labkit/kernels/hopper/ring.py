@@ -2,6 +2,10 @@
 
 A step is BK columns of a tile's tokens and of one or two sides of weight rows: gate and up, or neighbouring blocks of
 one matrix. Every warpgroup counts its steps from the start of the program, and step i uses stage i % STAGES.
+
+TMA and the MMAs reach shared memory through the async proxy, and all else through the generic one. A barrier does not
+order a generic access before an async one. So a multiplier calls `fence_async_shared` before its MMAs read tokens that
+`cp.async` gathered, and after it has loaded from a buffer that TMA will fill again.
 """
 
 from typing import Any, NamedTuple
@@ -12,6 +16,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ..schedules import Job
+from ..triton_compat import barrier
 from . import SIDE_ROWS
 
 SIDE = gl.constexpr(SIDE_ROWS)  # in the pipelined GEMM
@@ -92,7 +97,7 @@ def with_handover(ring: Ring) -> Ring:
 @gluon.jit
 def retire(ring: Ring) -> None:
     """Before anything else takes the barriers' memory."""
-    gl.thread_barrier()
+    barrier()
     for stage in range(ring.full.shape[0]):
         mbarrier.invalidate(ring.full.index(stage))
 
@@ -122,7 +127,7 @@ def announce_job(ring: Ring, step: int, job: Job) -> int:
     for i in gl.static_range(4):
         fields = gl.where(gl.arange(0, 4, ONE_EACH) == i, job[i], fields)
     ring.job.index(stage).store(fields)
-    gl.thread_barrier()
+    barrier()
     return stage
 
 
@@ -158,5 +163,5 @@ def await_job(ring: Ring, step: int) -> gl.tuple:
 
 @gluon.jit
 def release(ring: Ring, step: int) -> None:
-    gl.thread_barrier()  # one thread arrives for all four warps
+    barrier()  # one thread arrives for all four warps
     mbarrier.arrive(ring.empty.index(stage_and_lap(ring, step)[0]))

@@ -10,6 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from ..quantizers import round_units_to_fp8
+from ..triton_compat import barrier
 from . import FP8_GROUP
 from .dots import sums_layout
 from .ring import IN_ORDER, SWIZZLE_BYTES, THREADS
@@ -35,11 +36,11 @@ def round_tokens(staged: "Any") -> gl.tuple:
     codes = codes.to(gl.float8e4nv, bitcast=True).reshape(TOKENS, COLUMNS)
     scales = scales.reshape(TOKENS, GROUPS).permute(1, 0).reshape(GROUPS * TOKENS)
 
-    gl.thread_barrier()  # every warp has finished the dots that read the step before's codes
+    barrier()  # every warp has finished the dots that read the step before's codes
     shared_codes = gl.allocate_shared_memory(codes.dtype, codes.shape, gl.NVMMASharedLayout(SWIZZLE_BYTES, 8), codes)
     shared_scales = gl.allocate_shared_memory(gl.float32, scales.shape, IN_ORDER, scales)
     fence_async_shared()  # an MMA has a view of shared memory of its own
-    gl.thread_barrier()
+    barrier()
     BESIDE_SUMS: gl.constexpr = gl.SliceLayout(0, sums_layout(TOKENS, gl.float8e4nv))
     by_group: gl.tuple = ()
     for group in gl.static_range(GROUPS):

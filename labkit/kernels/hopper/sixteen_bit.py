@@ -4,7 +4,7 @@ from typing import Any
 
 import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma
 
 from ...formats import fragments
 from ..schedules import Job
@@ -80,6 +80,8 @@ def _multiply(ring: Ring, step: int, task: Task, WIDTH: gl.constexpr, GROUP: gl.
     for done in range(task.K // task.BK):
         stage = wait_until_full(ring, step + done)
         staged = _staged_tiles(ring, stage, task, GROUP)
+        if task.weights[0].IN_REGISTERS or not task.READS_SORTED:
+            fence_async_shared()
         first_running = first
         second_running = second
         for tile in gl.static_range(task.BK // _TILE):

@@ -13,6 +13,7 @@ from .. import decoders
 from ..decoders import Fp4Layout, IntegerLayout, Strides, Strip, SymmetricInt4Layout
 from ..operands import Weights
 from ..primitives import halves
+from ..triton_compat import reinterpret
 
 _TILE = gl.constexpr(fragments.TILE)
 _LANES = gl.constexpr(fragments.LANES)
@@ -76,7 +77,7 @@ def read_tile(box: "Any", scales: "Any", STRIP: gl.constexpr, TILE: gl.constexpr
     STRIPS: gl.constexpr = box.shape[0]
     ROWS: gl.constexpr = scales.shape[0]  # of all the tiles together
     WORDS: gl.constexpr = STRIPS * box.shape[1] * box.shape[2] // ROWS
-    rows = box._reinterpret(gl.int32, [ROWS, WORDS], gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
+    rows = reinterpret(box, gl.int32, [ROWS, WORDS], gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
     words = rows.slice(STRIP * ROWS // STRIPS + TILE * _TILE, _TILE).load(_by_lane(WORDS // _LANES))
     scale_words = scales.slice((TILE * STRIPS + STRIP) * _TILE, _TILE).load(gl.SliceLayout(1, _by_lane(1)))
     scale_words = scale_words[:, None].broadcast_to(_TILE, _LANES)
@@ -128,7 +129,7 @@ def _nvfp4(words: gl.tensor, scale_words: gl.tensor, weights: Weights, OPERAND: 
 
 @gluon.jit
 def _mxfp4(words: gl.tensor, scale_words: gl.tensor, weights: Weights, OPERAND: gl.constexpr) -> gl.tensor:
-    return _scaled_e2m1(words, halves(scale_words, gl.bfloat16), OPERAND).to(weights.DTYPE)
+    return decoders.mxfp4_operand(_scaled_e2m1(words, halves(scale_words, gl.bfloat16), OPERAND), weights.DTYPE)
 
 
 # int4 and int8

@@ -12,7 +12,7 @@ import triton.experimental.gluon.language as gl
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, warpgroup_mma
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from ...formats import fragments
@@ -20,14 +20,15 @@ from ..decoders import Strip
 from ..epilogues import Epilogue
 from ..launching import launch
 from ..operands import Part, Tokens, Weights, factor
-from ..primitives import publish_stores
+from ..primitives import forget_loads
 from ..schedules import Job, Overlap, Plan, find_job
 from ..tiles import Tile
+from ..triton_compat import barrier, gluon_kernel
 from . import FP8_GROUP
 from .boxes import code_boxes, is_packed
 from .dots import finished, operand_layout, sums_layout
 from .fetching import fetch_side, gather, rows_for
-from .overlap import await_tokens, before_step
+from .overlap import arrive_unless_promised, await_tokens, before_step, publish_results
 from .prefetching import INTO_L2, prefetch_weight_scales
 from .ring import Ring, make_ring, retire, stage_and_lap, wait_until_full
 from .rounding import round_tokens
@@ -91,6 +92,7 @@ def _add_dots(
 def _add_step(ring: Ring, step: int, task: Task, sums: gl.tuple) -> gl.tuple:
     COUNT: gl.constexpr = min(task.BK, _TILES_IN_FLIGHT * _TILE // len(sums))
     stage = wait_until_full(ring, step)
+    fence_async_shared()
     tokens = ring.tokens[0].index(stage).slice(0, sums[0].shape[1])
     for first in gl.static_range(0, task.BK, COUNT):
         sums = _add_dots(ring, stage, task, tokens, sums, first, COUNT)
@@ -118,6 +120,7 @@ def _add_fp8_step(ring: Ring, step: int, task: Task, sums: gl.tuple, job: Job, p
     if task.ROUNDS_TOKENS:
         tokens, token_scales = round_tokens(staged)
     else:
+        fence_async_shared()
         tokens = staged
     for block in gl.static_range(len(scales)):
         dots = _add_dots(ring, stage, task, tokens, [gl.zeros_like(each) for each in sums], block * _BLOCK, _BLOCK)
@@ -139,22 +142,24 @@ def _run_job(ring: Ring, task: Task, codes: gl.tuple, job: Job, rows: Part, WIDT
     part = inputs_of(task, job, gl.arange(0, WIDTH, gl.SliceLayout(0, SUMS)))
     sums = (gl.zeros([_TILE, WIDTH], gl.float32, SUMS),) * len(task.weights)
     for step in range(STEPS):
-        before_step(task.overlap, job.expert, step, STEPS)
+        before_step(task, job.expert, step, STEPS)
         if task.weights[0].DTYPE.is_fp8():
             sums = _add_fp8_step(ring, step, task, sums, job, part)
         else:
             sums = _add_step(ring, step, task, sums)
         if STEPS > STAGES and step < STEPS - STAGES:  # Triton 3.6 can crash on the branch when it is dead
-            gl.thread_barrier()
+            if task.weights[0].IN_REGISTERS:
+                fence_async_shared()
+            barrier()
             _fetch_weights(ring, step + STAGES, task, codes, job)
             _fetch_tokens(ring, step + STAGES, task, rows)
     retire(ring)
     store_sums(task, job, sums, FIRST_PAIR=0, FIRST_ROW=0)
     if task.overlap.promised > 0 and job.expert < task.overlap.promised:
-        publish_stores()
+        publish_results(task)
 
 
-@gluon.jit(do_not_specialize=["pairs"])
+@gluon_kernel(do_not_specialize=["pairs"])
 def streaming_gemm(
     task: Task,
     first_codes: "Any",  # apart from `task`, because Triton 3.6 cannot pass a TMA descriptor inside a tuple
@@ -175,14 +180,17 @@ def streaming_gemm(
         gdc_wait()
     blocks = gl.cdiv(task.N, SIDES * _TILE // task.MATRICES)
     job = find_job(task.schedule, pairs, gl.program_id(0), blocks, task.BM, task.BM)
+    arrive_unless_promised(task, job.expert, job.size > 0)
     if WEIGHTS_AHEAD:
         for step in range(gl.where(job.size > 0, FIRST_STEPS, 0)):
             _fetch_weights(ring, step, task, codes, job)
         if job.size > 0:
             prefetch_weight_scales(task, job, INTO_L2)
-        await_tokens(task.overlap, job.expert, job.size > 0)
+        forget_loads()
+    rows = rows_for(ring.tokens[0], task, job, 0)
+    if WEIGHTS_AHEAD:
+        await_tokens(task, job.expert, job.size > 0)
     if job.size > 0:
-        rows = rows_for(ring.tokens[0], task, job, 0)
         for step in range(FIRST_STEPS):
             if not WEIGHTS_AHEAD:
                 _fetch_weights(ring, step, task, codes, job)

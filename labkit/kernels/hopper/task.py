@@ -11,7 +11,6 @@ from ..epilogues import Epilogue
 from ..operands import Part, Tokens, Weights, strip_of
 from ..schedules import Job, Overlap, Plan, Schedule
 from ..tiles import Cut
-from .evicting import install_hook
 from .staging import STAGINGS
 
 _COPY_BYTES = 16  # the unit in which tokens are fetched
@@ -58,8 +57,6 @@ def describe_task(
     steps_in_pairs: bool = False,
 ) -> Task:
     """`sides` has the weights of each side, which are of this many different `matrices`."""
-    if evicts_weights:
-        install_hook()
     if tokens.data.data_ptr() % _COPY_BYTES:
         tokens = tokens._replace(data=tokens.data.clone())
     return Task(

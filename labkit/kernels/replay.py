@@ -1,4 +1,4 @@
-"""Repeat a call's launches without working them out again.
+"""Launch replay: repeat a call's launches without working them out again.
 
 Checking the arguments, choosing tiles and Triton's own dispatch cost the host far more than a few tokens cost the
 GPU. None of that depends on what the tensors hold. So the second call with the same shapes and options is recorded,
@@ -8,21 +8,19 @@ and later ones only allocate and launch. Unlike a CUDA graph, that leaves each c
 import weakref
 from collections.abc import Callable, Hashable
 from functools import wraps
-from typing import TYPE_CHECKING, Any, ParamSpec
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
 from ..formats import QuantizedTensor
-from .releases import triton_was_tried
-
-if TYPE_CHECKING:
-    from .recording import Recording
+from . import why_not_triton
 
 Arguments = ParamSpec("Arguments")
+Results = TypeVar("Results")
 
 _MOST_SIGNATURES = 1024
-_PLAIN_VALUES = (type(None), bool, int, float, str, torch.dtype, weakref.ref)
+_PLAIN_VALUES = (type(None), bool, int, float, str, torch.dtype)
 _TENSORS = (Tensor, torch.nn.Parameter)
 _ALIGNMENT = 16  # the bytes by which Triton specializes a pointer
 
@@ -31,38 +29,38 @@ class _NoSignature(Exception):
     """An argument is of a kind that might not mean the same next time."""
 
 
-def repeatable(operation: Callable[Arguments, Tensor]) -> Callable[Arguments, Tensor]:
+def replayed(operation: Callable[Arguments, Results]) -> Callable[Arguments, Results]:
     """For an operation whose launches depend only on its arguments, and never on a tensor's values or address.
 
-    An object that never changes may be passed as a weak reference to it.
+    An argument may also be an object that never changes, but for the tensors that its `_editable()` lists.
     """
     # None after a first call; False if the second did more than allocate and launch.
-    recordings: dict[Hashable, Recording | bool | None] = {}
+    recordings: dict[Hashable, Any] = {}
 
     @wraps(operation)
-    def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Tensor:
+    def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Any:
         tensors: list[Tensor] = []
         try:
             key = _signature(arguments, tensors), tuple(keywords), _signature(keywords.values(), tensors)
         except _NoSignature:
             return operation(*arguments, **keywords)
-        if not tensors or not _can_repeat_on(tensors[0].device):
+        if not tensors or not _can_replay_on(tensors[0].device):
             return operation(*arguments, **keywords)
 
         recording = recordings.get(key)
-        if recording:
-            return recording.repeat(tensors)  # type: ignore[union-attr]
-        if recording is None and key in recordings and not _overlap(tensors):
-            from .recording import record
+        if recording and recording.suits(tensors):
+            return recording.replay(tensors)
+        if recording is not False and key in recordings and not why_not_triton(tensors[0].device):
+            from .recording import record  # which needs Triton
 
-            result, recording = record(lambda: operation(*arguments, **keywords), tensors)
+            results, recording = record(lambda: operation(*arguments, **keywords), tensors)  # type: ignore[arg-type, return-value]
             recordings[key] = recording or False
-            return result
+            return results
         if len(recordings) >= _MOST_SIGNATURES:
             recordings.clear()
-        result = operation(*arguments, **keywords)
+        results = operation(*arguments, **keywords)  # type: ignore[assignment]
         recordings.setdefault(key)
-        return result
+        return results
 
     return call
 
@@ -81,15 +79,12 @@ def _signature(values: Any, tensors: list[Tensor]) -> tuple[Hashable, ...]:
             signature.append(weakref.ref(value))
         elif kind is tuple or kind is list:
             signature.append(_signature(value, tensors))
+        elif hasattr(kind, "_editable"):
+            signature.append((weakref.ref(value), _signature(value._editable(), tensors)))
         else:
             raise _NoSignature
     return tuple(signature)
 
 
-def _overlap(tensors: list[Tensor]) -> bool:
-    """Then a recording could not tell which of them a launch meant."""
-    return len({tensor.untyped_storage().data_ptr() for tensor in tensors}) < len(tensors)
-
-
-def _can_repeat_on(device: torch.device) -> bool:
-    return device.type == "cuda" and triton_was_tried() and device.index == torch.cuda.current_device()
+def _can_replay_on(device: torch.device) -> bool:
+    return device.type == "cuda" and device.index == torch.cuda.current_device()

@@ -1,32 +1,34 @@
-"""A repeated call launches just what working it out again would."""
+"""A replayed call launches just what working it out again would."""
 
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 import triton
+from triton.backends.nvidia.driver import CudaLauncher
 
 import labkit
-from labkit.kernels import launching, relaunching, releases, repeats
+from labkit.kernels import launching, recording, replay, triton_compat
 from labkit.kernels.recording import Recording
 from tests.kernels.support import DEVICE, FP32, expert_weights, hold, randn, routing, same_bits
 
 CLEAN_SCRATCH = True  # poisoning it is an operation, and a call with one is not recorded
+GOLDEN = Path(__file__).parents[1] / "golden"
 
 
 @pytest.fixture
 def repeated(monkeypatch):
-    """The recordings that were repeated. Without a GPU, the interpreter stands in for compiled kernels."""
+    """The recordings that were replayed. Without a GPU, the interpreter stands in for compiled kernels."""
     if DEVICE.type == "cpu":
         _pretend_to_compile(monkeypatch)
-    elif not repeats.triton_was_tried():
-        pytest.skip(f"calls are not repeated on Triton {triton.__version__}")
     seen = []
-    repeat = Recording.repeat
-    monkeypatch.setattr(Recording, "repeat", lambda self, tensors: seen.append(self) or repeat(self, tensors))
+    original = Recording.replay
+    monkeypatch.setattr(Recording, "replay", lambda self, tensors: seen.append(self) or original(self, tensors))
     return seen
 
 
@@ -34,7 +36,10 @@ def _pretend_to_compile(monkeypatch):
     def at_addresses(original, given):
         """The recorded argument, with each tensor moved to the address that a repeat gave for it."""
         if isinstance(original, torch.Tensor):
-            storage = torch._C._construct_storage_from_data_pointer(given, original.device, original.nbytes)
+            last = sum((size - 1) * stride for size, stride in zip(original.shape, original.stride(), strict=True))
+            storage = torch._C._construct_storage_from_data_pointer(
+                given, original.device, (last + 1) * original.itemsize
+            )
             return torch.tensor([], dtype=original.dtype).set_(storage, 0, original.shape, original.stride())
         if hasattr(original, "block_shape"):
             return type(original).from_tensor(at_addresses(original.base, given), original.block_shape)
@@ -51,24 +56,22 @@ def _pretend_to_compile(monkeypatch):
 
     def run(kernel, grid, device, arguments):
         def run_again(*launch):
-            given = zip(kernel.arg_names, launch[13:], strict=True)
-            interpret(kernel, launch[:3], {name: at_addresses(arguments[name], each) for name, each in given})
-
-        def encoding_descriptors(launcher):
-            return lambda *launch: pytest.fail(f"a repeat should call {launcher} itself")
+            given = zip(kernel.arg_names, launch[-1], strict=True)
+            interpret(kernel, grid, {name: at_addresses(arguments[name], each) for name, each in given})
 
         interpret(kernel, grid, arguments)
-        has_descriptors = any(hasattr(each, "block_shape") for each in arguments.values())
-        launch = encoding_descriptors(run_again) if has_descriptors else run_again
-        launcher = SimpleNamespace(launch=launch, launch_cooperative_grid=False, launch_pdl=False)
-        metadata = SimpleNamespace(tensordesc_meta=[None, None])
-        return SimpleNamespace(run=launcher, function=None, packed_metadata=None, metadata=metadata)
+        return SimpleNamespace(run_again=run_again, metadata=SimpleNamespace(tensordesc_meta=[None, None]))
+
+    def launcher_of(kernel, grid):
+        own = []
+        return kernel.run_again, [None] * (triton_compat.STREAM + 1) + [own], own
 
     interpreter = launching.INTERPRETER
     monkeypatch.setattr(launching, "card_of", lambda device: interpreter._replace(interpreted=False))
     monkeypatch.setattr(launching, "_run", run)
-    monkeypatch.setattr(relaunching, "make_tensordesc_arg", lambda descriptor, metadata: [descriptor.base.data_ptr()])
-    monkeypatch.setattr(repeats, "_can_repeat_on", lambda device: True)
+    monkeypatch.setattr(recording, "launcher_of", launcher_of)
+    monkeypatch.setattr(recording, "descriptor_encoder", lambda *form: lambda address: [address])
+    monkeypatch.setattr(replay, "_can_replay_on", lambda device: True)
     monkeypatch.setattr(triton.runtime.driver, "_active", SimpleNamespace(get_current_stream=lambda index: 0))
 
 
@@ -99,12 +102,67 @@ def test_later_calls_are_repeats_and_right(format, options, mode, repeated):
         hold(got, labkit.reference.fused_moe(*arguments, **options), format, options.get("activations", "auto"))
 
 
-@pytest.mark.parametrize(("release", "repeats_calls"), [("3.6.0", True), ("3.7.0", False), ("3.60.1", False)])
-def test_other_releases_of_triton_get_the_ordinary_launch(release, repeats_calls, monkeypatch):
-    monkeypatch.setattr(releases, "version", lambda package: release)
-    monkeypatch.setattr(repeats, "triton_was_tried", releases.triton_was_tried.__wrapped__)
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    assert repeats._can_repeat_on(torch.device("cuda", 0)) == repeats_calls
+@pytest.mark.each_triton
+def test_a_replay_calls_the_c_launcher_as_triton_does(monkeypatch):
+    calls = []
+    wrapper = CudaLauncher.__new__(CudaLauncher)
+    scratch = {f"{kind}_scratch_{field}": 0 for kind in ("global", "profile") for field in ("size", "align")}
+    named = {name: name for name in ("launch_cooperative_grid", "launch_pdl", "arg_annotations", "kernel_signature")}
+    vars(wrapper).update(scratch | named, gsan_enabled=False, launch=partial(lambda *launch: calls.append(launch)))
+    monkeypatch.setattr(triton.runtime.driver, "_active", SimpleNamespace())
+    wrapper(2, 3, 1, "stream", "function", "metadata", None, None, None, 7, 8)
+
+    kernel = SimpleNamespace(run=wrapper, function="function", packed_metadata="metadata")
+    function, arguments, own = triton_compat.launcher_of(kernel, (2, 3))
+    own += [7, 8]
+    arguments[triton_compat.STREAM] = "stream"
+    function(*(tuple(each) if each is own else each for each in arguments))
+    assert calls[0] == calls[1]
+
+
+def _strided(matrix):
+    return matrix.T.contiguous().T
+
+
+ENTRY_POINTS = {
+    "layer": lambda layer, x, chosen: layer(x, backend="triton"),
+    "route": lambda layer, x, chosen: layer.route(x, backend="triton")[0],
+    "float16": lambda layer, x, chosen: layer(x.half(), backend="triton"),
+    "strided": lambda layer, x, chosen: layer(_strided(x), backend="triton"),
+    # On a CPU the ids are checked, which is more than a recording can hold.
+    "routed": lambda layer, x, chosen: layer.routed(x, *map(_strided, chosen)),
+}
+
+
+@pytest.mark.parametrize(
+    ("entry", "case", "experts"),
+    [
+        *((entry, "qwen3-bf16", None) for entry in ("layer", "route", "float16", "strided")),
+        ("layer", "qwen3-bf16", range(1, 4)),
+        ("layer", "deepseek-v3-bf16", None),
+        on_gpu_only("routed", "qwen3-bf16", None),
+        on_gpu_only("routed", "qwen3-nvfp4-ct", range(1, 4)),
+        on_gpu_only("layer", "gpt-oss-mxfp4", None),
+        on_gpu_only("layer", "qwen3-gptq-int4-actorder", None),
+    ],
+)
+def test_each_entry_point_is_one_replay_with_the_first_calls_bits(entry, case, experts, repeated):
+    layer = labkit.load_moe(GOLDEN / case, device=DEVICE, experts=experts)
+    x, other = randn(2, 2, layer.hidden_size)
+    call = partial(ENTRY_POINTS[entry], layer)
+    first = call(x, layer.reference.route(x))
+    call(other, layer.reference.route(other))
+    assert not repeated
+    assert same_bits(call(x, layer.reference.route(x)), first)
+    assert len(repeated) == 1
+
+
+def test_gate_and_up_may_be_views_of_one_tensor(repeated):
+    x, logits, w2 = randn(1, 64), randn(1, 2), randn(2, 64, 32, scale=0.1)
+    for step in (1, 1, 1, -1):  # the last has them the other way round, which the recording must notice
+        arguments = (x, randn(2, 64, 64, scale=0.1).chunk(2, 1)[::step], w2, logits, 1)
+        hold(labkit.fused_moe(*arguments, backend="triton"), labkit.reference.fused_moe(*arguments), "bf16")
+    assert len(repeated) == 1
 
 
 def test_a_layer_follows_its_plain_tensors_to_new_memory(repeated):
@@ -114,19 +172,20 @@ def test_a_layer_follows_its_plain_tensors_to_new_memory(repeated):
 
     layer = layer_of(3, randn(3, 64), shared_expert=layer_of(1, None))
     for _ in range(2):
-        layer(layer.router[None], backend="triton")  # a recording of this would mistake x for the router
-    for _ in range(2):
+        layer(layer.router[None], backend="triton")  # a recording of this could mistake x for the router
+    for _ in range(3):
         layer.down.data = randn(3, 64, 32, scale=0.1)
+        layer.shared_expert.up.data = randn(1, 32, 64, scale=0.1)
         x = randn(1, 3, 64)
         hold(layer(x, backend="triton"), layer.reference(x), "bf16")
-    assert len(repeated) == 3  # the shared expert twice, the routed ones once
+    assert len(repeated) == 2
 
 
-def test_a_call_that_copies_or_checks_is_worked_out_each_time(repeated):
+def test_a_call_that_converts_or_checks_is_worked_out_each_time(repeated):
     w1, w2 = expert_weights(2, 64, 32, "bf16")
     weights, ids = routing(3, 2, 1)
     for _ in range(3):
-        arguments = (randn(64, 3).T, w1, w2, randn(3, 2), 1)
+        arguments = (randn(3, 64), w1, w2, randn(3, 2, dtype=torch.float64), 1)
         hold(labkit.fused_moe(*arguments, backend="triton"), labkit.reference.fused_moe(*arguments), "bf16")
         labkit.fused_experts(randn(3, 64), w1, w2, weights, ids, check_ids=True, backend="triton")
     assert not repeated

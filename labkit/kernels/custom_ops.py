@@ -1,0 +1,115 @@
+"""Each entry point is a `torch.library` op under `torch.compile`, which cannot trace the launches.
+
+An op takes only tensors, numbers and strings. So a call's arguments, layers and quantized weights among them, travel as
+lists of those, with a Python literal that says how they fit together. The op then makes the eager call, and so gives
+its bits and its errors. Eager calls go past the op, whose dispatch would cost the host as much as they do.
+"""
+
+from ast import literal_eval
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import is_dataclass
+from functools import lru_cache, wraps
+from pkgutil import resolve_name
+from typing import Any, ParamSpec, TypeVar
+
+import numpy
+import torch
+from torch import Tensor
+
+from ..errors import LabkitError
+from .replay import replayed
+
+Arguments = ParamSpec("Arguments")
+Results = TypeVar("Results")
+
+_SCHEMA = "(Tensor[] tensors, SymInt[] integers, float[] floats, str structure) -> Tensor[]"
+_LEAVES = ("tensor", "integer", "float")
+
+
+def entry_point(
+    name: str, fake: Callable[..., Tensor | Sequence[Tensor]]
+) -> Callable[[Callable[Arguments, Results]], Callable[Arguments, Results]]:
+    """Adds launch replay, and the op `labkit::name`. `fake` takes the same arguments and only allocates results."""
+
+    def decorate(operation: Callable[Arguments, Results]) -> Callable[Arguments, Results]:
+        eager = replayed(operation)
+        run = replayed(_on_leaves(operation))
+        torch.library.define(f"labkit::{name}", _SCHEMA)
+        torch.library.impl(f"labkit::{name}", "default", lambda *leaves: list(run(*leaves)))
+        torch.library.register_fake(f"labkit::{name}", _on_leaves(fake))
+        op = getattr(torch.ops.labkit, name).default
+
+        @wraps(operation)
+        def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Any:
+            if not torch.compiler.is_compiling():
+                return eager(*arguments, **keywords)
+            leaves: dict[str, list] = {kind: [] for kind in _LEAVES}
+            structure = _flatten((arguments, keywords), leaves)
+            results = op(*leaves.values(), structure)
+            return results[0] if len(results) == 1 else tuple(results)
+
+        return call
+
+    return decorate
+
+
+def like_x(x: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
+    """The fake of an operation whose result has the shape and dtype of its tokens."""
+    return x.new_empty(x.shape)
+
+
+def routing_like(rows: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
+    shape = (*rows.shape[:-1], top_k)
+    return rows.new_empty(shape, dtype=torch.float32), rows.new_empty(shape, dtype=torch.int64)
+
+
+def _on_leaves(function: Callable[..., Any]) -> Callable[..., list[Tensor]]:
+    def call(tensors: list[Tensor], integers: list[int], floats: list[float], structure: str) -> list[Tensor]:
+        leaves = dict(zip(_LEAVES, map(iter, (tensors, integers, floats)), strict=True))
+        arguments, keywords = _unflatten(_parsed(structure), leaves)
+        results = function(*arguments, **keywords)
+        return [results] if isinstance(results, Tensor) else list(results)
+
+    return call
+
+
+def _flatten(value: Any, leaves: dict[str, list]) -> str:
+    """`torch.compile` traces this, so none of it runs at a compiled call."""
+    if value is None or isinstance(value, (bool, str)):
+        return repr(value)
+    if isinstance(value, (Tensor, numpy.ndarray, numpy.generic)):
+        leaves["tensor"].append(torch.as_tensor(value).detach())
+        return "('tensor',)"
+    if isinstance(value, (int, float)):
+        kind = "integer" if isinstance(value, int) else "float"
+        leaves[kind].append(value)
+        return f"('{kind}',)"
+    if isinstance(value, torch.dtype):
+        return f"('{value}',)"
+    if isinstance(value, (tuple, list)):
+        return "[" + ", ".join([_flatten(item, leaves) for item in value]) + "]"
+    if isinstance(value, dict):
+        return "{" + ", ".join([f"{key!r}: {_flatten(item, leaves)}" for key, item in value.items()]) + "}"
+    record = type(value)
+    if not is_dataclass(record):
+        raise LabkitError(f"an argument is a {record.__name__}: expected a tensor, a weight, a number or a name")
+    fields = {field: getattr(value, field) for field in record.__dataclass_fields__}
+    return f"('{record.__module__}:{record.__qualname__}', {_flatten(fields, leaves)})"
+
+
+_parsed = lru_cache(maxsize=256)(literal_eval)
+
+
+def _unflatten(node: Any, leaves: dict[str, Iterator]) -> Any:
+    match node:
+        case list():
+            return tuple(_unflatten(item, leaves) for item in node)
+        case dict():
+            return {key: _unflatten(item, leaves) for key, item in node.items()}
+        case (str() as kind,):
+            return next(leaves[kind]) if kind in leaves else getattr(torch, kind.removeprefix("torch."))
+        case (str() as name, fields):
+            record = object.__new__(resolve_name(name))  # it was checked when it was first made
+            vars(record).update(_unflatten(fields, leaves))
+            return record
+    return node
