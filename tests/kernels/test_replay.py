@@ -11,9 +11,11 @@ import pytest
 import torch
 import triton
 from triton.backends.nvidia.driver import CudaLauncher
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 import labkit
 from labkit.kernels import launching, recording, replay, triton_compat
+from labkit.kernels.hopper.boxes import row_boxes
 from labkit.kernels.recording import Recording
 from tests.kernels.support import DEVICE, FP32, expert_weights, hold, randn, routing, same_bits
 
@@ -227,3 +229,19 @@ def test_a_recording_keeps_no_weight_alive_and_works_in_a_graph(format, tokens, 
     del w1
     gc.collect()
     assert all(tensor() is None for tensor in stored)
+
+
+@pytest.mark.each_triton
+@pytest.mark.parametrize(
+    "describe", [partial(row_boxes, rows=64, depth=64), partial(TensorDescriptor.from_tensor, block_shape=[1, 64, 64])]
+)
+def test_a_descriptor_is_encoded_at_a_new_address(describe, monkeypatch):
+    fills = dict.fromkeys(["fill_tma_descriptor", "fill_tma_descriptor_tiled"], lambda address, *form: address)
+    monkeypatch.setattr(triton.runtime.driver, "_active", SimpleNamespace(utils=SimpleNamespace(**fills)))
+    descriptor = describe(torch.ones(2, 64, 128, dtype=torch.bfloat16))
+    metadata = {"swizzle": 3, "elem_size": 2, "elem_type": 1, "block_size": descriptor.block_shape, "fp4_padded": False}
+    assert triton_compat.descriptor_encoder(descriptor, metadata)(4096) == [
+        4096,
+        *descriptor.shape,
+        *descriptor.strides,
+    ]
