@@ -11,15 +11,13 @@ from ..kernels import pick_backend, should_check_ids
 from ..kernels.repeats import repeatable
 from ..specs.experts import Activation, Experts, describe_experts, read_tokens
 from ..specs.routing import read_ids, read_weights
-from .layouts import biases_of, halves, matrices_of, read_layout
+from .layouts import biases_of, current_layout, halves, matrices_of
 
 
 def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    """What `experts_implementation="labkit"` calls. The weights are used as they are at each call."""
-    if "_labkit_layout" not in vars(module):
-        module._labkit_layout = read_layout(module)
-    matrices = matrices_of(module)
-    return run(hidden_states, top_k_index, top_k_weights, *matrices, biases_of(module), "none", *module._labkit_layout)
+    """What `experts_implementation="labkit"` calls. Weights and settings are used as they are at each call."""
+    layout = current_layout(module)
+    return run(hidden_states, top_k_index, top_k_weights, *matrices_of(module), biases_of(module), "none", *layout)
 
 
 def run(x: Tensor, *arguments: Any) -> Tensor:
