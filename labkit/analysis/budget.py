@@ -46,9 +46,13 @@ class ErrorBudget:
     def steps(self) -> tuple[Step, Step, Step]:
         return self.weights, self.activations, self.kernel
 
+    def __bool__(self) -> bool:
+        """Whether the kernel is right."""
+        return self.tolerance_used <= 1
+
     @property
     def verdict(self) -> str:
-        state = "right" if self.tolerance_used <= 1 else "WRONG"
+        state = "right" if self else "WRONG"
         return (
             f"Only the last step judges the kernel, which is {state}: it uses {self.tolerance_used:.0%} of its limit."
         )

@@ -136,7 +136,7 @@ class Comparison:
             raise LabkitError(f"no data: the tensors have shape {list(self.shape)}, so nothing was checked")
         if self.nonfinite:
             raise LabkitError(self._describe_nonfinite())
-        failures = [self._describe(criterion) for criterion in self.criteria(limits) if criterion.used > 1]
+        failures = [self._describe(criterion) for criterion in self.criteria(limits) if not criterion.used <= 1]
         if failures:
             raise LabkitError(f"{'; '.join(failures)}. The gain is {self.gain:.4g}. {self.dominance}".strip())
 

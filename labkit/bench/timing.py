@@ -22,6 +22,7 @@ _GRAPH_US = 4_000  # short calls are repeated in a graph up to this length, whic
 _MOST_CALLS_IN_A_GRAPH = 10
 _FEWEST_REPLAYS = 5
 _MOST_REPLAYS = 15
+_GRAPH_ATTEMPTS = 3
 
 _FLUSH_TIMES_L2 = 4  # the cache does not evict strictly the oldest line
 _FLUSH_ROW = 4096
@@ -32,8 +33,8 @@ def time(fn: Call, *, device: torch.device | str | None = None, graph: bool = Tr
     """Time `fn()`, after one call to warm up.
 
     On a CUDA device L2 is flushed before each call, and the calls are replayed from a CUDA graph, which leaves the
-    host out. If fn cannot be captured, or `graph` is False, they are eager calls. Elsewhere it is the wall clock.
-    The device is that of fn's result, unless given.
+    host out. If fn cannot be captured, other work on the GPU swamps the graph's time, or `graph` is False, they are
+    eager calls. Elsewhere it is the wall clock. The device is that of fn's result, unless given.
     """
     if not callable(fn):
         raise LabkitError(f"fn is a {type(fn).__name__}: expected a function of no arguments, such as lambda: layer(x)")
@@ -46,7 +47,11 @@ def time(fn: Call, *, device: torch.device | str | None = None, graph: bool = Tr
         note = ""
         if graph:
             try:
-                return _summarize(_replay(fn, flush, target), "cuda-graph")
+                for _ in range(_GRAPH_ATTEMPTS):
+                    timing = _summarize(_replay(fn, flush, target), "cuda-graph")
+                    if not timing.note:
+                        return timing
+                note = f"its time in a graph was {timing.note}"
             except NoGpuWork:
                 return _summarize(_sample(fn, target), "wall-clock", "the call launched nothing on the GPU")
             except NotCapturable as reason:

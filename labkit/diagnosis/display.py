@@ -19,7 +19,7 @@ class Card:
     grid: Sequence[Sequence[str]] = ()  # the first row is its header
 
     def text(self) -> str:
-        lines = [textwrap.fill(self.headline, _TEXT_WIDTH)]
+        lines = [textwrap.fill(self.headline, _TEXT_WIDTH, break_on_hyphens=False)]
         widths = [max(map(len, column)) for column in zip(*self.grid, strict=True)]
         lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in self.grid]
         width = max((len(label) for label, words in self.facts if words), default=0)
@@ -33,7 +33,8 @@ class Card:
                 break_long_words=False,
                 break_on_hyphens=False,
             )
-        return "\n".join(lines)
+        # A file's name or keys, or a kernel's message, may hold escape sequences, which a terminal would obey.
+        return "".join(each if each.isprintable() or each == "\n" else repr(each)[1:-1] for each in "\n".join(lines))
 
     def html(self) -> str:
         grid = [_row(row, len(row) if index == 0 else 0) for index, row in enumerate(self.grid)]
@@ -60,6 +61,11 @@ def named(noun: str, numbers: Sequence[int]) -> str:
     shown = [f"{run[0]} to {run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs[:_MOST_NAMED]]
     rest = sum(map(len, runs[_MOST_NAMED:]))
     return f"{noun}{'s' * (len(numbers) != 1)} {', '.join(shown)}" + (f" and {rest:,} more" if rest else "")
+
+
+def either(names: Sequence[str]) -> str:
+    """Such as "a, b or c"."""
+    return " or ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
 def percent(share: float) -> str:

@@ -12,6 +12,7 @@ from ...layer import MoELayer, Routing
 from ...specs.keywords import checks_keywords
 from ..display import named, percent
 from . import remarks
+from .bitwise import BitwiseFinding, read_last_bits
 from .diagnosis import Diagnosis
 from .judging import Fit, Judge, share_used
 from .locating import locate, wrong_tokens
@@ -34,7 +35,7 @@ class _Candidate(NamedTuple):
 class _Search(NamedTuple):
     fitting: list[_Candidate]  # the best first
     fits: dict[str, float]  # each fault's least share of the limit
-    shown: dict[str, float]  # how far each fault would move the output, as a share of the limit
+    shown: dict[str, float]  # how far each fault's faintest form would move the output, as a share of the limit
 
 
 @checks_keywords
@@ -59,16 +60,15 @@ def diagnose(
 
 
 @torch.no_grad()
-def judge_trial(trial: Trial, stages: Mapping[str, Tensor] | None = None, *, prove: bool = True) -> Diagnosis:
-    """Without `prove`, a right output is not told which faults it would have shown, which saves their replays."""
-    found = _verdict(Judge(trial), stages, prove, {mistake.fault for mistake in MISTAKES})
+def judge_trial(trial: Trial, stages: Mapping[str, Tensor] | None = None) -> Diagnosis:
+    found = _verdict(Judge(trial), stages, {mistake.fault for mistake in MISTAKES})
     if found.fault != "unknown":
         return found
     near = {fault for fault, used in found._fits.items() if used <= _NEAR_MISS}
     if trial.layer.swiglu_limit and not trial.rounds_activations:
         near.add("gain")  # a scale far too large leaves only signs after the clamp, and rounding flips some of them
     for judge in _rarer_arithmetic(trial, near):
-        if (again := _verdict(judge, stages, prove, near)).fault != "unknown":
+        if (again := _verdict(judge, stages, near)).fault != "unknown":
             return again
     return replace(found, _facts={**found._facts, "activations": remarks.describe_other_rounding(trial, found.error)})
 
@@ -84,22 +84,26 @@ def _rarer_arithmetic(trial: Trial, near: Collection[str]) -> Iterator[Judge]:
     yield Judge(replace(trial, operands=trial.dtype))
 
 
-def _verdict(judge: Judge, stages: Mapping[str, Tensor] | None, prove: bool, rare: Collection[str]) -> Diagnosis:
+def _verdict(judge: Judge, stages: Mapping[str, Tensor] | None, rare: Collection[str]) -> Diagnosis:
     """`rare` are the faults whose rarer forms are worth replaying."""
     honest = judge.fit(judge.right)
     evident = _evident_fault(judge, honest)
     # Between the tightest limit and what honest rounding allows, a fault is still named if it fits much better.
     suspicious = evident is None and share_used(honest.comparison, judge.finest) > 1
-    search = _search(judge, honest, suspicious, rare) if suspicious or prove else _Search([], {}, {})
+    search = _search(judge, honest, suspicious, rare)
+    missed = {fault for fault, shown in search.shown.items() if not shown > 1}
     if evident is not None:
         found = evident
     elif search.fitting:
         found = _named(judge, honest, search.fitting)
     elif honest.used <= 1:
-        found = _with_routing(judge, honest, Diagnosis(None, honest.comparison))
+        bits = read_last_bits(judge, missed)
+        missed -= bits.ruled_out
+        found = _with_routing(judge, honest, _within_tolerance(honest, bits))
     else:
         found = _unknown(judge, honest, {*search.fits, *search.shown})
 
+    missed.discard(found.fault)
     facts = {"error": "" if evident else remarks.describe_error(judge, honest.comparison), **found._facts}
     if stages:
         stage, facts["stages"] = _describe_stages(judge, stages, found.fault)
@@ -108,13 +112,21 @@ def _verdict(judge: Judge, stages: Mapping[str, Tensor] | None, prove: bool, rar
     facts |= {"exercised": remarks.describe_coverage(judge), "note": " ".join(judge.trial.notes)}
     return replace(
         found,
-        caught=tuple(sorted(fault for fault, shown in search.shown.items() if shown > 1)),
-        missed=tuple(sorted(fault for fault, shown in search.shown.items() if not shown > 1)),
+        caught=tuple(sorted(search.shown.keys() - missed)),
+        missed=tuple(sorted(missed)),
         _facts=facts,
         _fits={"": honest.used, **(search.fits if found.fault else search.shown)},
         _limit=judge.limits.whole,
         _left_out=judge.trial.left_out,
+        _routing_unchecked=remarks.lacks_token_ids(judge.trial),
     )
+
+
+def _within_tolerance(honest: Fit, bits: BitwiseFinding) -> Diagnosis:
+    if bits.mistake is None:
+        return Diagnosis(None, honest.comparison)
+    fault, words = bits.mistake.fault, bits.mistake.words
+    return Diagnosis(fault, honest.comparison, tokens=bits.tokens, _cause=words, _facts={"evidence": bits.evidence})
 
 
 def _evident_fault(judge: Judge, honest: Fit) -> Diagnosis | None:
@@ -164,7 +176,8 @@ def _search(judge: Judge, honest: Fit, suspicious: bool, rare: Collection[str]) 
             search.fitting.append(_Candidate(claim, fit))
 
     for claim, replay in typical_suspects(judge):
-        search.shown[claim.fault] = max(search.shown.get(claim.fault, 0), judge.visibility(judge.own_rows(replay)))
+        shown = judge.visibility(judge.own_rows(replay))
+        search.shown[claim.fault] = min(shown, search.shown.get(claim.fault, shown))
         if suspicious:
             consider(claim, replay)
     if suspicious:
@@ -239,6 +252,8 @@ def _with_routing(judge: Judge, fit: Fit, found: Diagnosis) -> Diagnosis:
     ties = judge.trial.numbered(flipped & judge.routings.tied)
     facts["routing"] = f"{objections} {remarks.describe_flips(flips, ties)}".strip()
     doubt = "the output is right for the given routing, but that is not the router's" if objections else ""
+    if lost := judge.trial.unrouted:
+        doubt = f"the routing weights of {named('token', lost)} are not finite, though x is"
     return replace(found, flips=flips, ties=ties, _facts=facts, _doubt=doubt)
 
 

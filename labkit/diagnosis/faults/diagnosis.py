@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ...analysis.comparison import Comparison
-from ..display import Card
+from ...errors import LabkitError
+from ..display import Card, either, named
 
 _PARTS = {"routed": "the routed experts", "shared": "the shared expert", "both": "the routed and the shared experts"}
 
@@ -32,11 +33,21 @@ class Diagnosis:
     _fits: Mapping[str, float] = field(default_factory=dict)  # each replay's share of the limit; "" is no fault
     _limit: float = 0.0  # of the whole output
     _left_out: tuple[int, ...] = ()  # tokens that have no row in `error`
+    _routing_unchecked: bool = False  # a hash layer's, which was given without the token ids
 
     @property
     def weak(self) -> bool:
         """Right, on an input that some fault would have passed too."""
-        return self.fault is None and bool(self.missed)
+        return self.fault is None and bool(self.missed or self._routing_unchecked)
+
+    def __bool__(self) -> bool:
+        """Whether the verdict is "Right": not if it is wrong, nor if it is doubtful."""
+        return self.fault is None and not self._doubt
+
+    def check(self) -> None:
+        """Raise LabkitError with the verdict, unless that is "Right"."""
+        if not self:
+            raise LabkitError(repr(self))
 
     def __repr__(self) -> str:
         return self._card().text()
@@ -48,9 +59,11 @@ class Diagnosis:
     def _headline(self) -> str:
         if self.fault is None and self._doubt:
             return f"Doubtful: {self._doubt}."
-        if self.fault is None:
-            return "Right, but a weak pass: this input cannot show every fault." if self.weak else "Right."
-        return f"Wrong, {self.fault}: {self._cause}."
+        if self.fault is not None:
+            return f"Wrong, {self.fault}: {self._cause}."
+        right = f"Right, leaving out the non-finite {named('token', self._left_out)}" if self._left_out else "Right"
+        unseen = [*self.missed, *["a wrong routing (it has no input_ids)"] * self._routing_unchecked]
+        return f"{right}, but a weak pass: this input cannot show {either(unseen)}." if self.weak else f"{right}."
 
     def _card(self) -> Card:
         facts = [("in", _PARTS[self.part] if self.part else ""), *self._facts.items()]

@@ -104,6 +104,21 @@ def _clamp_after(expert: Expert) -> Expert | None:
     return _clamp_only_up(expert._replace(gate=expert.gate._replace(bounds=(-math.inf, reach))))
 
 
+def _clamp_before(expert: Expert) -> Expert | None:
+    if expert.activation.kind != "after" or expert.activation.limit == math.inf:
+        return None
+    return expert._replace(activation=replace(expert.activation, kind="before"))
+
+
+def _clamp_gate_from_below(expert: Expert) -> Expert | None:
+    limit = expert.activation.limit
+    return None if limit == math.inf else expert._replace(gate=expert.gate._replace(bounds=(-limit, math.inf)))
+
+
+def _clamp_up_only_from_above(expert: Expert) -> Expert | None:
+    return _clamp_only_gate(expert._replace(up=expert.up._replace(bounds=(-math.inf, expert.activation.limit))))
+
+
 def _swap_nibbles(matrix: Matrix) -> Encoding | None:
     stored = matrix.stored
     if not (isinstance(stored, Nvfp4 | Mxfp4) or (isinstance(stored, Integer) and stored.bits == 4)):
@@ -187,6 +202,16 @@ def _in_any_matrices(fault: str, words: str, change: Change, typical: bool = Tru
         yield Mistake(fault, f"{words} in {scope}", partial(make, roles), typical and len(roles) == 3)
 
 
+CLAMP_MISTAKES = (
+    Mistake("no-clamp", "swiglu_limit is not applied", _without_clamp),
+    Mistake("no-clamp", "swiglu_limit is applied to gate, but not to up", _clamp_only_gate),
+    Mistake("no-clamp", "swiglu_limit is applied to up, but not to gate", _clamp_only_up),
+    Mistake("clamp-after-silu", "the gate is clamped after SiLU, not before", _clamp_after),
+    Mistake("wrong-clamp", "the gate is clamped before SiLU, not after", _clamp_before),
+    Mistake("wrong-clamp", "the gate is clamped from below too", _clamp_gate_from_below, typical=False),
+    Mistake("wrong-clamp", "up is clamped only from above", _clamp_up_only_from_above, typical=False),
+)
+
 MISTAKES = (
     Mistake("gate-up-swapped", "gate and up have changed places", _swap_gate_and_up),
     Mistake(
@@ -207,10 +232,7 @@ MISTAKES = (
         _merge_global_scales,
         typical=False,
     ),
-    Mistake("no-clamp", "swiglu_limit is not applied", _without_clamp),
-    Mistake("no-clamp", "swiglu_limit is applied to gate, but not to up", _clamp_only_gate, typical=False),
-    Mistake("no-clamp", "swiglu_limit is applied to up, but not to gate", _clamp_only_up, typical=False),
-    Mistake("clamp-after-silu", "the gate is clamped after SiLU, not before", _clamp_after),
+    *CLAMP_MISTAKES,
     *_in_any_matrices("nibbles-swapped", "each byte's two codes are read in the wrong order", _reading(_swap_nibbles)),
     *_in_any_matrices(
         "nibbles-swapped",

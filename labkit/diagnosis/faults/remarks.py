@@ -9,6 +9,8 @@ from torch import Tensor
 from ...analysis.comparison import Comparison, compare
 from ...errors import LabkitError
 from ...formats.checks import dtype_name
+from ...layer import MoELayer
+from ...reference._routing import router_logits
 from ..display import named, percent
 from .judging import Fit, Judge, share_used
 from .locating import MOST_FROM_ROUNDING
@@ -100,20 +102,41 @@ def review_given_routing(trial: Trial) -> tuple[Tensor, str] | None:
     if trial.routing is None or not trial.has_router:
         return None
     weights, ids = trial.routing
-    lacks_token_ids = trial.layer._traits.routing.table is not None and trial.input_ids is None
-    if lacks_token_ids or ids.shape[1] != trial.layer.top_k:
+    layer = trial.layer
+    if lacks_token_ids(trial):
         return None
     honest = honest_routings(replace(trial, routing=None))
-    matches = (ids.sort().values[honest.token] == honest.ids.sort().values).all(1)
+    given_used, given = _by_expert(layer, weights, ids)
+    honest_used, wanted = _by_expert(layer, honest.weights, honest.ids)
+    matches = (given_used[honest.token] == honest_used).all(1)
     same = matches[: len(ids)]
     allowed = torch.zeros_like(same).index_fill(0, honest.token[matches], True)
     words = []
     if not allowed.all():
         words.append(f"The layer's router picks other experts for {named('token', trial.numbered(~allowed))}.")
-    error = compare(weights[same].sort().values, honest.weights[: len(ids)][same].sort().values)
-    if error.median_row > _SAME_WEIGHTS:
+    error = compare(given[same], wanted[: len(ids)][same])
+    # One token may be as far off as a step of its largest logit allows, which the median token is not.
+    step = torch.finfo(torch.bfloat16).eps * router_logits(trial.x[same], layer.router.detach()).abs().amax(1)
+    off = same.masked_scatter(same, error.row_errors.float().to(same.device) > _SAME_WEIGHTS + 2 * step)
+    if error.median_row > _SAME_WEIGHTS and abs(error.gain - 1) > error.median_row / 2:
         words.append(f"The weights are {error.gain:.3g} times the router's: check their renormalization and scaling.")
+    elif error.median_row > _SAME_WEIGHTS or off.any():
+        tokens = named("token", trial.numbered(off if off.any() else same))
+        words.append(f"The weights of {tokens} are not the router's: check that they are in the order of the ids.")
     return allowed & ~same, " ".join(["The given routing is taken as right.", *words]) if words else ""
+
+
+def lacks_token_ids(trial: Trial) -> bool:
+    """Then a hash layer's given routing cannot be held to its table."""
+    return trial.has_router and trial.layer._traits.routing.table is not None and trial.input_ids is None
+
+
+def _by_expert(layer: MoELayer, weights: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """How often each row names each expert, and with what weight. Those that a shard does not hold do not count."""
+    columns = layer._held_ids(ids) + 1
+    zeros = weights.new_zeros(len(ids), layer.gate.shape[0] + 1)
+    counts, sums = (zeros.scatter_add(1, columns, each) for each in (torch.ones_like(weights), weights))
+    return counts[:, 1:], sums[:, 1:]
 
 
 def describe_coverage(judge: Judge) -> str:

@@ -36,7 +36,7 @@ class Arithmetic(NamedTuple):
     first_outputs: torch.dtype
 
 
-class _Runner:
+class Runner:
     """Runs variants of one expert on its tokens. Each first GEMM is done once, however many variants have it."""
 
     def __init__(self, experts: Experts, tokens: Tensor, arithmetic: Arithmetic) -> None:
@@ -50,9 +50,13 @@ class _Runner:
 
     def __call__(self, expert: Expert) -> Tensor:
         gate, up = self.gate_and_up(expert)
-        hidden = torch.cat([activate(gate, up, expert.activation, dtype) for dtype in self._intermediates])
-        result = self._product(self._experts.down.rounding.apply(hidden), expert.down) + expert.down.bias
-        return result.unflatten(0, (len(self._intermediates), -1))
+        hidden = torch.stack([activate(gate, up, expert.activation, dtype) for dtype in self._intermediates])
+        return self.down(expert, hidden)
+
+    def down(self, expert: Expert, hidden: Tensor) -> Tensor:
+        """[S, n, I] to [S, n, H]."""
+        result = self._product(self._experts.down.rounding.apply(hidden.flatten(0, 1)), expert.down) + expert.down.bias
+        return result.unflatten(0, hidden.shape[:2])
 
     def _first(self, linear: Linear, rounding: Rounding) -> Tensor:
         if self._operands != torch.float32:  # the factor is then rounded with the weights, so nothing can be shared
@@ -87,7 +91,7 @@ class Part:
         self.experts = layer._experts()
         self.weights = weights
         self._x = x
-        self._arithmetic = arithmetic
+        self.arithmetic = arithmetic
         self.uses: dict[int, Use] = {}  # by the expert's id
         clamped = torch.zeros(2, dtype=torch.int64, device=x.device)
         limit = self.experts.activation.limit
@@ -96,7 +100,7 @@ class Part:
             rows, slots = torch.where(ids == number)
             tokens, positions = token[rows].unique(return_inverse=True)
             expert = take_expert(self.experts, place)
-            run = _Runner(self.experts, x[tokens], arithmetic)
+            run = Runner(self.experts, x[tokens], arithmetic)
             self.uses[number] = Use(place, tokens, rows, slots, positions, run(expert))
             gate, up = run.gate_and_up(expert)
             clamped += torch.stack([(gate > limit).sum(), (up.abs() > limit).sum()])
@@ -104,7 +108,7 @@ class Part:
         self.right = self.total(weights)
 
     def total(self, weights: Tensor, without: Collection[int] = ()) -> Tensor:
-        styles = len(self._arithmetic.intermediates)
+        styles = len(self.arithmetic.intermediates)
         out = self._x.new_zeros(styles, len(weights), self._x.shape[1], dtype=torch.float32)
         for number, use in self.uses.items():
             if number not in without:
@@ -116,7 +120,7 @@ class Part:
         replays: dict[Mistake, Tensor] = {}
         for use in self.uses.values():
             expert = take_expert(self.experts, use.place)
-            run = _Runner(self.experts, self._x[use.tokens], self._arithmetic)
+            run = Runner(self.experts, self._x[use.tokens], self.arithmetic)
             for mistake in mistakes:
                 if (mistaken := mistake.make(expert)) is None:
                     continue

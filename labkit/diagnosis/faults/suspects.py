@@ -65,10 +65,22 @@ def planted_outputs(judge: Judge) -> Iterator[tuple[str, Tensor]]:
     yield "all-zero", torch.zeros_like(right)
     yield "gain", _PLANTED_GAIN * right
     yield "rows-dropped", right.index_fill(0, last, 0.0)
-    routed = judge.routed
-    if by_load := sorted(routed.uses, key=lambda number: int((routed.uses[number].rows < len(right)).sum())):
-        without = routed.total(routed.weights, [by_load[len(by_load) // 2]])
-        yield "expert-missing", judge.own_rows(without + _shared(judge))
+    yield "expert-missing", _without_the_faintest_expert(judge)
+
+
+def _without_the_faintest_expert(judge: Judge) -> Tensor:
+    """If that shows, so does the loss of any other. An expert that no token chose is never missed."""
+    routed, right = judge.routed, judge.reference
+    sizes = right.norm(dim=1).clamp(min=torch.finfo(torch.float32).tiny)
+    largest_shares = {}
+    for number, use in routed.uses.items():
+        if (own := use.rows < len(right)).any():
+            shares = weighted(use, use.result[:1], routed.weights)[0, own].norm(dim=1) / sizes[use.rows[own]]
+            largest_shares[number] = shares.max().item()
+    if not largest_shares or len(largest_shares) < routed.experts.gate.experts:
+        return right
+    faintest = min(largest_shares, key=largest_shares.__getitem__)
+    return judge.own_rows(routed.total(routed.weights, [faintest]) + _shared(judge))
 
 
 def _error(judge: Judge, replay: Tensor) -> float:

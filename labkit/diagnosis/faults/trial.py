@@ -30,6 +30,7 @@ class Trial:
     dtype: torch.dtype  # what the output was computed in
     notes: tuple[str, ...]
     left_out: tuple[int, ...]  # the caller's numbers of the non-finite tokens
+    unrouted: tuple[int, ...]  # those of them whose x is finite, so that the caller's router is at fault
     has_router: bool = True  # False for a kernel that is handed its routing
     # What the replays round on top of what each of them does.
     operands: torch.dtype = torch.float32  # of each GEMM, once they are dequantized
@@ -81,8 +82,11 @@ def read_trial(layer: object, x: object, output: object, input_ids: object, rout
         token_ids = layer._traits.routing.read_input_ids(_as_engines_keep(input_ids, x, 0), x, check_values=True)
 
     kept = rows.isfinite().all(1)
+    unrouted: tuple[int, ...] = ()
     if given is not None:
-        kept &= given[0].isfinite().all(1)
+        routed = given[0].isfinite().all(1)
+        unrouted = tuple((kept & ~routed).nonzero().flatten().tolist())
+        kept &= routed
         given = given[0][kept], given[1][kept]
     if not kept.any():
         raise LabkitError("no data: every token has a NaN or an infinity in x or in its routing weights")
@@ -98,7 +102,7 @@ def read_trial(layer: object, x: object, output: object, input_ids: object, rout
         notes.append(f"The output is in {dtype_name(dtype)}, so it is held to that dtype's limits, not to those of x.")
     token_ids = None if token_ids is None else token_ids[kept]
     numbers = kept.nonzero().flatten()
-    return Trial(layer, rows, output.float(), token_ids, given, numbers, dtype, tuple(notes), left_out)
+    return Trial(layer, rows, output.float(), token_ids, given, numbers, dtype, tuple(notes), left_out, unrouted)
 
 
 def read_routing(routing: object, x: Tensor, layer: MoELayer) -> Routing:

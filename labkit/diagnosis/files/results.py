@@ -4,6 +4,7 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Literal
 
+from ...errors import LabkitError
 from . import wording
 
 JSON_FORMAT = 1
@@ -50,6 +51,14 @@ class Checkup:
     def ok(self) -> bool:
         """Nothing was found that would break a run."""
         return all(finding.severity != "error" for finding in self.findings)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def check(self) -> None:
+        """Raise LabkitError with the findings, unless the checkpoint is `ok`."""
+        if not self:
+            raise LabkitError(repr(self))
 
     def to_json(self) -> str:
         """What `labkit inspect --json` prints."""

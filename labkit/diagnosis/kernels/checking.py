@@ -2,11 +2,12 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
+from tempfile import mkdtemp
 from typing import Any
 
 import torch
@@ -21,10 +22,11 @@ from ...layer import MoELayer
 from ...records import Timing
 from ...specs.keywords import checks_keywords
 from ..faults.diagnosing import judge_trial
+from ..faults.diagnosis import Diagnosis
 from ..faults.stages import read_stages
 from ..faults.trial import Trial, read_layer, read_trial
 from .calling import Caller, Calls, InThisProcess, Outcome
-from .cases import OUTLIERS, Case, hard_cases
+from .cases import Case, hard_cases
 from .isolation import isolated
 from .saved import Saved, read_saved, write_replay
 from .verdict import CaseResult, KernelCheck
@@ -43,14 +45,15 @@ def check_kernel(
     isolate: bool = False,
     timeout: float = 60,
     inputs: Tensor | Location | None = None,
-    replays: Location | None = "outputs/replays",
+    replays: Location | bool | None = True,
 ) -> KernelCheck:
     """Hold `fn(x, w1, w2, topk_weights, topk_ids)` to the layer's routed experts, on a grid of hard cases.
 
     w1 is [E, 2I, H] with the gate rows first, or a (gate, up) pair if the weights are quantized. `fn` applies the
     layer's options, such as `swiglu_limit`, itself. With `isolate` it runs in another process, so that a crash, or a
     call longer than `timeout` seconds, costs one case. `inputs` adds a case and sets the dtype of all: x, or a
-    safetensors file such as a replay. A failure leaves a replay in the folder `replays`, unless that is None.
+    safetensors file such as a replay. A failure leaves a replay in a new temporary folder; `replays` names another
+    folder, or is None for no file.
 
     In place of `fn`, give a safetensors file with an engine's `x` and `output` to have that judged.
     """
@@ -63,7 +66,7 @@ def check_kernel(
         raise LabkitError(f"fn is a {type(fn).__name__}: expected a function, or the path of a safetensors file")
     if not is_number(timeout) or not timeout > 0:
         raise LabkitError(f"timeout is {timeout!r}: expected a positive number of seconds")
-    folder = None if replays is None else read_path("replays", replays)
+    folder = None if replays is None or isinstance(replays, bool) else read_path("replays", replays)
     layer = layer.replace(shared_expert=None)
     cases = _cases(layer, inputs)
     calls = Calls.of(fn, layer, cases)
@@ -75,21 +78,22 @@ def check_kernel(
         results = {name: _judge(layer, *run) for name, run in runs.items()}
         interpreted = any(outcome.interpreted for _, outcome in runs.values())
         timing = None
-        if not interpreted and all(result.status == "right" for result in results.values()):
-            timing, later = _time_and_run_again(caller)
-            if (result := _judge(layer, cases[0], later)).status != "right":
+        if all(results.values()):
+            timing, later = (None, caller.run(0)) if interpreted else _time_and_run_again(caller)
+            if not (result := _judge(layer, cases[0], later)):
                 runs[_REPEATED], results[_REPEATED] = (cases[0], later), result
     telling = _most_telling(results)
     check = KernelCheck(
         results,
-        results[telling].diagnosis,
+        _with_proof_of_all(results[telling].diagnosis, results.values()),
         _subject=getattr(fn, "__name__", "<lambda>").replace("<lambda>", "The kernel"),
         _diagnosed=telling,
         _setting=_describe_setting(layer, cases[0].x.dtype, interpreted),
+        _interpreted=interpreted,
     )
     if not check.passed:
         check = replace(check, _latency="Not timed: it is not right.")
-        return check if folder is None else _with_replay(check, folder, layer, *runs[telling])
+        return _with_replay(check, folder, layer, *runs[telling]) if replays else check
     if timing is None:
         return replace(check, _latency="Not timed: it ran in Triton's interpreter.")
     return _beside_ours(check, timing, layer, cases[0])
@@ -115,25 +119,34 @@ def _judge(layer: MoELayer, case: Case, outcome: Outcome) -> CaseResult:
     if outcome.output is None:
         return CaseResult(outcome.status, len(case.x), problem=outcome.problem)
     trial = read_trial(layer, case.x, outcome.output, None, (case.weights, case.ids))
-    # No other case can show more faults, since only this one is sure to reach the clamp.
-    return _result_of(replace(trial, has_router=False), None, prove=case.name == OUTLIERS)
+    return _result_of(replace(trial, has_router=False), None)
 
 
-def _result_of(trial: Trial, stages: dict[str, Tensor] | None, *, prove: bool) -> CaseResult:
-    diagnosis = judge_trial(trial, stages, prove=prove)
-    return CaseResult("wrong" if diagnosis.fault else "right", len(trial.x), diagnosis)
+def _result_of(trial: Trial, stages: dict[str, Tensor] | None) -> CaseResult:
+    diagnosis = judge_trial(trial, stages)
+    return CaseResult("right" if diagnosis else "wrong" if diagnosis.fault else "doubtful", len(trial.x), diagnosis)
 
 
 def _most_telling(results: dict[str, CaseResult]) -> str:
-    """The fault that is named most often, else a wrong output, else a crash. Of a pass, the case that has the proof."""
-    faults = {name: result.diagnosis.fault if result.diagnosis else None for name, result in results.items()}
-    counts: Counter[str | None] = Counter(fault for fault in faults.values() if fault not in (None, "unknown"))
+    """The fault that is named most often, else a wrong output, else a crash. Of a pass, the case that shows most."""
+    found = {name: result.diagnosis for name, result in results.items() if result.diagnosis is not None}
+    counts = Counter(each.fault for each in found.values() if each.fault not in (None, "unknown"))
 
     def rank(name: str) -> tuple[int, ...]:
-        status = results[name].status
-        return counts[faults[name]], status == "wrong", status != "right", status == "right" and name == OUTLIERS
+        result = results[name]
+        if name not in found:
+            return 0, False, True, 0
+        return counts[found[name].fault], not result, not result, len(found[name].caught) if result else 0
 
     return max(results, key=rank)
+
+
+def _with_proof_of_all(diagnosis: Diagnosis | None, results: Collection[CaseResult]) -> Diagnosis | None:
+    """A kernel that passes is cleared of each fault that any of the cases would have shown."""
+    if diagnosis is None or not all(results):
+        return diagnosis
+    caught = {fault for result in results if result.diagnosis is not None for fault in result.diagnosis.caught}
+    return replace(diagnosis, caught=tuple(sorted(caught)), missed=tuple(sorted(set(diagnosis.missed) - caught)))
 
 
 def _time_and_run_again(caller: Caller) -> tuple[Timing | None, Outcome]:
@@ -148,8 +161,9 @@ def _beside_ours(check: KernelCheck, timing: Timing, layer: MoELayer, case: Case
     return replace(check, timing=timing, our_timing=ours, _latency=f"For {len(case.x):,} tokens.")
 
 
-def _with_replay(check: KernelCheck, folder: Path, layer: MoELayer, case: Case, outcome: Outcome) -> KernelCheck:
+def _with_replay(check: KernelCheck, folder: Path | None, layer: MoELayer, case: Case, outcome: Outcome) -> KernelCheck:
     try:
+        folder = folder or Path(mkdtemp(prefix="labkit-replay-"))
         return replace(
             check, replay=write_replay(folder, layer, case, outcome.output, outcome.status or f"{check.fault}")
         )
@@ -165,7 +179,7 @@ def _check_saved(saved: Saved, layer: MoELayer) -> KernelCheck:
     x = saved.need("x")
     trial = read_trial(layer, x, saved.need("output"), saved.get("input_ids"), saved.routing)
     stages = read_stages(saved.stages, trial, x.numel() // layer.hidden_size)
-    result = _result_of(replace(trial, has_router=not saved.is_replay), stages, prove=True)
+    result = _result_of(replace(trial, has_router=not saved.is_replay), stages)
     setting = _describe_setting(layer, trial.dtype, False)
     reading = saved.describe()
     if result.diagnosis is not None and result.diagnosis.fault == "shared-expert-missing":

@@ -4,17 +4,21 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from ...errors import LabkitError
 from ...records import METHODS, Timing
-from ..display import Card, percent
+from ..display import Card, either, percent
 from ..faults.diagnosis import Diagnosis
 
 
 @dataclass(frozen=True, eq=False)
 class CaseResult:
-    status: str  # "right", "wrong", "raised", "crashed" or "timed-out"
+    status: str  # "right", "wrong", "raised", "crashed" or "timed-out"; of a file also "doubtful"
     tokens: int
     diagnosis: Diagnosis | None = None  # None where there was no output
     problem: str = ""  # why there was none
+
+    def __bool__(self) -> bool:
+        return self.status == "right"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -30,15 +34,31 @@ class KernelCheck:
     _unsaved: str = ""  # why a failure has no replay
     _file: str = ""  # what was read, if a file stood in for the kernel
     _setting: str = ""
+    _interpreted: bool = False
 
     @property
     def passed(self) -> bool:
-        return all(case.status == "right" for case in self.cases.values())
+        return all(self.cases.values())
+
+    @property
+    def weak(self) -> bool:
+        """It passed, but some fault would have passed every case too."""
+        return self.passed and self.diagnosis is not None and self.diagnosis.weak
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def check(self) -> None:
+        """Raise LabkitError with the verdict, unless it passed."""
+        if not self:
+            raise LabkitError(repr(self))
 
     @property
     def fault(self) -> str | None:
-        """None if it passed; a name; or "unknown", which is also what a crash is."""
-        return None if self.passed else (self.diagnosis and self.diagnosis.fault) or "unknown"
+        """None if no output is wrong or missing; a name; or "unknown", which is also what a crash is."""
+        if self.diagnosis is not None and self.diagnosis.fault is not None:
+            return self.diagnosis.fault
+        return "unknown" if any(case.diagnosis is None for case in self.cases.values()) else None
 
     @property
     def speedup(self) -> float | None:
@@ -64,11 +84,7 @@ class KernelCheck:
             about = [*card.facts, ("file", self._file), ("on", self._setting)]
             return Card(f"{self._subject}: {card.headline}", card.mood, about)
         failed = sum(case.status != "right" for case in self.cases.values())
-        weak = self.diagnosis is not None and self.diagnosis.weak
-        if not failed:
-            headline = f"{self._subject} is right in every case{', but the pass is weak' if weak else ''}."
-        else:
-            headline = f"{self._subject} fails {failed} of {len(self.cases)} cases."
+        headline = f"{self._subject} fails {failed} of {len(self.cases)} cases." if failed else self._describe_pass()
         facts = self._describe_problems()
         if self.diagnosis is not None and (self.diagnosis.fault or not failed):
             if self.diagnosis.fault:
@@ -80,7 +96,15 @@ class KernelCheck:
         facts += [("latency", self._describe_latency()), ("replay", replay or self._unsaved), ("on", self._setting)]
         grid = [("case", "tokens", "result", "median row", "worst row")]
         grid += [_row(name, case) for name, case in self.cases.items()]
-        return Card(headline, "bad" if failed else "doubtful" if weak else "good", facts, grid)
+        return Card(headline, "bad" if failed else "doubtful" if self.weak else "good", facts, grid)
+
+    def _describe_pass(self) -> str:
+        words = f"{self._subject} is right in every case"
+        if self._interpreted:
+            words += " in Triton's interpreter, which cannot show a race or a GPU's rounding"
+        if self.diagnosis is not None and self.weak:
+            words += f", but the pass is weak: no case can show {either(self.diagnosis.missed)}"
+        return f"{words}."
 
     def _describe_problems(self) -> list[tuple[str, str]]:
         """Each once, with the cases that have it."""
