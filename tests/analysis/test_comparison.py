@@ -154,3 +154,9 @@ def test_a_huge_output_needs_little_memory():
     before = torch.cuda.memory_allocated()
     assert compare(got, want).rel_l2 == pytest.approx(131072**-0.5)
     assert torch.cuda.max_memory_allocated() - before < 2**30
+
+
+def test_an_error_that_cannot_be_computed_does_not_pass():
+    want = torch.full((2, 4), 1e200, dtype=torch.float64)  # its squares overflow
+    with pytest.raises(labkit.LabkitError):
+        labkit.compare(2 * want, want).check(dtype=torch.float32)

@@ -1,5 +1,7 @@
 """The clock is a fake one here: these tests check the arithmetic and the method, never how long anything takes."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 
@@ -69,3 +71,15 @@ def test_a_call_that_cannot_be_captured_is_eager_and_leaves_the_gpu_usable(wait)
 )
 def test_a_time_that_other_work_on_the_gpu_swamped_says_so(samples, doubted):
     assert ("another program" in repr(timing._summarize(samples, "cuda-graph"))) == doubted
+
+
+@pytest.mark.parametrize(("swamped", "method"), [(1, "cuda-graph"), (3, "eager")])
+def test_a_swamped_time_is_taken_again_and_never_returned(swamped, method, monkeypatch):
+    attempts = iter([[0, 0, 0, 0, 90]] * swamped + [[9, 10]])
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    monkeypatch.setattr(timing, "_device_of", lambda _: torch.device("cuda"))
+    monkeypatch.setattr(timing, "flusher", lambda _: None)
+    monkeypatch.setattr(timing, "_replay", lambda *_: next(attempts))
+    monkeypatch.setattr(timing, "_sample", lambda *_, **__: [20, 21])
+    found = labkit.time(lambda: None)
+    assert found.method == method and found.median_us > 0

@@ -1,6 +1,7 @@
 import itertools
 import json
 import linecache
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,7 @@ def layer():
 @pytest.fixture(autouse=True)
 def _elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))  # where replays go
 
 
 def statuses(check):
@@ -98,9 +100,10 @@ def test_an_exception_is_shown_once_with_its_line_and_the_end_of_its_message(lay
 
 def test_a_kernel_that_goes_wrong_while_it_is_timed_gets_no_time(layer):
     calls = itertools.count()
+    cases = len(labkit.check_kernel(lambda *_: None, layer).cases)
 
     def stale(*arguments):
-        return (labkit.fused_experts if next(calls) < 6 else swapped)(*arguments)
+        return (labkit.fused_experts if next(calls) < cases else swapped)(*arguments)
 
     check = labkit.check_kernel(stale, layer)
     assert statuses(check) == {"repeated calls": "wrong"} and check.timing is check.speedup is None
