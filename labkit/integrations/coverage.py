@@ -67,4 +67,5 @@ def _why_not_ours(module: Any, implementation: str) -> str:
     if not is_experts(module):
         return "which is outside transformers' experts interface and always runs its own code"
     actual = module.config._experts_implementation
-    return "" if actual == implementation else f"whose config transformers left at {actual!r}"
+    advice = "Name the implementation when you load the model"
+    return "" if actual == implementation else f"whose config transformers left at {actual!r}. {advice}"

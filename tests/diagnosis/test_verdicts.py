@@ -186,6 +186,13 @@ def test_a_mistake_that_one_case_alone_shows(layer, change, case):
     assert failed_cases(check(kernel, layer)) == [case]
 
 
+def test_a_forgotten_last_tile_is_dropped_rows_though_small_batches_lose_everything(layer):
+    def kernel(x, *others):
+        return labkit.fused_experts(x, *others) * (torch.arange(len(x)) < len(x) // 16 * 16)[:, None]
+
+    assert check(kernel, layer).fault == "rows-dropped"
+
+
 def test_each_of_many_experts_is_reached():
     gate, up, down = torch.randn(3, 96, 16, 16, generator=torch.Generator().manual_seed(0)).bfloat16() / 4
     layer = labkit.MoELayer(gate, up, down, gate[:, 0], 1, renormalize=True)

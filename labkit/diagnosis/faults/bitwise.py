@@ -40,10 +40,10 @@ def read_last_bits(judge: Judge, hidden: Collection[str]) -> BitwiseFinding:
         return nothing
     # A rarer form is never tried on an output that is within tolerance, so it is hidden too.
     mistakes = [each for each in CLAMP_MISTAKES if each.fault in hidden or not each.typical]
-    mismatches = _mismatches(judge, mistakes)
-    honest = mismatches.pop(None, None)
-    if honest is None:  # the first tokens reach none of a shard's experts
+    counts = _mismatches(judge, mistakes)
+    if not counts:  # the first tokens reach none of a shard's experts
         return nothing
+    honest, mismatches = counts[None], {mistake: counts[mistake] for mistake in mistakes if mistake in counts}
     if matched := [mistake for mistake, own in mismatches.items() if _is_clearly_nearer(own, honest)]:
         mistake = min(matched, key=lambda each: int(mismatches[each].sum()))
         own = mismatches[mistake]

@@ -130,13 +130,15 @@ def _result_of(trial: Trial, stages: dict[str, Tensor] | None) -> CaseResult:
 def _most_telling(results: dict[str, CaseResult]) -> str:
     """The fault that is named most often, else a wrong output, else a crash. Of a pass, the case that shows most."""
     found = {name: result.diagnosis for name, result in results.items() if result.diagnosis is not None}
-    counts = Counter(each.fault for each in found.values() if each.fault not in (None, "unknown"))
+    counts = Counter(each.fault or "" for each in found.values() if each.fault not in (None, "unknown"))
+    if "all-zero" in counts and len(counts) > 1:  # a batch that is all tail loses every row, which says less
+        del counts["all-zero"]
 
     def rank(name: str) -> tuple[int, ...]:
         result = results[name]
         if name not in found:
             return 0, False, True, 0
-        return counts[found[name].fault], not result, not result, len(found[name].caught) if result else 0
+        return counts[found[name].fault or ""], not result, not result, len(found[name].caught) if result else 0
 
     return max(results, key=rank)
 
