@@ -7,6 +7,7 @@ Shapes use one legend: T tokens, E experts, H hidden, I intermediate, k experts 
 A matrix is [N, K] = [out, in].
 """
 
+import sys
 from importlib import import_module
 from typing import Any
 
@@ -44,6 +45,11 @@ _HOMES = {
 __all__ = [*_HOMES, "reference"]
 
 _register_on_import()
+
+if "ipykernel" in sys.modules:  # `finish()` must know of a cell that failed before the first `record`
+    from .runs.session import session as _session
+
+    _session.watch()
 
 
 def __getattr__(name: str) -> Any:

@@ -7,6 +7,8 @@ from typing import Any
 
 MIME_TYPE = "application/vnd.labkit.ledger.v1+json"
 
+NO_METRIC = "no metric was recorded, so nothing was checked"
+
 _OPTIONAL_NUMBERS = ("at_most", "at_least", "tolerance", "spread")
 
 
@@ -38,7 +40,7 @@ class Metric:
 
     @property
     def failed(self) -> bool:
-        return self.passed is False
+        return self.passed is False or not math.isfinite(self.value)
 
     @property
     def value_text(self) -> str:
@@ -48,6 +50,11 @@ class Metric:
     def bound_text(self) -> str:
         bounds = {"at least": self.at_least, "at most": self.at_most}
         return ", ".join(f"{word} {self._number_text(bound)}" for word, bound in bounds.items() if bound is not None)
+
+    @property
+    def expectation(self) -> str:
+        """What a failed value should have been."""
+        return self.bound_text or "a finite number"
 
     def _number_text(self, number: float) -> str:
         # Rounding must not make a failure read "1, at most 1".
@@ -90,9 +97,9 @@ class Ledger:
 
     @property
     def failure(self) -> str | None:
-        """One line that names every bound that failed."""
+        """One line that names every metric that failed."""
         failures = [
-            f"{name} is {metric.value_text}, expected {metric.bound_text}"
+            f"{name} is {metric.value_text}, expected {metric.expectation}"
             for name, metric in self.metrics.items()
             if metric.failed
         ]
@@ -108,6 +115,8 @@ class Ledger:
         parts = [counted(len(self.metrics), "metric")]
         if verdicts:
             parts.append(f"{sum(verdicts)} of {counted(len(verdicts), 'bound')} held")
+        elif self.metrics:
+            parts.append("no bound")
         if self.skipped:
             parts.append(f"{counted(len(self.skipped), 'part')} skipped")
         return ", ".join(parts)
@@ -140,7 +149,8 @@ def counted(count: int, noun: str) -> str:
 
 
 def _number(stored: Any) -> float:
-    return stored if isinstance(stored, int) else float(stored)
+    number = float(stored)  # raises on an integer that no float can hold
+    return stored if isinstance(stored, int) else number
 
 
 def _short(number: float) -> str:

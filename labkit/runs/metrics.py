@@ -13,15 +13,12 @@ from typing import Any, Literal, SupportsFloat
 
 from ..errors import LabkitError
 from ..records import Timing
-from .ledger import MIME_TYPE, Ledger, Metric
+from .ledger import MIME_TYPE, NO_METRIC, Ledger, Metric
 from .machine import describe_machine
-
-# Keyed by the cell that made them. Only an editor names its cells: under papermill and in a script the key is None.
-_ledgers: dict[str | None, Ledger] = {}
+from .session import kernel_shell, session
 
 # These read well on JupyterLab's light and dark themes alike.
 _COLOURS = {"✓": "#1f9d55", "✗": "#e5484d", "○": "#c28410", "•": "#8b949e"}
-_MARKS = {True: "✓", False: "✗", None: "•"}
 
 
 def record(
@@ -36,7 +33,7 @@ def record(
 ) -> None:
     """Show a number and keep it for the report. A bound that fails raises at `finish()`, so the notebook goes on.
 
-    Bounds include their ends, and NaN or an infinity fails any bound.
+    Bounds include their ends. NaN or an infinity fails, with or without a bound.
     Against a baseline, `better` says which way is better, and `tolerance` what share of its value is noise.
     What `labkit.time` returns is kept in µs with its spread and its method, which make that comparison sounder.
     """
@@ -62,8 +59,10 @@ def record(
         raise LabkitError(f"record({name!r}): tolerance must not be negative, got {metric.tolerance}")
 
     ledger = Ledger(metrics={name: metric})
-    _keep(ledger)
-    _show(ledger, _MARKS[metric.passed], f"{name} = {metric.value_text}", metric.bound_text)
+    session.keep(ledger)
+    mark = "✗" if metric.failed else "✓" if metric.passed else "•"
+    detail = metric.bound_text or (f"expected {metric.expectation}" if metric.failed else "")
+    _show(ledger, mark, f"{name} = {metric.value_text}", detail)
 
 
 def skip(reason: str) -> None:
@@ -71,29 +70,35 @@ def skip(reason: str) -> None:
     if not isinstance(reason, str) or not reason.strip():
         raise LabkitError(f"skip: reason must be a non-empty string, got {reason!r}")
     ledger = Ledger(skipped=(reason,))
-    _keep(ledger)
+    session.keep(ledger)
     _show(ledger, "○", "Skipped", reason)
 
 
 def finish() -> None:
-    """The last cell. Raises if a bound failed, so that plain papermill exits non-zero too."""
-    # The whole ledger is shown again, because a cell may have cleared or captured its own output.
-    ledger = Ledger.merge([*_ledgers.values(), Ledger(finished=True, machine=describe_machine(), seeds=_seeds())])
-    # A script starts afresh. In an editor a result stands for as long as its cell shows it.
-    _ledgers.pop(None, None)
+    """The last cell. Raises unless the notebook passed or was skipped, so that plain papermill exits non-zero too.
 
-    if ledger.failure:
-        _show(ledger, "✗", "Failed", ledger.summary)
-        raise LabkitError(ledger.failure)
-    if ledger.skipped and not ledger.metrics:
+    It has not passed if a metric failed, if it recorded nothing, if a cell raised and was not run again, or if a metric
+    is left from an earlier pass.
+    """
+    recorded, doubts = session.conclude()
+    # The whole ledger is shown again, because a cell may have cleared or captured its own output.
+    ledger = replace(recorded, finished=not doubts, machine=describe_machine(), seeds=_seeds())
+
+    if causes := [*filter(None, [ledger.failure]), *doubts]:
+        _show(ledger, "✗", "Failed" if ledger.failure else "Not passed", "; ".join(doubts) or ledger.summary)
+        raise LabkitError("; ".join(causes))
+    if ledger.metrics:
+        _show(ledger, "✓", "Passed", ledger.summary)
+    elif ledger.skipped:
         _show(ledger, "○", "Skipped", ledger.summary)
     else:
-        _show(ledger, "✓", "Passed", ledger.summary)
+        _show(ledger, "✗", "Not passed", NO_METRIC)
+        raise LabkitError(NO_METRIC)
 
 
 def _seeds() -> dict[str, int]:
     """The notebook's variables that are named as seeds, and what `torch.manual_seed` was given."""
-    shell = _kernel_shell()
+    shell = kernel_shell()
     variables = shell.user_ns.items() if shell else ()
     seeds = {name: value for name, value in variables if type(value) is int and re.search("seed$", name, re.IGNORECASE)}
     if "torch" in sys.modules and (seed := sys.modules["torch"].initial_seed()) < 2**32:  # unasked, it takes a long one
@@ -122,44 +127,25 @@ def _limit(value: Any, what: str) -> float | None:
     return number
 
 
-def _kernel_shell() -> Any:
-    """IPython's shell inside a Jupyter kernel, else None."""
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    return shell if hasattr(shell, "kernel") else None
-
-
-def _request() -> dict[str, Any]:
-    """What the editor sent along with the running cell."""
-    shell = _kernel_shell()
-    return shell.get_parent().get("metadata", {}) if shell else {}
-
-
-def _keep(ledger: Ledger) -> None:
-    cell = _request().get("cellId")
-    _ledgers[cell] = Ledger.merge([_ledgers.get(cell, Ledger()), ledger])
-    if cell is not None:
-        _kernel_shell().events.register("pre_run_cell", _forget_stale_cells)  # IPython ignores a repeat
-
-
-def _forget_stale_cells(_info: object) -> None:
-    """Running a cell again, or deleting it, withdraws what it recorded."""
-    request = _request()
-    for cell in {request.get("cellId"), *request.get("deletedCells", [])} - {None}:
-        _ledgers.pop(cell, None)
-
-
 def _show(ledger: Ledger, mark: str, headline: str, detail: str) -> None:
-    text = f"{mark} {headline} ({detail})" if detail else f"{mark} {headline}"
-    shell = _kernel_shell()
-    if shell is None:
-        print(text)
+    bundle = _bundle(ledger, mark, headline, detail)
+    if kernel_shell() is None:
+        print(bundle["text/plain"])
         return
+    from IPython.display import display
+
+    shown = display(bundle, raw=True, display_id=ledger.finished or None)
+    if ledger.finished:
+        outdated = _bundle(Ledger(), "○", "Out of date", "other cells have run since: run this one again")
+        session.on_change(lambda: shown.update(outdated, raw=True))
+
+
+def _bundle(ledger: Ledger, mark: str, headline: str, detail: str) -> dict[str, Any]:
+    text = f"{mark} {headline} ({detail})" if detail else f"{mark} {headline}"
     colour = _COLOURS[mark]
     html = (
         f'<div style="border-left: 3px solid {colour}; padding: 2px 10px; margin: 2px 0">'
         f'<span style="color: {colour}">{mark}</span> <b>{escape(headline)}</b>'
         f'<span style="opacity: 0.7; margin-left: 1em">{escape(detail)}</span></div>'
     )
-    from IPython.display import display
-
-    display({MIME_TYPE: ledger.to_json(), "text/html": html, "text/plain": text}, raw=True)
+    return {MIME_TYPE: ledger.to_json(), "text/html": html, "text/plain": text}

@@ -37,7 +37,10 @@ def address(tmp_path):
     ]
     command = [sys.executable, "-m", "labkit", "lab", tmp_path / "notebooks", *options]
     log = tmp_path / "server.log"
-    with log.open("w") as output, subprocess.Popen(command, env=environment, stdout=output, stderr=output) as server:
+    with (
+        log.open("w") as output,
+        subprocess.Popen(command, cwd=tmp_path, env=environment, stdout=output, stderr=output) as server,
+    ):
         try:
             yield f"http://127.0.0.1:{port_once_listening(server, log)}"
         finally:
@@ -88,3 +91,12 @@ def test_run_a_notebook_move_a_control_and_see_the_figure_change(address):
         assert_redraws(explorers.first, lambda blocks: blocks.locator(".noUi-handle").first.press("ArrowRight"))
         assert_redraws(explorers.last, lambda grid: grid.locator("select").last.select_option(index=1))
         assert [url for url in requests if not url.startswith((address, "blob:", "data:"))] == []
+
+        # A cell that fails takes the verdict back, and `finish()` does not give it again.
+        verdicts, cells = page.locator(".jp-OutputArea b"), page.locator(".jp-CodeCell .cm-content")
+        verdicts.get_by_text("Passed").wait_for()
+        cells.first.fill("1 / 0")
+        cells.first.press("Control+Enter")
+        verdicts.get_by_text("Out of date").wait_for()
+        cells.last.press("Control+Enter")
+        verdicts.get_by_text("Not passed").wait_for()

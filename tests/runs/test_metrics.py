@@ -7,12 +7,11 @@ from importlib.metadata import version
 import numpy as np
 import pytest
 import torch
-from jupyter_client.manager import start_new_kernel
 
 import labkit
 from labkit.records import Timing
-from labkit.runs import metrics
 from labkit.runs.ledger import Ledger, Metric
+from labkit.runs.session import session
 
 
 @pytest.fixture(autouse=True)
@@ -76,7 +75,7 @@ def test_bad_arguments_are_named(arguments, cause):
 
 def test_a_timing_keeps_its_spread_and_method():
     labkit.record("latency", Timing(30.0, 0.2, "cuda-graph"))
-    stored = Ledger.from_json(metrics._ledgers[None].to_json())
+    stored = Ledger.from_json(session.conclude()[0].to_json())
     assert stored.metrics["latency"] == Metric(30.0, unit="µs", better="lower", spread=0.2, method="cuda-graph")
 
 
@@ -85,7 +84,8 @@ def test_finish_names_every_failure_and_then_starts_afresh():
     labkit.record("gain", 0.5, at_least=0.9)
     with pytest.raises(labkit.LabkitError, match=r"error is 1\.00001, expected at most 1; gain is 0\.5, expected at"):
         labkit.finish()
-    labkit.finish()
+    with pytest.raises(labkit.LabkitError, match="no metric was recorded"):
+        labkit.finish()
 
 
 def test_a_loop_cannot_bury_a_failure():
@@ -95,31 +95,12 @@ def test_a_loop_cannot_bury_a_failure():
         labkit.finish()
 
 
-def test_in_an_editor_a_result_stands_until_its_cell_is_run_again_or_deleted():
-    manager, client = start_new_kernel(kernel_name="python3")
-
-    def run(cell, code, deleted=()):
-        """Sends what JupyterLab sends, and returns the error."""
-        metadata = {"cellId": cell, "deletedCells": list(deleted)}
-        client.shell_channel.send(
-            client.session.msg(
-                "execute_request", {"code": code, "silent": False, "stop_on_error": False}, metadata=metadata
-            )
-        )
-        while (reply := client.get_shell_msg(timeout=60))["msg_type"] != "execute_reply":
-            pass
-        return reply["content"].get("evalue")
-
-    try:
-        run("first", "import labkit; labkit.record('a', 2, at_most=1)")
-        run("second", "labkit.record('b', 2, at_most=1)")
-        assert run("last", "labkit.finish()") == "a is 2, expected at most 1; b is 2, expected at most 1"
-        run("first", "labkit.record('a', 0, at_most=1)")
-        assert run("last", "labkit.finish()") == "b is 2, expected at most 1"
-        assert run("last", "labkit.finish()", deleted=["second"]) is None
-    finally:
-        client.stop_channels()
-        manager.shutdown_kernel(now=True)
+@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
+def test_a_value_that_is_not_finite_fails_without_a_bound(value):
+    labkit.record("error", value)
+    labkit.record("error", 0.5)
+    with pytest.raises(labkit.LabkitError, match=f"error is {value}, expected a finite number"):
+        labkit.finish()
 
 
 @pytest.mark.parametrize(("error", "code"), [("0.5", 0), ("2.0", 1)])
