@@ -10,6 +10,7 @@ INSTALLED := .venv/.installed
 report: $(INSTALLED)
 	$(BIN)/labkit run $(ARGS)
 
+# Opens copies in labkit-notebooks/. To edit the tracked ones: make lab ARGS=notebooks
 lab: $(INSTALLED)
 	$(BIN)/labkit lab $(ARGS)
 

@@ -5,18 +5,27 @@ import shutil
 import sys
 import sysconfig
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
+
+from jupyter_server.services.kernels.kernelmanager import AsyncMappingKernelManager
 
 from .._bundled import bundled
 from ..errors import LabkitError
 
 
-def prepare_folder(folder: Path | None) -> Path:
+class KernelsInShellFolder(AsyncMappingKernelManager):
+    """Starts kernels as `labkit run` does: in the folder where the command was typed, not in the notebook's."""
+
+    async def start_kernel(self, *, path: str | None = None, **options: Any) -> str:  # type: ignore[override]
+        environment = dict(options.pop("env", None) or os.environ)
+        beside = self.cwd_for_path(path or "")  # so that a notebook still imports the modules beside it
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [environment.get("PYTHONPATH"), beside]))
+        return await super().start_kernel(env=environment, **options)  # without a path, the server's own folder
+
+
+def prepare_folder(folder: Path) -> Path:
     """Copies the notebooks that the folder lacks, and touches nothing that is there."""
     originals = bundled("notebooks")
-    if folder is None:
-        in_checkout = (originals.parent / "pyproject.toml").is_file()
-        folder = originals if in_checkout else Path("labkit-notebooks")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for original in originals.iterdir():
@@ -37,7 +46,11 @@ def open_lab(folder: Path, options: list[str]) -> NoReturn:
         "PATH": _prepend(sysconfig.get_path("scripts"), "PATH"),
         "JUPYTER_PATH": _prepend(os.path.join(sys.prefix, "share", "jupyter"), "JUPYTER_PATH"),
     }
-    defaults = [f"--ServerApp.root_dir={folder}", "--allow-root"]  # GPU containers run as root
+    defaults = [
+        f"--ServerApp.root_dir={folder}",
+        f"--ServerApp.kernel_manager_class={__name__}.{KernelsInShellFolder.__name__}",
+        "--allow-root",  # GPU containers run as root
+    ]
     os.execve(sys.executable, [sys.executable, "-m", "jupyterlab", *defaults, *options], environment)
 
 
