@@ -16,7 +16,9 @@ _PAIRS = {"-p": "-p layer 0", "--sweep": "--sweep layer 0..47"}  # options of tw
 _WORDS = "labkit.words"
 
 _Strict = Annotated[bool, typer.Option("--strict", help="Count any skip as a failure.")]
-_Out = Annotated[Path, typer.Option(metavar="DIR", help="Where the report goes.")]
+_Out = Annotated[
+    Path, typer.Option(metavar="DIR", help="Where the report goes. An earlier one that did not pass is kept.")
+]
 _Baseline = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Fail if a metric is worse than in this baseline or results.json.")
 ]
@@ -93,6 +95,7 @@ def run(
     """
     from ..runs.commands import Reporting, run_notebooks
     from ..runs.plan import plan_jobs
+    from ..runs.privacy import shareable_command
 
     if timeout is not None and not timeout > 0:
         raise LabkitError(f"--timeout must be a positive number of seconds, got {timeout:g}")
@@ -103,7 +106,8 @@ def run(
     out, baseline = _expand(out), baseline and _expand(baseline)
     planned = plan_jobs(notebooks or [], _split_pairs("-p", pairs), _split_pairs("--sweep", sweeps), out)
 
-    reporting = Reporting(context.meta[_WORDS], out, strict, compare_with=None if update_baseline else baseline)
+    command = shareable_command(context.meta[_WORDS], [job.parameters for job in planned])
+    reporting = Reporting(command, out, strict, compare_with=None if update_baseline else baseline)
     passed = run_notebooks(planned, reporting, jobs, timeout, update=baseline if update_baseline else None)
     raise typer.Exit(0 if passed else 1)
 
@@ -124,8 +128,10 @@ def report(
     Exits as `labkit run` does.
     """
     from ..runs.commands import Reporting, report_runs
+    from ..runs.privacy import shareable_command
 
-    reporting = Reporting(context.meta[_WORDS], _expand(out), strict, compare_with=baseline and _expand(baseline))
+    command = shareable_command(context.meta[_WORDS], [])
+    reporting = Reporting(command, _expand(out), strict, compare_with=baseline and _expand(baseline))
     raise typer.Exit(0 if report_runs([_expand(source) for source in sources], reporting) else 1)
 
 
@@ -135,18 +141,19 @@ def lab(
         list[str] | None,
         typer.Argument(
             metavar="DIR",
-            help="Receives the notebooks it lacks. Without it, ./labkit-notebooks, or a checkout's own notebooks.",
+            help="Receives the notebooks it lacks. Without it, ./labkit-notebooks.",
         ),
     ] = None,
 ) -> None:
     """Open JupyterLab on a writable copy of the notebooks. Edits are never overwritten.
 
-    Options after DIR, such as --port 9000, go to JupyterLab.
+    Relative paths in a notebook start from the current folder. Options after DIR, such as --port 9000,
+    go to JupyterLab.
     """
     from ..runs.workbench import open_lab, prepare_folder
 
     options = list(arguments or [])
     names_folder = bool(options) and not options[0].startswith("-")
-    folder = prepare_folder(_expand(Path(options.pop(0))) if names_folder else None)
-    print(f"Notebooks: {folder}", flush=True)
+    folder = prepare_folder(_expand(Path(options.pop(0))) if names_folder else Path("labkit-notebooks"))
+    print(f"Notebooks: {folder}\nRelative paths in them start from {Path.cwd()}", flush=True)
     open_lab(folder, options)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import LabkitError
-from .comparison import Comparison, compare_ledgers, list_changes
+from .comparison import Comparison, Finding, Verdict, compare_ledgers, list_changes
 from .files import make_folder, parsing, read_json, require_format, write_json
 from .ledger import Ledger, json_safe
 from .plan import Job
@@ -50,7 +50,8 @@ class Baseline:
             return run
         entry = self._entry_for(run)
         if entry is None:
-            return replace(run, comparison=Comparison((self._lack(run),), compare_ledgers(run.ledger, Ledger())))
+            findings = dict.fromkeys(run.ledger.metrics, Finding(Verdict.NOT_COMPARABLE, self._lack(run)))
+            return replace(run, comparison=Comparison((self._lack(run),), findings))
         changes = list_changes(run.ledger.machine, entry.ledger.machine, "none")
         changes += list_changes(run.parameters, entry.parameters, "its default")
         return replace(run, comparison=Comparison(tuple(changes), compare_ledgers(run.ledger, entry.ledger)))

@@ -1,4 +1,4 @@
-"""Running jobs, one to a seat, and writing the files that sum them up."""
+"""Running jobs, one to a seat, and saving each as it ends."""
 
 import signal
 from collections.abc import Callable, Iterator
@@ -9,20 +9,15 @@ from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 from threading import Event
+from typing import Any
 
 from .baselines import Baseline
-from .copies import write_copy
 from .execution import Interruption, awaited, execute
-from .files import write_json, write_whole
-from .junit import render_junit
+from .folder import begin_batch, save_run
 from .plan import Job
-from .report import render_report
-from .results import Results, Run
-from .roster import remove_roster, write_roster
+from .results import Run
 from .seats import Seat
 from .terminal import Terminal
-
-SUMMARIES = ("results.json", "junit.xml", "report.html")
 
 
 @dataclass(frozen=True)
@@ -32,6 +27,7 @@ class Batch:
     seats: list[Seat]
     timeout: float | None
     baseline: Baseline | None
+    options: dict[str, Any]  # what the command to repeat a run needs beside its parameters
     terminal: Terminal
 
     def clear(self, all_jobs: list[Job]) -> None:
@@ -39,9 +35,8 @@ class Batch:
 
         Under torchrun, `all_jobs` has the other ranks' too.
         """
-        write_roster([awaited(job) for job in all_jobs], self.out)
-        for path in [*(self.out / name for name in SUMMARIES), *(job.output for job in self.jobs)]:
-            path.unlink(missing_ok=True)
+        roster = [awaited(job).with_options(self.options) for job in all_jobs]
+        begin_batch(roster, [job.output for job in self.jobs], self.out)
 
     def run(self, interruption: Interruption, on_kept: Callable[[Run], None] = lambda run: None) -> list[Run]:
         """The runs come back in the order of the jobs, whichever ends first."""
@@ -65,18 +60,12 @@ class Batch:
             return list(pool.map(work, self.jobs))
 
     def keep(self, run: Run) -> Run:
+        run = run.with_options(self.options)
         if self.baseline:
             run = self.baseline.compare(run)
-        write_copy(run, self.out)
+        save_run(run, self.out, self.terminal.note)
         self.terminal.finish(run)
         return run
-
-
-def write_summaries(results: Results, out: Path) -> None:
-    write_json(out / "results.json", results.to_json())
-    remove_roster(out)
-    write_whole(out / "junit.xml", render_junit(results))
-    write_whole(out / "report.html", render_report(results))
 
 
 @contextmanager

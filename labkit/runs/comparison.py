@@ -48,6 +48,10 @@ class Comparison:
         return {name: finding for name, finding in self.findings.items() if finding.verdict == verdict}
 
     @property
+    def compared_any(self) -> bool:
+        return any(each.verdict not in (Verdict.MISSING, Verdict.NOT_COMPARABLE) for each in self.findings.values())
+
+    @property
     def summary(self) -> str:
         return tally([self])
 
@@ -116,10 +120,10 @@ def _obstacle(new: Metric, old: Metric, hardware: str, old_hardware: str) -> str
 
 def _weigh(new: Metric, old: Metric) -> Finding:
     was = f"was {old.value_text}"
-    if new.value == old.value or (math.isnan(new.value) and math.isnan(old.value)):
-        return Finding(Verdict.WITHIN_NOISE, "unchanged", old.value)
     if not math.isfinite(old.value):
         return Finding(Verdict.NOT_COMPARABLE, was, old.value)
+    if new.value == old.value:
+        return Finding(Verdict.WITHIN_NOISE, "unchanged", old.value)
     if not math.isfinite(new.value):
         return Finding(Verdict.WORSE, was, old.value)
 

@@ -3,6 +3,7 @@
 import json
 from hashlib import sha256
 from itertools import chain, count
+from os.path import lexists
 from pathlib import Path
 
 import nbformat
@@ -31,7 +32,7 @@ def place_copies(stems: list[str], out: Path, sources: list[Path]) -> list[Path]
     def is_free(path: Path) -> bool:
         if path.name.casefold() in places:
             return False
-        return not path.exists() or (_is_untouched_copy(path) and not any(map(path.samefile, sources)))
+        return not lexists(path) or (is_untouched_copy(path) and not any(map(path.samefile, sources)))
 
     for stem in stems:
         suffixes = chain([""], (f"-{number}" for number in count(2)))
@@ -40,7 +41,7 @@ def place_copies(stems: list[str], out: Path, sources: list[Path]) -> list[Path]
     return list(places.values())
 
 
-def _is_untouched_copy(path: Path) -> bool:
+def is_untouched_copy(path: Path) -> bool:
     try:
         return is_untouched(read_notebook(path))
     except LabkitError:

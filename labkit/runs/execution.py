@@ -49,9 +49,11 @@ def awaited(job: Job) -> Run:
     return _as_run(job, outline, Ending(Status.INCOMPLETE, "labkit was stopped before this run ended"), 0.0)
 
 
-def _as_run(job: Job, notebook: NotebookNode, ending: Ending, seconds: float) -> Run:
-    notebook, source, message = shareable([notebook, typed_name(job.source), ending.message], job.parameters)
-    run = Run.of(notebook, source, Ending(ending.status, message)).on_machine(describe_machine())
+def _as_run(job: Job, notebook: NotebookNode, ending: Ending | None, seconds: float) -> Run:
+    """Without an ending, the cells decide. Secrets go first, since judging cuts long messages."""
+    notebook, source = shareable([notebook, typed_name(job.source)], job.parameters)
+    ending = replace(ending, message=shareable(ending.message, job.parameters)) if ending else judge(notebook)
+    run = Run.of(notebook, source, ending).on_machine(describe_machine())
     return replace(
         run,
         notebook=job.source.stem,
@@ -93,7 +95,8 @@ def _run_cells(
     timeout: float | None,
     interruption: Interruption,
     on_progress: Progress,
-) -> Ending:
+) -> Ending | None:
+    """None if the kernel lived."""
     deadline = time.monotonic() + (timeout or math.inf)
 
     def should_stop() -> bool:
@@ -126,4 +129,4 @@ def _run_cells(
         finally:
             bookkeeper.notebook_complete()
             join_streams(notebook)
-    return judge(notebook)
+    return None

@@ -1,25 +1,43 @@
-"""Reading JSON with errors that name the file, and writing so that a file is either whole or as it was."""
+"""Reading JSON with errors that name the file, and writing alone, so that a file is either whole or as it was."""
 
 import json
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 from uuid import uuid4
 
+from filelock import FileLock, Timeout
+
 from ..errors import LabkitError
+
+_DEEPEST = 100  # levels of JSON. What copies, cleans or writes a document recurses, a few frames for each
 
 
 def read_json(path: Path, kind: str) -> Any:
     try:
-        return json.loads(path.read_bytes())  # from bytes, json reads past a BOM
+        document = json.loads(path.read_bytes())  # from bytes, json reads past a BOM
     except OSError as error:
         raise LabkitError(f"cannot read {path}: {error.strerror}") from error
     except ValueError as error:
         raise LabkitError(f"{path} is not a {kind}: it is not JSON ({error})") from error
+    except RecursionError:
+        raise _too_deep(path, kind) from None
+    level = [document]
+    for _ in range(_DEEPEST):
+        containers = (each.values() if isinstance(each, dict) else each for each in level if type(each) in (dict, list))
+        level = list(chain.from_iterable(containers))
+    if level:
+        raise _too_deep(path, kind)
+    return document
+
+
+def _too_deep(path: Path, kind: str) -> LabkitError:
+    return LabkitError(f"{path} is not a {kind}: it is nested more than {_DEEPEST} levels deep")
 
 
 @contextmanager
@@ -31,7 +49,7 @@ def parsing(path: Path, kind: str) -> Iterator[None]:
         raise
     except KeyError as error:
         raise LabkitError(f"{path} is not a {kind}: it lacks the key {error}") from error
-    except (AttributeError, TypeError, ValueError) as error:
+    except (AttributeError, OverflowError, TypeError, ValueError) as error:
         raise LabkitError(f"{path} is not a {kind}: {error}") from error
 
 
@@ -51,6 +69,24 @@ def make_folder(folder: Path) -> None:
         raise LabkitError(f"cannot write to {folder}: {error.strerror}") from error
 
 
+@contextmanager
+def writing_alone(target: Path, lock: Path) -> Iterator[None]:
+    """Refuses while another process holds the lock, which the system releases if that process is killed."""
+    held = FileLock(lock, timeout=0)
+    try:
+        held.acquire()
+    except Timeout:
+        raise LabkitError(f"another labkit is writing to {target}: wait for it, or choose another --out") from None
+    except OSError as error:
+        raise LabkitError(f"cannot lock {lock}: {error.strerror}") from error
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # Windows cannot delete an open file
+            lock.unlink()  # while it is held: filelock rejects a lock that it wins on a deleted file
+        held.release()
+
+
 def write_json(path: Path, document: dict[str, Any]) -> None:
     write_whole(path, json.dumps(document, indent=2, allow_nan=False) + "\n")
 
@@ -59,7 +95,7 @@ def write_whole(path: Path, text: str) -> None:
     target = path.resolve()  # a link stays a link
     draft = target.with_name(f".{uuid4().hex}.draft")
     try:
-        with draft.open("w", encoding="utf-8", errors="backslashreplace") as stream:
+        with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as stream:
             stream.write(text)
             stream.flush()
             os.fsync(stream.fileno())

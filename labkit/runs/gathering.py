@@ -10,10 +10,11 @@ from nbformat import NotebookNode
 from ..errors import LabkitError
 from .copies import is_untouched, place_copies, write_copy
 from .files import parsing, read_json
+from .folder import read_roster
 from .privacy import shareable
 from .results import Results, Run, judge
-from .roster import read_roster
 from .sources import read_notebook
+from .streams import join_streams
 
 _NOTEBOOKS = "[!.]*.[iI][pP][yY][nN][bB]"  # a copy from macOS brings a hidden ._NAME.ipynb, which is no notebook
 
@@ -47,6 +48,7 @@ def copy_runs(runs: list[Run], out: Path) -> list[Run]:
 def read_executed(path: Path) -> Run:
     original = read_notebook(path)
     with parsing(path, "notebook that labkit can report on"):
+        join_streams(original)  # a secret may lie across two pieces
         notebook = shareable(original, original.metadata.get("papermill", {}).get("parameters") or {})
         source = notebook.metadata.get("papermill", {}).get("input_path") or path.name
         run = Run.of(notebook, source, judge(notebook))

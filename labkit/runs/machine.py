@@ -28,6 +28,11 @@ def visible_gpus() -> list[str]:
     return list(dict.fromkeys(name for name in named if name not in ("", "-1")))
 
 
+def count_cards() -> int:
+    """Visible or not."""
+    return len(_cards())
+
+
 def describe_machine() -> dict[str, str]:
     facts = {**_describe_gpus(), "cpu": _cpu(), "platform": platform.platform(), "python": platform.python_version()}
     for package in PACKAGES:

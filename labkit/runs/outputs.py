@@ -30,6 +30,21 @@ def read_error(notebook: NotebookNode) -> str | None:
     return None
 
 
+def read_unjudged_cell(notebook: NotebookNode) -> str | None:
+    """One line on a cell above `finish()` that its verdict does not cover, in a notebook that was run by hand."""
+    cells = [cell for cell in notebook.cells if cell.cell_type == "code" and cell.source.strip()]
+    ends = [index for index, cell in enumerate(cells) if any(map(_is_verdict, cell.get("outputs", [])))]
+    if not ends or not (finished := cells[ends[-1]].get("execution_count")):
+        return None
+    for cell in cells[: ends[-1]]:
+        count = cell.get("execution_count")
+        if count and count > finished:
+            return f"cell [{count}] was not run before labkit.finish(), which is [{finished}]"
+        if not count and "skip-execution" not in cell.metadata.get("tags", []):
+            return f"a cell above labkit.finish() was never run: {abridge(_one_line(cell.source), 80)}"
+    return None
+
+
 def read_title(notebook: NotebookNode) -> str | None:
     markdown = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "markdown")
     heading = re.search(r"^#{1,6} +(.+)", markdown, re.MULTILINE)
@@ -62,6 +77,10 @@ def _data(output: NotebookNode) -> dict[str, str]:
 
 def _is_ledger(output: NotebookNode) -> bool:
     return MIME_TYPE in _data(output)
+
+
+def _is_verdict(output: NotebookNode) -> bool:
+    return _is_ledger(output) and bool(output.data[MIME_TYPE].get("finished"))
 
 
 def _one_line(text: str) -> str:

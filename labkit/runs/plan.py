@@ -41,7 +41,7 @@ def plan_jobs(names: list[str], settings: Mapping[str, str], sweeps: Mapping[str
         for values in product(*swept.values()):
             point = dict(zip(swept, values, strict=True))
             drafts.append((source, notebook, fixed | point, tuple(swept)))
-            stems.append(name_run(source.stem, shareable(point, point)))
+            stems.append(name_run(source.stem, shareable(point, fixed | point)))
     return [Job(*draft, output) for draft, output in zip(drafts, place_copies(stems, out, sources), strict=True)]
 
 

@@ -10,14 +10,17 @@ import os
 import shutil
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..errors import LabkitError
 from .batch import Batch
 from .execution import Interruption, unstarted
+from .files import make_folder
+from .folder import claim
 from .gathering import read_executed
-from .machine import visible_gpus
+from .machine import count_cards, visible_gpus
 from .plan import Job
 from .results import Ending, Run, Status
 
@@ -48,9 +51,13 @@ def become_rank() -> Rank:
     """From here on, this process and its kernels see one GPU, and nothing of torchrun."""
     given = {name: os.environ.pop(name) for name in _VARIABLES}
     if gpus := visible_gpus():
-        if int(given["LOCAL_WORLD_SIZE"]) > len(gpus):
-            raise LabkitError(f"runs never share a GPU, so --nproc-per-node can be at most {len(gpus)} here")
-        os.environ["CUDA_VISIBLE_DEVICES"] = gpus[int(given["LOCAL_RANK"])]
+        place, most = int(given["LOCAL_RANK"]), len(gpus)
+        if len(gpus) == 1 < int(given["LOCAL_WORLD_SIZE"]) and gpus[0].isdigit() and 0 < count_cards() <= int(gpus[0]):
+            # --virtual-local-rank gives each rank LOCAL_RANK 0 and a GPU of its own, without asking if that exists.
+            place, most = int(gpus[0]), count_cards()
+        if place >= most:
+            raise LabkitError(f"runs never share a GPU, so --nproc-per-node can be at most {most} here")
+        os.environ["CUDA_VISIBLE_DEVICES"] = gpus[place]
     return Rank(int(given["RANK"]), int(given["WORLD_SIZE"]))
 
 
@@ -80,6 +87,13 @@ class _Desk:
 
 def run_share(batch: Batch, rank: Rank, interruption: Interruption, conclude: Callable[[list[Run]], bool]) -> bool:
     """One rank gives all the runs to `conclude` and returns its verdict. The others return True."""
+    make_folder(batch.out)
+    # No rank touches a result until all have arrived, and rank 0 arrives only once the folder is theirs.
+    with claim(batch.out, batch.terminal.note) if rank.number == 0 else nullcontext():
+        return _run_share(batch, rank, interruption, conclude)
+
+
+def _run_share(batch: Batch, rank: Rank, interruption: Interruption, conclude: Callable[[list[Run]], bool]) -> bool:
     office = batch.out / ".ranks"
     desks = [_Desk(number, office / str(number)) for number in range(rank.world_size)]
     own = desks[rank.number]
@@ -90,34 +104,36 @@ def run_share(batch: Batch, rank: Rank, interruption: Interruption, conclude: Ca
 
     with (own.folder / "alive").open("w") as alive, (office / "merging").open("w") as merging:
         fcntl.flock(alive, fcntl.LOCK_EX)
-        present = _await_arrivals(desks, interruption)
+        _await_arrivals(desks, interruption)
 
         share = replace(batch, jobs=batch.jobs[rank.number :: rank.world_size])
         share.clear(batch.jobs)
         share.run(_with_grace(interruption, desks), lambda run: own.mark(run.output).touch())
         (own.folder / "done").touch()
-        while any(desk.is_working() for desk in present):
+        while any(desk.is_working() for desk in desks):
             time.sleep(_POLL_SECONDS)
 
         fcntl.flock(merging, fcntl.LOCK_EX)
         if not (own.folder / "done").exists():  # the rank that merged has cleared up
             return True
         owners = (desks[index % rank.world_size] for index in range(len(batch.jobs)))
-        passed = conclude([_fetch(batch, job, desk, present) for job, desk in zip(batch.jobs, owners, strict=True)])
+        passed = conclude([_fetch(batch, job, desk) for job, desk in zip(batch.jobs, owners, strict=True)])
         shutil.rmtree(office, ignore_errors=True)
         return passed
 
 
-def _await_arrivals(desks: list[_Desk], interruption: Interruption) -> set[_Desk]:
+def _await_arrivals(desks: list[_Desk], interruption: Interruption) -> None:
     """Only a desk that was seen alive belongs to this launch. Any other may be left from one that was killed."""
     deadline = time.monotonic() + _ARRIVAL_SECONDS
     present: set[_Desk] = set()
     while True:
         present |= {desk for desk in desks if desk.is_alive()}
-        if len(present) == len(desks) or interruption():
-            return present
+        if len(present) == len(desks):
+            return
+        absent = min(desk.number for desk in set(desks) - present)
+        if interruption():
+            raise LabkitError(f"stopped before rank {absent} arrived, so nothing was run")
         if time.monotonic() > deadline:
-            absent = min(desk.number for desk in set(desks) - present)
             raise LabkitError(f"rank {absent} did not arrive. --out must be one folder that all ranks can see and lock")
         time.sleep(_POLL_SECONDS)
 
@@ -137,7 +153,7 @@ def _with_grace(interruption: Interruption, desks: list[_Desk]) -> Interruption:
     return check
 
 
-def _fetch(batch: Batch, job: Job, desk: _Desk, present: set[_Desk]) -> Run:
-    if desk in present and desk.mark(job.output.name).exists():
+def _fetch(batch: Batch, job: Job, desk: _Desk) -> Run:
+    if desk.mark(job.output.name).exists():
         return replace(read_executed(job.output), folder=job.source.parent)
     return batch.keep(unstarted(job, Ending(Status.CRASHED, f"rank {desk.number} died before this run ended")))

@@ -13,9 +13,9 @@ from nbformat.v4 import new_notebook
 
 from .comparison import Comparison, Verdict
 from .files import require_format
-from .ledger import Ledger, json_safe
+from .ledger import NO_METRIC, Ledger, json_safe
 from .machine import PACKAGES
-from .outputs import abridge, read_error, read_ledger, read_text, read_title
+from .outputs import abridge, read_error, read_ledger, read_text, read_title, read_unjudged_cell
 
 # Raise this only when a key is removed or changes its meaning. Adding a key keeps the format.
 FORMAT = 1
@@ -51,20 +51,28 @@ def judge(notebook: NotebookNode) -> Ending:
     """The ending of a notebook whose kernel lived."""
     ledger = read_ledger(notebook)
     error = read_error(notebook)
-    # What `finish()` raises repeats the ledger's failure.
-    raised = abridge(error, _LONGEST_ERROR) if error and error != ledger.failure else None
+    # What `finish()` raises repeats the ledger's own verdict.
+    raised = abridge(error, _LONGEST_ERROR) if error and error not in (ledger.failure, NO_METRIC) else None
     if causes := list(filter(None, [raised, ledger.failure])):
         return Ending(Status.FAILED, "; ".join(causes))
     if not ledger.finished:
         return Ending(Status.INCOMPLETE, "the notebook ended without reaching labkit.finish()")
-    if ledger.skipped and not ledger.metrics:
-        return Ending(Status.SKIPPED, "; ".join(ledger.skipped))
-    return Ending(Status.PASSED)
+    if unjudged := read_unjudged_cell(notebook):
+        return Ending(Status.INCOMPLETE, unjudged)
+    if ledger.metrics:
+        return Ending(Status.PASSED)
+    return Ending(Status.SKIPPED, "; ".join(ledger.skipped)) if ledger.skipped else Ending(Status.INCOMPLETE, NO_METRIC)
 
 
 def rerun_command(source: str, parameters: dict[str, Any]) -> str:
     settings = [word for name, value in parameters.items() for word in ("-p", name, str(value))]
     return shlex.join(["labkit", "run", source, *settings])
+
+
+def _spell(options: dict[str, Any]) -> str:
+    """As they end a command. A flag has the value True."""
+    pairs = ([f"--{name}"] if value is True else [f"--{name}", str(value)] for name, value in options.items())
+    return "".join(f" {shlex.join(pair)}" for pair in pairs)
 
 
 @dataclass(frozen=True)
@@ -81,6 +89,7 @@ class Run:
     command: str
     swept: tuple[str, ...] = ()
     comparison: Comparison | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # those that bear on the verdict, and so end `command`
     executed: NotebookNode = field(default_factory=new_notebook)  # has no cells if the copy is lost
     folder: Path = Path()  # where the pictures of its Markdown cells lie
 
@@ -126,7 +135,15 @@ class Run:
         ]
         if missing := self.comparison.named(Verdict.MISSING):
             causes.append(f"the baseline has metrics that this run lacks: {', '.join(map(repr, missing))}")
+        if not causes and self.ledger.metrics and not self.comparison.compared_any:
+            reasons = dict.fromkeys(finding.detail for finding in self.comparison.findings.values())
+            causes.append(abridge(f"nothing was compared with the baseline: {'; '.join(reasons)}", _LONGEST_ERROR))
         return Ending(Status.FAILED if worse else Status.INCOMPLETE, "; ".join(causes)) if causes else self.own_ending
+
+    @property
+    def is_unfounded_pass(self) -> bool:
+        """A stored status stands, and older files give this one to a run with no metric, or with a NaN."""
+        return self.status == Status.PASSED and (not self.ledger.metrics or self.ledger.failure is not None)
 
     def fails_on(self, metric: str) -> bool:
         """By its bound or by the baseline."""
@@ -144,6 +161,11 @@ class Run:
     def on_machine(self, machine: dict[str, str]) -> "Run":
         """For a run that did not say where it ran: only `finish()` does."""
         return replace(self, ledger=replace(self.ledger, machine=self.ledger.machine or machine))
+
+    def with_options(self, options: dict[str, Any]) -> "Run":
+        """Each takes the place of an earlier one of its name."""
+        merged = self.options | options
+        return replace(self, options=merged, command=self.command.removesuffix(_spell(self.options)) + _spell(merged))
 
     def to_json(self) -> dict[str, Any]:
         ledger = self.ledger.to_json()
@@ -163,6 +185,8 @@ class Run:
             "seeds": ledger["seeds"],
             "command": self.command,
         }
+        if self.options:
+            data["options"] = self.options
         if self.comparison:
             data["baseline"] = {**self.comparison.to_json(), "without": self.own_ending.to_json()}
         return data
@@ -185,6 +209,7 @@ class Run:
             command=data.get("command") or rerun_command(f"{data['notebook']}.ipynb", data["parameters"]),
             swept=tuple(data.get("swept", ())),
             comparison=Comparison.from_json(baseline) if baseline else None,
+            options=dict(data.get("options", {})),
         )
 
 
@@ -212,6 +237,8 @@ class Results:
         """Why this run counts against the verdict, if it does."""
         if run.status not in (Status.PASSED, Status.SKIPPED):
             return run.message or run.status
+        if run.is_unfounded_pass:
+            return f"stored as passed, but {run.ledger.failure or NO_METRIC}"
         if self.strict and run.ledger.skipped:
             return f"--strict allows no skip: {'; '.join(run.ledger.skipped)}"
         return None
@@ -227,6 +254,8 @@ class Results:
         tally = ", ".join(f"{counts[status]} {status}" for status in Status if counts[status])
         if self.passed or set(counts) - {Status.PASSED, Status.SKIPPED}:
             return tally
+        if unfounded := sum(run.is_unfounded_pass for run in self.runs):
+            return f"{tally}, but {unfounded} with no metric or with one that is not finite"
         return f"{tally}, but --strict allows no skip" if counts[Status.PASSED] else f"{tally}, so nothing was checked"
 
     @property

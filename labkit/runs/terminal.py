@@ -85,7 +85,7 @@ class Terminal:
                 self._line("", "", detail)
 
     def note(self, text: str) -> None:
-        self._console.print(text)
+        self._console.print(_printable(text))
 
     def conclude(self, results: Results, report: Path) -> None:
         verdict = ("Passed", "bold green") if results.passed else ("Not passed", "bold red")
@@ -95,7 +95,12 @@ class Terminal:
         self.note(f"Report: {report.resolve()}")
 
     def _line(self, status: str, style: str, text: str) -> None:
-        self._console.print(Text.assemble((f"{status:<{_STATUS_WIDTH}}", style), text))
+        self._console.print(Text.assemble((f"{status:<{_STATUS_WIDTH}}", style), _printable(text)))
+
+
+def _printable(text: str) -> str:
+    """A message may quote a checkpoint, whose control characters must not drive the terminal."""
+    return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
 
 
 def _details(run: Run) -> Iterator[str]:

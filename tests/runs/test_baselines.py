@@ -1,6 +1,7 @@
 import json
 import math
 import os
+import shlex
 import shutil
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -101,7 +102,7 @@ def test_a_report_never_replaces_the_baseline(workspace, command):
         (0, 9e-9, {"at_most": 1e-5}, "within noise"),
         (1, math.nan, LOWER, "worse"),
         (1, math.inf, {"better": "higher"}, "worse"),
-        (math.nan, math.nan, LOWER, "within noise"),
+        (math.nan, math.nan, LOWER, "not comparable"),
         (math.nan, 1, LOWER, "not comparable"),
         (100, 105, GRAPH, "within noise"),
         (100, 120 / 1.05, GRAPH, "worse"),  # 20% slower, beside a baseline that was itself 5% slow
@@ -186,11 +187,53 @@ def test_each_point_of_a_sweep_has_its_own_entry_and_an_update_keeps_the_rest(tm
     assert repr(before) == "[9, 1, 5, 7, nan, nan]"
 
 
-def test_a_run_that_the_baseline_lacks_says_that_nothing_was_compared(tmp_path):
-    baseline = store(tmp_path / "b.json", a_run(1))
-    comparison = baseline.compare(a_run(2, swept=("layer",), layer=0)).comparison
-    assert comparison.changes == ("the baseline has no run of a with this layer",)
-    assert comparison.summary == "1 not comparable, so nothing was compared"
+@pytest.mark.parametrize(
+    ("run", "lack"), [(a_run(1, swept=("layer",), layer=0), "a with this layer"), (a_run(1, "other"), "other")]
+)
+def test_a_run_that_the_baseline_lacks_has_not_passed(tmp_path, run, lack):
+    run = store(tmp_path / "b.json", a_run(1)).compare(run)
+    message = f"nothing was compared with the baseline: the baseline has no run of {lack}"
+    assert (run.status, run.message) == ("incomplete", message)
+    assert run.comparison.summary == "1 not comparable, so nothing was compared"
+
+
+def test_but_one_that_skipped_itself_is_still_skipped(tmp_path):
+    skipped = replace(a_run(1, "other"), own_ending=Ending(Status.SKIPPED, "off"), ledger=Ledger(skipped=("off",)))
+    assert store(tmp_path / "b.json", a_run(1)).compare(skipped).status == "skipped"
+
+
+@pytest.mark.parametrize(
+    ("before", "now", "card"),
+    [
+        (Metric(1, **GRAPH), Metric(1, **GRAPH), "NVIDIA H100"),
+        (Metric(1, unit="ms"), Metric(1, unit="s"), "NVIDIA H200"),
+        (Metric(1), Metric(9), "NVIDIA H200"),
+        (Metric(1), Metric(1, at_most=2, tolerance=math.inf), "NVIDIA H200"),
+    ],
+)
+def test_a_run_passes_only_if_some_metric_was_compared(tmp_path, before, now, card):
+    for others, status in [({}, "incomplete"), ({"error": Metric(1)}, "passed")]:
+        baseline = store(tmp_path / "b.json", replace(a_run(1), ledger=Ledger({"m": before, **others}, machine=H200)))
+        run = replace(a_run(1), ledger=Ledger({"m": now, **others}, machine={"card": card}))
+        assert baseline.compare(run).status == status
+
+
+def test_the_command_to_repeat_a_run_gives_the_same_verdict(workspace):
+    source = workspace.notebook("a", "labkit.record('e', n, better='lower')", "labkit.finish()", parameters="n = 1")
+    workspace.run(source, "--baseline", "my base.json", "--update-baseline")
+    assert workspace.runs["a"]["command"] == f"labkit run {source}"
+
+    workspace.run(source, "--sweep", "n", "2", "--baseline=my base.json", "--strict", "--timeout", 120)
+    [run] = workspace.results["runs"]
+    assert run["command"] == f"labkit run {source} -p n 2 --baseline 'my base.json' --strict --timeout 120"
+    assert run["command"] in workspace.page.select_one(".run .command").text
+
+    shutil.copy(workspace.folder / "my base.json", workspace.folder / "other.json")
+    workspace.labkit("report", workspace.out, "--baseline", "other.json", "--out", workspace.out)
+    [run] = workspace.results["runs"]
+    assert run["command"] == f"labkit run {source} -p n 2 --baseline other.json --strict --timeout 120"
+    assert workspace.labkit(*shlex.split(run["command"])[1:]).returncode == 1
+    assert workspace.runs["a"]["status"] == "failed"
 
 
 def test_an_update_that_fails_midway_leaves_the_baseline_whole(tmp_path, monkeypatch):
@@ -229,6 +272,7 @@ def test_format_1_of_a_baseline_opens_with_a_bom_and_crlf(tmp_path):
         ("}", "", "it is not JSON"),
         ('"format": 1', '"format": 2', "has format 2, and this labkit reads format 1"),
         ('"value": 1', '"value": "one"', "could not convert"),
+        ('"value": 1', f'"value": {10**400}', "too large"),
         ('"metrics"', '"metric"', "lacks the key 'metrics'"),
         ('"notebook": "a"', '"notebook": "b"', "has none of these notebooks. It has: b"),
     ],
@@ -253,7 +297,7 @@ def test_and_as_a_baseline_whose_card_is_unknown(workspace):
     path = Path(shutil.copy(RELEASED / "results.json", workspace.folder))
     done = workspace.run(RELEASED / "my_kernel.ipynb", "-p", "error", "0.003", "--baseline", path)
     findings = workspace.runs["my_kernel"]["baseline"]["metrics"]
-    verdicts = {"kernel error": "worse", "latency": "not comparable", "gain": "within noise"}
+    verdicts = {"kernel error": "worse", "latency": "not comparable", "gain": "not comparable"}
     assert (done.returncode, {name: each["verdict"] for name, each in findings.items()}) == (1, verdicts)
     assert workspace.run(RELEASED / "my_kernel.ipynb", "--baseline", path, "--update-baseline").returncode == 2
 

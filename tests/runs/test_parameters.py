@@ -77,7 +77,7 @@ def test_values_and_paths_reach_the_kernel(workspace):
         "else where/{a}",
         "from sibling import answer",
         "assert (open(near).read(), open(far).read(), layer, note, answer) == ('near', 'far', -1, '-p', 42)",
-        "labkit.finish()",
+        "labkit.record('answer', answer); labkit.finish()",
         parameters="near: str = ''\nfar: str = ''\nlayer: int | None = None\nnote = ''",
     )
     source.with_name("sibling.py").write_text("answer = 42")

@@ -37,6 +37,8 @@ CASES = {
     "bad_output": (["display({'text/plain': 3}, raw=True)", FINISH], "failed", "cannot be stored"),
     "exits": ([PASS, "raise SystemExit(0)", FINISH], "incomplete", "finish()"),
     "crashes": ([PASS, "import os; os.kill(os.getpid(), 9)", FINISH], "crashed", "signal 9"),
+    "unbounded": (["labkit.record('e', float('inf'))", FINISH], "failed", "e is inf, expected a finite number"),
+    "empty": ([FINISH], "incomplete", "no metric was recorded"),
     "skips": ([SKIP, FINISH], "skipped", "needs a GPU"),
 }
 
@@ -52,11 +54,12 @@ def test_every_ending_has_its_status_and_costs_only_its_own_run(workspace):
         assert cause is None or cause in done.stdout
         nbformat.validate(nbformat.read(workspace.out / runs[name]["output"], 4))
     assert "Traceback" not in done.stdout
+    assert "is \\x1b[truncated]" in done.stdout
     assert runs["bound"]["metrics"]["error"]["value"] == "nan"
     assert runs["crashes"]["metrics"]["error"]["passed"] is True
 
     suite = ElementTree.parse(workspace.out / "junit.xml").find("testsuite")
-    assert [suite.get(count) for count in ("tests", "failures", "errors", "skipped")] == ["11", "7", "2", "1"]
+    assert [suite.get(count) for count in ("tests", "failures", "errors", "skipped")] == ["13", "8", "3", "1"]
 
     # Each copy knows its own ending, without results.json.
     workspace.labkit("report", *[workspace.out / run["output"] for run in runs.values()], "--out", "again")
@@ -158,7 +161,11 @@ def test_an_interrupt_leaves_a_report_and_no_process(workspace, number, jobs):
 
 def test_what_a_killed_batch_leaves_is_no_pass(workspace):
     source = workspace.notebook(
-        "a", "import os\nif n == fatal: os.kill(os.getppid(), 9); os._exit(0)", FINISH, parameters="n = 0\nfatal = 0"
+        "a",
+        "import os\nif n == fatal: os.kill(os.getppid(), 9); os._exit(0)",
+        PASS,
+        FINISH,
+        parameters="n = 0\nfatal = 0",
     )
     workspace.out.mkdir(parents=True)
     for earlier in plan_jobs([str(source)], {}, {"n": "2,3"}, workspace.out):
@@ -169,6 +176,7 @@ def test_what_a_killed_batch_leaves_is_no_pass(workspace):
     outcomes = [(run["parameters"], run["status"]) for run in workspace.results["runs"]]
     assert outcomes == [({"n": 1, "fatal": 2}, "passed"), ({"n": 2, "fatal": 2}, "incomplete")]
     assert not list(workspace.out.glob(".*"))
+    assert len(list(workspace.out.glob("earlier/*/.roster.json"))) == 1
 
 
 @pytest.mark.parametrize(("handler", "reason"), [(signal.SIG_DFL, "interrupted"), (signal.SIG_IGN, "")])

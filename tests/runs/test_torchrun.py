@@ -1,11 +1,13 @@
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import psutil
+import pytest
 
-from labkit.runs import ranks
+from labkit.runs import commands, machine, ranks
 
 CELLS = [
     """
@@ -27,13 +29,13 @@ time.sleep(1 if n == 2 and fatal else 0)  # for torchrun's signal to arrive in t
 ]
 
 
-def torchrun(workspace, *arguments):
+def torchrun(workspace, *arguments, launcher_options=()):
     source = workspace.notebook("a", *CELLS, parameters="n = 0\nfatal = 0")
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     return subprocess.run(
-        [*launcher, "--nproc-per-node", "2", "-m", "labkit", "run", source, *arguments],
+        [*launcher, *launcher_options, "--nproc-per-node", "2", "-m", "labkit", "run", source, *arguments],
         cwd=workspace.folder,
-        env={**os.environ, "CUDA_VISIBLE_DEVICES": "4,6"},
+        env={**os.environ, "CUDA_VISIBLE_DEVICES": "4,6", "PATH": with_cards(workspace, 8)},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -41,13 +43,22 @@ def torchrun(workspace, *arguments):
     )
 
 
+def with_cards(workspace, count):
+    """A PATH on which nvidia-smi lists so many."""
+    program = workspace.folder / "nvidia-smi"
+    program.write_text("#!/bin/sh\n" + "".join(f"echo '{n}, GPU-{n}, NVIDIA H100, 580'\n" for n in range(count)))
+    program.chmod(0o755)
+    return os.pathsep.join([str(workspace.folder), os.environ["PATH"]])
+
+
 def outcomes(workspace):
     return [(run["status"], run["metrics"].get("gpu", {}).get("value")) for run in workspace.results["runs"]]
 
 
 def test_two_ranks_share_a_sweep_on_a_gpu_each_and_merge_one_report(workspace):
+    """With virtual local ranks. The next test has plain ones."""
     options = ["--baseline", "b.json", "--update-baseline"]
-    done = torchrun(workspace, "--sweep", "n", "3..5", *options)
+    done = torchrun(workspace, "--sweep", "n", "3..5", *options, launcher_options=["--virtual-local-rank"])
 
     assert done.returncode == 0, done.stdout
     assert outcomes(workspace) == [("passed", 4), ("passed", 6), ("passed", 4)]
@@ -78,22 +89,36 @@ def has_ended(pid):
         return True
 
 
-def as_rank_0(workspace, **environment):
+def as_a_rank(workspace, **environment):
     given = dict.fromkeys(ranks._VARIABLES, "0") | {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
-    return workspace.run(workspace.notebook("a"), **given, **environment)
+    return workspace.run(workspace.notebook("a"), **given | environment)
 
 
-def test_more_ranks_than_gpus_are_refused(workspace):
-    done = as_rank_0(workspace, CUDA_VISIBLE_DEVICES="0")
+@pytest.mark.parametrize(("local_rank", "visible"), [("1", "0"), ("0", "1")], ids=["plain", "virtual"])
+def test_more_ranks_than_gpus_are_refused(workspace, request, local_rank, visible):
+    machine._cards.cache_clear()
+    request.addfinalizer(machine._cards.cache_clear)
+    done = as_a_rank(
+        workspace, RANK="1", LOCAL_RANK=local_rank, CUDA_VISIBLE_DEVICES=visible, PATH=with_cards(workspace, 1)
+    )
     assert done.returncode == 2
     assert "--nproc-per-node can be at most 1" in done.stdout
 
 
 def test_ranks_that_share_no_folder_say_so(workspace, monkeypatch):
     monkeypatch.setattr(ranks, "_ARRIVAL_SECONDS", 0)
-    done = as_rank_0(workspace, CUDA_VISIBLE_DEVICES="")
+    done = as_a_rank(workspace, CUDA_VISIBLE_DEVICES="")
     assert done.returncode == 2
     assert "rank 1 did not arrive" in done.stdout
+
+
+def test_rank_0_guards_the_folder_and_no_other_rank_writes_without_it(workspace, monkeypatch):
+    workspace.out.mkdir(parents=True)
+    (mine := workspace.out / "report.html").write_text("mine")
+    assert "was not written by labkit" in as_a_rank(workspace, CUDA_VISIBLE_DEVICES="").stdout
+    monkeypatch.setattr(commands, "catch_interrupts", lambda: nullcontext(lambda: "interrupted"))  # by torchrun
+    assert "before rank 0 arrived" in as_a_rank(workspace, RANK="1", CUDA_VISIBLE_DEVICES="").stdout
+    assert (list(workspace.out.glob("[!.]*")), mine.read_text()) == ([mine], "mine")
 
 
 def test_a_survivor_stops_before_torchrun_would_kill_it(tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ from labkit.runs import sources
 from labkit.runs.outputs import read_key_plots
 from labkit.runs.plan import plan_jobs
 
-FINISH = "labkit.finish()"
+FINISH = "labkit.record('error', 0); labkit.finish()"
 
 
 @pytest.mark.parametrize(
