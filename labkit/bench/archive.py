@@ -35,6 +35,12 @@ class Recording:
         return f"{self.card} with torch {self.versions.get('torch')} and Triton {self.versions.get('triton')}"
 
     def write(self, path: Path) -> None:
+        """Replaces nothing but a recording."""
+        if path.exists() and path.stat().st_size:
+            try:
+                self.read(path)
+            except LabkitError as error:
+                raise LabkitError(f"{error}. It is left as it is: write another file") from None
         data = {"format": FORMAT, **asdict(self)}
         for name, sweep in self.sweeps.items():
             data["sweeps"][name] = {"method": sweep.method, **data["sweeps"][name]}
@@ -49,7 +55,7 @@ class Recording:
             sweeps = {name: Sweep.from_json(each) for name, each in data["sweeps"].items()}
             breakdown = data.get("breakdown") and Breakdown.from_json(data["breakdown"])
             return cls(**data | {"sweeps": sweeps, "breakdown": breakdown})
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise LabkitError(f"{path} is not a latency recording: {error}") from None
 
 

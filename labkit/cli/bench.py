@@ -1,6 +1,11 @@
 """The command that races MoE kernels."""
 
+import shutil
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from itertools import count
+from os.path import lexists
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,6 +13,7 @@ import typer
 from typer.core import TyperCommand
 
 from ..bench.race.course import FORMATS, MODELS
+from ..bench.race.results import Race
 from ..errors import LabkitError
 
 commands = typer.Typer()
@@ -52,24 +58,38 @@ def bench(
     Each output is checked before it is timed. Exits 1 if labkit's is wrong or fails, and 2 on bad usage or no GPU.
     """
     from ..bench.race import entry, tables
-    from ..bench.race.results import OURS
 
     chosen = entry.read_entry(models or [], formats or [], tokens or [], skew, contenders or [])
     device = entry.require_gpu()
-    path = out and _writable(out.expanduser())
-    for race in entry.run(chosen, device):
-        print(tables.progress(race.heats[-1]), file=sys.stderr, flush=True)
-        if path:
-            race.write(path)  # an interrupted run keeps what it has
+    path = out and out.expanduser()
+    with _claim(path) if path else nullcontext():
+        for race in entry.run(chosen, device):
+            print(tables.progress(race.heats[-1]), file=sys.stderr, flush=True)
+            if path:
+                race.write(path)  # an interrupted run keeps what it has
     print(tables.report(race))
-    raise typer.Exit(int(any(OURS in heat.failures for heat in race.heats)))
+    raise typer.Exit(int(race.failed))
 
 
-def _writable(path: Path) -> Path:
-    """Found out before the measuring, and without emptying an earlier file."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.open("a").close()
-    except OSError as error:
-        raise LabkitError(f"cannot write {path}: {error.strerror}") from None
-    return path
+@contextmanager
+def _claim(path: Path) -> Iterator[None]:
+    """Whatever stands against the file is found out before the measuring. An earlier failure is kept beside it."""
+    from ..runs.files import make_folder, writing_alone
+
+    if path.is_dir():
+        raise LabkitError(f"cannot write {path}: it is a folder")
+    make_folder(path.parent)
+    with writing_alone(path, path.with_name(f".{path.name}.lock")):
+        try:
+            earlier = Race.read(path) if path.exists() and path.stat().st_size else None
+        except LabkitError:
+            raise LabkitError(f"{path} was not written by labkit bench: move it, or choose another --out") from None
+        if earlier and earlier.failed:
+            names = (path.with_stem(f"{path.stem}-failed-{number}") for number in count(1))
+            kept = shutil.copy2(path, next(name for name in names if not lexists(name)))
+            print(f"The earlier results have a failure, so they are kept in {kept}", file=sys.stderr)
+        try:
+            path.open("a").close()
+        except OSError as error:
+            raise LabkitError(f"cannot write {path}: {error.strerror}") from None
+        yield

@@ -120,6 +120,14 @@ def test_recording_one_sweep_keeps_the_others_and_never_mixes_cards(tmp_path, mo
     assert archive.Recording.read(path) == both
 
 
+@pytest.mark.parametrize("text", ['{"accuracy": 0.93}', "[" * 5000], ids=["other", "deep"])
+def test_a_recording_replaces_no_other_file(tmp_path, text):
+    (path := tmp_path / "mine.json").write_text(text)
+    with pytest.raises(LabkitError, match="is not a latency recording"):
+        archive.Recording("the CPU", {}, "2020-01-02", "first", {}, {}).write(path)
+    assert path.read_text() == text
+
+
 @pytest.mark.gpu
 def test_the_profiler_finds_a_calls_kernels_without_the_flush():
     x = torch.ones(2**20, device="cuda")

@@ -159,6 +159,22 @@ def test_bad_usage_is_named_and_spares_an_earlier_file(bench, tmp_path, words, m
     assert (tmp_path / "race.json").read_text() == "earlier"
 
 
+@pytest.mark.parametrize("text", ['{"accuracy": 0.93}', "[" * 5000], ids=["other", "deep"])
+def test_a_file_that_holds_no_race_is_refused_and_left(bench, tmp_path, text):
+    (out := tmp_path / "race.json").write_text(text)
+    with pytest.raises(LabkitError, match="was not written by labkit bench"):
+        bench("--out", out)
+    assert (list(tmp_path.iterdir()), out.read_text()) == ([out], text)
+
+
+def test_an_earlier_failure_is_kept_and_an_earlier_pass_replaced(bench, tmp_path):
+    failure = Race("Card", "", {}, 0, {}, [Heat("tiny", "bf16", 1, 1.0, {}, {"labkit": "wrong output"})])
+    failure.write(out := tmp_path / "race.json")
+    assert [bench("--formats", "bf16", "--out", out).exit_code for _ in range(2)] == [0, 0]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["race-failed-1.json", "race.json"]
+    assert Race.read(tmp_path / "race-failed-1.json") == failure
+
+
 def test_without_a_gpu_it_says_so(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(LabkitError, match="needs an NVIDIA GPU"):

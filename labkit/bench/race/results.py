@@ -59,6 +59,11 @@ class Race:
     absent: dict[str, str] = field(default_factory=dict)  # contenders that are not installed, and what each lacks
 
     @property
+    def failed(self) -> bool:
+        """Whether labkit itself was wrong, or gave no output, anywhere."""
+        return any(OURS in heat.failures for heat in self.heats)
+
+    @property
     def routing(self) -> str:
         return f"routing skewed by {self.skew:g}" if self.skew else "even routing"
 
@@ -93,7 +98,7 @@ class Race:
             if found not in _READERS:
                 raise ValueError(f"it has format {found!r}, and this labkit reads formats up to {FORMAT}")
             return _READERS[found](data)
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise LabkitError(f"{path} does not hold a race's results: {error}") from None
 
 
