@@ -11,7 +11,7 @@ from ..errors import LabkitError
 from ..formats.checks import is_integer
 from .checkpoint import Checkpoint
 from .families import EXPERT_COUNT_FIELDS, PROJ_NAMES, W_NAMES, find_family
-from .matrices import Matrix, Piece
+from .matrices import FLOAT_DTYPES, Matrix, Piece
 from .refusals import TensorError
 
 ROLES = ("gate", "up", "down")
@@ -87,6 +87,36 @@ class Block:
     @property
     def has_shared_gate(self) -> bool:
         return (SHARED_GATE, "") in self._modules
+
+    def require_declared(self) -> None:
+        """Engines build the model that the config describes, and drop the tensors that it has no place for."""
+        config, field = self.checkpoint.config, self.family.shared_field
+        if reason := self.family.why_dense(config, self.layer):
+            message = f"layer {self.layer} of {self.checkpoint.source.location} has experts, but the config"
+            raise TensorError(f"{message} makes it dense: it has {reason}", self.keys[0], "config-mismatch")
+        if self.checkpoint.additions.values:
+            return  # save_moe writes any layer under its family's name
+        denied = field in config.values and not config.integer(field, 0, least=0) if field else True
+        for part, role in self._modules:
+            key = next(iter(self._keys_at[part, role].values()))
+            if part == "shared" and role == "gate" and denied:
+                cause = f"the config has {field} {config.values[field]}" if field else "this family has none"
+                raise TensorError(f"{self._named(key)} is a shared expert's, but {cause}", key, "config-mismatch")
+            if part == SHARED_GATE and not self.family.gated_shared_expert:
+                message = f"{self._named(key)} gates the shared expert, which this family does not do"
+                raise TensorError(message, key, "config-mismatch")
+
+    def require_biases_declared(self, matrices: Iterable[Matrix]) -> None:
+        """Zeros do no harm, and old GPTQ writers give them to every matrix."""
+        if self.family.biases or self.checkpoint.additions.values:
+            return
+        for matrix in matrices:
+            declared = self.family.shared_bias_field and ".shared_expert" in matrix.module
+            if declared and self.checkpoint.config.flag(self.family.shared_bias_field, False):
+                continue
+            if (bias := matrix.any_of("bias")) and bias.expect(FLOAT_DTYPES).read().any():
+                message = f"{bias} is a bias, which this family does not have: engines run without it"
+                raise TensorError(message, bias.entry.key, "config-mismatch")
 
     def router(self) -> Matrix:
         return self._matrix((ROUTER, ""), self.family.router, self.num_experts, self.hidden_size)

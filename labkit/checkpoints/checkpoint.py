@@ -1,23 +1,22 @@
 """A checkpoint: its config, and its tensors by key. A shard is looked at only when a tensor in it is asked for."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cached_property
 
 from ..errors import LabkitError
-from .config import CONFIG, Config, read_additions
-from .headers import Entry, read_header
+from .config import CONFIG, read_additions
+from .families import language_model_config
+from .headers import Entry, mentions, read_header
 from .quantization import SIDE_FILES, Quantization, read_quantization
 from .refusals import TensorError
-from .sources import INDEX, Source, stays_inside
+from .sources import INDEX, SHARD_SUFFIX, Source, stays_inside
 
 
 class Checkpoint:
     def __init__(self, source: Source) -> None:
         self.source = source
-        self.outer_config = source.read_config(CONFIG)
-        # A multimodal model keeps its language model's settings apart.
-        text = self.outer_config.section("text_config")
-        inner = {name: value for name, value in text.values.items() if value is not None}
-        self.config = Config(self.outer_config.where, {**self.outer_config.values, **inner})
+        self.config = language_model_config(source.read_config(CONFIG))
         self.additions = read_additions(self.config)
         self._headers: dict[str, dict[str, Entry]] = {}
         if self.config.has("quantization_config"):
@@ -45,9 +44,39 @@ class Checkpoint:
         return self._headers[shard]
 
     @cached_property
+    def weight_files(self) -> list[str]:
+        """The index alone, or else every shard. As in transformers, the config may name the file."""
+        named = self.config.values.get("transformers_weights")
+        if named is None or self.source.chosen_shard:
+            return self.source.weight_files()
+        if named != INDEX and not (isinstance(named, str) and named.endswith(SHARD_SUFFIX) and stays_inside(named)):
+            raise self.config.unknown("transformers_weights", f"{INDEX} or a {SHARD_SUFFIX} file in this folder")
+        return [named]
+
+    def unindexed(self, shard: str) -> Iterator[TensorError]:
+        """transformers takes every tensor of each shard that the index names, wherever the index puts that tensor."""
+        for key in self.header(shard) if self.weight_files == [INDEX] else ():
+            if (home := self.shard_of.get(key)) != shard:
+                claim = f"puts it in {home}" if home else "does not list it"
+                yield TensorError(f"{self.source.where(shard)} holds {key}, but {INDEX} {claim}", key, "stale-index")
+
+    def require_indexed(self, prefix: str, keys: Iterable[str]) -> None:
+        """`keys` are those that the index lists below the prefix."""
+        needed = {self.shard_of[key] for key in keys}
+        for shard in sorted(set(self.shard_of.values())) if self.weight_files == [INDEX] else ():
+            if shard not in needed and not self.source.is_at_hand(shard):
+                continue
+            strays = []
+            with suppress(LabkitError):  # a damaged shard is refused when a tensor in it is asked for
+                if shard in needed or mentions(self.source, shard, f"{prefix}."):
+                    strays = [stray for stray in self.unindexed(shard) if stray.key.startswith(f"{prefix}.")]
+            if strays:
+                raise strays[0]
+
+    @cached_property
     def shard_of(self) -> dict[str, str]:
         """Each key's shard."""
-        files = self.source.weight_files()
+        files = self.weight_files
         if files == [INDEX]:
             return self._follow_index()
         shard_of: dict[str, str] = {}

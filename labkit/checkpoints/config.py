@@ -8,6 +8,7 @@ from typing import Any
 
 from ..errors import LabkitError
 from ..formats.checks import is_integer
+from .refusals import UnknownFormat
 
 CONFIG = "config.json"
 LARGEST_JSON = 100_000_000  # bytes; safetensors' own limit for a header
@@ -29,6 +30,14 @@ class Config:
 
     def has(self, name: str) -> bool:
         return self.values.get(name) is not None
+
+    def is_null(self, name: str) -> bool:
+        return name in self.values and self.values[name] is None
+
+    def not_null(self, *names: str) -> None:
+        """For fields whose default stands in only where they are left out, and which no model runs with as null."""
+        for name in filter(self.is_null, names):
+            raise LabkitError(f"{self.where}: {name} is null: expected a value, or no such field")
 
     def spelling(self, *names: str) -> str:
         """The one of several names for a field that this file uses."""
@@ -71,6 +80,10 @@ class Config:
     def refusal(self, name: str, expected: str) -> LabkitError:
         return LabkitError(f"{self.where}: {name} is {reprlib.repr(self.values.get(name))}: expected {expected}")
 
+    def unknown(self, name: str, expected: str) -> UnknownFormat:
+        """For a value that other readers may know."""
+        return UnknownFormat(str(self.refusal(name, expected)))
+
     def _read(self, name: str, default: Any, expected: str, good: Callable[[Any], bool]) -> Any:
         if not self.has(name):
             if default is _REQUIRED:
@@ -101,7 +114,7 @@ def parse_config(where: str, data: bytes) -> Config:
 def read_additions(config: Config) -> Config:
     additions = config.section(ADDITIONS)
     if config.has(ADDITIONS) and additions.integer("format") != ADDITIONS_FORMAT:
-        raise additions.refusal("format", f"{ADDITIONS_FORMAT}. A newer labkit saved this checkpoint: upgrade")
+        raise additions.unknown("format", f"{ADDITIONS_FORMAT}. A newer labkit saved this checkpoint: upgrade")
     return additions
 
 

@@ -7,6 +7,7 @@ from .blocks import ROLES, Block
 from .checkpoint import Checkpoint
 from .loading import Device
 from .locating import Location, locate
+from .refusals import printable_errors
 from .routers import detect_router
 from .samples import Sample
 from .schemes import detect
@@ -32,6 +33,7 @@ class LayerDescription:
     tensors: tuple[TensorDescription, ...]  # the MoE block's, with experts in the order of their numbers
 
 
+@printable_errors()
 def describe_layer(source: Location, layer: int | None = None, *, device: Device = None) -> LayerDescription:
     """The device matters only to a sample, whose size follows it."""
     located = locate(source, read_device("cpu" if device is None else device))

@@ -5,11 +5,15 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from ..specs.experts import GPT_OSS_SHARPNESS
-from .config import Config
+from .config import ADDITIONS, Config
 
 EXPERT_COUNT_FIELDS = ("num_experts", "num_local_experts", "n_routed_experts")
 PROJ_NAMES = {"gate": "gate_proj", "up": "up_proj", "down": "down_proj"}
 W_NAMES = {"gate": "w1", "up": "w3", "down": "w2"}
+
+_GPT_OSS_TOP_K = 4
+_MULTIMODAL = ("qwen3_vl_moe", "qwen3_5_moe")
+_OF_THE_FILES = ("quantization_config", "expert_dtype", "transformers_weights", ADDITIONS)
 
 
 @dataclass(frozen=True)
@@ -22,7 +26,7 @@ class Habits:
     scaling: float = 1.0
     groups: int = 1
     kept_groups: int = 1
-    swiglu_limit: float = 0.0  # 0 for none, as in DeepSeek's configs
+    swiglu_limit: float = 0.0  # 0 for none
     clamp: str = "before"
     gpt_oss_activation: bool = False
 
@@ -42,23 +46,27 @@ class Habits:
 
 
 def _always_renormalized(config: Config) -> Habits:
+    config.not_null("hidden_act")
     if config.word("hidden_act", "silu") not in ("silu", "swish"):
-        raise config.refusal("hidden_act", "silu, as labkit's experts are SwiGLU")
+        raise config.unknown("hidden_act", "silu, as labkit's experts are SwiGLU")
     return Habits(config.integer("num_experts_per_tok"), renormalize=True)
 
 
 def _qwen(config: Config, renormalize: bool = False) -> Habits:
-    return replace(_always_renormalized(config), renormalize=config.flag("norm_topk_prob", renormalize))
+    """The models ask `if config.norm_topk_prob`, so null is false whatever the default is."""
+    renormalize = config.flag("norm_topk_prob", renormalize and not config.is_null("norm_topk_prob"))
+    return replace(_always_renormalized(config), renormalize=renormalize)
 
 
 def _deepseek_v3(config: Config, scaling: float, groups: int, kept_groups: int) -> Habits:
-    groups = config.integer("n_group", 1 if "n_group" in config.values else groups)
+    config.not_null("n_group", "topk_group", "routed_scaling_factor")
+    groups = config.integer("n_group", groups)
     kept_groups = config.integer("topk_group", min(groups, kept_groups))
     if groups == kept_groups:
         groups = kept_groups = 1
     return replace(
         _qwen(config, renormalize=True),
-        score=config.word("scoring_func", "sigmoid"),
+        score=_deepseek_score(config, "sigmoid"),
         scaling=config.number("routed_scaling_factor", scaling),
         groups=groups,
         kept_groups=kept_groups,
@@ -66,32 +74,72 @@ def _deepseek_v3(config: Config, scaling: float, groups: int, kept_groups: int) 
 
 
 def _deepseek_v4(config: Config) -> Habits:
+    config.not_null("scoring_func", "routed_scaling_factor")
     return replace(
         _always_renormalized(config),
-        score=config.word("scoring_func", "sqrtsoftplus"),
+        score=_deepseek_score(config, "sqrtsoftplus", "sigmoid"),
         scaling=config.number("routed_scaling_factor", 1.5),
         swiglu_limit=_limit(config, 10.0),
     )
 
 
+def _deepseek_score(config: Config, *agreed: str) -> str:
+    """On any other score or method, transformers and the serving engines route differently from each other."""
+    if config.word("topk_method", "noaux_tc") != "noaux_tc":
+        raise config.unknown("topk_method", "noaux_tc")
+    score = config.word("scoring_func", agreed[0])
+    if score not in agreed and not config.has(ADDITIONS):
+        raise config.unknown("scoring_func", " or ".join(agreed))
+    return score
+
+
 def _gpt_oss(config: Config) -> Habits:
+    config.not_null("swiglu_alpha")
     if config.number("swiglu_alpha", GPT_OSS_SHARPNESS) != GPT_OSS_SHARPNESS:
-        raise config.refusal("swiglu_alpha", str(GPT_OSS_SHARPNESS))
-    top_k = config.integer(config.spelling("num_experts_per_tok", "experts_per_token"))
+        raise config.unknown("swiglu_alpha", str(GPT_OSS_SHARPNESS))
+    # transformers does not read experts_per_token, so alone that counts only where it is transformers' default.
+    alone = not config.has("num_experts_per_tok") and config.values.get("experts_per_token") == _GPT_OSS_TOP_K
+    top_k = _GPT_OSS_TOP_K if alone else config.integer("num_experts_per_tok")
     return Habits(top_k, renormalize=True, swiglu_limit=_limit(config, 7.0), gpt_oss_activation=True)
 
 
 def _limit(config: Config, default: float) -> float:
-    return float(config.number("swiglu_limit", 0.0 if "swiglu_limit" in config.values else default))
+    config.not_null("swiglu_limit")
+    limit = float(config.number("swiglu_limit", default))
+    if not limit:
+        raise config.refusal("swiglu_limit", "a positive number: transformers clamps to 0, and others take it for none")
+    return limit
+
+
+def _never_dense(config: Config, layer: int) -> str:
+    return ""
+
+
+def dense_at_first(config: Config, layer: int) -> str:
+    """transformers' default says nothing about this file, so without the field the tensors decide."""
+    config.not_null("first_k_dense_replace")
+    first = config.integer("first_k_dense_replace", 0, least=0)
+    return f"first_k_dense_replace {first}" if layer < first else ""
+
+
+def _dense_by_list(config: Config, layer: int) -> str:
+    config.not_null("decoder_sparse_step")
+    if layer in config.integers("mlp_only_layers", ()):
+        return f"{layer} in mlp_only_layers"
+    step = config.integer("decoder_sparse_step", 1)
+    return f"decoder_sparse_step {step}" if (layer + 1) % step else ""
 
 
 @dataclass(frozen=True)
 class Family:
     habits: Callable[[Config], Habits]
+    why_dense: Callable[[Config, int], str] = _never_dense  # the field that makes a layer dense, with its value
     width_field: str = "moe_intermediate_size"  # where these exist, intermediate_size is the dense layers'
     shared_field: str = ""  # is 0 in a model without a shared expert
     gated_shared_expert: bool = False
     selection_bias: bool = False
+    biases: bool = False  # on the router's logits and in every expert
+    shared_bias_field: str = ""  # is true in a model whose shared expert has biases
     alternating: bool = False  # in a fused tensor gate has the even rows, and not the first half
     # The rest is how save_moe spells things. The loader takes any spelling in any family.
     experts_field: str = "num_experts"
@@ -113,25 +161,37 @@ _deepseek = partial(Family, shared_field="n_shared_experts", selection_bias=True
 _local_experts = partial(Family, width_field="intermediate_size", experts_field="num_local_experts")
 
 FAMILIES = {
-    "qwen3_moe": Family(_qwen),
-    "qwen3_vl_moe": Family(_always_renormalized),
-    "qwen2_moe": _qwen_with_shared(_qwen),
-    "qwen3_next": _qwen_with_shared(partial(_qwen, renormalize=True)),
+    "qwen3_moe": Family(_qwen, _dense_by_list),
+    "qwen3_vl_moe": Family(_always_renormalized, _dense_by_list),
+    "qwen2_moe": _qwen_with_shared(_qwen, _dense_by_list),
+    "qwen3_next": _qwen_with_shared(partial(_qwen, renormalize=True), _dense_by_list),
     "qwen3_5_moe": _qwen_with_shared(_always_renormalized),
     "olmoe": Family(_qwen, width_field="intermediate_size"),
     "mixtral": _local_experts(_always_renormalized, block="block_sparse_moe", w_names=True),
     "granitemoe": _local_experts(_always_renormalized, block="block_sparse_moe", router="router.layer"),
-    "gpt_oss": _local_experts(_gpt_oss, router="router", alternating=True),
-    "deepseek_v3": _deepseek(partial(_deepseek_v3, scaling=2.5, groups=8, kept_groups=4)),
-    "glm4_moe": _deepseek(partial(_deepseek_v3, scaling=1.0, groups=1, kept_groups=1)),
-    "deepseek_v4": _deepseek(_deepseek_v4),
+    "gpt_oss": _local_experts(_gpt_oss, biases=True, router="router", alternating=True),
+    "deepseek_v3": _deepseek(partial(_deepseek_v3, scaling=2.5, groups=8, kept_groups=4), dense_at_first),
+    "glm4_moe": _deepseek(partial(_deepseek_v3, scaling=1.0, groups=1, kept_groups=1), dense_at_first),
+    "deepseek_v4": _deepseek(_deepseek_v4, shared_bias_field="mlp_bias"),
 }
+
+
+def language_model_config(outer: Config) -> Config:
+    """A multimodal model keeps its language model's settings apart, and that reads none of the others."""
+    inner = outer.section("text_config")
+    model_type = outer.word("model_type", "")
+    if not inner.values:
+        return outer
+    if model_type in FAMILIES and model_type not in _MULTIMODAL:
+        return Config(outer.where, {**inner.values, **outer.values})
+    of_the_files = {name: outer.values[name] for name in _OF_THE_FILES if outer.has(name)}
+    return Config(outer.where, {**inner.values, "model_type": inner.word("model_type", model_type), **of_the_files})
 
 
 def find_family(config: Config) -> Family:
     name = config.word("model_type").removesuffix("_text")
     if name not in FAMILIES:
-        raise config.refusal("model_type", f"a Mixture-of-Experts family that labkit knows: {', '.join(FAMILIES)}")
+        raise config.unknown("model_type", f"a Mixture-of-Experts family that labkit knows: {', '.join(FAMILIES)}")
     return FAMILIES[name]
 
 

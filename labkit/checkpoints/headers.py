@@ -71,7 +71,14 @@ def read_header(source: Source, shard: str) -> Header:
         end = entry.start + entry.nbytes
         if end > size:
             raise TensorError(_truncated(where, size, entry.key, end), entry.key)
+    source.ask_safetensors(shard, base)  # last, since the checks above name the tensor
     return Header(entries, dict(header.section("__metadata__").values))
+
+
+def mentions(source: Source, shard: str, text: str) -> bool:
+    """Whether a shard's header has that text, which is far quicker to tell than to parse it."""
+    length = int.from_bytes(source.read(shard, 0, _LENGTH_BYTES), "little")
+    return length <= LARGEST_JSON and text.encode(errors="replace") in source.read(shard, _LENGTH_BYTES, length)
 
 
 def _read_entry(where: str, shard: str, key: str, fields: Any, base: int) -> Entry:

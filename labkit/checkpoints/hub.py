@@ -10,16 +10,19 @@ from contextlib import suppress
 from functools import partial
 from io import RawIOBase
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 
 from huggingface_hub import try_to_load_from_cache
 
 from ..errors import LabkitError
 from .ranges import CELL, Ranges, cache_errors, cache_folder, fill_all, write_whole
-from .remote import NoSuchFile, Remote
-from .sources import SHARD_SUFFIX, Source, Span, Window
+from .refusals import printable
+from .remote import NoSuchFile, Remote, Unreachable
+from .sources import INDEX, SHARD_SUFFIX, Source, Span, Window, os_errors, require_safetensors
 
 # A reader that comes back this often without a prefetch is walking through the model, and is given whole cells.
 _MOST_EXACT_READS = 16
+_SOUND = "sound"  # beside a shard's ranges, once safetensors has accepted it
 
 
 class Hub(Source):
@@ -39,6 +42,14 @@ class Hub(Source):
                 return name
         return None
 
+    def weight_files(self) -> list[str]:
+        try:
+            return super().weight_files()
+        except Unreachable:
+            if self.is_at_hand(INDEX):  # as in transformers, which then goes by what the cache holds
+                return [INDEX]
+            raise
+
     def fetch(self, name: str) -> Path:
         store = self._stores.get(name)
         if not isinstance(store, Path):
@@ -54,6 +65,20 @@ class Hub(Source):
 
     def open(self, name: str) -> RawIOBase:
         return Window(self, name) if isinstance(self._store(name), Ranges) else super().open(name)
+
+    def ask_safetensors(self, shard: str, header_bytes: int) -> None:
+        """Of a shard that comes in ranges it is shown a sparse file, in which the tensors are a hole."""
+        store = self._store(shard)
+        if not isinstance(store, Ranges):
+            return super().ask_safetensors(shard, header_bytes)
+        if os.path.isfile(store.folder / _SOUND):
+            return
+        with os_errors(f"cannot check {self.where(shard)} in a temporary file"), NamedTemporaryFile() as outline:
+            outline.write(self.read(shard, 0, header_bytes))
+            outline.truncate(store.size)
+            outline.flush()
+            require_safetensors(Path(outline.name), self.where(shard))
+        _remember(store.folder / _SOUND)
 
     def prefetch(self, spans: Iterable[Span]) -> None:
         wanted = defaultdict(list)
@@ -103,10 +128,17 @@ class Hub(Source):
     def _open_shard(self, name: str) -> Path | Ranges:
         """Bytes are kept under the file's ETag, so a commit that leaves it alone costs no download."""
         record = self._record(name)
+        absent = record.with_suffix(".absent")
         with suppress(OSError, ValueError, KeyError, TypeError):  # a record that is absent or damaged is made again
             known = json.loads(record.read_bytes())
             return Ranges(self._folder / _digest(known["etag"], known["size"]), int(known["size"]))
-        described = self._remote.describe(name)
+        if os.path.isfile(absent):
+            raise NoSuchFile.of(self.location, name)
+        try:
+            described = self._remote.describe(name)
+        except NoSuchFile:
+            _remember(absent)
+            raise
         if not described.etag or not described.size:
             return self.fetch(name)
         if os.path.isfile(self._remote.snapshot.parents[1] / "blobs" / described.etag):
@@ -125,10 +157,16 @@ class Hub(Source):
         if name not in self._probed:
             if not self._remote.serves_ranges(name):
                 message = f"the server does not send byte ranges, so all of {self.where(name)} is downloaded"
-                warnings.warn(message, stacklevel=2)
+                warnings.warn(printable(message), stacklevel=2)
                 self.fetch(name)
             self._probed.add(name)
         return isinstance(self._stores[name], Ranges)
+
+
+def _remember(marker: Path) -> None:
+    with suppress(OSError):  # it only spares work, and a read-only cache must go on serving
+        marker.parent.mkdir(parents=True, exist_ok=True)
+        marker.touch()
 
 
 def _digest(etag: str, size: int) -> str:

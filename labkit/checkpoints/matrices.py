@@ -11,7 +11,7 @@ from torch import Tensor
 from ..errors import LabkitError
 from .checkpoint import Checkpoint
 from .headers import DTYPES, Entry
-from .refusals import TensorError
+from .refusals import TensorError, UnknownFormat
 from .sources import Source, Span
 
 FLOAT_DTYPES = ("BF16", "F16", "F32")
@@ -67,7 +67,7 @@ class Piece:
     def expect(self, dtypes: Collection[str], *shapes: Sequence[int]) -> "Piece":
         if self.entry.dtype not in dtypes:
             message = f"{self} has dtype {self.entry.dtype}: expected {' or '.join(dtypes)}"
-            raise TensorError(message, self.entry.key, "unknown-format")
+            raise UnknownFormat(message, self.entry.key, "unknown-format")
         if shapes and self.shape not in map(tuple, shapes):
             raise self.wrong_shape(" or ".join(str(list(shape)) for shape in shapes))
         return self

@@ -1,5 +1,6 @@
 """Every request to the Hugging Face hub, and its refusals in plain words."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -29,6 +30,10 @@ class NoSuchFile(LabkitError):
         return cls(f"{location} on the hub has no file {name} (HTTP 404)")
 
 
+class Unreachable(LabkitError):
+    """The hub gave no answer, or offline mode kept it from being asked."""
+
+
 class Remote:
     """A repository at the commit that its revision names now, so that files of two commits never mix."""
 
@@ -39,7 +44,8 @@ class Remote:
         try:
             self.snapshot = Path(hf_hub_download(repository, CONFIG, revision=revision)).parent
         except Exception as error:  # the HTTP client's errors share no base with the hub's or the disk's
-            raise self._refusal(CONFIG, _cause(error)) from error
+            not_local = f"It was taken for a hub id because there is no folder {os.path.abspath(repository)}"
+            raise self._refusal(CONFIG, f"{_cause(error)}. {not_local}") from error
         self.commit = self.snapshot.name
 
     def download(self, name: str) -> Path:
@@ -95,8 +101,11 @@ class Remote:
             yield
         except Exception as error:
             # A mirror may not say what it did not find, but once the config has come it cannot be the model.
-            absent = _status(error) == HTTPStatus.NOT_FOUND
-            self._failures[name] = NoSuchFile.of(self._location, name) if absent else self._refusal(name, _cause(error))
+            if _status(error) == HTTPStatus.NOT_FOUND:
+                self._failures[name] = NoSuchFile.of(self._location, name)
+            else:
+                kind = Unreachable if _status(error) is None else LabkitError
+                self._failures[name] = kind(str(self._refusal(name, _cause(error))))
             raise self._failures[name] from error
 
     def _refusal(self, name: str, cause: str) -> LabkitError:
@@ -130,7 +139,7 @@ def _cause(error: BaseException) -> str:
         return f"the repository has no such file (HTTP {status}). labkit reads safetensors with a {CONFIG}, not GGUF"
     if isinstance(error, errors.RepositoryNotFoundError) or status == 404:
         advice = "Check the spelling, also of any revision, or run `hf auth login` if it is private"
-        return f"there is no such model (HTTP {status}), and no such folder here. {advice}"
+        return f"there is no such model (HTTP {status}). {advice}"
     if status in (401, 403):
         return f"access was refused (HTTP {status}). Check the spelling, your token's permissions and any proxy"
     return f"the server answered HTTP {status}"

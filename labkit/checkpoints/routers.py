@@ -49,6 +49,7 @@ def read_rule(block: Block, habits: Habits) -> RoutingRule:
     if unused := router.any_of(SELECTION_BIAS, HASH_TABLE):
         raise LabkitError(f"{unused} has no place in the {habits.score} routing that the config describes")
     if habits.gpt_oss_activation or "bias" in router.pieces:
+        block.require_biases_declared([router])
         return replace(rule, logit_bias=_read_bias(router, "bias"))
     return rule
 

@@ -2,28 +2,36 @@
 
 import json
 import math
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock
 from torch import Tensor
 
 from ..errors import LabkitError
 from ..formats import QuantizedTensor
 from ..formats.tensor import as_quantized, view_parts
 from ..layer import MoELayer
-from ..specs.traits import StoredActivations
-from .blocks import ROLES, SHARED_GATE
-from .config import ADDITIONS, ADDITIONS_FORMAT, CONFIG, Config
+from .blocks import ROLES, SHARED_GATE, spans
+from .config import ADDITIONS, ADDITIONS_FORMAT, CONFIG, Config, read_additions
 from .families import FAMILIES, PROJ_NAMES, W_NAMES, Family, Habits
 from .headers import read_header
 from .locating import Location, read_path
-from .matrices import Form
+from .matrices import FLOAT_DTYPES, Form, Piece
 from .quantization import MIXED_METHOD, SIDE_FILES, WHOLE_ROW, kind_of
+from .refusals import printable_errors
 from .routers import HASH_TABLE, SELECTION_BIAS
 from .sources import INDEX, SHARD_SUFFIX, SINGLE_SHARD, UNREAD_WEIGHTS, Folder, os_errors, visible_files
 from .writers import matrix_tensors, on_cpu, quantization_config, replacing, write_shard
+
+_LOCK = ".save_moe.lock"
+_LAYER_KEY = re.compile(r"model\.layers\.(?P<layer>[0-9]{1,6})\.\w+\.(?:experts\.(?P<expert>[0-9]{1,6})\.)?")
+_ROUTER_KEY = re.compile(r".*\.(?:gate|router|router\.layer)\.weight")
 
 
 @dataclass(frozen=True)
@@ -52,12 +60,11 @@ class _Stack:
     @property
     def rounding(self) -> tuple[str, bool]:
         """Of its input, and whether the scale is static."""
-        stored = _activations(self.owner)
-        return stored.activations, stored.input_scales is not None
+        return self.owner.activations, self.owner.input_scales is not None
 
     def tensors(self) -> dict[str, Tensor]:
         traits = self.owner._traits
-        scales = _activations(self.owner).input_scales
+        scales = self.owner.input_scales
         input_scale = None if scales is None else scales[self.role == "down"]
         tensors: dict[str, Tensor] = {}
         for place, expert in enumerate(range(len(self.weight)) if traits.held is None else traits.held):
@@ -72,20 +79,23 @@ class _Stack:
         return {"format": self.form.format, "block": self.form.block, "activations": activations, "static": static}
 
 
-def save_moe(layer: MoELayer, folder: Location) -> None:
-    """Write config.json and model.safetensors, replacing only what an earlier save_moe put there.
+@printable_errors()
+def save_moe(layer: MoELayer, folder: Location, *, overwrite: bool = False) -> None:
+    """Write config.json and model.safetensors, from which `load_moe(folder)` gives a layer with the same output.
 
-    As with any checkpoint, `load_moe(folder, activations="checkpoint")` brings back the rounding of activations too.
+    A folder holds one layer. An earlier save of the same layer, in any format, is replaced. One of another layer or
+    another shard is replaced only with `overwrite`, and a file that save_moe did not write never is.
     """
     if not isinstance(layer, MoELayer):
         raise LabkitError(f"layer is a {type(layer).__name__}: expected an MoELayer")
     if layer.shared_expert is not None and layer.shared_expert.shared_expert is not None:
         raise LabkitError("no checkpoint can hold a shared expert that has a shared expert of its own")
     target = read_path("folder", folder)
-    with os_errors(f"cannot save to {target}"):
+    config, tensors = _lay_out(layer)
+    with os_errors(f"cannot save to {target}"), _alone_in(target):
         _refuse_foreign_files(target)
-        config, tensors = _lay_out(layer)
-        target.mkdir(parents=True, exist_ok=True)
+        if (target / SINGLE_SHARD).exists() and not overwrite:
+            _refuse_another_layer(target, tensors)
         with replacing(target / CONFIG) as new_config, replacing(target / SINGLE_SHARD) as new_shard:
             new_config.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
             write_shard(new_shard, tensors, {ADDITIONS: str(ADDITIONS_FORMAT)})
@@ -173,7 +183,7 @@ def _declared_form(stack: _Stack, quantized: list[_Stack]) -> Form:
 def _additions(layer: MoELayer, family: Family, config: dict[str, Any], stacks: list[_Stack]) -> dict[str, Any]:
     additions = {
         "format": ADDITIONS_FORMAT,
-        "routed": _unsaid(layer, family.habits(Config(CONFIG, config))),
+        "routed": _unsaid(layer, family.habits(Config(CONFIG, config | {ADDITIONS: {}}))),
         "matrices": {stack.modules: stack.note() for stack in stacks},
     }
     if layer.shared_expert is not None:
@@ -187,7 +197,7 @@ def _additions(layer: MoELayer, family: Family, config: dict[str, Any], stacks: 
 def _unsaid(layer: MoELayer, said: Habits) -> dict[str, Any]:
     """What a reader would get wrong from the family's fields and the tensors alone."""
     changes = {name: value for name, value in asdict(_habits(layer)).items() if value != getattr(said, name)}
-    scales = _activations(layer).input_scales
+    scales = layer.input_scales
     if scales and torch.tensor(scales, dtype=torch.float32).tolist() != list(scales):
         changes["input_scales"] = list(scales)
     return changes
@@ -204,19 +214,45 @@ def _has_gate(shared: MoELayer) -> bool:
     return shared._traits.routing.score != "softmax" or bool(shared.router.any())
 
 
-def _activations(layer: MoELayer) -> StoredActivations:
-    """The layer's own rounding. If none was chosen, its checkpoint's is passed on while it still suits the weights."""
-    stored = layer._traits.stored
-    kinds = {kind_of(format) for format in layer._formats}
-    suits = kinds <= {"nvfp4"} if stored.activations == "nvfp4" else kinds <= {"fp8", "mxfp4"}
-    if layer.activations == "auto" and layer.input_scales is None and stored.activations != "none" and suits:
-        return stored
-    return StoredActivations(layer.activations, layer.input_scales)
+@contextmanager
+def _alone_in(folder: Path) -> Iterator[None]:
+    """Ranks that save at the same moment would each find the folder empty."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / _LOCK):
+        try:
+            yield
+        finally:
+            (folder / _LOCK).unlink(missing_ok=True)
+
+
+def _refuse_another_layer(folder: Path, tensors: Mapping[str, Tensor]) -> None:
+    """A layer is known by its index and its router, which no change of format touches."""
+    source = Folder(folder)
+    entries = read_header(source, SINGLE_SHARD).entries
+    routers = [key for key in tensors if _ROUTER_KEY.fullmatch(key)]
+    layers, experts = _contents(entries)
+    new_layers, new_experts = _contents(tensors)
+    if layers != new_layers or not experts <= new_experts:
+        held = f"layer {spans(layers)} with experts {spans(experts)}"
+    elif not all(key in entries and _equal(Piece(source, entries[key]), tensors[key]) for key in routers):
+        held = "a layer with another router"
+    else:
+        return
+    advice = "give each layer a folder of its own, or pass overwrite=True"
+    raise LabkitError(f"{folder} holds {held}, which this save would replace: {advice}")
+
+
+def _contents(keys: Iterable[str]) -> tuple[set[int], set[int]]:
+    """The layers and the experts."""
+    found = list(filter(None, map(_LAYER_KEY.match, keys)))
+    return {int(each["layer"]) for each in found}, {int(each["expert"]) for each in found if each["expert"]}
+
+
+def _equal(stored: Piece, tensor: Tensor) -> bool:
+    return torch.equal(stored.expect(FLOAT_DTYPES).read().float(), tensor.float())
 
 
 def _refuse_foreign_files(folder: Path) -> None:
-    if not folder.exists():
-        return
     for file in visible_files(folder):
         if _is_foreign(Folder(folder), file):
             raise LabkitError(f"{folder} holds {file.name}, which save_moe did not write: choose another folder")
@@ -226,9 +262,10 @@ def _is_foreign(source: Folder, file: Path) -> bool:
     """Whether the file is part of some other checkpoint. Notes and files of inputs are not."""
     try:
         if file.name.lower() == CONFIG:
-            return not source.read_config(file.name).has(ADDITIONS)
+            return not read_additions(source.read_config(file.name)).has("matrices")
         if file.name.lower() == SINGLE_SHARD:
-            return ADDITIONS not in read_header(source, file.name).metadata
+            entries, metadata = read_header(source, file.name)
+            return ADDITIONS not in metadata or not all(map(_LAYER_KEY.match, entries))
         if file.suffix.lower() == SHARD_SUFFIX:
             return any("layers." in key for key in read_header(source, file.name).entries)
     except LabkitError:

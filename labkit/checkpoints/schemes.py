@@ -7,7 +7,7 @@ from typing import NamedTuple
 from . import float_schemes as floats
 from . import integer_schemes as integers
 from .matrices import FLOAT_DTYPES, Form, Matrix, Parts
-from .refusals import TensorError
+from .refusals import TensorError, UnknownFormat
 
 INPUT_SCALES = ("input_scale", "activation_scale", "input_global_scale")
 _BESIDE_ANY_WEIGHT = {*INPUT_SCALES, "bias"}
@@ -106,7 +106,8 @@ def _unknown(matrix: Matrix) -> TensorError:
     near = [differences(scheme) for scheme in SCHEMES if scheme.has_its_codes(matrix) or not has_codes]
     nearest = min(near, key=len, default=[])
     if not nearest:
-        return TensorError(opening, kind="unknown-format")
+        return UnknownFormat(opening, kind="unknown-format")
     listed = ", ".join(f"{key} is {state}" for key, state in nearest)
     key, state = nearest[0]
-    return TensorError(f"{opening}: {listed}", key, f"{state}-tensor")
+    refusal = TensorError if all(state == "missing" for _, state in nearest) else UnknownFormat
+    return refusal(f"{opening}: {listed}", key, f"{state}-tensor")

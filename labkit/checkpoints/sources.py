@@ -7,6 +7,8 @@ from io import SEEK_SET, FileIO, RawIOBase
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, NamedTuple
 
+from safetensors import SafetensorError, safe_open
+
 from ..errors import LabkitError
 from .config import CONFIG, LARGEST_JSON, Config, parse_config
 
@@ -27,6 +29,7 @@ class Span(NamedTuple):
 class Source(ABC):
     label: str  # for a report, so it holds no path of this machine
     location: str  # for messages: a folder's path, or a hub id with any @REVISION
+    chosen_shard: str | None = None  # the file that the user gave, in place of its folder
 
     @abstractmethod
     def first_of(self, *names: str) -> str | None:
@@ -37,8 +40,8 @@ class Source(ABC):
         """The whole file on this machine, downloaded or generated if need be. `read_into` may cost far less."""
 
     def weight_files(self) -> list[str]:
-        """The index alone, or else every shard."""
-        name = self.first_of(INDEX, SINGLE_SHARD)
+        """The index alone, or else every shard. As in transformers, a single shard wins over an index."""
+        name = self.first_of(SINGLE_SHARD) or self.first_of(INDEX)
         if name is None:
             raise LabkitError(f"{self.location} has neither {SINGLE_SHARD} nor {INDEX}: only safetensors are read")
         return [name]
@@ -66,6 +69,10 @@ class Source(ABC):
     def open(self, name: str) -> RawIOBase:
         """For many small reads, each after a `seek` from the start."""
         return FileIO(self.fetch(name))
+
+    def ask_safetensors(self, shard: str, header_bytes: int) -> None:
+        """Every engine reads through that library, so it has the last word on whether a shard is sound."""
+        require_safetensors(self.fetch(shard), self.where(shard))
 
     def read(self, name: str, start: int, length: int) -> bytes:
         buffer = bytearray(length)
@@ -109,7 +116,7 @@ class Folder(Source):
 
     def __init__(self, folder: Path, shard: str | None = None) -> None:
         self._folder = folder
-        self._shard = shard
+        self.chosen_shard = shard
         self.label = shard or folder.resolve().name
         self.location = str(folder)
 
@@ -129,9 +136,9 @@ class Folder(Source):
         raise LabkitError(f"{self.where(name)} is missing")
 
     def weight_files(self) -> list[str]:
-        if self._shard is not None:
-            return [INDEX] if self._index_lists(self._shard) else [self._shard]
-        if name := self.first_of(INDEX, SINGLE_SHARD):
+        if shard := self.chosen_shard:
+            return [INDEX] if shard != SINGLE_SHARD and self._index_lists(shard) else [shard]
+        if name := self.first_of(SINGLE_SHARD, INDEX):
             return [name]
         with os_errors(f"cannot read {self.location}"):
             files = visible_files(self._folder)
@@ -147,6 +154,14 @@ class Folder(Source):
     def _index_lists(self, shard: str) -> bool:
         """A layer may go on in the next shard, so one shard of many stands for them all."""
         return bool(self.first_of(INDEX)) and shard in self.read_config(INDEX).section("weight_map").values.values()
+
+
+def require_safetensors(file: Path, where: str) -> None:
+    try:
+        with os_errors(f"cannot read {where}"), safe_open(file, "numpy"):
+            pass
+    except SafetensorError as error:
+        raise LabkitError(f"{where} is damaged: safetensors refuses it ({error}). Download it again") from None
 
 
 def visible_files(folder: Path) -> list[Path]:

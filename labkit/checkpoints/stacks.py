@@ -13,22 +13,23 @@ from ..formats.tensor import adopt
 from .integer_schemes import decode_ragged, fills_its_words, without_idle_parts
 from .matrices import Piece
 from .quantization import kind_of
+from .refusals import printable
 from .schemes import Detected
 
 
 def stack_bytes(matrices: Sequence[Detected]) -> int:
-    if _can_stack(matrices):
+    if can_stack(matrices):
         return sum(each.nbytes for each in matrices)
     return sum(each.matrix.rows * each.matrix.columns * torch.float32.itemsize for each in matrices)
 
 
 def read_stack(matrices: Sequence[Detected]) -> QuantizedTensor:
     """[E, N, K] on the CPU."""
-    if _can_stack(matrices):
+    if can_stack(matrices):
         return _read_as_stored(matrices)
     first = matrices[0].matrix
     forms = " and ".join(dict.fromkeys(map(str, matrices)))
-    message = f"{first.module} and its like in the other experts ({forms}) cannot share one packed stack"
+    message = f"{printable(first.module)} and its like in the other experts ({forms}) cannot share one packed stack"
     warnings.warn(f"{message}, so they are held as float32: the values are exact, but not the timings", stacklevel=2)
     values = torch.empty(len(matrices), first.rows, first.columns, dtype=torch.float32, device="cpu")
     for place, each in enumerate(matrices):
@@ -58,7 +59,7 @@ def read_biases(matrices: Sequence[Detected], *, required: bool) -> Tensor | Non
     return biases if required or biases.any() else None  # old GPTQ writers give every matrix a bias of zeros
 
 
-def _can_stack(matrices: Sequence[Detected]) -> bool:
+def can_stack(matrices: Sequence[Detected]) -> bool:
     return all(each.form == matrices[0].form and fills_its_words(each.form, each.matrix.columns) for each in matrices)
 
 

@@ -23,11 +23,11 @@ def inspect(
 ) -> None:
     """Say what is in a checkpoint, and what is wrong with it.
 
-    Exits 1 on a finding that would break a run, 2 if the source cannot be checked at all, and otherwise 0.
+    Exits 1 on a finding that would break a run, 2 if the source or a part of it was not checked, and otherwise 0.
     """
     from ..diagnosis.files import checkup
 
     gc.freeze()  # or each full collection, which many small tensors set off, walks all of torch's objects
     result = checkup(source, original, layers)
     print(result.to_json() if as_json else result)
-    raise typer.Exit(0 if result.ok else 1)
+    raise typer.Exit(0 if result.ok else 1 if result.broken else 2)

@@ -1,5 +1,6 @@
 """capture: the activations that a real model feeds to one of its MoE layers."""
 
+import sys
 from contextlib import suppress
 from typing import Any
 
@@ -12,11 +13,12 @@ from ..checkpoints.blocks import Block
 from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.hub import Hub
 from ..checkpoints.locating import Location, locate
+from ..checkpoints.refusals import printable_errors
 from ..checkpoints.samples import Sample
 from ..errors import LabkitError
 from .dense_weights import comes_before, read_dense_weights
 from .extra import import_transformers, quietly
-from .pretrained import blamed_on_transformers, clean_text, from_pretrained, refuse_missing, tokenize
+from .pretrained import Tokens, blamed_on_transformers, clean_text, from_pretrained, refuse_missing, tokenize
 
 
 class _Arrived(Exception):
@@ -42,28 +44,32 @@ def capture(source: Location, text: str, layer: int | None = None) -> tuple[Tens
     Only the layers up to that one are read, on the CPU, and only one layer's experts are in memory at a time.
     A quantized checkpoint runs on its decoded weights, with activations that are not rounded.
     """
+    x, tokens = capture_first(source, text, layer, None)
+    return x, tokens.ids
+
+
+@printable_errors()
+def capture_first(source: Location, text: str, layer: int | None, most: int | None) -> tuple[Tensor, Tokens]:
+    """For at most `most` tokens, on which those that follow have no bearing. None is all of them, or a refusal."""
     text = clean_text(text)
     located = locate(source, torch.device("cpu"))
     if isinstance(located, Sample):
         raise LabkitError(f"{located.label} is MoE layers alone and cannot read text: that takes a whole checkpoint")
     transformers = import_transformers("capturing activations")
     block = Block(Checkpoint(located), layer)
+    block.require_declared()
     same_files = located.pinned if isinstance(located, Hub) else source
+    longest = block.checkpoint.config.integer("max_position_embeddings", sys.maxsize)
     with quietly(transformers):
-        input_ids = tokenize(transformers, located, text)
-        _check_length(block.checkpoint, len(input_ids))
+        tokens = tokenize(transformers, located, text, min(most or longest, longest))
+        if tokens.total == 0 or (most is None and tokens.total != len(tokens.ids)):
+            count = f"over {longest:,}" if tokens.total is None else f"{tokens.total:,}"
+            raise LabkitError(f"the text is {count} tokens long, and {located.location} reads 1 to {longest:,}")
         model = _load_without_experts(transformers, block)
         for earlier in block.moe_layers[: block.moe_layers.index(block.layer)]:
             _find_block(model, earlier).experts = _ExpertsOnDisk(same_files, earlier)
         with blamed_on_transformers(located, "run"):
-            return _inputs_of(_find_block(model, block.layer), model, input_ids), input_ids
-
-
-def _check_length(checkpoint: Checkpoint, tokens: int) -> None:
-    longest = checkpoint.config.integer("max_position_embeddings", tokens)
-    if not 0 < tokens <= longest:
-        location = checkpoint.source.location
-        raise LabkitError(f"the text is {tokens:,} tokens long, and {location} reads 1 to {longest:,}")
+            return _inputs_of(_find_block(model, block.layer), model, tokens.ids), tokens
 
 
 def _load_without_experts(transformers: Any, block: Block) -> Any:

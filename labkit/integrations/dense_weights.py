@@ -55,7 +55,7 @@ def read_dense_weights(block: Block) -> dict[str, Tensor]:
 
 def _all_keys(checkpoint: Checkpoint) -> Mapping[str, str]:
     """With their shards. Without an index, the checkpoint lists only the layers' keys."""
-    files = checkpoint.source.weight_files()
+    files = checkpoint.weight_files
     if files == [INDEX]:
         return checkpoint.shard_of
     return {key: shard for shard in files for key in checkpoint.header(shard)}

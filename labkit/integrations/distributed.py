@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..checkpoints.blocks import spans
-from ..checkpoints.loading import Device, load_share
+from ..checkpoints.loading import Device, load_share, read_rounding
 from ..checkpoints.locating import Location
 from ..errors import LabkitError
 from ..formats.tensor import read_device
@@ -29,7 +29,7 @@ def load_expert_parallel(
     *,
     group: "dist.ProcessGroup | None" = None,
     device: Device = None,
-    activations: str = "auto",
+    activations: str | None = None,
 ) -> "ExpertParallelLayer":
     """One MoE layer, with its experts shared out among the ranks of `group`. Every rank of it makes this call.
 
@@ -39,7 +39,7 @@ def load_expert_parallel(
 
     def load() -> tuple[MoELayer, Facts]:
         shard = load_share(source, layer, ranks.rank, ranks.count, ranks.device, activations)
-        facts = {"layer": str(shard._traits.layer_index), "activations": activations.strip().lower()}
+        facts = {"layer": str(shard._traits.layer_index), "activations": read_rounding(activations) or "the file's"}
         return shard, facts | {"the router": _fingerprint(shard.router)}
 
     return ExpertParallelLayer(ranks.together(load), ranks)

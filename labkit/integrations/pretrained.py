@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,8 @@ from ..checkpoints.sources import Source
 from ..errors import LabkitError
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+_FIRST_CHARACTERS = 2**16
+_UNSETTLED_TOKENS = 256  # those before a cut, which what follows might have changed
 
 
 def from_pretrained(loader: Any, source: Source, **options: Any) -> Any:
@@ -35,14 +37,25 @@ def clean_text(text: object) -> str:
     return cleaned
 
 
-def tokenize(transformers: Any, source: Source, text: str) -> Tensor:
+class Tokens(NamedTuple):
+    ids: Tensor  # [T]
+    total: int | None  # in the whole text; None if it goes on past what was looked at
+
+
+def tokenize(transformers: Any, source: Source, text: str, most: int) -> Tokens:
+    """The first `most` tokens. A tokenizer takes some 200 bytes for each character, so it sees little beyond them."""
     # Without these files transformers makes up a tokenizer that knows no words.
     if source.first_of(*_TOKENIZER_FILES) is None:
         raise LabkitError(f"{source.location} has no tokenizer to read text with: expected {_TOKENIZER_FILES[0]} in it")
     with blamed_on_transformers(source, "load the tokenizer of"):
         tokenizer = from_pretrained(transformers.AutoTokenizer, source)
-    with blamed_on_transformers(source, "tokenize the text for"):
-        return torch.tensor(tokenizer(text)["input_ids"], dtype=torch.int64)
+    length = _FIRST_CHARACTERS
+    while True:
+        with blamed_on_transformers(source, "tokenize the text for"):
+            ids = tokenizer(text[:length])["input_ids"]
+        if length >= len(text) or len(ids) > most + _UNSETTLED_TOKENS:
+            return Tokens(torch.tensor(ids[:most], dtype=torch.int64), len(ids) if length >= len(text) else None)
+        length *= 2
 
 
 @contextmanager

@@ -1,5 +1,9 @@
 """The arguments of a layer that no operation has: whole stacks, a router, and the file's own activation rounding."""
 
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -28,7 +32,7 @@ def read_activations(
     activations = choose("activations", activations, (*ACTIVATIONS, "checkpoint"))
     if activations == "checkpoint":
         if stored.problem:
-            raise LabkitError(f'activations="checkpoint" cannot be met: {stored.problem}')
+            raise LabkitError(f'activations="checkpoint" cannot be met: {stored.problem}. For weight-only, use "none"')
         if input_scales is not None:
             raise LabkitError('activations="checkpoint" brings its own input_scales: to give others, name the format')
         return stored.activations, stored.input_scales
@@ -36,6 +40,22 @@ def read_activations(
         return activations, None
     first, second = read_input_scales(input_scales)
     return activations, (float(first), float(second))
+
+
+def rounding_after(arguments: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """What a layer's `changes` imply for the arguments that say how its activations are rounded."""
+    traits: Traits = changes.get("_traits") or arguments["_traits"]
+    replaced = [role for role in ("gate", "up", "down") if role in changes]
+    outlived = traits.follows_file and any(
+        as_quantized(role, changes[role]).format != as_quantized(role, arguments[role]).format for role in replaced
+    )
+    if "activations" not in changes and not outlived:
+        return {}
+    return {
+        "activations": changes.get("activations", "auto"),
+        "input_scales": changes.get("input_scales"),  # the old ones belonged to the old rounding
+        "_traits": replace(traits, follows_file=False),
+    }
 
 
 def read_router(router: Weight | None, gate: Projection, held: tuple[int, ...] | None) -> Tensor:

@@ -22,17 +22,17 @@ _SCALE_FOR = {"fp8": fp8.scale_for, "nvfp4": nvfp4.global_scale_for}
 def calibrated(layer: "MoELayer", batch: Tensor, input_ids: Tensor | None, routing: Routing | None) -> "MoELayer":
     """Under "auto" the routed or the shared experts may round nothing. Those are left without scales."""
     shared = layer.shared_expert
-    if not any(_rounded_to(part) for part in (layer, shared) if part is not None):
+    if not any(rounded_to(part) for part in (layer, shared) if part is not None):
         raise LabkitError(f'activations={layer.activations!r} has no scales to calibrate here: use "fp8" or "nvfp4"')
     scales = None
-    if format := _rounded_to(layer):
+    if format := rounded_to(layer):
         scales = [_SCALE_FOR[format](amax) for amax in _largest_inputs(layer, batch, input_ids, routing)]
-    if shared is not None and _rounded_to(shared):
+    if shared is not None and rounded_to(shared):
         shared = calibrated(shared, batch, None, None)
     return layer.replace(input_scales=scales, shared_expert=shared)
 
 
-def _rounded_to(layer: "MoELayer") -> str | None:
+def rounded_to(layer: "MoELayer") -> str | None:
     """No choice of `activations` rounds one matrix's input to FP8 and another's to NVFP4."""
     experts = layer._experts()
     formats = (each.rounding.format for each in (experts.gate, experts.up, experts.down))

@@ -14,7 +14,7 @@ from ..specs.experts import Activation, Experts, Scale, Weight, describe_experts
 from ..specs.keywords import UnknownKeyword, checks_keywords
 from ..specs.traits import Traits
 from . import forward
-from .arguments import check_traits, places_of, read_activations, read_router, read_stack
+from .arguments import check_traits, places_of, read_activations, read_router, read_stack, rounding_after
 from .calibration import calibrated
 from .forward import LayerReference, Routing, backend_engine
 
@@ -135,12 +135,10 @@ class MoELayer:
         for name in changes:
             if name not in arguments:
                 raise UnknownKeyword.of("MoELayer.replace", name, arguments)
-        if "activations" in changes:
-            arguments["input_scales"] = None  # they belonged to the old rounding
         inherited = {name: changes[name] for name in _ALSO_IN_SHARED_EXPERT if name in changes}
         if inherited and "shared_expert" not in changes:
             arguments["shared_expert"] = self._shared(lambda shared: shared.replace(**inherited))
-        return MoELayer(**arguments | changes)
+        return MoELayer(**arguments | changes | rounding_after(arguments, changes))
 
     def to(self, device: torch.device | str | int) -> "MoELayer":
         target = read_device(device)
@@ -218,8 +216,8 @@ class MoELayer:
             except LabkitError as error:
                 raise LabkitError(f"quantizing {whose}{role}: {error}") from None
         shared = self._shared(lambda shared: shared._quantized("the shared expert's ", format, options))
-        scales = None if self.activations == "auto" else self.input_scales  # "auto" may now mean another rounding
-        return self.replace(**matrices, shared_expert=shared, input_scales=scales)
+        scales = {"input_scales": None} if self.activations == "auto" else {}  # "auto" may now mean another rounding
+        return self.replace(**matrices, shared_expert=shared, **scales)
 
     def _experts(self) -> Experts:
         """Described anew at each call, because plain tensors are used as they are then."""

@@ -15,7 +15,7 @@ from ..studies.lab import pick_device, setup
 from ..studies.latency import time_fp8_quantizer, time_layers, time_matmul, time_routed_matmul
 from ..studies.weights import describe_files, values, with_act_order
 from .breakdowns import recorded_breakdowns, time_by_kernel
-from .models import read_with_model
+from .models import load_layer, read_with_model
 from .optional import check_in_interpreter, recorded, time_beside_transformers, transformers_output
 from .verdicts import record_error, record_times
 
@@ -29,6 +29,7 @@ __all__ = [
     "format_of",
     "histogram",
     "limits_of",
+    "load_layer",
     "median_by_expert",
     "pick_device",
     "planted_faults",

@@ -16,7 +16,7 @@ class StoredActivations:
 
     activations: str = "none"  # none, fp8, fp8-ue8m0 or nvfp4
     input_scales: tuple[float, float] | None = None
-    problem: str = ""  # why the file's request cannot be met; raised only if it is asked for
+    problem: str = ""  # why the file's request cannot be met; not raised for a caller who names another rounding
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +26,7 @@ class Traits:
     biases: Mapping[str, Tensor] = field(default_factory=dict)  # "gate", "up" or "down" to [experts held, N]
     held: tuple[int, ...] | None = None  # an expert-parallel shard's experts, in the order of its matrices
     stored: StoredActivations = StoredActivations(problem="this layer was not loaded from a checkpoint")
+    follows_file: bool = False  # nobody chose the layer's rounding, so it lasts only as long as the file's formats
     model_type: str = ""  # as in the checkpoint's config
     layer_index: int = 0
 

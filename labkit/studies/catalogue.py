@@ -36,7 +36,7 @@ class Experiment(NamedTuple):
 
 @cache
 def load(model: str, device: torch.device) -> tuple[Lab, MoELayer]:
-    layer = load_moe(model, device=device)
+    layer = load_moe(model, device=device, activations="auto")  # each experiment names the rounding that it times
     return setup(model, layer), layer
 
 

@@ -56,14 +56,18 @@ def weigh_formats(lab: Lab, layer: MoELayer, formats: Sequence[str], tokens: int
     names = [choose("format", format, FORMATS) for format in formats]
     for name in names:
         with suppress(LabkitError):
-            layers[name] = layers.get(name) or layer.quantize(name)
+            layers[name] = layers.get(name) or layer.replace(activations="auto").quantize(name)
     outputs = {name: each.reference.routed(lab.x, *lab.routing) for name, each in layers.items()}
-    errors = {name: compare(output, outputs[format_of(layer)]) for name, output in outputs.items()}
+    # The stored format may round its activations, which is its own error and none of the others'.
+    unrounded = layer.replace(activations="none").reference.routed(lab.x, *lab.routing)
+    errors = {name: compare(output, unrounded) for name, output in outputs.items()}
     if unfit := [name for name in names if name not in layers]:
         basis += f" These weights cannot be put in {' or '.join(unfit)}."
     cases = [case for name, each in layers.items() for case in layer_cases(lab, name, each, [tokens])]
     sweep = run_sweep("Latency of each format", basis + part, cases, lab.device)
-    return Choices(errors, f"Against the stored weights. {lab.reference_basis}{part}", sweep)
+    return Choices(
+        errors, f"Against the stored weights, with activations unrounded. {lab.reference_basis}{part}", sweep
+    )
 
 
 def _first_experts(layer: MoELayer, count: int) -> MoELayer:

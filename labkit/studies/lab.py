@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from ..analysis.layers import format_of
+from ..checkpoints.locating import read_hub_id
+from ..checkpoints.refusals import printable
 from ..errors import LabkitError
 from ..formats.checks import is_integer
 from ..formats.plain import DTYPES
@@ -14,6 +16,7 @@ from ..formats.tensor import read_device
 from ..kernels import backend_name, has_fp8_tensor_cores, why_not_triton
 from ..kernels.releases import triton_was_tried
 from ..layer import MoELayer, Routing
+from ..layer.calibration import rounded_to
 from .inputs import read_inputs
 
 _TOKENS_ON_A_CPU = 256
@@ -107,13 +110,14 @@ def setup(model: str, layer: MoELayer, inputs: str = "", *, most_tokens: int | N
         raise LabkitError(f"most_tokens is {most_tokens!r}: expected a positive integer")
     x, input_ids, description = read_inputs(model, layer, str(inputs or ""), most_tokens)
     index = layer._traits.layer_index
+    name = printable(_name_of(str(model).strip()))
     return Lab(
         x=x,
         input_ids=input_ids,
         routing=layer.reference.route(x, input_ids),
         layer_index=index,
         has_original=set(layer._formats) <= DTYPES.keys(),
-        weights=f"{_name_of(str(model).strip())}, layer {index}, stored as {format_of(layer)} ({_sizes_of(layer)})",
+        weights=f"{name}, layer {index}, stored as {format_of(layer)} ({_sizes_of(layer)}){_rounding_of(layer)}",
         inputs=description,
     )
 
@@ -122,7 +126,18 @@ def _name_of(model: str) -> str:
     if model.lower().startswith("sample:"):
         return f"synthetic {model}"
     path = Path(model).expanduser()
-    return path.resolve().name if path.exists() else model  # a report is shared, and folders above it are private
+    if path.exists():
+        return path.resolve().name  # a report is shared, and folders above it are private
+    found = read_hub_id(model)  # and so is what a URL may hold beside the name
+    return "@".join(found).removesuffix("@main") if found else model
+
+
+def _rounding_of(layer: MoELayer) -> str:
+    format = rounded_to(layer)
+    if format is None:
+        return ""
+    scales = "static" if layer.input_scales else "dynamic"
+    return f", with activations in {format} ({scales} scales{', emulated' * (format == 'nvfp4')})"
 
 
 def _sizes_of(layer: MoELayer) -> str:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..checkpoints import describe_layer
+from ..checkpoints.refusals import printable
 from ..formats.tensor import as_quantized, quantize
 from ..layer import MoELayer
 from ..specs.experts import Weight
@@ -21,12 +22,12 @@ def describe_files(
         kinds[re.sub(r"(?<=experts\.)\d+", "*", tensor.key), tensor.dtype, tensor.shape].append(tensor)
     return [
         {
-            "tensor": key,
+            "tensor": printable(key),
             "count": len(tensors),
-            "dtype": dtype,
+            "dtype": printable(dtype),
             "shape": list(shape),
             "bytes in all": sum(tensor.nbytes for tensor in tensors),
-            "file": ", ".join(dict.fromkeys(tensor.shard for tensor in tensors)),
+            "file": printable(", ".join(dict.fromkeys(tensor.shard for tensor in tensors))),
         }
         for (key, dtype, shape), tensors in kinds.items()
     ]

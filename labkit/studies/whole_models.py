@@ -8,6 +8,7 @@ import torch
 from ..checkpoints.blocks import Block
 from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.locating import locate
+from ..checkpoints.refusals import printable, printable_errors
 from ..checkpoints.samples import Sample
 from ..checkpoints.sources import Source
 from ..errors import LabkitError
@@ -15,6 +16,7 @@ from ..formats.checks import dtype_name, is_integer
 from ..integrations.extra import import_transformers, quietly
 from ..integrations.pretrained import blamed_on_transformers, clean_text, from_pretrained, refuse_missing, tokenize
 from ..kernels import backend_name
+from .inputs import counted, read_text
 from .lab import name_of_device
 from .reading import Reading
 
@@ -25,35 +27,30 @@ class NoOriginal(LabkitError):
     """There is nothing wrong with the checkpoint, but it is not a whole model in its original weights."""
 
 
+@printable_errors()
 def start_reading(model: str, device: torch.device, inputs: str, text: str, most_tokens: int) -> Reading:
     """`inputs` is a text file, or empty for `text`."""
     if not is_integer(most_tokens) or most_tokens < _FEWEST_TOKENS:
         raise LabkitError(f"most_tokens is {most_tokens!r}: expected an integer of at least {_FEWEST_TOKENS}")
     path = Path(inputs.strip()).expanduser()
-    text, origin = (_read_text(path), path.name) if inputs.strip() else (text, "the notebook's own text")
+    text, is_whole = read_text(path, most_tokens) if inputs.strip() else (text, True)
+    origin = path.name if inputs.strip() else "the notebook's own text"
     text = clean_text(text)
     source = _locate_original(model)
     transformers = import_transformers("running a whole model")
     with quietly(transformers):
-        input_ids = tokenize(transformers, source, text)
+        input_ids, total = tokenize(transformers, source, text, most_tokens)
         if len(input_ids) < _FEWEST_TOKENS:
             raise LabkitError(f"{origin} is too short to predict anything: expected {_FEWEST_TOKENS} tokens or more")
         loaded = _load(transformers, source)
-    used = min(len(input_ids), most_tokens, loaded.config.get_text_config().max_position_embeddings)
-    count = f"{used:,}" if used == len(input_ids) else f"the first {used:,} of {len(input_ids):,}"
+    used = min(len(input_ids), loaded.config.get_text_config().max_position_embeddings)
+    count = counted(used, total if is_whole else None)
     engine = "Triton kernels" if backend_name("auto", device) == "triton" else "PyTorch back end"
     basis = (
         f"Weights: {source.label}, stored in {dtype_name(loaded.dtype)}. Inputs: {count} tokens of {origin}. "
         f"Execution: transformers in float32, with labkit's {engine} on {name_of_device(device)} for the experts."
     )
-    return Reading(loaded.to(device), input_ids[:used].to(device), basis)
-
-
-def _read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8")
-    except (UnicodeDecodeError, OSError) as error:
-        raise LabkitError(f"inputs: {path} cannot be read as UTF-8 text, which a whole model needs: {error}") from None
+    return Reading(loaded.to(device), input_ids[:used].to(device), printable(basis))
 
 
 def _locate_original(model: str) -> Source:

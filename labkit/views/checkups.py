@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap, LogNorm
 
+from ..checkpoints.refusals import printable
 from ..diagnosis.files.results import Checkup, Finding
 from ..diagnosis.files.wording import counted, place_of
 from .controls import Explorer, explore
@@ -32,7 +33,7 @@ def explore_checkup(checkup: Checkup) -> Explorer:
     """A grid of layers by experts with the findings marked. One control picks the colours, and one a finding."""
     known = [name for name, field in _FIGURES.items() if any(getattr(each, field) for each in checkup.experts)]
     findings = {
-        f"{number}. {finding.kind}, {_cell_name(finding)}": finding
+        printable(f"{number}. {finding.kind}, {_cell_name(finding)}"): finding
         for number, finding in enumerate(checkup.findings[:_MOST_CHOICES], start=1)
     }
 
@@ -73,7 +74,7 @@ def _grid(checkup: Checkup, figure: str, chosen: Finding | None) -> Picture:
     title += f", of which {errors or 'none'} would break a run" if checkup.findings else ""
     described = f"{chosen.kind}: {place_of(chosen)}. {chosen.message} " if chosen else ""
     basis = f"{described}Weights: {checkup.detected.get('model', 'not read')}. A white cell has no such figure."
-    return render(draw, title, basis, min(1.9 + 0.4 * bool(chosen) + 0.36 * len(cells), 7.5))
+    return render(draw, printable(title), printable(basis), min(1.9 + 0.4 * bool(chosen) + 0.36 * len(cells), 7.5))
 
 
 def _label_axes(axes: Axes, layers: Sequence[int], experts: int, has_rest: bool) -> None:

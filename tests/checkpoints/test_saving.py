@@ -1,4 +1,5 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ import labkit
 from labkit.checkpoints import saving
 from labkit.formats import FORMATS
 from labkit.formats.tensor import as_quantized
-from tests.checkpoints.handmade import ROLES, copy_of, edit_json
+from tests.checkpoints.handmade import ROLES, copy_of, edit_json, qwen3_config
 from tests.golden.cases import CASES, Case, relative_error
 
 FORMAT_1 = Path(__file__).parent / "saved-format-1"
@@ -41,18 +42,19 @@ def assert_same(got, want):
         assert_same(got.shared_expert, want.shared_expert)
 
 
-def round_trip(layer, folder, activations="checkpoint"):
-    labkit.save_moe(layer, folder)
-    loaded = labkit.load_moe(folder, activations=activations)
+def round_trip(layer, folder):
+    labkit.save_moe(layer, folder, overwrite=True)
+    loaded = labkit.load_moe(folder)
     assert_same(loaded, layer)
     return loaded
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_golden_layers(case, tmp_path):
-    loaded = round_trip(case.load(activations="auto"), tmp_path, "auto")
+    loaded = round_trip(case.load(activations=None), tmp_path)
     assert (loaded._traits.layer_index, loaded._traits.model_type) == (case.facts["layer"], case.facts["family"])
-    assert_same(loaded.with_activations("checkpoint"), case.load(activations="checkpoint"))
+    assert_same(loaded, case.load(activations="checkpoint"))
+    round_trip(case.load(activations="auto"), tmp_path)
     round_trip(case.load(activations="none"), tmp_path)
     round_trip(case.load(experts=[2, 0], activations="checkpoint"), tmp_path)
 
@@ -70,7 +72,7 @@ def test_formats_also_in_their_real_layout_without_our_additions(format, options
     layer = hand_built().quantize(format, **options)
     round_trip(layer, tmp_path)
     edit_json(tmp_path / "config.json", lambda config: config.pop("labkit"))
-    assert_same(labkit.load_moe(tmp_path), layer)
+    assert_same(labkit.load_moe(tmp_path, activations="auto"), layer)
 
 
 def test_mixed_formats_and_a_shared_expert_with_its_own_options(tmp_path):
@@ -91,12 +93,13 @@ def test_mixed_formats_and_a_shared_expert_with_its_own_options(tmp_path):
     assert round_trip(layer, tmp_path).shared_expert.input_scales == (0.01, 0.02)
 
 
-@pytest.mark.parametrize("activations", ["none", "fp8", "fp8-ue8m0", "nvfp4"])
-@pytest.mark.parametrize("format", ["bf16", "nvfp4", "fp8-block", "fp8-channel", "int4"])
+@pytest.mark.parametrize("activations", ["auto", "none", "fp8", "fp8-ue8m0", "nvfp4"])
+@pytest.mark.parametrize("format", FORMATS)
 def test_rounding_of_activations(format, activations, tmp_path):
-    layer = hand_built().quantize(format)
+    shared = labkit.MoELayer(*matrices(1, width=64), None, 1, renormalize=False)
+    layer = hand_built(shared_expert=shared).quantize(format)
     assert round_trip(layer.with_activations(activations), tmp_path).activations == activations
-    if activations != "none":
+    if activations != "none" and (activations != "auto" or format.startswith("fp8")):
         calibrated = layer.with_activations(activations, calibrate=torch.randn(20, 160))
         assert round_trip(calibrated, tmp_path).input_scales == calibrated.input_scales
 
@@ -119,7 +122,7 @@ def test_options_that_the_family_does_not_have(name, tmp_path):
 def test_a_checkpoint_saved_in_format_1_still_loads():
     """Never regenerate this fixture: users keep such files."""
     want = load_file(FORMAT_1 / "expected.safetensors")
-    layer = labkit.load_moe(FORMAT_1, 3, activations="checkpoint")
+    layer = labkit.load_moe(FORMAT_1, 3)
     assert [layer.gate.format, layer.up.format, layer.down.format] == ["nvfp4", "int4", "fp8-block"]
     assert (layer.swiglu_limit, layer.clamp, layer.activations, layer.input_scales) == (
         2,
@@ -143,8 +146,61 @@ def test_someone_elses_checkpoint_is_left_alone(kept, tmp_path):
             file.unlink()
     before = contents(folder)
     with pytest.raises(labkit.LabkitError, match="which save_moe did not write"):
-        labkit.save_moe(hand_built(), folder)
+        labkit.save_moe(hand_built(), folder, overwrite=True)
     assert contents(folder) == before
+
+
+@pytest.mark.parametrize("notes", [{"runs": 3}, {"format": 1}, {"format": 2, "matrices": {}}, "mine"])
+def test_a_config_is_not_ours_for_having_our_name_in_it(notes, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(qwen3_config(labkit=notes)))
+    with pytest.raises(labkit.LabkitError, match="which save_moe did not write"):
+        labkit.save_moe(hand_built(), tmp_path, overwrite=True)
+
+
+def test_tensors_that_were_added_to_a_saved_layer_are_kept(tmp_path):
+    layer, shard = hand_built(), tmp_path / "model.safetensors"
+    labkit.save_moe(layer, tmp_path)
+    save_file(
+        {key: each.clone() for key, each in load_file(shard).items()} | {"x": torch.ones(1)}, shard, {"labkit": "1"}
+    )
+    with pytest.raises(labkit.LabkitError, match="which save_moe did not write"):
+        labkit.save_moe(layer, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        lambda: [labkit.load_moe(Case("qwen3-bf16").folder, index) for index in (0, 1)],
+        lambda: [Case("mixtral-bf16").load(experts=held) for held in ([0, 1], [2, 3])],
+        lambda: [Case("mixtral-bf16").load(experts=held) for held in (None, [0])],
+        lambda: [Case(name).load() for name in ("qwen3-awq-int4", "qwen3-nvfp4-ct")],
+        lambda: [hand_built(), hand_built()],
+    ],
+    ids=["layers", "shards", "a part over the whole", "models", "built by hand"],
+)
+def test_a_loop_that_saves_into_one_folder_loses_nothing(layers, tmp_path):
+    first, second = layers()
+    labkit.save_moe(first, tmp_path)
+    before = contents(tmp_path)
+    with pytest.raises(labkit.LabkitError, match="a folder of its own, or pass overwrite=True"):
+        labkit.save_moe(second, tmp_path)
+    assert contents(tmp_path) == before
+    round_trip(second, tmp_path)
+
+
+def test_the_same_layer_in_another_format_replaces_its_earlier_save(tmp_path):
+    layer = hand_built()
+    for each in (layer, layer.quantize("nvfp4")):
+        labkit.save_moe(each, tmp_path)
+        assert_same(labkit.load_moe(tmp_path), each)
+
+
+def test_of_saves_at_the_same_moment_one_is_kept_and_the_others_are_told(tmp_path):
+    layers = [hand_built() for _ in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        saves = [pool.submit(labkit.save_moe, layer, tmp_path) for layer in layers]
+    (kept,) = [layer for layer, save in zip(layers, saves, strict=True) if save.exception() is None]
+    assert_same(labkit.load_moe(tmp_path), kept)
 
 
 def test_other_files_survive_and_ours_are_as_readable(tmp_path):
@@ -167,5 +223,5 @@ def test_a_save_that_fails_leaves_the_earlier_one_whole(tmp_path, monkeypatch):
     before = contents(tmp_path)
     monkeypatch.setattr(saving, "write_shard", disk_fills)
     with pytest.raises(labkit.LabkitError, match="No space left"):
-        labkit.save_moe(hand_built(renormalize=True), tmp_path)
+        labkit.save_moe(hand_built(renormalize=True), tmp_path, overwrite=True)
     assert contents(tmp_path) == before

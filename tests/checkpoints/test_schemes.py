@@ -34,7 +34,7 @@ def scalar(*grid):
 BLOCKS = fp8_method(weight_block_size=[128, 128])
 UE8M0 = BLOCKS | {"scale_fmt": "ue8m0"}
 
-# name: the writer, quantization_config, the format, and what activations="checkpoint" means
+# name: the writer, quantization_config, the format, and how activations are rounded
 VARIANTS = {
     "fp16": (hm.plain(torch.float16), None, "fp16", "none"),
     "fp32": (hm.plain(torch.float32), None, "fp32", "none"),
@@ -105,12 +105,12 @@ def write(folder, writer_for, quantization, **sizes):
 def test_variant(name, tmp_path):
     writer, quantization, format, activations = VARIANTS[name]
     _, values = write(tmp_path, lambda expert, role: writer, quantization)
-    layer = labkit.load_moe(tmp_path, activations="checkpoint")
+    layer = labkit.load_moe(tmp_path)
     hm.assert_values(layer, values)
     assert layer.gate.format == layer.up.format == layer.down.format == format
     assert layer.activations == activations.removeprefix("static ")
     assert layer.input_scales == ((0.5, 0.5) if "static" in activations else None)
-    assert labkit.load_moe(tmp_path).input_scales is None
+    assert labkit.load_moe(tmp_path, activations="auto").input_scales is None
 
 
 @pytest.mark.parametrize(
@@ -153,11 +153,11 @@ def test_a_modules_own_rule_wins_where_shapes_fit_both(quantization, writer, tmp
 def test_formats_differ_by_role(tmp_path):
     writers = {"gate": hm.nvfp4(input_scale=0.5), "up": hm.fp8("weight_scale_inv", (128, 128)), "down": hm.plain()}
     _, values = write(tmp_path, lambda expert, role: writers[role], BLOCKS | {"moe_quant_algo": "NVFP4"})
-    layer = labkit.load_moe(tmp_path)
+    layer = labkit.load_moe(tmp_path, activations="none")
     hm.assert_values(layer, values)
     assert [layer.gate.format, layer.up.format, layer.down.format] == ["nvfp4", "fp8-block", "bf16"]
     with pytest.raises(labkit.LabkitError, match="rounds all its activations one way"):
-        labkit.load_moe(tmp_path, activations="checkpoint")
+        labkit.load_moe(tmp_path)
 
 
 def test_formats_that_differ_by_expert_are_held_exactly_and_with_a_warning(tmp_path):
@@ -214,14 +214,56 @@ def test_input_scales_are_the_largest_of_all_experts_even_in_a_shard(tmp_path):
         (lambda *place: None, "no input scales for the W4A4"),
     ],
 )
-def test_a_bad_input_scale_stops_only_those_who_ask_for_it(scale_of, message, tmp_path):
+def test_a_bad_input_scale_is_refused_with_the_way_out(scale_of, message, tmp_path):
     _, values = write(tmp_path, lambda *place: hm.nvfp4(input_scale=scale_of(*place)), modelopt("NVFP4"))
-    layer = labkit.load_moe(tmp_path)
+    layer = labkit.load_moe(tmp_path, activations="none")
     hm.assert_values(layer, values)
-    with pytest.raises(labkit.LabkitError, match=message):
-        labkit.load_moe(tmp_path, activations="checkpoint")
+    for activations in (None, "checkpoint"):
+        with pytest.raises(labkit.LabkitError, match=f'{message}.*activations="none"'):
+            labkit.load_moe(tmp_path, activations=activations)
     with pytest.raises(labkit.LabkitError, match=message):
         layer.with_activations("checkpoint")
+
+
+def dynamic_fp8(weights, strategy, **inputs):
+    block = {"block_structure": [128, 128]} if weights == "block" else {}
+    return compressed_tensors(group("float", 8, weights, inputs=DYNAMIC | {"strategy": strategy, **inputs}, **block))
+
+
+def by_module(**algorithms):
+    layers = {f"model.layers.{name[1:]}.mlp.experts": {"quant_algo": each} for name, each in algorithms.items()}
+    return modelopt("MIXED_PRECISION", quantized_layers=layers)
+
+
+@pytest.mark.parametrize(
+    ("writer", "quantization", "cause"),
+    [
+        (hm.fp8("weight_scale", ROW), dynamic_fp8("channel", "tensor"), "per tensor"),
+        (hm.fp8("weight_scale", ROW), dynamic_fp8("channel", "group", group_size=64), "per 64 values"),
+        (hm.fp8("weight_scale", (128, 128)), dynamic_fp8("block", "token"), "per token"),
+        (hm.fp8("weight_scale_inv", (128, 128)), BLOCKS | {"activation_scheme": "none"}, "activation_scheme 'none'"),
+        (hm.packed(4, -1), compressed_tensors(group("int", 4, "channel", inputs={"type": "int"})), "int8 activations"),
+        (hm.nvfp4(input_scale=0.5), by_module(_0="W4A8_NVFP4_FP8"), "W4A8_NVFP4_FP8"),
+        (hm.nvfp4(input_scale=0.5), by_module(_1="NVFP4", _2="W4A16_NVFP4"), "names none"),
+    ],
+)
+def test_a_rounding_that_labkit_does_not_model_is_never_replaced_by_another(writer, quantization, cause, tmp_path):
+    _, values = write(tmp_path, lambda expert, role: writer, quantization)
+    with pytest.raises(labkit.LabkitError, match=f'{cause}.*activations="none"'):
+        labkit.load_moe(tmp_path)
+    hm.assert_values(labkit.load_moe(tmp_path, activations="none"), values)
+
+
+def test_a_modules_rounding_is_found_whatever_wraps_the_model(tmp_path):
+    layers = {f"layers.{index}.mlp.experts": {"quant_algo": name} for index, name in ((1, "NVFP4"), (0, "W4A16_NVFP4"))}
+    write(tmp_path, lambda *place: hm.nvfp4(input_scale=0.5), modelopt("MIXED_PRECISION", quantized_layers=layers))
+    assert labkit.load_moe(tmp_path).activations == "none"
+
+
+def test_fp8_experts_beside_a_plain_one_are_not_run_unrounded(tmp_path):
+    write(tmp_path, lambda expert, role: hm.fp8("weight_scale_inv", (128, 128)) if expert else hm.plain(), BLOCKS)
+    with pytest.raises(labkit.LabkitError, match="rounds all its activations one way"):
+        labkit.load_moe(tmp_path)
 
 
 def test_compressed_tensors_input_scales_divide(tmp_path):

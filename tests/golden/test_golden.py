@@ -18,6 +18,46 @@ def test_reference(case):
     assert relative_error(case.load().reference(want["x"], want["input_ids"]), want["y"]) < 1e-5
 
 
+@pytest.mark.parametrize(
+    ("name", "activations", "static"),
+    [
+        ("qwen3-nvfp4-modelopt", "nvfp4", True),
+        ("deepseek-v4-nvfp4", "nvfp4", True),
+        ("mixtral-fp8-static", "fp8", True),
+        ("qwen3-fp8-block", "fp8", False),
+        ("deepseek-v4-mxfp4-hash", "fp8-ue8m0", False),
+        ("gpt-oss-mxfp4", "none", False),
+        ("qwen3-awq-int4", "none", False),
+    ],
+)
+def test_by_default_activations_are_rounded_as_the_file_asks(name, activations, static):
+    layer = labkit.load_moe(Case(name).folder)
+    for part in filter(None, (layer, layer.shared_expert)):
+        assert (part.activations, part.input_scales is not None) == (activations, static)
+
+
+@pytest.mark.parametrize("name", ["qwen3-bf16", "deepseek-v4-nvfp4", "mixtral-fp8-static"])
+@pytest.mark.parametrize("format", ["fp8-block", "int8"])
+def test_another_format_brings_its_own_rounding_unless_one_was_named(name, format):
+    case = Case(name)
+    x, input_ids = (case.expected()[key] for key in ("x", "input_ids"))
+    layer, want = case.load(activations=None), case.load(activations="auto").quantize(format)
+    assert torch.equal(layer.quantize(format)(x, input_ids), want(x, input_ids))
+    replaced = layer.replace(gate=want.gate, up=want.up, down=want.down, shared_expert=want.shared_expert)
+    assert torch.equal(replaced(x, input_ids), want(x, input_ids))
+    for named in (case.load(activations="checkpoint"), layer.with_activations("checkpoint")):
+        kept = named.quantize(format)
+        assert (kept.activations, kept.input_scales) == (layer.activations, layer.input_scales)
+
+
+def test_the_files_rounding_lasts_as_long_as_its_formats():
+    layer = Case("deepseek-v4-nvfp4").load(activations=None)
+    changed = layer.replace(gate=layer.up, up=layer.gate).merge_global_scales().to("cpu").quantize("nvfp4")
+    for got, want in ((changed, layer), (changed.shared_expert, layer.shared_expert)):
+        assert (got.activations, got.input_scales) == ("nvfp4", want.input_scales)
+    assert changed.quantize("bf16").activations == "auto"
+
+
 @every_case
 def test_routing(case):
     want = case.expected()

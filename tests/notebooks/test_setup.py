@@ -69,9 +69,8 @@ def test_unreadable_inputs_are_named(layer, tmp_path, name, content, cause):
 
 def test_a_text_with_a_bom_and_crlf_reads_as_the_clean_one(layer, tmp_path, monkeypatch):
     texts = []
-    monkeypatch.setattr(
-        inputs, "capture", lambda _, text, __: texts.append(text) or (torch.ones(1, H), torch.arange(1))
-    )
+    captured = torch.ones(1, H), (torch.arange(1), 1)
+    monkeypatch.setattr(inputs, "capture_first", lambda _, text, *rest: texts.append(text) or captured)
     (tmp_path / "a.txt").write_bytes(b"\xef\xbb\xbfcaf\xc3\xa9\r\nau lait")
     notebook.setup("mine", layer, str(tmp_path / "a.txt"))
     assert texts == ["café\nau lait"]

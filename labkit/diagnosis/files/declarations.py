@@ -15,12 +15,15 @@ from ...checkpoints.quantization import (
     kind_of,
     read_quantization,
 )
+from ...checkpoints.refusals import UnknownFormat
 from ...checkpoints.schemes import INPUT_SCALES, Detected
 from ...errors import LabkitError
 from ...formats import mxfp4, nvfp4
 from .findings import Findings, codes_of
 
 _SKIP_LISTS = ("ignore", "exclude_modules", "ignored_layers", "modules_to_not_convert")
+_MODELOPT_ALONE = ("ignore", "exclude_modules", "group_size", "config_groups")
+_MODELOPT_FIELDS = (*_MODELOPT_ALONE, "quant_algo", "moe_quant_algo", "quantized_layers")
 _METHODS_OF = {
     "ModelOpt": ("modelopt", "fp8"),
     "compressed-tensors": ("compressed-tensors",),
@@ -35,10 +38,12 @@ _EXPERT_DTYPES = {"fp4": ("mxfp4", "nvfp4"), "fp8": ("fp8", "nvfp4")}  # NVIDIA'
 class Declaration:
     """What one config file says about quantization."""
 
-    def __init__(self, name: str, quantization: Quantization, expert_dtype: str) -> None:
+    def __init__(self, name: str, quantization: Quantization, expert_dtype: str, *, over_fp8: bool = False) -> None:
+        """`over_fp8` is for ModelOpt's fields in a release that was FP8 already: they are about what it converted."""
         self.name = name
         self.quantization = quantization
         self._expert_dtype = expert_dtype
+        self._over_fp8 = over_fp8
         settings = quantization.settings
         groups = [group.section("weights") for group in settings.sections("config_groups").values()]
         self._group_sizes = {each.integer("group_size", 0, least=-1) for each in (settings, *groups)} - {0}
@@ -65,6 +70,8 @@ class Declaration:
         kind, method = kind_of(format), self.quantization.method
         if kind == "plain":
             return "has it quantized" if matrix.expert is not None and self._covers(matrix.module) else None
+        if self._over_fp8 and kind != "nvfp4" and not self._covers(matrix.module):
+            return None
         if not method:
             return "has no quantization_config"
         if kind not in self._kinds or method not in _METHODS_OF.get(detected.scheme.writer, (method,)):
@@ -126,12 +133,29 @@ def read_declarations(checkpoint: Checkpoint, findings: Findings) -> list[Declar
             with findings.catching("broken-file", "", shard=name):
                 files[name] = source.read_config(name), method
     declarations = []
+    expert_dtype = config.word("expert_dtype", config.section("quantization_config").word("expert_dtype", ""))
+    is_fp8 = config.section("quantization_config").word("quant_method", "") == "fp8"
     for name, (settings, method) in (files or {"config.json": (Config("", {}), "")}).items():
         with findings.catching("config-mismatch", "", shard=name):
-            quantization = read_quantization(settings, Config("", {}), method)
-            if quantization.method != MIXED_METHOD:
-                declarations.append(Declaration(name, quantization, config.word("expert_dtype", "")))
+            try:
+                layers = [read_quantization(each, Config("", {}), method) for each in _layers_of(settings)]
+            except UnknownFormat as error:
+                findings.not_checked.append(str(error))
+                continue
+            for quantization in layers:
+                if quantization.method != MIXED_METHOD:
+                    over_fp8 = is_fp8 and quantization.method == "modelopt"
+                    declarations.append(Declaration(name, quantization, expert_dtype, over_fp8=over_fp8))
     return declarations
+
+
+def _layers_of(settings: Config) -> list[Config]:
+    """NVIDIA's conversion of an FP8 release adds ModelOpt's fields to the release's own, in one object."""
+    if settings.word("quant_method", "") != "fp8" or not (settings.has("quant_algo") or settings.has("moe_quant_algo")):
+        return [settings]
+    release = {name: value for name, value in settings.values.items() if name not in _MODELOPT_ALONE}
+    conversion = {name: value for name, value in settings.values.items() if name in _MODELOPT_FIELDS}
+    return [Config(settings.where, release), Config(settings.where, conversion | {"quant_method": "modelopt"})]
 
 
 def check_declarations(detected: Detected, declarations: list[Declaration], findings: Findings) -> None:

@@ -20,6 +20,7 @@ class Findings:
     def __init__(self) -> None:
         self.layer: int | None = None  # the one in hand
         self.shard_of: Mapping[str, str] = {}
+        self.not_checked: list[str] = []
         self._found: dict[tuple[object, ...], Finding] = {}
 
     def add(

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,11 +11,11 @@ from ...checkpoints.blocks import ROLES, Block
 from ...checkpoints.families import Habits
 from ...checkpoints.matrices import Matrix
 from ...checkpoints.quantization import kind_of
-from ...checkpoints.refusals import TensorError
+from ...checkpoints.refusals import TensorError, UnknownFormat
 from ...checkpoints.routers import HASH_TABLE, SELECTION_BIAS, read_rule
 from ...checkpoints.schemes import INPUT_SCALES, Detected, detect
 from ...errors import LabkitError
-from .findings import Findings, codes_of
+from .findings import Findings, InBrokenShard, codes_of
 
 _MOST_EXPERTS_PER_KEY = 4096  # fused tensors hold many experts; past this the config's count is absurd
 _OPTIONAL = ("g_idx", "weight_g_idx", "weight_zero_point", "bias", *INPUT_SCALES)  # the loader runs without them
@@ -55,11 +56,18 @@ def take_inventory(block: Block, findings: Findings) -> dict[Slot, Detected]:
             refused.append((slot, matrix, error))
     # One matrix of each layout. These tell what a missing tensor would have been called.
     examples = list({(each.scheme.codes, *each.matrix.pieces): each for each in readable.values()}.values())
+    familiar = {(slot.part, slot.role) for slot in readable}
+    unchecked: dict[str, str] = {}
     for slot, matrix, refusal in refused:
-        if matrix is None:
+        # One matrix that is unlike its readable siblings is damage: an engine stacks them.
+        reason = _why_unknown(matrix, refusal, alone=(slot.part, slot.role) not in familiar) if matrix else ""
+        if reason:
+            unchecked.setdefault(slot.part, reason)
+        elif matrix is None:
             _explain_absence(block, slot, refusal, examples, findings)
         else:
             _explain(matrix, refusal, examples, findings)
+    findings.not_checked += [f"the {part} of layer {block.layer}: {reason}" for part, reason in unchecked.items()]
     for role in ROLES:
         _compare_tensors(
             [each for slot, each in readable.items() if slot.part == "experts" and slot.role == role], findings
@@ -70,6 +78,16 @@ def take_inventory(block: Block, findings: Findings) -> dict[Slot, Detected]:
             findings.missing(each.matrix, "bias", "gpt-oss's experts need one")
     _check_routing(block, habits, findings)
     return readable
+
+
+def _why_unknown(matrix: Matrix, refusal: LabkitError, *, alone: bool) -> str:
+    """Empty if the matrix is damaged, and not merely in a format that labkit does not know."""
+    if not alone or isinstance(refusal, InBrokenShard):
+        return ""
+    with suppress(LabkitError):  # a side file that is broken has its own finding
+        if format := matrix.checkpoint.quantization.unread_format(matrix.module):
+            return f"the config gives {matrix.module} the format {format}, which labkit does not read"
+    return str(refusal) if isinstance(refusal, UnknownFormat) else ""
 
 
 def _detect_once(matrix: Matrix, known: _Layouts) -> Detected:

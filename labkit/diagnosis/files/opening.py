@@ -8,6 +8,7 @@ from ...checkpoints.config import CONFIG, Config
 from ...checkpoints.headers import Entry
 from ...checkpoints.matrices import Piece
 from ...checkpoints.quantization import Quantization, read_quantization
+from ...checkpoints.refusals import TensorError
 from ...checkpoints.sources import INDEX, Source
 from ...errors import LabkitError
 from .findings import Findings, InBrokenShard
@@ -68,7 +69,7 @@ class TolerantCheckpoint(Checkpoint):
     @cached_property
     def shard_of(self) -> dict[str, str]:
         """Unlike the loader's, also the keys outside the layers."""
-        files = self.source.weight_files()
+        files = self.weight_files
         if files != [INDEX]:
             outside = {key: shard for shard in files for key in self.header(shard)} if len(files) == 1 else {}
             return outside | super().shard_of
@@ -80,14 +81,21 @@ class TolerantCheckpoint(Checkpoint):
 
 class TolerantBlock(Block):
     def __init__(self, checkpoint: TolerantCheckpoint, layer: int, blocks: Blocks, findings: Findings) -> None:
-        self._findings = findings
+        self._unsorted: list[tuple[str, LabkitError]] = []
         super().__init__(checkpoint, layer, blocks)
+        strange = [key for key, error in self._unsorted if ".experts." in key and not isinstance(error, TensorError)]
+        has_experts = any(isinstance(part, int) or part == "fused" for part, _ in self._modules)
+        self.is_unknown = bool(strange) and not has_experts
+        if self.is_unknown:
+            findings.not_checked.append(f"layer {layer}: labkit does not know the layout of {strange[0]}")
+        for key, error in () if self.is_unknown else self._unsorted:
+            findings.refused(error, "unknown-tensor", key)
 
     def _sort(self, key: str) -> None:
         try:
             super()._sort(key)
         except LabkitError as error:
-            self._findings.refused(error, "unknown-tensor", key)
+            self._unsorted.append((key, error))
 
     def _piece(self, key: str) -> Piece:
         """Without the loader's search for the layers that are intact."""

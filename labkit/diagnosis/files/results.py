@@ -45,11 +45,17 @@ class Checkup:
     not_read: tuple[str, ...]
     not_ruled_out: tuple[str, ...]
     experts: tuple[ExpertFigures, ...]
+    not_checked: tuple[str, ...] = ()  # what is in a format that labkit does not know, and may well be healthy
+
+    @property
+    def broken(self) -> bool:
+        """Something was found that would break a run."""
+        return any(finding.severity == "error" for finding in self.findings)
 
     @property
     def ok(self) -> bool:
-        """Nothing was found that would break a run."""
-        return all(finding.severity != "error" for finding in self.findings)
+        """All that was asked for was checked, and none of it would break a run."""
+        return not self.broken and not self.not_checked
 
     def to_json(self) -> str:
         """What `labkit inspect --json` prints."""

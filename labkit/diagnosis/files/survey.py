@@ -4,7 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import TypeVar
 
 import torch
@@ -16,8 +16,9 @@ from ...checkpoints.config import CONFIG
 from ...checkpoints.families import find_family
 from ...checkpoints.locating import Location, locate
 from ...checkpoints.matrices import prefetch
+from ...checkpoints.refusals import UnknownFormat, printable_errors
 from ...checkpoints.samples import Sample
-from ...checkpoints.sources import Source
+from ...checkpoints.sources import INDEX, Source
 from ...errors import LabkitError
 from .architecture import check_block, check_dense_layers
 from .bits import ELEMENTS, Reader
@@ -45,6 +46,7 @@ _WITH_AN_ORIGINAL = "damage too small to move a whole matrix, and wrong biases o
 Item = TypeVar("Item")
 
 
+@printable_errors()
 def checkup(
     source: Location, original: Location | None = None, layers: Iterable[int] | int | str | None = None
 ) -> Checkup:
@@ -52,7 +54,7 @@ def checkup(
 
     Given the unquantized `original`, each matrix is compared with it too. `layers` is a number, several, or text such
     as "0..3". Each of the result's `.findings` has a `.severity`, `.kind`, `.tensor`, `.shard`, `.position` and
-    `.message`, and `.ok` says that none would break a run.
+    `.message`, and `.ok` says that none would break a run and that no part is `.not_checked`.
     """
     asked = read_layers(layers)
     located = locate(source, _CPU)
@@ -64,7 +66,10 @@ def checkup(
     if broken := findings.gravest_first():
         return Checkup(located.label, None, (), {}, broken, (f"everything, since {CONFIG} is broken",), (), ())
     with closing(Reader(located)) as reader:
-        return _Survey(located, compared, reader, findings).run(asked)
+        try:
+            return _Survey(located, compared, reader, findings).run(asked)
+        except UnknownFormat as error:
+            raise UnknownFormat(f"{located.location} was not checked: {error}") from None
 
 
 class _Survey:
@@ -90,12 +95,15 @@ class _Survey:
         layers = choose_layers(asked, self._blocks, checkpoint.source.location) if self._blocks else []
         for layer in _with_progress(layers, "MoE layers"):
             self._findings.layer = layer
-            self._check_layer(TolerantBlock(checkpoint, layer, self._blocks, self._findings))
+            block = TolerantBlock(checkpoint, layer, self._blocks, self._findings)
+            if not block.is_unknown:
+                self._check_layer(block)
         in_blocks = {key for _, keys in self._blocks.values() for key in keys}
         others = [key for key in checkpoint.shard_of if key not in in_blocks]
         if asked is None:
             self._check_others(others)
-        return Checkup(
+        self._check_index(None if asked is None else layers)
+        result = Checkup(
             source=checkpoint.source.label,
             original=self._original.source.label if self._original else None,
             layers=tuple(layers),
@@ -104,7 +112,41 @@ class _Survey:
             not_read=tuple(self._not_read(layers, len(others), whole=asked is None)),
             not_ruled_out=(_WITH_AN_ORIGINAL if self._original else _WITHOUT_AN_ORIGINAL,),
             experts=tuple(self._experts),
+            not_checked=tuple(self._findings.not_checked),
         )
+        if result.not_checked and not result.broken and "experts" not in self._formats:
+            raise UnknownFormat(result.not_checked[0])
+        return result
+
+    def _check_index(self, layers: Sequence[int] | None) -> None:
+        checkpoint, findings = self._checkpoint, self._findings
+        findings.layer = None
+        if checkpoint.weight_files != [INDEX]:
+            if not checkpoint.source.chosen_shard and checkpoint.source.is_at_hand(INDEX) and self._has_other_index():
+                read = checkpoint.weight_files[0]
+                message = (
+                    f"transformers and labkit read {read}, but an engine that follows the index reads other files."
+                )
+                findings.add("stale-index", "", message, "warning", shard=INDEX)
+        elif layers is None:
+            for shard in sorted(set(checkpoint.shard_of.values())):
+                for stray in checkpoint.unindexed(shard):
+                    # A tensor that is only unlisted, and in no MoE block, is read the same by all that read it.
+                    in_block = stray.key.startswith(tuple(f"{prefix}." for prefix, _ in self._blocks.values()))
+                    grave = in_block or stray.key in checkpoint.shard_of
+                    findings.add(stray.kind, stray.key, f"{stray}.", "error" if grave else "warning", shard=shard)
+        else:
+            for layer in layers:
+                findings.layer = layer
+                with findings.catching("stale-index", "", shard=INDEX):
+                    checkpoint.require_indexed(*self._blocks[layer])
+
+    def _has_other_index(self) -> bool:
+        source = self._checkpoint.source
+        with suppress(LabkitError):
+            shards = source.read_config(INDEX).section("weight_map").values.values()
+            return any(shard not in self._checkpoint.weight_files for shard in shards)
+        return bool(source.first_of(INDEX))
 
     def _check_layer(self, block: Block) -> None:
         matrices = take_inventory(block, self._findings)
@@ -169,7 +211,7 @@ class _Survey:
         if self._checkpoint.broken:
             yield f"everything in {', '.join(sorted(self._checkpoint.broken))}"
         if self._unread_matrices:
-            yield f"the values in {self._unread_matrices:,} of the experts' matrices, for the errors above"
+            yield f"the values in {self._unread_matrices:,} of the experts' matrices, for the reasons above"
         if others:
             but = ", except to look for NaN and infinity" if whole else ""
             yield f"{counted(others, 'tensor')} outside the MoE blocks{but}"

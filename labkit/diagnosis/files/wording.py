@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from html import escape
 from typing import TYPE_CHECKING
 
+from ...checkpoints.refusals import printable
+
 if TYPE_CHECKING:
     from .results import Checkup, Finding
 
@@ -23,7 +25,7 @@ def as_text(checkup: "Checkup") -> str:
         lines += ["", f"{severity}: {kind}", f"  {place}", f"  {message}"] if kind else [f"  {message}"]
     lines += ["", *(f"{name:<{_LABEL_WIDTH}}{caveat}" for name, caveat in _caveats(checkup)), "", _verdict(checkup)]
     # A key or a config may hold escape sequences, which a terminal would obey.
-    return "\n".join(line if line.isprintable() else repr(line)[1:-1] for line in lines)
+    return "\n".join(map(printable, lines))
 
 
 def as_html(checkup: "Checkup") -> str:
@@ -46,7 +48,11 @@ def _title(checkup: "Checkup") -> str:
 def _verdict(checkup: "Checkup") -> str:
     counts = Counter(finding.severity for finding in checkup.findings)
     found = ", ".join(counted(count, severity) for severity, count in counts.items()) or "no findings"
-    return f"Nothing found that would break a run: {found}." if checkup.ok else f"This would break a run: {found}."
+    if checkup.broken:
+        return f"This would break a run: {found}."
+    if checkup.not_checked:
+        return f"Part of it was not checked, as labkit does not know its format. The rest has {found}."
+    return f"Nothing found that would break a run: {found}."
 
 
 def _rows(checkup: "Checkup") -> Iterator[tuple[str, str, str, str]]:
@@ -66,4 +72,8 @@ def place_of(finding: "Finding") -> str:
 
 
 def _caveats(checkup: "Checkup") -> list[tuple[str, str]]:
-    return [("not read", each) for each in checkup.not_read] + [("not ruled out", c) for c in checkup.not_ruled_out]
+    unchecked = list(checkup.not_checked[:_SHOWN_OF_A_KIND])
+    if rest := checkup.not_checked[_SHOWN_OF_A_KIND:]:
+        unchecked.append(f"... and {len(rest):,} more: .not_checked and --json have them all")
+    lists = {"not checked": unchecked, "not read": checkup.not_read, "not ruled out": checkup.not_ruled_out}
+    return [(name, each) for name, caveats in lists.items() for each in caveats]

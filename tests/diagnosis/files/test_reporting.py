@@ -80,7 +80,7 @@ def test_json_format_1(tmp_path):
     done = inspect(folder, "--original", GOLDEN / "qwen3-fp8-block", "--json")
     result = json.loads(done.stdout, parse_constant=pytest.fail)
     assert (done.exit_code, result["format"], result["ok"]) == (1, 1, False)
-    lists = {"layers", "findings", "not_read", "not_ruled_out", "experts"}
+    lists = {"layers", "findings", "not_checked", "not_read", "not_ruled_out", "experts"}
     assert result.keys() == {"format", "ok", "source", "original", "detected", *lists}
     (finding,) = result["findings"]
     assert "nan" in finding.pop("message")
