@@ -2,12 +2,14 @@
 
 import json
 import os
+import traceback
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import labkit
-from labkit.checkpoints import room
+from labkit.checkpoints import describe_layer, room
 from tests.checkpoints import handmade as hm
 from tests.checkpoints.handmade import copy_of, edit_json, edit_tensors
 from tests.golden.cases import GOLDEN
@@ -123,6 +125,22 @@ def test_a_config_that_cannot_be_read(damage, cause, tmp_path):
         ("qwen3-bf16-fused", {"moe_intermediate_size": 32}, ["experts.gate_up_proj", "[4, 128, 128]"]),
         ("qwen3-bf16", {"quantization_config": {"quant_method": "quark"}}, ["'quark'", "gptq"]),
         ("qwen3-bf16", {"labkit": {"format": 2}}, ["newer labkit"]),
+        ("qwen3-bf16", {"hidden_act": None}, ["hidden_act is null"]),
+        ("qwen3-bf16", {"decoder_sparse_step": None}, ["decoder_sparse_step is null"]),
+        ("qwen3-bf16", {"decoder_sparse_step": 2}, ["makes it dense", "decoder_sparse_step 2"]),
+        ("qwen3-bf16", {"mlp_only_layers": [0]}, ["makes it dense", "mlp_only_layers"]),
+        ("qwen3-bf16", {"transformers_weights": "../a.safetensors"}, ["transformers_weights"]),
+        ("deepseek-v3-bf16", {"first_k_dense_replace": 2}, ["makes it dense", "first_k_dense_replace 2"]),
+        ("deepseek-v3-bf16", {"routed_scaling_factor": None}, ["routed_scaling_factor is null"]),
+        ("deepseek-v3-bf16", {"n_group": None}, ["n_group is null"]),
+        ("deepseek-v3-bf16", {"n_shared_experts": 0}, ["shared_experts.gate_proj", "n_shared_experts 0"]),
+        ("deepseek-v3-bf16", {"scoring_func": "sqrtsoftplus"}, ["scoring_func", "expected sigmoid"]),
+        ("deepseek-v3-bf16", {"topk_method": "greedy"}, ["topk_method is 'greedy'"]),
+        ("deepseek-v4-mxfp4-hash", {"scoring_func": "softmax"}, ["scoring_func is 'softmax'"]),
+        ("deepseek-v4-nvfp4", {"swiglu_limit": None}, ["swiglu_limit is null"]),
+        ("gpt-oss-mxfp4", {"swiglu_limit": 0}, ["swiglu_limit is 0"]),
+        ("gpt-oss-mxfp4", {"num_experts_per_tok": None, "experts_per_token": 2}, ["no num_experts_per_tok"]),
+        ("qwen2-int4-ct", {"model_type": "qwen3_moe"}, ["shared_expert", "this family"]),
     ],
 )
 def test_a_config_that_is_wrong(name, fields, phrases, tmp_path):
@@ -211,6 +229,8 @@ def test_nothing_stands_in_for_a_missing_tensor(name, removed, tmp_path):
         ("qwen3-nvfp4-ct", f"{UP}.weight_packed", torch.ones(128, 64, dtype=torch.uint8)),
         ("qwen3-gptq-int4-actorder", f"{UP}.g_idx", torch.full((256,), 9, dtype=torch.int32)),
         ("qwen2-int4-ct", f"{UP}.weight_shape", torch.tensor([64, 120])),
+        ("qwen3-nvfp4-ct", f"{UP}.bias", torch.ones(128)),
+        ("qwen3-nvfp4-ct", "model.layers.0.mlp.gate.bias", torch.ones(4)),
     ],
 )
 def test_a_tensor_that_does_not_belong(name, key, tensor, tmp_path):
@@ -260,3 +280,60 @@ def test_the_shard_that_a_refusal_offers_does_fit(monkeypatch):
     monkeypatch.setattr(room, "free_bytes", lambda device: 200_000)
     assert_says(refusal(GOLDEN / "qwen3-bf16"), "experts=range(4)")
     assert labkit.load_moe(GOLDEN / "qwen3-bf16", experts=range(4)).nbytes <= 200_000
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "newer.safetensors"])
+def test_the_file_that_transformers_reads_wins_over_a_stale_index(name, tmp_path):
+    folder = copy_of("qwen3-bf16", tmp_path)
+    old = {key: tensor for shard in folder.glob("model-*") for key, tensor in load_file(shard).items()}
+    save_file({key: 2 * tensor for key, tensor in old.items()}, folder / name)
+    if name != "model.safetensors":
+        edit_json(folder / "config.json", lambda config: config.update(transformers_weights=name))
+    assert torch.equal(labkit.load_moe(folder).router, 2 * old["model.layers.0.mlp.gate.weight"])
+    assert [(f.severity, f.kind) for f in labkit.checkup(folder).findings] == [("warning", "stale-index")]
+
+
+@pytest.mark.parametrize("key", [f"{UP}.weight", f"{UP}.bias"])
+def test_a_tensor_of_the_layer_in_a_shard_where_the_index_does_not_put_it(key, tmp_path):
+    folder = copy_of("qwen3-bf16", tmp_path)
+    last = max(folder.glob("model-*"))
+    save_file({name: each.clone() for name, each in load_file(last).items()} | {key: torch.ones(64, 128)}, last)
+    assert_says(refusal(folder, 0), key, last.name, INDEX)
+    assert labkit.load_moe(folder, 1).num_experts == 6
+    for layers in (None, 0):
+        assert [(f.kind, f.tensor) for f in labkit.checkup(folder, layers=layers).findings] == [("stale-index", key)]
+
+
+def with_a_hole(header, body):
+    for key in header.keys() - {"__metadata__"}:
+        header[key]["data_offsets"] = [offset + 8 for offset in header[key]["data_offsets"]]
+    return hm.join_shard(header, bytes(8) + body)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda header, body: hm.join_shard(header, body + bytes(64)),
+        with_a_hole,
+        lambda header, body: hm.join_shard(header | {"__metadata__": {"step": 1}}, body),
+        lambda header, body: hm.join_shard(header | {"x": {"dtype": "F7", "shape": [0], "data_offsets": [0, 0]}}, body),
+    ],
+    ids=["trailing bytes", "a hole", "metadata that is no string", "no such dtype"],
+)
+def test_a_shard_that_safetensors_refuses(damage, tmp_path):
+    shard = copy_of("mixtral-bf16", tmp_path) / "model.safetensors"
+    shard.write_bytes(damage(*hm.split_shard(shard.read_bytes())))
+    assert_says(refusal(shard), "model.safetensors", "safetensors refuses it")
+    assert [(f.severity, f.kind) for f in labkit.checkup(shard).findings] == [("error", "broken-file")]
+
+
+@pytest.mark.parametrize("read", [labkit.load_moe, describe_layer, lambda folder: labkit.capture(folder, "A text.")])
+def test_a_checkpoints_strings_reach_a_traceback_escaped(read, tmp_path):
+    pytest.importorskip("transformers")
+    folder = copy_of("mixtral-bf16", tmp_path)
+    key = "model.layers.0.block_sparse_moe.\x1b[2J\r\x9b\u202e"
+    edit_tensors(folder, lambda tensors: tensors.update({key: torch.ones(1)}))
+    with pytest.raises(labkit.LabkitError) as caught:
+        read(folder)
+    assert r"\x1b[2J\r\x9b\u202e" in str(caught.value)
+    assert all(map(str.isprintable, "".join(traceback.format_exception(caught.value)).split("\n")))

@@ -5,6 +5,7 @@ import torch
 
 import labkit
 from labkit.checkpoints.families import FAMILIES
+from tests.checkpoints.handmade import edit_json
 from tests.golden.cases import relative_error
 
 transformers = pytest.importorskip("transformers")
@@ -44,12 +45,10 @@ def test_every_family_is_tried():
     assert {model_type.removesuffix("_text") for model_type, _ in MODELS.values()} == FAMILIES.keys()
 
 
-@pytest.mark.parametrize("original_layout", [True, False])
-@pytest.mark.parametrize("name", MODELS)
-@torch.no_grad()
-def test_family(name, original_layout, tmp_path):
+def random_model(name, **changes):
+    """The model, and the MoE block of its layer 1."""
     model_type, fields = MODELS[name]
-    config = transformers.AutoConfig.for_model(model_type, **COMMON | fields)
+    config = transformers.AutoConfig.for_model(model_type, **COMMON | fields | changes)
     model = transformers.AutoModel.from_config(config, experts_implementation="eager").eval()
     block = next(module for module in model.layers[1].children() if hasattr(module, "experts"))
     for key, tensor in block.state_dict().items():
@@ -57,6 +56,15 @@ def test_family(name, original_layout, tmp_path):
             tensor.copy_(torch.rand(len(tensor), 12).argsort()[:, :3])
         else:
             tensor.normal_(std=0.3 if key.endswith(("gate.weight", "router.weight", "bias")) else 0.7)  # past any limit
+    return model, block
+
+
+@pytest.mark.parametrize("original_layout", [True, False])
+@pytest.mark.parametrize("name", MODELS)
+@torch.no_grad()
+def test_family(name, original_layout, tmp_path):
+    model_type = MODELS[name][0]
+    model, block = random_model(name)
     model.save_pretrained(tmp_path / "model", save_original_format=original_layout)
     x = torch.randn(1, 50, 32)
     input_ids = torch.randint(40, (1, 50))
@@ -68,3 +76,36 @@ def test_family(name, original_layout, tmp_path):
 
     labkit.save_moe(layer, tmp_path / "saved")
     assert torch.equal(labkit.load_moe(tmp_path / "saved").reference(x, input_ids), layer.reference(x, input_ids))
+
+
+@pytest.mark.parametrize(
+    ("name", "written", "meant"),
+    [
+        ("deepseek v3", {"norm_topk_prob": None}, {"norm_topk_prob": None}),
+        ("glm", {"norm_topk_prob": None}, {"norm_topk_prob": False}),
+        ("qwen3 next", {"norm_topk_prob": None}, {"norm_topk_prob": False}),
+        ("qwen3", {"text_config": {"norm_topk_prob": True, "num_experts_per_tok": 1}}, {}),
+    ],
+)
+@torch.no_grad()
+def test_an_odd_config_is_read_as_transformers_reads_it(name, written, meant, tmp_path):
+    model, block = random_model(name, **meant)
+    model.save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", lambda config: config.update(written))
+    x = torch.randn(1, 50, 32)
+    assert relative_error(labkit.load_moe(tmp_path, 1).reference(x), block(x)) < 1e-5
+
+
+@torch.no_grad()
+def test_a_language_model_takes_no_field_from_the_model_around_it(tmp_path):
+    model, block = random_model("deepseek v3")
+    model.save_pretrained(tmp_path)
+
+    def wrap(config):
+        inner = {name: config.pop(name) for name in list(config)}
+        del inner["norm_topk_prob"]
+        config.update(model_type="kimi_k25", norm_topk_prob=False, text_config=inner)
+
+    edit_json(tmp_path / "config.json", wrap)
+    x = torch.randn(1, 50, 32)
+    assert relative_error(labkit.load_moe(tmp_path, 1).reference(x), block(x)) < 1e-5

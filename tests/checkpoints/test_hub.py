@@ -430,3 +430,73 @@ def test_what_was_refused_is_not_asked_for_again(hub):
         with pytest.raises(labkit.LabkitError, match="refused"):
             source.read(SHARD, 0, 8)
     assert not hub.requests
+
+
+@pytest.mark.parametrize(
+    "address",
+    [
+        "https://huggingface.co/golden/mixtral-bf16",
+        " huggingface.co/golden/mixtral-bf16/ ",
+        "https://www.huggingface.co/golden/mixtral-bf16.git",
+        "https://hf.co/golden/mixtral-bf16/tree/main?library=transformers",
+        "https://huggingface.co/golden/mixtral-bf16/resolve/main/model.safetensors?download=true",
+        "hf://golden/mixtral-bf16",
+    ],
+)
+def test_a_pasted_url_names_its_model(address, hub):
+    assert describe_layer(address).source == MODEL
+
+
+def test_a_pasted_url_keeps_its_revision(hub):
+    hub.publish("mixtral-bf16", GOLDEN / "qwen3-bf16", "v2")
+    assert describe_layer(f"https://huggingface.co/{MODEL}/tree/v2").model_type == "qwen3_moe"
+
+
+@pytest.mark.parametrize(
+    ("address", "cause"),
+    [
+        ("https://me:secret@example.invalid/a/b?token=secret", "^https://example.invalid/a/b is no model on the"),
+        ("https://huggingface.co/datasets/a/b", "is a dataset"),
+        ("https://huggingface.co/a/b/tree/main/int4", "names int4"),
+    ],
+)
+def test_any_other_url_is_refused_unasked(address, cause, hub):
+    with pytest.raises(labkit.LabkitError, match=cause):
+        labkit.load_moe(address)
+    assert not hub.requests
+
+
+def test_a_misspelt_path_with_one_slash_is_not_sent_to_the_hub(hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(labkit.LabkitError, match=f"there is no folder {re.escape(str(tmp_path))}/golden/absent"):
+        labkit.load_moe("golden/absent")
+    hub.forget()
+    (tmp_path / "golden").mkdir()
+    with pytest.raises(labkit.LabkitError, match=f"does not exist in {re.escape(str(tmp_path))}.*hf://{MODEL}"):
+        labkit.load_moe(MODEL)
+    assert not hub.requests
+    assert_same(labkit.load_moe(f"hf://{MODEL}"), MIXTRAL.load())
+
+
+def test_one_shard_wins_over_a_stale_index_even_if_that_is_cached(hub, tmp_path):
+    folder = shutil.copytree(MIXTRAL.folder, tmp_path / "stale")
+    shutil.copy(GOLDEN / "qwen3-bf16" / f"{SHARD}.index.json", folder)
+    hub.publish("stale", folder)
+    hf_hub_download("golden/stale", f"{SHARD}.index.json")
+    assert_same(labkit.load_moe("golden/stale"), MIXTRAL.load())
+
+
+def test_shards_that_were_cached_without_asking_for_a_single_one_load_offline(hub, monkeypatch):
+    want = labkit.load_moe("golden/qwen3-bf16")
+    (marker,) = Path(constants.HF_ASSETS_CACHE).rglob("*.absent")
+    marker.unlink()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert_same(labkit.load_moe("golden/qwen3-bf16"), want)
+
+
+def test_safetensors_judges_a_shard_that_comes_in_ranges(hub, tmp_path):
+    folder = shutil.copytree(MIXTRAL.folder, tmp_path / "padded")
+    (folder / SHARD).write_bytes((folder / SHARD).read_bytes() + bytes(64))
+    hub.publish("padded", folder)
+    with pytest.raises(labkit.LabkitError, match="safetensors refuses it"):
+        labkit.load_moe("golden/padded")

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import labkit
+from labkit import notebook
 from labkit.checkpoints import describe_layer
 from tests.checkpoints import handmade
 from tests.golden.cases import CASES, GOLDEN, relative_error
@@ -162,3 +163,23 @@ def test_granite_on_its_own_activations():
     got = labkit.load_moe(GRANITE, 5).reference(x)
     # Row by row, because the first token holds nearly all of this layer's energy.
     assert max(map(relative_error, got, want)) < 1e-5
+
+
+def test_of_a_huge_prompt_little_more_is_tokenized_than_is_used(tiny, tmp_path, monkeypatch):
+    lengths = []
+    tokenize = transformers.PreTrainedTokenizerBase.__call__
+    monkeypatch.setattr(
+        transformers.PreTrainedTokenizerBase,
+        "__call__",
+        lambda self, text: lengths.append(len(text)) or tokenize(self, text),
+    )
+    text = TEXT * (10**7 // len(TEXT))
+    (tmp_path / "huge.txt").write_text(text)
+    lab = notebook.setup(str(tiny[0]), labkit.load_moe(tiny[0], 2), str(tmp_path / "huge.txt"), most_tokens=20)
+    assert lab.input_ids.tolist() == list(text.encode()[:20])
+    assert relative_error(lab.x, received(tiny[1], 2)[:20]) < 2**-8  # one rounding to bfloat16
+    assert "the first 20 real activations" in lab.basis
+    with pytest.raises(labkit.LabkitError, match="over 200 tokens long"):
+        labkit.capture(tiny[0], text, 2)
+    assert "the first 20 tokens" in notebook.read_with_model(str(tiny[0]), "cpu", "", text, most_tokens=20).basis
+    assert max(lengths) < 10**5

@@ -6,11 +6,13 @@ import torch
 from safetensors.torch import save_file
 
 import labkit
-from labkit import LabkitError, kernels, notebook
+from labkit import LabkitError, kernels, notebook, views
 from labkit.records import Point, Sweep, Timing
 from labkit.runs import metrics
 from labkit.studies import inputs
 from labkit.studies.slices import slice_of
+from tests.checkpoints.handmade import copy_of, edit_tensors
+from tests.golden.cases import GOLDEN
 
 H = 64
 
@@ -123,3 +125,32 @@ def test_the_basis_says_when_this_triton_gets_the_slower_paths(layer, monkeypatc
     monkeypatch.setattr("labkit.studies.lab.triton_was_tried", lambda: tried)
     assert "Execution: Triton kernels on" in lab.basis
     assert ("need Triton 3.6" in lab.basis) == (not tried)
+
+
+def test_a_notebook_follows_the_checkpoint_or_says_that_it_runs_weight_only(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(metrics, "_ledgers", {})
+    folder = copy_of("mixtral-fp8-static", tmp_path)
+    loaded = notebook.load_layer(str(folder))
+    assert "with activations in fp8 (static scales)" in notebook.setup(str(folder), loaded).basis
+    assert notebook.load_layer(str(folder), activations="none").activations == "none"
+    assert "Skipped" not in capsys.readouterr().out
+
+    edit_tensors(folder, lambda tensors: [tensors.pop(key) for key in list(tensors) if key.endswith("input_scale")])
+    assert notebook.load_layer(str(folder), experts=iter([0, 1])).activations == "none"
+    assert "weight-only" in capsys.readouterr().out
+    with pytest.raises(LabkitError, match="no input scales"):
+        notebook.load_layer(str(folder), activations="checkpoint")
+
+
+def test_no_format_is_blamed_for_the_stored_ones_rounding_of_activations():
+    folder = str(GOLDEN / "qwen3-nvfp4-modelopt")
+    loaded = notebook.load_layer(folder)
+    errors = notebook.weigh_formats(notebook.setup(folder, loaded, most_tokens=16), loaded, ["int8"], 1).errors
+    assert errors["int8"].median_row < 0.03 < errors["nvfp4"].median_row
+
+
+def test_a_checkpoints_strings_are_escaped_in_tables_and_bases(tmp_path):
+    folder = copy_of("mixtral-bf16", tmp_path).rename(tmp_path / "\x1b[2J")
+    edit_tensors(folder, lambda tensors: tensors.update({f"\x1b[2J.{key}": tensors.pop(key) for key in list(tensors)}))
+    lab = notebook.setup(str(folder), labkit.load_moe(folder))
+    assert "\x1b" not in repr(views.table(notebook.describe_files(str(folder)), basis=lab.basis))

@@ -3,10 +3,11 @@
 import math
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 from ...checkpoints.blocks import Block
 from ...checkpoints.config import CONFIG, Config
-from ...checkpoints.families import dense_at_first, find_family
+from ...checkpoints.families import find_family
 from ...checkpoints.schemes import Detected
 from .findings import Findings, codes_of
 from .inventory import Slot
@@ -19,6 +20,16 @@ def check_block(block: Block, matrices: Mapping[Slot, Detected], findings: Findi
         block.require_declared()
     with findings.catching("config-mismatch", "", shard=CONFIG):
         block.require_biases_declared(each.matrix for slot, each in matrices.items() if slot.role)
+    checkpoint, first = block.checkpoint, block.family.first_dense
+    if (
+        block.layer < first
+        and "first_k_dense_replace" not in checkpoint.config.values
+        and not checkpoint.additions.values
+    ):
+        cause = f"first_k_dense_replace is {first} where the config leaves it out"
+        findings.add(
+            "config-mismatch", block.keys[0], f"Layer {block.layer} has experts, but engines make it dense: {cause}."
+        )
     if gate := matrices.get(Slot("shared expert", None, "gate")):
         _check_shared_width(block, gate, findings)
 
@@ -26,8 +37,7 @@ def check_block(block: Block, matrices: Mapping[Slot, Detected], findings: Findi
 def check_dense_layers(config: Config, keys: Iterable[str], findings: Findings) -> None:
     """`keys` are those outside the MoE blocks."""
     family = find_family(config)
-    if family.why_dense is dense_at_first and not config.has("first_k_dense_replace"):
-        return  # the engine's default decides
+    config = replace(config, values={"first_k_dense_replace": family.first_dense, **config.values})
     for match in filter(None, map(_DENSE_MLP.fullmatch, keys)):
         findings.layer = layer = int(match[1])
         if layer < config.integer("num_hidden_layers", layer + 1, least=0) and not family.why_dense(config, layer):

@@ -26,6 +26,8 @@ from .values import BLOCK_SCALES
 _USUAL = {"nvfp4": 0.13, "mxfp4": 0.18, "int4": 0.2, "int8": 0.025, "fp8": 0.04}
 _USUAL_IN_16_BITS = 0.01
 _LEFT_BY_A_FIT = 0.6  # of the distance, at most
+_LOST_CHANNEL = 0.7  # of its own norm, or of the matrix's usual one if that is larger. Zeros give 1
+_SHORTEST_CHANNEL = 32  # values; in fewer, rounding may come that far by chance
 _FP4_BLOCKS = {"nvfp4": nvfp4.BLOCK, "mxfp4": mxfp4.BLOCK}
 _OTHER_ROLE = {"gate": "up", "up": "gate"}
 
@@ -58,6 +60,7 @@ def compare_with_original(detected: Detected, slot: Slot, original: Block, findi
     distance = _distance(got, want)
     usual = max(_usual(detected), _usual(detect(matrix_at(original, slot))))
     if not distance > usual:
+        _check_channels(detected, got, want, findings)
         return distance
     other = slot._replace(role=_OTHER_ROLE.get(slot.role, ""))
     case = _Case(detected, got, want, (lambda: _original_values(original, other)) if other.role else None)
@@ -71,7 +74,26 @@ def compare_with_original(detected: Detected, slot: Slot, original: Block, findi
     if distance > 2 * usual:
         message = f"{away}, where rounding gives under {usual:g}. No known mistake explains it."
         findings.about(matrix, codes_of(matrix), "far-from-original", message)
+    else:
+        _check_channels(detected, got, want, findings)
     return distance
+
+
+def _check_channels(detected: Detected, got: Tensor, want: Tensor, findings: Findings) -> None:
+    """A row or a column that is lost or overwritten hardly moves a large matrix, but it is a whole channel."""
+    if min(want.shape) < _SHORTEST_CHANNEL:
+        return
+    is_integer = detected.form.format.startswith("int")
+    for name, axis in (("Row", 1), ("Column", 0)):
+        fitted = got * _fitted_gains(want, got, (axis,)).abs() if is_integer else got  # AWQ rescales channels
+        sizes = want.norm(dim=axis)
+        # Rounding may wipe out a channel that is small beside those it shares its scales with.
+        misses = (fitted - want).norm(dim=axis) / sizes.clamp(min=sizes.square().mean().sqrt().item())
+        if (miss := misses.max().item()) > _LOST_CHANNEL:
+            place = f"{name} {int(misses.argmax())} of the matrix"
+            message = f"{place} is {miss:.3g} from the original's in relative L2, though the whole is close."
+            findings.about(detected.matrix, codes_of(detected.matrix), "far-from-original", message)
+            return
 
 
 def _gate_up_swapped(case: _Case) -> Iterator[_Trial]:

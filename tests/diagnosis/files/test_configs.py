@@ -1,9 +1,14 @@
-"""Contradictions that labkit's loader never meets, because it goes by the tensors or by another file."""
+"""The config against the tensors: contradictions, healthy mixtures, and formats that labkit does not know."""
+
+import json
 
 import pytest
 import torch
+from typer.testing import CliRunner
 
 import labkit
+from labkit.cli import app
+from tests.checkpoints import handmade as hm
 from tests.checkpoints.handmade import copy_of, edit_json
 
 from .planting import errors
@@ -114,3 +119,98 @@ def test_another_packing_of_awq_is_still_a_refusal(tmp_path):
     edit_json(folder / "config.json", lambda config: config["quantization_config"].update(version="gemv"))
     with pytest.raises(labkit.LabkitError, match="gemm"):
         labkit.checkup(folder)
+
+
+def test_a_layer_that_the_engines_default_makes_dense(tmp_path):
+    folder = copy_of("deepseek-v3-bf16", tmp_path)
+    edit_json(folder / "config.json", lambda config: config.pop("first_k_dense_replace"))
+    assert mismatches(folder, "engines make it dense")
+
+
+def converted_from_fp8(folder, experts, left_alone=("*.shared_expert.*",)):
+    """In the form of NVIDIA's DeepSeek-V4: ModelOpt's fields beside those of the FP8 release, and in a side file."""
+    layers = {f"{hm.BLOCK}.experts": {"quant_algo": "NVFP4", "group_size": 16}}
+    modelopt = {"quant_algo": "MIXED_PRECISION", "group_size": 16, "quantized_layers": layers}
+    release = {"quant_method": "fp8", "weight_block_size": [128, 128], "scale_fmt": "ue8m0"}
+    tensors, _ = hm.make_block(lambda *place: experts)
+    tensors[f"{hm.BLOCK}.shared_expert_gate.weight"] = torch.randn(1, hm.HIDDEN)
+    for name in hm.PROJ:
+        shape = (hm.HIDDEN, hm.WIDTH) if name == "down_proj" else (hm.WIDTH, hm.HIDDEN)
+        parts, _ = hm.fp8("scale", (128, 128))(*shape)
+        tensors |= {f"{hm.BLOCK}.shared_expert.{name}.{suffix}": part for suffix, part in parts.items()}
+    settings = release | modelopt | {"moe_quant_algo": "NVFP4", "ignore": left_alone}
+    hm.write_checkpoint(folder, hm.qwen3_config(model_type="qwen2_moe", quantization_config=settings), tensors)
+    side_file = {"quantization": modelopt | {"exclude_modules": left_alone}}
+    (folder / "hf_quant_config.json").write_text(json.dumps(side_file))
+    return folder
+
+
+def test_what_modelopt_left_alone_in_an_fp8_release_is_still_fp8(tmp_path):
+    nvfp4 = hm.nvfp4(input_scale=0.5)
+    assert not mismatches(converted_from_fp8(tmp_path / "healthy", nvfp4), "")
+    assert mismatches(converted_from_fp8(tmp_path / "skipped", nvfp4, ["*expert*"]), "not quantized")
+    assert mismatches(converted_from_fp8(tmp_path / "unconverted", hm.mxfp4()), "declares modelopt")
+
+
+def stored_as(**dtypes):
+    """Tensors of those names and dtypes, whose shapes labkit never gets to."""
+    return lambda n, k: ({name: torch.ones(n, 8).to(dtype) for name, dtype in dtypes.items()}, torch.ones(n, k))
+
+
+def in_groups(kind, bits, **fields):
+    return hm.compressed_tensors(hm.group(kind, bits, "group", group_size=32)) | fields
+
+
+UNKNOWN_FORMATS = {
+    "W8A8 integers": (
+        stored_as(weight=torch.int8, weight_scale=torch.half),
+        in_groups("int", 8, format="int-quantized"),
+    ),
+    "MXFP4 of compressed-tensors": (
+        stored_as(weight_packed=torch.uint8, weight_scale=torch.uint8),
+        in_groups("float", 4),
+    ),
+    "MXFP8": (hm.fp8("weight_scale", (1, 32), dtype=torch.uint8), in_groups("float", 8)),
+    "3 bits": (stored_as(weight_packed=torch.int32, weight_scale=torch.half), in_groups("int", 3)),
+    "E5M2": (stored_as(weight=torch.float8_e5m2, weight_scale=torch.half), {"quant_method": "fp8"}),
+    "one module's algorithm": (
+        hm.fp8("weight_scale", (1, 32), dtype=torch.uint8),
+        {"quant_algo": "MIXED_PRECISION", "quantized_layers": {f"{hm.BLOCK}.experts": {"quant_algo": "MXFP8"}}},
+    ),
+    "another quantizer": (hm.plain(), {"quant_method": "quark"}),
+}
+
+
+@pytest.mark.parametrize("name", UNKNOWN_FORMATS)
+def test_a_format_that_labkit_does_not_know_is_not_checked(name, tmp_path):
+    writer, settings = UNKNOWN_FORMATS[name]
+    hm.write_checkpoint(tmp_path, hm.qwen3_config(quantization_config=settings), hm.make_block(lambda *_: writer)[0])
+    with pytest.raises(labkit.LabkitError, match="was not checked"):
+        labkit.checkup(tmp_path)
+
+
+def test_an_unknown_algorithm_in_a_side_file_is_not_checked(tmp_path):
+    writer, _ = UNKNOWN_FORMATS["MXFP8"]
+    hm.write_checkpoint(tmp_path, hm.qwen3_config(), hm.make_block(lambda *_: writer)[0])
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "MXFP8"}}))
+    with pytest.raises(labkit.LabkitError, match=r"was not checked.*MXFP8"):
+        labkit.checkup(tmp_path)
+
+
+@pytest.mark.parametrize("renamed", [False, True])
+def test_one_layer_in_an_unknown_format_is_neither_a_pass_nor_broken(renamed, tmp_path):
+    second, _ = hm.make_block(lambda *_: UNKNOWN_FORMATS["E5M2"][0], block="model.layers.1.mlp")
+    second = {key.replace("_proj", "_linear" if renamed else "_proj"): tensor for key, tensor in second.items()}
+    hm.write_checkpoint(tmp_path, hm.qwen3_config(), hm.make_block(lambda *_: hm.plain())[0] | second)
+    report = labkit.checkup(tmp_path)
+    assert (report.ok, report.findings, len(report.not_checked)) == (False, (), 1)
+    done = CliRunner().invoke(app, ["inspect", str(tmp_path)])
+    assert (done.exit_code, "not checked" in done.stdout, "would break" in done.stdout) == (2, True, False)
+    assert labkit.checkup(tmp_path, layers=0).ok
+
+
+def test_one_expert_that_is_unlike_the_others_is_broken(tmp_path):
+    tensors, _ = hm.make_block(lambda expert, role: hm.plain(torch.bfloat16 if expert else torch.int32))
+    assert {each.kind for each in errors(hm.write_checkpoint(tmp_path, hm.qwen3_config(), tensors))} == {
+        "unknown-format"
+    }

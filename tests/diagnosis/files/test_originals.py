@@ -105,3 +105,15 @@ def test_channels_that_were_rescaled_on_purpose_do_not_fail(tmp_path):
 def test_another_model_is_no_original():
     with pytest.raises(labkit.LabkitError, match="quantized from"):
         labkit.checkup(GOLDEN / "mixtral-fp8-static", GOLDEN / "mixtral-bf16")
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "int4", "fp8-block"])
+@pytest.mark.parametrize(("place", "words"), [(5, "Row 5"), ((slice(None), 7), "Column 7")])
+def test_one_lost_channel_in_a_matrix_that_is_close_as_a_whole(format, place, words, tmp_path):
+    gate, up, down = torch.randn(3, 2, 256, 256, generator=torch.Generator().manual_seed(0))
+    layer = labkit.MoELayer(gate, up, down, gate[:, 0], 1, renormalize=False)
+    labkit.save_moe(layer, tmp_path / "original")
+    up[1][place] = 0
+    labkit.save_moe(layer.quantize(format), tmp_path / "release")
+    (finding,) = errors(tmp_path / "release", original=tmp_path / "original")
+    assert (finding.kind, finding.expert, words in finding.message) == ("far-from-original", 1, True)
