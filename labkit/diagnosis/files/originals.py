@@ -26,7 +26,7 @@ from .values import BLOCK_SCALES
 _USUAL = {"nvfp4": 0.13, "mxfp4": 0.18, "int4": 0.2, "int8": 0.025, "fp8": 0.04}
 _USUAL_IN_16_BITS = 0.01
 _LEFT_BY_A_FIT = 0.6  # of the distance, at most
-_LOST_CHANNEL = 0.7  # of its own norm, or of the matrix's usual one if that is larger. Zeros give 1
+_LOST_CHANNEL = 0.8  # of its norm, or the usual one if larger. Zeros give 1; int4 in whole rows gave Granite 0.52
 _SHORTEST_CHANNEL = 32  # values; in fewer, rounding may come that far by chance
 _FP4_BLOCKS = {"nvfp4": nvfp4.BLOCK, "mxfp4": mxfp4.BLOCK}
 _OTHER_ROLE = {"gate": "up", "up": "gate"}

@@ -41,7 +41,9 @@ _WITHOUT_AN_ORIGINAL = (
     "swapped nibbles, swizzled scales, swapped gate and up, or any other wrong values in a well-formed file. "
     "Give the original to check for these"
 )
-_WITH_AN_ORIGINAL = "damage too small to move a whole matrix, and wrong biases or input scales of a plausible size"
+_WITH_AN_ORIGINAL = (
+    "damage too small to move a whole row or column, and wrong biases or input scales of a plausible size"
+)
 
 Item = TypeVar("Item")
 
