@@ -6,11 +6,13 @@ import torch
 from safetensors.torch import save_file
 
 import labkit
-from labkit import LabkitError, kernels, notebook
+from labkit import LabkitError, kernels, notebook, views
 from labkit.records import Point, Sweep, Timing
 from labkit.runs import metrics
 from labkit.studies import inputs
 from labkit.studies.slices import slice_of
+from tests.checkpoints.handmade import copy_of, edit_tensors
+from tests.golden.cases import GOLDEN
 
 H = 64
 
@@ -69,9 +71,8 @@ def test_unreadable_inputs_are_named(layer, tmp_path, name, content, cause):
 
 def test_a_text_with_a_bom_and_crlf_reads_as_the_clean_one(layer, tmp_path, monkeypatch):
     texts = []
-    monkeypatch.setattr(
-        inputs, "capture", lambda _, text, __: texts.append(text) or (torch.ones(1, H), torch.arange(1))
-    )
+    captured = torch.ones(1, H), (torch.arange(1), 1)
+    monkeypatch.setattr(inputs, "capture_first", lambda _, text, *rest: texts.append(text) or captured)
     (tmp_path / "a.txt").write_bytes(b"\xef\xbb\xbfcaf\xc3\xa9\r\nau lait")
     notebook.setup("mine", layer, str(tmp_path / "a.txt"))
     assert texts == ["café\nau lait"]
@@ -133,3 +134,32 @@ def test_the_basis_says_which_path_ran(card, hidden, said, monkeypatch):
         basis = notebook.setup("random", layer, most_tokens=4).basis
     assert f"Execution: Triton {triton.__version__} kernels on" in basis
     assert f"{said} for the stored layer at T = 4" in basis
+
+
+def test_a_notebook_follows_the_checkpoint_or_says_that_it_runs_weight_only(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(metrics, "_ledgers", {})
+    folder = copy_of("mixtral-fp8-static", tmp_path)
+    loaded = notebook.load_layer(str(folder))
+    assert "with activations in fp8 (static scales)" in notebook.setup(str(folder), loaded).basis
+    assert notebook.load_layer(str(folder), activations="none").activations == "none"
+    assert "Skipped" not in capsys.readouterr().out
+
+    edit_tensors(folder, lambda tensors: [tensors.pop(key) for key in list(tensors) if key.endswith("input_scale")])
+    assert notebook.load_layer(str(folder), experts=iter([0, 1])).activations == "none"
+    assert "weight-only" in capsys.readouterr().out
+    with pytest.raises(LabkitError, match="no input scales"):
+        notebook.load_layer(str(folder), activations="checkpoint")
+
+
+def test_no_format_is_blamed_for_the_stored_ones_rounding_of_activations():
+    folder = str(GOLDEN / "qwen3-nvfp4-modelopt")
+    loaded = notebook.load_layer(folder)
+    errors = notebook.weigh_formats(notebook.setup(folder, loaded, most_tokens=16), loaded, ["int8"], 1).errors
+    assert errors["int8"].median_row < 0.03 < errors["nvfp4"].median_row
+
+
+def test_a_checkpoints_strings_are_escaped_in_tables_and_bases(tmp_path):
+    folder = copy_of("mixtral-bf16", tmp_path).rename(tmp_path / "\x1b[2J")
+    edit_tensors(folder, lambda tensors: tensors.update({f"\x1b[2J.{key}": tensors.pop(key) for key in list(tensors)}))
+    lab = notebook.setup(str(folder), labkit.load_moe(folder))
+    assert "\x1b" not in repr(views.table(notebook.describe_files(str(folder)), basis=lab.basis))
