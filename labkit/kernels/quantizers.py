@@ -165,6 +165,11 @@ def _load(x: tl.tensor, starts: tl.tensor, counts: tl.tensor, WIDTH: tl.constexp
     return cast(tl.load(x + starts[:, None] + columns, columns < counts[:, None], _PADDING), tl.float32)
 
 
+@triton.constexpr_function
+def _common_power_of_two(first: int, second: int) -> int:
+    return (first | second) & -(first | second)
+
+
 @triton.jit(do_not_specialize=["unit_count"])
 def quantize_units(
     x: tl.tensor,
@@ -188,6 +193,8 @@ def quantize_units(
     first_columns = units % PER_ROW * UNIT
     starts = units // PER_ROW * K + first_columns
     counts = tl.where(units < unit_count, tl.minimum(K - first_columns, UNIT), 0).to(tl.int32)
+    # Triton 3.8 does not work this out, and would load and store one value at a time.
+    counts = tl.multiple_of(counts, _common_power_of_two(K, UNIT))
 
     held = _load(x, starts, counts, WIDTH)
     amax = _amax(held, 1)

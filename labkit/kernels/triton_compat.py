@@ -18,16 +18,26 @@ from triton.backends.nvidia.driver import make_tensordesc_arg
 from triton.experimental import gluon
 from triton.experimental.gluon._runtime import GluonJITFunction
 from triton.experimental.gluon.language.nvidia import ampere
-from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 RELEASE = tuple(map(int, triton.__version__.split(".")[:2]))
 
-# Gluon's names
+# Gluon's operations
 
 barrier = gl.barrier if RELEASE >= (3, 7) else gl.thread_barrier
 tma_load = tma.async_load if RELEASE >= (3, 8) else tma.async_copy_global_to_shared
 cp_async = ampere.async_copy.async_load if RELEASE >= (3, 8) else ampere.async_copy.async_copy_global_to_shared
 reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret" if RELEASE >= (3, 9) else "_reinterpret")
+
+_ARRIVE_WAITS_FOR_ALL = gl.constexpr(RELEASE >= (3, 8))
+
+
+@gluon.jit
+def arrive_for_warpgroup(empty: "Any") -> None:
+    """One thread arrives, once all four warps are here. A second barrier for that cost about 1%."""
+    if not _ARRIVE_WAITS_FOR_ALL:
+        barrier()
+    mbarrier.arrive(empty)
 
 
 # A TMA load whose data is the first to leave L2

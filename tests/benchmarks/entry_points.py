@@ -7,7 +7,6 @@ import argparse
 import sys
 from functools import partial
 from statistics import median
-from tempfile import TemporaryDirectory
 
 import torch
 from transformers import Qwen3MoeConfig
@@ -16,6 +15,7 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 import labkit
 from labkit.bench.timing import wall_us
 from labkit.integrations.quantizing import QuantizedExperts
+from labkit.specs.traits import Traits
 
 FORMATS = ["bf16", "fp8-block", "int4", "nvfp4"]
 EXPERTS, TOP_K, HIDDEN, INNER = 128, 8, 2048, 768
@@ -44,9 +44,8 @@ def transformers_experts(format):
 
 
 def shard_of(layer, count):
-    with TemporaryDirectory() as folder:
-        labkit.save_moe(layer, folder)
-        return labkit.load_moe(folder, device="cuda", experts=range(count))
+    held = {role: getattr(layer, role)[:count] for role in ("gate", "up", "down")}
+    return layer.replace(**held, _traits=Traits(held=tuple(range(count))))
 
 
 def entry_points(layer, shard, shared, module, tokens):

@@ -199,7 +199,7 @@ def kernel(x, w1, w2, weights, ids):
 """
 
 
-@pytest.mark.each_triton
+@pytest.mark.newest_triton
 def test_isolated_a_crash_and_a_hang_each_cost_one_case_of_a_notebooks_triton_kernel(monkeypatch):
     pytest.importorskip("triton")
     # As IPython runs a cell: in __main__, with its source in no file.

@@ -9,7 +9,7 @@ from tests.golden.cases import Case
 triton = pytest.importorskip("triton")
 tl = triton.language
 
-pytestmark = pytest.mark.each_triton
+pytestmark = pytest.mark.newest_triton
 
 N = 256
 

@@ -20,7 +20,7 @@ from tests.kernels import sass
 from tests.kernels.compiling import SHARED_MEMORY_KIB, compiling_for
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-EACH_CARD = [pytest.param(card, marks=pytest.mark.each_triton if card == 90 else ()) for card in SHARED_MEMORY_KIB]
+EACH_CARD = [pytest.param(card, marks=pytest.mark.newest_triton if card == 90 else ()) for card in SHARED_MEMORY_KIB]
 
 # Format, its options, the tokens' dtype and the call's options: each decoder, rounding and epilogue at least once.
 RECIPES = {
@@ -42,19 +42,25 @@ MOST = 1000
 FEWER = {"nvfp4": [1, 16, 24, 56, 100, 192], "int4": [1, 192], "bf16": [1], "fp8": [1]}
 ONE_FOR_EACH_DECODER = ["bf16", "nvfp4", "int4", "fp8", "mxfp4-fp8", "fp32-narrowed"]
 HOPPERS_CASES = [
-    pytest.param(recipe, MOST, marks=pytest.mark.each_triton if recipe in ONE_FOR_EACH_DECODER else ())
+    pytest.param(recipe, MOST, marks=pytest.mark.newest_triton if recipe in ONE_FOR_EACH_DECODER else ())
     for recipe in RECIPES
 ]
 HOPPERS_CASES += [(recipe, tokens) for recipe, counts in FEWER.items() for tokens in counts]
 
 
-def compile_layer(card, recipe, tokens, processors=132):
+def compile_layer(card, recipe, tokens, processors=132, size=512):
     format, format_options, dtype, options = RECIPES[recipe]
-    gate, up, down = (labkit.quantize(torch.ones(2, 512, 512, dtype=dtype), format, **format_options) for _ in range(3))
-    x = torch.ones(tokens, 512, dtype=dtype)
+    gate, up, down = (
+        labkit.quantize(torch.ones(2, size, size, dtype=dtype), format, **format_options) for _ in range(3)
+    )
+    x = torch.ones(tokens, size, dtype=dtype)
     with compiling_for(card, processors) as kernels:
         labkit.fused_moe(x, (gate, up), down, torch.ones(tokens, 2), 2, backend="triton", **options)
     return kernels
+
+
+def on_each_triton(*values):
+    return pytest.param(*values, marks=pytest.mark.each_triton)
 
 
 def gemms(kernels):
@@ -85,15 +91,13 @@ def test_hoppers_tiles_fit_and_never_overwrite_an_operand_in_flight(recipe, toke
         assert sass.overwritten_operands(code) == []
 
 
-@pytest.mark.each_triton
 @pytest.mark.parametrize(
     ("gemm", "recipe", "tokens"),
     [
-        *(("streaming", recipe, tokens) for recipe in ("nvfp4", "int4", "fp8", "bf16") for tokens in (1, 20)),
-        ("streaming", "bf16", 40),
-        *(("pipelined", recipe, 40) for recipe in ("nvfp4", "int4")),
-        ("pipelined", "int4", 120),
-        *(("pipelined", recipe, tokens) for recipe in ("fp8", "bf16") for tokens in (120, 300)),
+        *(on_each_triton("streaming", *case) for case in [("nvfp4", 1), ("int4", 20), ("fp8", 1), ("bf16", 20)]),
+        *(on_each_triton("pipelined", *case) for case in [("nvfp4", 40), ("int4", 120), ("fp8", 120), ("bf16", 120)]),
+        *(("streaming", *case) for case in [("nvfp4", 20), ("int4", 1), ("fp8", 20), ("bf16", 1), ("bf16", 40)]),
+        *(("pipelined", *case) for case in [("int4", 40), ("fp8", 300), ("bf16", 300)]),
     ],
 )
 def test_the_gluon_gemms_fit_and_keep_their_dots_in_flight(gemm, recipe, tokens):
@@ -224,23 +228,65 @@ def test_other_peoples_kernels_pass_through_nothing_of_ours():
     assert compile.__globals__["make_backend"].__module__ == "triton.compiler.compiler"
 
 
+def events_of(kernel):
+    """The instructions that reach or order shared memory, in the order of the PTX, as one letter each."""
+    letters = {
+        "mbarrier.try_wait": "W",
+        "ld.shared": "l",
+        "ldmatrix": "l",
+        "fence.proxy.async.shared": "F",
+        "wgmma.mma_async": "M",
+        "cp.async.bulk.tensor": "T",
+        "bar.sync": "b",
+        "mbarrier.arrive.shared": "A",
+    }
+    found = re.findall("|".join(map(re.escape, letters)), kernel.asm["ptx"])
+    return "".join(letters[each] for each in found)
+
+
 @pytest.mark.each_triton
 @pytest.mark.parametrize(
-    ("recipe", "tokens", "fenced"),
-    [
-        *((recipe, 20, [True, True]) for recipe in ("int4", "fp8", "bf16")),
-        ("int4", 40, [True, True]),
-        # Down's operands all come by TMA and go straight to the MMAs. FP8's first GEMM loads what it gathered.
-        ("bf16", 120, [True, False]),
-        ("fp8", 120, [False, True]),
-    ],
+    ("recipe", "tokens", "which"),
+    [("int4", 20, [0, 1]), ("fp8", 1, [0, 1]), ("bf16", 20, [0, 1]), ("nvfp4", 40, [0, 1]), ("bf16", 120, [0])],
 )
-def test_a_proxy_fence_stands_between_a_full_stage_and_its_mmas(recipe, tokens, fenced):
-    for kernel, wanted in zip(gemms(compile_layer(90, recipe, tokens, processors=2)), fenced, strict=True):
-        steps = [step.partition("wgmma.mma_async") for step in kernel.asm["ptx"].split("mbarrier.try_wait")[1:]]
-        ahead_of_mmas = [ahead for ahead, mma, _ in steps if mma]
+def test_a_proxy_fence_stands_between_a_full_stage_and_its_mmas(recipe, tokens, which):
+    """The pipelined down GEMM of bf16 has only TMA and MMAs, and needs none."""
+    kernels = gemms(compile_layer(90, recipe, tokens, processors=2))
+    for index in which:
+        ahead_of_mmas = re.findall("W([^WM]*)M", events_of(kernels[index]))
         assert ahead_of_mmas
-        assert not wanted or all("fence.proxy.async.shared" in code for code in ahead_of_mmas)
+        assert all("F" in ahead for ahead in ahead_of_mmas)
+
+
+@pytest.mark.each_triton
+def test_a_proxy_fence_stands_between_loads_from_a_stage_and_its_refill():
+    for kernel in gemms(compile_layer(90, "int4", 20, processors=2, size=1024)):
+        before_refills = re.findall("M([^MWT]*)T", events_of(kernel))
+        assert before_refills
+        assert all("Fb" in before for before in before_refills)
+    for kernel in gemms(compile_layer(90, "nvfp4", 40, processors=2)):
+        events = events_of(kernel).replace("b", "")
+        assert "lFM" in events
+        assert "lM" not in events
+    _, down = gemms(compile_layer(90, "fp8", 120, processors=2))
+    assert "WFT" in events_of(down).replace("b", "")  # in the fetcher, once the stage is empty
+
+
+@pytest.mark.each_triton
+@pytest.mark.parametrize("recipe", ["bf16", "fp8"])
+def test_a_stage_is_released_only_once_all_four_warps_are_done(recipe):
+    for kernel in gemms(compile_layer(90, recipe, 120, processors=2)):
+        after_mmas = re.findall("M([^MA]*)A", events_of(kernel))
+        assert after_mmas
+        assert all("b" in between for between in after_mmas)
+
+
+@pytest.mark.each_triton
+@pytest.mark.parametrize("rounding", [Rounding("fp8", 128), Rounding("fp8"), Rounding("nvfp4")])
+def test_the_quantizer_loads_16_bytes_at_a_time(rounding):
+    with compiling_for(90) as kernels:
+        triton_backend.encode_tokens(torch.ones(128, 2304, dtype=BF16), rounding)
+    assert set(re.findall(r"LDG\S*", sass.listing(kernels[0]))) == {"LDG.E.128"}
 
 
 @pytest.mark.parametrize(

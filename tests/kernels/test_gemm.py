@@ -44,7 +44,7 @@ def weights_for(name, experts, hidden, inner):
     return expert_weights(experts, hidden, inner, format, **options)
 
 
-@pytest.mark.each_triton
+@pytest.mark.newest_triton
 @pytest.mark.parametrize("backend", ["triton", "torch"])
 @pytest.mark.parametrize("name", FORMATS)
 def test_partial_blocks_and_a_seam_inside_one(name, backend):

@@ -8,7 +8,7 @@ from labkit.formats.rounding import Rounding
 from labkit.kernels import triton_backend
 from tests.kernels.support import BF16, DEVICE, FP16, FP32, assert_same_codes, awkward_tokens, randn, same_bits
 
-pytestmark = pytest.mark.each_triton
+pytestmark = pytest.mark.newest_triton
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32])

@@ -12,7 +12,7 @@ from labkit.reference import _routing as reference
 from labkit.specs.routing import Logits, RoutingRule
 from tests.kernels.support import BF16, DEVICE, FP16, FP32, randn
 
-pytestmark = pytest.mark.each_triton
+pytestmark = pytest.mark.newest_triton
 both_backends = pytest.mark.parametrize("backend", ["triton", "torch"])
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 from triton.language.extra.cuda import gdc_wait
 
 from ...formats import fragments
@@ -85,6 +85,8 @@ def _fetch_job(ring: Ring, step: int, task: Task, codes: gl.tuple, token_boxes: 
         stage = wait_until_empty(ring, step + done)
         if task.STEPS_IN_PAIRS and done % 2 == 0:
             wait_until_empty(ring, step + done + 1)  # so that the next step's copies follow at once
+        if task.READS_SORTED and task.weights[0].DTYPE.is_fp8():
+            fence_async_shared()  # for the multipliers, which loaded these tokens and have less time to spare
         mbarrier.expect(ring.full.index(stage), 2 * codes[0].block_type.nbytes + TOKEN_BYTES)
         for side in gl.static_range(2):
             fetch_side(ring, stage, task, codes[side], job, done * task.BK, side)

@@ -8,7 +8,7 @@ from typing import Any
 
 import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from ..operands import grid_pointers
 from ..primitives import settled
@@ -31,20 +31,11 @@ def _weight_scale(task: Task, job: Job, WHICH_SIDE: gl.constexpr, k: int) -> gl.
 
 @gluon.jit
 def _token_scales(grids: gl.tuple, rows: gl.tensor, k: int) -> gl.tensor:
+    """Not through the ring: copying 4 bytes for each token there made long products a third slower."""
     if len(grids) > 0:
         return gl.load(grid_pointers(grids[0], 0, rows, k))
     else:
         return gl.full_like(rows, 1, dtype=gl.float32)
-
-
-@gluon.jit
-def _load_scales(task: Task, job: Job, rows: gl.tensor, k: int) -> gl.tuple:
-    """Not through the ring: copying 4 bytes for each token there made long products a third slower."""
-    return (
-        _token_scales(task.tokens.scaling.each_step, rows, k),
-        _weight_scale(task, job, 0, k),
-        _weight_scale(task, job, 1, k),
-    )
 
 
 @gluon.jit
@@ -72,18 +63,17 @@ def _multiply(ring: Ring, step: int, task: Task, job: Job, GROUP: gl.constexpr) 
     even = zeros  # the dots of quarters 0 and 2
     odd = zeros
     rows = inputs_of(task, job, GROUP * _TOKENS + gl.arange(0, _TOKENS, gl.SliceLayout(1, _SUMS))).pairs
-    of_tokens, of_first, of_second = _load_scales(task, job, rows, 0)
+    of_tokens = _token_scales(task.tokens.scaling.each_step, rows, 0)
     for done in range(STEPS):
-        first_scales = (of_tokens * of_first)[:, None]
-        second_scales = (of_tokens * of_second)[:, None]
-        of_tokens, of_first, of_second = _load_scales(task, job, rows, min(done + 1, STEPS - 1) * task.BK)
         stage = wait_until_full(ring, step + done)
         tokens = ring.tokens[0].index(stage).slice(GROUP * _TOKENS, _TOKENS).load(gl.DotOperandLayout(0, _SUMS, 4))
-        if task.READS_SORTED:
-            fence_async_shared()
 
         even_running = _start_dot(tokens, ring, stage, even, 0)
         odd_running = _start_dot(tokens, ring, stage, odd, 1)
+        # Any sooner, and these would need registers beside the tokens' addresses, which then spill.
+        first_scales = (of_tokens * _weight_scale(task, job, 0, done * task.BK))[:, None]
+        second_scales = (of_tokens * _weight_scale(task, job, 1, done * task.BK))[:, None]
+        of_tokens = _token_scales(task.tokens.scaling.each_step, rows, min(done + 1, STEPS - 1) * task.BK)
         even = warpgroup_mma_wait(1, deps=[even_running])
         sum_0 = settled(sums[0] + even * first_scales)
 

@@ -4,8 +4,9 @@ A step is BK columns of a tile's tokens and of one or two sides of weight rows: 
 one matrix. Every warpgroup counts its steps from the start of the program, and step i uses stage i % STAGES.
 
 TMA and the MMAs reach shared memory through the async proxy, and all else through the generic one. A barrier does not
-order a generic access before an async one. So a multiplier calls `fence_async_shared` before its MMAs read tokens that
-`cp.async` gathered, and after it has loaded from a buffer that TMA will fill again.
+order a generic access before an async one. So `fence_async_shared` stands between the `cp.async` that gathers tokens
+and the MMAs that read them, and between a load from a stage and the TMA that fills it again. It never stands where an
+MMA is in flight: ptxas 12.9 can crash on that.
 """
 
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ..schedules import Job
-from ..triton_compat import barrier
+from ..triton_compat import arrive_for_warpgroup, barrier
 from . import SIDE_ROWS
 
 SIDE = gl.constexpr(SIDE_ROWS)  # in the pipelined GEMM
@@ -163,5 +164,4 @@ def await_job(ring: Ring, step: int) -> gl.tuple:
 
 @gluon.jit
 def release(ring: Ring, step: int) -> None:
-    barrier()  # one thread arrives for all four warps
-    mbarrier.arrive(ring.empty.index(stage_and_lap(ring, step)[0]))
+    arrive_for_warpgroup(ring.empty.index(stage_and_lap(ring, step)[0]))
