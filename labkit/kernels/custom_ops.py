@@ -23,7 +23,6 @@ Arguments = ParamSpec("Arguments")
 Results = TypeVar("Results")
 
 _SCHEMA = "(Tensor[] tensors, SymInt[] integers, float[] floats, str structure) -> Tensor[]"
-_LEAVES = ("tensor", "integer", "float")
 
 
 def entry_point(
@@ -43,7 +42,7 @@ def entry_point(
         def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Any:
             if not torch.compiler.is_compiling():
                 return eager(*arguments, **keywords)
-            leaves: dict[str, list] = {kind: [] for kind in _LEAVES}
+            leaves: dict[str, list] = {"tensor": [], "integer": [], "float": []}
             structure = _flatten((arguments, keywords), leaves)
             results = op(*leaves.values(), structure)
             return results[0] if len(results) == 1 else tuple(results)
@@ -65,7 +64,7 @@ def routing_like(rows: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
 
 def _on_leaves(function: Callable[..., Any]) -> Callable[..., list[Tensor]]:
     def call(tensors: list[Tensor], integers: list[int], floats: list[float], structure: str) -> list[Tensor]:
-        leaves = dict(zip(_LEAVES, map(iter, (tensors, integers, floats)), strict=True))
+        leaves: dict[str, Iterator] = {"tensor": iter(tensors), "integer": iter(integers), "float": iter(floats)}
         arguments, keywords = _unflatten(_parsed(structure), leaves)
         results = function(*arguments, **keywords)
         return [results] if isinstance(results, Tensor) else list(results)
