@@ -129,7 +129,7 @@ class Hub(Source):
         """Bytes are kept under the file's ETag, so a commit that leaves it alone costs no download."""
         record = self._record(name)
         absent = record.with_suffix(".absent")
-        with suppress(OSError, ValueError, KeyError, TypeError):  # a record that is absent or damaged is made again
+        with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):  # absent or damaged, it is made again
             known = json.loads(record.read_bytes())
             return Ranges(self._folder / _digest(known["etag"], known["size"]), int(known["size"]))
         if os.path.isfile(absent):

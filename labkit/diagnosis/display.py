@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
 
+from ..checkpoints.refusals import printable
+
 _MOST_NAMED = 8
 _TEXT_WIDTH = 110
 _COLOURS = {"good": "#0072b2", "doubtful": "#e69f00", "bad": "#d55e00"}  # the headline says the same in words
@@ -34,7 +36,7 @@ class Card:
                 break_on_hyphens=False,
             )
         # A file's name or keys, or a kernel's message, may hold escape sequences, which a terminal would obey.
-        return "".join(each if each.isprintable() or each == "\n" else repr(each)[1:-1] for each in "\n".join(lines))
+        return "\n".join(map(printable, "\n".join(lines).split("\n")))
 
     def html(self) -> str:
         grid = [_row(row, len(row) if index == 0 else 0) for index, row in enumerate(self.grid)]

@@ -137,7 +137,7 @@ def _guess(text: str) -> Any:
     """With no type to go by: a Python literal that JSON can hold, or else the text."""
     with suppress(ValueError):
         return _choose(text, {"true": True, "false": False})
-    with suppress(ValueError, SyntaxError, TypeError):
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):  # the last two if it nests deeply
         return json.loads(json.dumps(ast.literal_eval(text)))
     return os.path.expanduser(text)
 

@@ -287,7 +287,7 @@ def test_a_damaged_cache_mends_itself(rest, hub, small_cells):
     labkit.load_moe(MODEL)
     largest = max(entries(), key=lambda entry: entry.stat().st_size)
     largest.write_bytes(largest.read_bytes()[:100] + rest)
-    next(Path(constants.HF_ASSETS_CACHE).rglob("*.json")).write_text("{")
+    next(Path(constants.HF_ASSETS_CACHE).rglob("*.json")).write_text("[" * 100_000 if rest else "{")
     hub.forget()
     assert_same(labkit.load_moe(MODEL), MIXTRAL.load())
     assert hub.shard_bytes == CELL + 1

@@ -139,7 +139,8 @@ def test_a_replay_of_format_1_still_reads(layer):
         labkit.check_kernel(REPLAY, layer.quantize("int8"))
     with safe_open(REPLAY, "pt") as file:
         header = json.loads(file.metadata()["labkit_replay"])
-    for text, message in ((json.dumps(header | {"format": 2}), "upgrade labkit"), ("{", "damaged")):
+    newer = json.dumps(header | {"format": 2})
+    for text, message in ((newer, "upgrade labkit"), ("{", "damaged"), ("[" * 100_000, "damaged")):
         save_file(load_file(REPLAY), "other.safetensors", {"labkit_replay": text})
         with pytest.raises(LabkitError, match=message):
             labkit.check_kernel("other.safetensors", layer)
@@ -148,12 +149,14 @@ def test_a_replay_of_format_1_still_reads(layer):
 def test_bad_input(layer):
     Path("text.safetensors").write_text("not tensors")
     save_file({"x": torch.zeros(1, layer.hidden_size)}, "only-x.safetensors")
+    save_file({"\x1b[2J": torch.zeros(1)}, "escape.safetensors")
     unsendable = (each for each in ())
     for fn, options, message in [
         (3, {}, "expected a function"),
         ("absent.safetensors", {}, "no file"),
         ("text.safetensors", {}, "cannot be read"),
         ("only-x.safetensors", {}, "no tensor named output"),
+        ("escape.safetensors", {}, r"it has \\x1b\[2J"),
         (swapped, {"timeout": 0}, "positive number"),
         (swapped, {"inputs": torch.zeros(2, 3)}, "x has shape"),
         (lambda *_: unsendable, {"isolate": True}, "cannot be sent"),

@@ -12,6 +12,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from ...checkpoints.locating import read_path
+from ...checkpoints.refusals import printable, printable_errors
 from ...checkpoints.writers import replacing
 from ...errors import LabkitError
 from ...layer import MoELayer, Routing
@@ -62,9 +63,10 @@ def _spellings(name: str) -> tuple[str, ...]:
 
 def _listed(keys: Collection[str]) -> str:
     rest = len(keys) - _MOST_LISTED
-    return ", ".join(sorted(keys)[:_MOST_LISTED]) + (f" and {rest:,} more" if rest > 0 else "")
+    return printable(", ".join(sorted(keys)[:_MOST_LISTED])) + (f" and {rest:,} more" if rest > 0 else "")
 
 
+@printable_errors()
 def read_saved(name: str, location: str | os.PathLike[str], layer: MoELayer) -> Saved:
     path = read_path(name, location)
     if not path.is_file():
@@ -113,7 +115,7 @@ def _check_header(path: Path, text: str, layer: MoELayer) -> None:
         if header["format"] != _FORMAT:
             raise LabkitError(f"{path} is a replay of format {header['format']!r}: upgrade labkit to read it")
         theirs = {name: header["layer"][name] for name in _facts_of(layer)}
-    except (json.JSONDecodeError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise LabkitError(f"{path} has a damaged replay header: {error!r}") from None
     for name, ours in _facts_of(layer).items():
         if theirs[name] != ours:
