@@ -1,5 +1,6 @@
 """A layer's MoE block: finding it among the keys, and sorting its tensors into matrices."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -10,6 +11,7 @@ from itertools import groupby
 from ..errors import LabkitError
 from ..formats.checks import is_integer
 from .checkpoint import Checkpoint
+from .config import CONFIG
 from .families import EXPERT_COUNT_FIELDS, PROJ_NAMES, W_NAMES, find_family
 from .matrices import FLOAT_DTYPES, Matrix, Piece
 from .refusals import TensorError
@@ -105,6 +107,26 @@ class Block:
             if part == SHARED_GATE and not self.family.gated_shared_expert:
                 message = f"{self._named(key)} gates the shared expert, which this family does not do"
                 raise TensorError(message, key, "config-mismatch")
+
+    def require_shared_width_declared(self) -> None:
+        config, field = self.checkpoint.config, self.family.shared_field
+        stated = config.integer(field, 0, least=0) if field else 0
+        if not stated:
+            return
+        unit = 1 if self.family.gated_shared_expert else self.width  # DeepSeek counts it in routed experts
+        gate = self.shared("gate")
+        # save_moe rounds up a width that the family's field cannot express.
+        held = math.ceil(gate.rows / unit) * unit if self.checkpoint.additions.values else gate.rows
+        if held != stated * unit:
+            piece = gate.any_of("weight", "weight_packed", "qweight") or gate["scales"]
+            message = f"{piece} makes the shared expert {gate.rows:,} wide, but the config has {field} {stated}"
+            message += "" if unit == 1 else f", which makes it {stated * unit:,}"
+            raise TensorError(message, piece.entry.key, "config-mismatch")
+
+    def require_built(self) -> None:
+        """Past the last layer lies the rest of a model that was cut short, or a multi-token prediction layer."""
+        if self.layer >= (count := self._layer_count()):
+            raise LabkitError(f"{CONFIG} has num_hidden_layers {count}, so engines build no layer {self.layer}")
 
     def require_biases_declared(self, matrices: Iterable[Matrix]) -> None:
         """Zeros do no harm, and old GPTQ writers give them to every matrix."""

@@ -115,10 +115,12 @@ def _never_dense(config: Config, layer: int) -> str:
     return ""
 
 
-def _dense_at_first(config: Config, layer: int) -> str:
+def _dense_at_first(config: Config, layer: int, default: int) -> str:
     config.not_null("first_k_dense_replace")
-    first = config.integer("first_k_dense_replace", 0, least=0)
-    return f"first_k_dense_replace {first}" if layer < first else ""
+    if config.has("first_k_dense_replace") or config.has(ADDITIONS):
+        first = config.integer("first_k_dense_replace", 0, least=0)
+        return f"first_k_dense_replace {first}" if layer < first else ""
+    return f"no first_k_dense_replace, which engines then take for {default}" if layer < default else ""
 
 
 def _dense_by_list(config: Config, layer: int) -> str:
@@ -133,9 +135,6 @@ def _dense_by_list(config: Config, layer: int) -> str:
 class Family:
     habits: Callable[[Config], Habits]
     why_dense: Callable[[Config, int], str] = _never_dense  # the field that makes a layer dense, with its value
-    first_dense: int = (
-        0  # the engines' default for first_k_dense_replace. Without the field the loader goes by the keys
-    )
     width_field: str = "moe_intermediate_size"  # where these exist, intermediate_size is the dense layers'
     shared_field: str = ""  # is 0 in a model without a shared expert
     gated_shared_expert: bool = False
@@ -173,9 +172,11 @@ FAMILIES = {
     "granitemoe": _local_experts(_always_renormalized, block="block_sparse_moe", router="router.layer"),
     "gpt_oss": _local_experts(_gpt_oss, biases=True, router="router", alternating=True),
     "deepseek_v3": _deepseek(
-        partial(_deepseek_v3, scaling=2.5, groups=8, kept_groups=4), _dense_at_first, first_dense=3
+        partial(_deepseek_v3, scaling=2.5, groups=8, kept_groups=4), partial(_dense_at_first, default=3)
     ),
-    "glm4_moe": _deepseek(partial(_deepseek_v3, scaling=1.0, groups=1, kept_groups=1), _dense_at_first, first_dense=1),
+    "glm4_moe": _deepseek(
+        partial(_deepseek_v3, scaling=1.0, groups=1, kept_groups=1), partial(_dense_at_first, default=1)
+    ),
     "deepseek_v4": _deepseek(_deepseek_v4, shared_bias_field="mlp_bias"),
 }
 

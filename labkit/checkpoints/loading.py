@@ -82,6 +82,7 @@ def read_rounding(activations: str | None) -> str | None:
 
 def _open_block(source: Location, layer: int | None, device: torch.device) -> Block:
     block = Block(Checkpoint(locate(source, device)), layer)
+    block.require_built()
     block.require_declared()
     block.checkpoint.require_indexed(block.prefix, block.keys)
     detect_router(block)  # its shape refutes an absurd count of experts in the config, before anything lists them
@@ -98,6 +99,8 @@ def _load(
 
     routed = {role: [detect(block.expert(expert, role)) for expert in held] for role in ROLES}
     shared = {role: [detect(block.shared(role))] for role in ROLES} if with_shared else {}
+    if with_shared:
+        block.require_shared_width_declared()
     _require_room(block, [*routed.values(), *shared.values()], len(held), target)
 
     def all_matrices() -> dict[str, list[Matrix]]:

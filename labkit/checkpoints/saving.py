@@ -2,36 +2,27 @@
 
 import json
 import math
-import re
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock
 from torch import Tensor
 
 from ..errors import LabkitError
 from ..formats import QuantizedTensor
 from ..formats.tensor import as_quantized, view_parts
 from ..layer import MoELayer
-from .blocks import ROLES, SHARED_GATE, spans
-from .config import ADDITIONS, ADDITIONS_FORMAT, CONFIG, Config, read_additions
+from .blocks import ROLES, SHARED_GATE
+from .config import ADDITIONS, ADDITIONS_FORMAT, CONFIG, Config
 from .families import FAMILIES, PROJ_NAMES, W_NAMES, Family, Habits
-from .headers import read_header
 from .locating import Location, read_path
-from .matrices import FLOAT_DTYPES, Form, Piece
-from .quantization import MIXED_METHOD, SIDE_FILES, WHOLE_ROW, kind_of
+from .matrices import Form
+from .overwriting import alone_in, refuse_another_layer, refuse_foreign_files
+from .quantization import MIXED_METHOD, WHOLE_ROW, kind_of
 from .refusals import printable_errors
 from .routers import HASH_TABLE, SELECTION_BIAS
-from .sources import INDEX, SHARD_SUFFIX, SINGLE_SHARD, UNREAD_WEIGHTS, Folder, os_errors, visible_files
+from .sources import SINGLE_SHARD, os_errors
 from .writers import matrix_tensors, on_cpu, quantization_config, replacing, write_shard
-
-_LOCK = ".save_moe.lock"
-_LAYER_KEY = re.compile(r"model\.layers\.(?P<layer>[0-9]{1,6})\.\w+\.(?:experts\.(?P<expert>[0-9]{1,6})\.)?")
-_ROUTER_KEY = re.compile(r".*\.(?:gate|router|router\.layer)\.weight")
 
 
 @dataclass(frozen=True)
@@ -83,7 +74,7 @@ class _Stack:
 def save_moe(layer: MoELayer, folder: Location, *, overwrite: bool = False) -> None:
     """Write config.json and model.safetensors, from which `load_moe(folder)` gives a layer with the same output.
 
-    A folder holds one layer. An earlier save of the same layer, in any format, is replaced. One of another layer or
+    A folder holds one layer. An earlier save of the same weights, in any format, is replaced. One of another layer or
     another shard is replaced only with `overwrite`, and a file that save_moe did not write never is.
     """
     if not isinstance(layer, MoELayer):
@@ -92,10 +83,10 @@ def save_moe(layer: MoELayer, folder: Location, *, overwrite: bool = False) -> N
         raise LabkitError("no checkpoint can hold a shared expert that has a shared expert of its own")
     target = read_path("folder", folder)
     config, tensors = _lay_out(layer)
-    with os_errors(f"cannot save to {target}"), _alone_in(target):
-        _refuse_foreign_files(target)
+    with os_errors(f"cannot save to {target}"), alone_in(target):
+        refuse_foreign_files(target)
         if (target / SINGLE_SHARD).exists() and not overwrite:
-            _refuse_another_layer(target, tensors)
+            refuse_another_layer(target, layer)
         with replacing(target / CONFIG) as new_config, replacing(target / SINGLE_SHARD) as new_shard:
             new_config.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
             write_shard(new_shard, tensors, {ADDITIONS: str(ADDITIONS_FORMAT)})
@@ -151,6 +142,7 @@ def _family_fields(layer: MoELayer, family: Family) -> dict[str, Any]:
         fields["routed_scaling_factor"] = habits.scaling
         fields["n_group"] = habits.groups
         fields["topk_group"] = habits.kept_groups
+        fields["first_k_dense_replace"] = 0
         fields["num_hash_layers"] = 0 if layer._traits.routing.table is None else layers
     if habits.swiglu_limit:
         fields["swiglu_limit"] = habits.swiglu_limit
@@ -212,63 +204,3 @@ def _habits(layer: MoELayer) -> Habits:
 
 def _has_gate(shared: MoELayer) -> bool:
     return shared._traits.routing.score != "softmax" or bool(shared.router.any())
-
-
-@contextmanager
-def _alone_in(folder: Path) -> Iterator[None]:
-    """Ranks that save at the same moment would each find the folder empty."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / _LOCK):
-        try:
-            yield
-        finally:
-            (folder / _LOCK).unlink(missing_ok=True)
-
-
-def _refuse_another_layer(folder: Path, tensors: Mapping[str, Tensor]) -> None:
-    """A layer is known by its index and its router, which no change of format touches."""
-    source = Folder(folder)
-    entries = read_header(source, SINGLE_SHARD).entries
-    routers = [key for key in tensors if _ROUTER_KEY.fullmatch(key)]
-    layers, experts = _contents(entries)
-    new_layers, new_experts = _contents(tensors)
-    if layers != new_layers or not experts <= new_experts:
-        held = f"layer {spans(layers)} with experts {spans(experts)}"
-    elif not all(key in entries and _equal(Piece(source, entries[key]), tensors[key]) for key in routers):
-        held = "a layer with another router"
-    else:
-        return
-    advice = "give each layer a folder of its own, or pass overwrite=True"
-    raise LabkitError(f"{folder} holds {held}, which this save would replace: {advice}")
-
-
-def _contents(keys: Iterable[str]) -> tuple[set[int], set[int]]:
-    """The layers and the experts."""
-    found = list(filter(None, map(_LAYER_KEY.match, keys)))
-    return {int(each["layer"]) for each in found}, {int(each["expert"]) for each in found if each["expert"]}
-
-
-def _equal(stored: Piece, tensor: Tensor) -> bool:
-    return torch.equal(stored.expect(FLOAT_DTYPES).read().float(), tensor.float())
-
-
-def _refuse_foreign_files(folder: Path) -> None:
-    for file in visible_files(folder):
-        if _is_foreign(Folder(folder), file):
-            raise LabkitError(f"{folder} holds {file.name}, which save_moe did not write: choose another folder")
-
-
-def _is_foreign(source: Folder, file: Path) -> bool:
-    """Whether the file is part of some other checkpoint. Notes and files of inputs are not."""
-    try:
-        if file.name.lower() == CONFIG:
-            return not read_additions(source.read_config(file.name)).has("matrices")
-        if file.name.lower() == SINGLE_SHARD:
-            entries, metadata = read_header(source, file.name)
-            return ADDITIONS not in metadata or not all(map(_LAYER_KEY.match, entries))
-        if file.suffix.lower() == SHARD_SUFFIX:
-            return any("layers." in key for key in read_header(source, file.name).entries)
-    except LabkitError:
-        return True
-    is_weights = file.suffix.lower() in UNREAD_WEIGHTS and file.suffix.lower() != ".pt"  # which is as often inputs
-    return is_weights or file.name in (INDEX, *SIDE_FILES)

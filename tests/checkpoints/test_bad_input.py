@@ -134,6 +134,13 @@ def test_a_config_that_cannot_be_read(damage, cause, tmp_path):
         ("deepseek-v3-bf16", {"routed_scaling_factor": None}, ["routed_scaling_factor is null"]),
         ("deepseek-v3-bf16", {"n_group": None}, ["n_group is null"]),
         ("deepseek-v3-bf16", {"n_shared_experts": 0}, ["shared_experts.gate_proj", "n_shared_experts 0"]),
+        ("deepseek-v3-bf16", {"n_shared_experts": 2}, ["shared_experts.gate_proj", "wide", "n_shared_experts 2"]),
+        ("qwen2-int4-ct", {"shared_expert_intermediate_size": 64}, ["128 wide", "shared_expert_intermediate_size 64"]),
+        (
+            "deepseek-v3-bf16",
+            {"num_hidden_layers": 1, "num_nextn_predict_layers": 0},
+            ["num_hidden_layers 1", "no layer 1"],
+        ),
         ("deepseek-v3-bf16", {"scoring_func": "sqrtsoftplus"}, ["scoring_func", "expected sigmoid"]),
         ("deepseek-v3-bf16", {"topk_method": "greedy"}, ["topk_method is 'greedy'"]),
         ("deepseek-v4-mxfp4-hash", {"scoring_func": "softmax"}, ["scoring_func is 'softmax'"]),

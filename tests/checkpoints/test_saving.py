@@ -25,6 +25,10 @@ def hand_built(**options):
     return labkit.MoELayer(*matrices(), torch.randn(4, 160), 2, **{"renormalize": False, **options})
 
 
+def without_router():
+    return labkit.MoELayer(*matrices(1), None, 1, renormalize=False)
+
+
 def assert_same(got, want):
     for role in ROLES:
         new, old = (as_quantized(role, getattr(layer, role)) for layer in (got, want))
@@ -175,9 +179,25 @@ def test_tensors_that_were_added_to_a_saved_layer_are_kept(tmp_path):
         lambda: [Case("mixtral-bf16").load(experts=held) for held in (None, [0])],
         lambda: [Case(name).load() for name in ("qwen3-awq-int4", "qwen3-nvfp4-ct")],
         lambda: [hand_built(), hand_built()],
+        lambda: [without_router(), without_router()],
+        lambda: [without_router().quantize(format) for format in ("int4", "mxfp4")],
+        lambda: [layer := hand_built(), layer.replace(down=layer.down * 1.01)],
+        lambda: [layer := hand_built(shared_expert=without_router()), layer.replace(shared_expert=without_router())],
+        lambda: [layer := hand_built(shared_expert=without_router()), layer.replace(shared_expert=None)],
     ],
-    ids=["layers", "shards", "a part over the whole", "models", "built by hand"],
-)
+    ids=[
+        "layers",
+        "shards",
+        "a part over the whole",
+        "models",
+        "built by hand",
+        "no router",
+        "two formats",
+        "one router",
+        "another shared expert",
+        "no shared expert",
+    ],
+)  # fmt: skip
 def test_a_loop_that_saves_into_one_folder_loses_nothing(layers, tmp_path):
     first, second = layers()
     labkit.save_moe(first, tmp_path)
@@ -189,8 +209,9 @@ def test_a_loop_that_saves_into_one_folder_loses_nothing(layers, tmp_path):
 
 
 def test_the_same_layer_in_another_format_replaces_its_earlier_save(tmp_path):
-    layer = hand_built()
-    for each in (layer, layer.quantize("nvfp4")):
+    layer = hand_built(shared_expert=without_router())
+    formats = [layer.quantize(format) for format in FORMATS]
+    for each in (layer, layer, *formats, *(layer.quantize("int4", group_size=size) for size in (32, -1, -1))):
         labkit.save_moe(each, tmp_path)
         assert_same(labkit.load_moe(tmp_path), each)
 

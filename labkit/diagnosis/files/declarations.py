@@ -1,4 +1,4 @@
-"""Checks of the config against the tensors. labkit's loader goes by the tensors, but engines go by the config."""
+"""Checks of the config against the tensors. labkit's loader takes formats from the tensors, engines from the config."""
 
 import fnmatch
 import re

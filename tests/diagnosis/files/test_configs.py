@@ -124,7 +124,17 @@ def test_another_packing_of_awq_is_still_a_refusal(tmp_path):
 def test_a_layer_that_the_engines_default_makes_dense(tmp_path):
     folder = copy_of("deepseek-v3-bf16", tmp_path)
     edit_json(folder / "config.json", lambda config: config.pop("first_k_dense_replace"))
-    assert mismatches(folder, "engines make it dense")
+    assert mismatches(folder, "no first_k_dense_replace")
+    with pytest.raises(labkit.LabkitError, match="no first_k_dense_replace, which engines then take for 3"):
+        labkit.load_moe(folder)
+
+
+def test_a_layer_past_the_last_is_a_warning(tmp_path):
+    folder = copy_of("qwen3-bf16", tmp_path)
+    edit_json(folder / "config.json", lambda config: config.update(num_hidden_layers=1))
+    (finding,) = labkit.checkup(folder).findings
+    assert (finding.severity, finding.layer) == ("warning", 1)
+    assert "engines build no layer 1" in finding.message
 
 
 def converted_from_fp8(folder, experts, left_alone=("*.shared_expert.*",)):
