@@ -31,7 +31,7 @@ class Session:
     def __init__(self) -> None:
         # In the order of their last execution. Under papermill and in a script, all code is the one cell None.
         self._cells: dict[str | None, _Cell] = {}
-        self._unnamed: list[str] = []  # the code of cells that ran before `watch`
+        self._unnamed: dict[str, str | None] = {}  # the code of cells that ran before `watch`, with their errors
         self._downstream: list[_Cell] = []  # of the running cell, when it last ran
         self._concluded = False  # the running cell has called `finish()`
         self._retractions: list[Callable[[], None]] = []
@@ -43,11 +43,18 @@ class Session:
         shell.events.register("pre_run_cell", self._before_cell)
         shell.events.register("post_run_cell", self._after_cell)
         # Of the cells that ran before the import, IPython knows the last one's id, and the others' code alone.
-        *self._unnamed, _importing = shell.history_manager.input_hist_raw
+        *earlier, importing = shell.history_manager.input_hist_raw
+        errors = getattr(shell.history_manager, "exceptions", {})  # by execution count; an older IPython has none
         last = shell.last_execution_result
-        if last is not None and (name := last.info.cell_id) not in (None, _cell_id()):
-            self._cells[name] = _Cell(error=_error_of(last), binds=_binds(last.info.raw_cell))
-            del self._unnamed[-1:]
+        is_named = last is not None and last.info.cell_id is not None
+        if is_named and last.info.cell_id != _cell_id():
+            self._cells[last.info.cell_id] = _Cell(error=_error_of(last), binds=_binds(last.info.raw_cell))
+        for count, code in enumerate(earlier):
+            self._forget_unnamed(code)
+            if not (is_named and count == len(earlier) - 1):
+                error = errors.get(count)
+                self._unnamed[code] = error and _describe_error(count, error["ename"], error["evalue"])
+        self._forget_unnamed(importing)
 
     def keep(self, ledger: Ledger) -> None:
         cell = self._running_cell()
@@ -61,6 +68,7 @@ class Session:
 
         remedy = "run that cell again or delete it" if _cell_id() else "run the notebook again"
         doubts = [f"{cell.error} ({remedy})" for cell in cells if cell.error]
+        doubts += [f"{error} (restart the kernel and run all cells)" for error in self._unnamed.values() if error]
         stale = Ledger.merge(cell.ledger for cell in cells if cell.stale)
         if names := [*stale.metrics, *stale.skipped]:
             doubts.append(f"left from an earlier pass: {', '.join(map(repr, names))} (run all cells again)")
@@ -74,6 +82,13 @@ class Session:
     def _running_cell(self) -> _Cell:
         return self._cells.setdefault(_cell_id(), _Cell())
 
+    def _forget_unnamed(self, source: str) -> bool:
+        """Withdraws the earlier executions of what may be the same cell, and says whether there were any."""
+        twins = [code for code in self._unnamed if _resembles(source, code)]
+        for code in twins:
+            del self._unnamed[code]
+        return bool(twins)
+
     def _before_cell(self, info: Any) -> None:
         """Running a cell again, or deleting it, withdraws what it recorded and its error."""
         for deleted in _request().get("deletedCells", []):
@@ -84,10 +99,7 @@ class Session:
         # A stale cell is the next one of a new pass, so the cells that ran since lie above it.
         if running in self._cells and not self._cells[running].stale:
             self._downstream = list(self._cells.values())[list(self._cells).index(running) + 1 :]
-        elif running not in self._cells and (
-            twins := [code for code in self._unnamed if _resembles(info.raw_cell, code)]
-        ):
-            self._unnamed = [code for code in self._unnamed if code not in twins]
+        elif running not in self._cells and self._forget_unnamed(info.raw_cell):
             self._downstream = list(self._cells.values())
         self._cells.pop(running, None)
 
@@ -130,8 +142,11 @@ def _cell_id() -> str | None:
 def _error_of(result: Any) -> str | None:
     if (error := result.error_before_exec or result.error_in_exec) is None:
         return None
-    text = " ".join(f"{type(error).__name__}: {error}".split()).removesuffix(":")
-    return f"cell [{result.execution_count}] raised {text}"
+    return _describe_error(result.execution_count, type(error).__name__, str(error))
+
+
+def _describe_error(count: int, name: str, message: str) -> str:
+    return " ".join(f"cell [{count}] raised {name}: {message}".split()).removesuffix(":")
 
 
 def _binds(source: str) -> dict[str, bool]:

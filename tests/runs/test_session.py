@@ -44,10 +44,16 @@ def kernel():
     manager, client = start_new_kernel(kernel_name="python3")
     editor = Editor(client)
     # What only a fresh kernel shows: cells that ran before labkit was imported.
+    editor.run("early", "scale = missing")
+    editor.run("mended", "other = {}['key']")
+    editor.run("mended", "other = 1")
     editor.run("parameters")
     editor.run("setup", "1 / 0")
     editor.run_all({name: NOTEBOOK[name] for name in ("imports", "load", "check")})
-    editor.first_verdicts = [editor.run("finish"), editor.run("finish", deleted=["setup"])]
+    editor.first_verdicts = [editor.run("finish")]
+    editor.run("early", "scale = 1")
+    editor.run_all({name: NOTEBOOK[name] for name in ("load", "check")})
+    editor.first_verdicts.append(editor.run("finish", deleted=["setup"]))
     editor.run("parameters", "size = 0.1")
     editor.first_verdicts.append(editor.run("finish"))
     yield editor
@@ -66,7 +72,9 @@ def editor(kernel):
 
 def test_cells_above_the_import_count_too(kernel):
     failed, mended, outdated = kernel.first_verdicts
-    assert "cell [2] raised ZeroDivisionError" in failed
+    assert "cell [5] raised ZeroDivisionError" in failed
+    assert "cell [1] raised NameError" in failed
+    assert "KeyError" not in failed
     assert mended is None
     assert "left from an earlier pass: 'error'" in outdated
 
