@@ -17,6 +17,7 @@ from labkit.runs.ledger import Ledger, Metric
 from labkit.runs.results import Ending, Results, Run, Status
 
 RELEASED = Path(__file__).parent / "released"
+STORED = Path(__file__).parent / "stored"  # an earlier release wrote these too: never regenerate them
 H200 = {"card": "NVIDIA H200", "cpu": "Xeon", "driver": "580", "torch": "2.11"}
 LOWER = {"better": "lower"}
 GRAPH = {"unit": "µs", "better": "lower", "method": "cuda-graph", "spread": 0.05}
@@ -300,6 +301,17 @@ def test_and_as_a_baseline_whose_card_is_unknown(workspace):
     verdicts = {"kernel error": "worse", "latency": "not comparable", "gain": "not comparable"}
     assert (done.returncode, {name: each["verdict"] for name, each in findings.items()}) == (1, verdicts)
     assert workspace.run(RELEASED / "my_kernel.ipynb", "--baseline", path, "--update-baseline").returncode == 2
+
+
+def test_a_baseline_of_format_1_opens_whole():
+    entries = read_baseline(STORED / "baseline-1.json", ["mine"]).entries
+    assert [entry.to_json() for entry in entries] == json.loads((STORED / "baseline-1.json").read_bytes())["runs"]
+
+
+def test_a_roster_of_format_1_opens_whole(workspace):
+    roster = Path(shutil.copy(STORED / "roster-1.json", workspace.folder / ".roster.json"))
+    assert workspace.labkit("report", ".", "--out", workspace.out).returncode == 1
+    assert workspace.results["runs"] == json.loads(roster.read_bytes())["runs"]
 
 
 @pytest.mark.parametrize(("source", "cause"), [(".", "there are no runs in ."), ("gone", "cannot read gone")])
