@@ -53,6 +53,8 @@ def test_a_notebook_passes_and_gives_the_report_what_it_needs(name, tmp_path):
     assert any({WIDGET, "image/png"} <= output.get("data", {}).keys() for output in outputs())
     assert outputs("basis")[0].text.startswith(f"Weights: {weights}")
     assert outputs("conclusion")
+    if name == "09_debug_a_kernel" and BASELINE_APPLIES:  # also those faults that the stored layer's tokens cannot show
+        assert result["conclusion"].startswith("Of 15 planted faults")
 
 
 def test_the_baseline_holds_ci_to_no_time():

@@ -9,6 +9,7 @@ import labkit
 from labkit import LabkitError, kernels, notebook, views
 from labkit.records import Point, Sweep, Timing
 from labkit.runs import metrics
+from labkit.runs.session import Session
 from labkit.studies import inputs
 from labkit.studies.slices import slice_of
 from tests.checkpoints.handmade import copy_of, edit_tensors
@@ -101,8 +102,8 @@ def test_without_triton_or_transformers_those_parts_are_skipped(layer, monkeypat
 
 @pytest.fixture
 def recorded(monkeypatch):
-    monkeypatch.setattr(metrics, "_ledgers", {})
-    return lambda: metrics._ledgers[None].metrics
+    monkeypatch.setattr(metrics, "session", session := Session())
+    return lambda: session.conclude()[0].metrics
 
 
 def test_a_sweeps_times_reach_a_baseline_with_their_spread_and_method(recorded):
@@ -136,8 +137,7 @@ def test_the_basis_says_which_path_ran(card, hidden, said, monkeypatch):
     assert f"{said} for the stored layer at T = 4" in basis
 
 
-def test_a_notebook_follows_the_checkpoint_or_says_that_it_runs_weight_only(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(metrics, "_ledgers", {})
+def test_a_notebook_follows_the_checkpoint_or_says_that_it_runs_weight_only(tmp_path, capsys, recorded):
     folder = copy_of("mixtral-fp8-static", tmp_path)
     loaded = notebook.load_layer(str(folder))
     assert "with activations in fp8 (static scales)" in notebook.setup(str(folder), loaded).basis
