@@ -14,9 +14,8 @@ from tempfile import NamedTemporaryFile
 
 from huggingface_hub import try_to_load_from_cache
 
-from ..errors import LabkitError
+from ..errors import LabkitError, printable
 from .ranges import CELL, Ranges, cache_errors, cache_folder, fill_all, write_whole
-from .refusals import printable
 from .remote import NoSuchFile, Remote, Unreachable
 from .sources import INDEX, SHARD_SUFFIX, Source, Span, Window, os_errors, require_safetensors
 

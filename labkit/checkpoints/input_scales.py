@@ -4,12 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
-from ..errors import LabkitError
+from ..errors import LabkitError, printable
 from ..specs.experts import ACTIVATIONS
 from ..specs.traits import StoredActivations
 from .matrices import FLOAT_DTYPES, Matrix, prefetch
 from .quantization import WHOLE_ROW, WHOLE_TENSOR, Rule, kind_of
-from .refusals import printable
 from .schemes import INPUT_SCALES, Detected
 from .stacks import can_stack
 

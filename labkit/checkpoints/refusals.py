@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..errors import LabkitError
+from ..errors import LabkitError, printable
 
 
 class TensorError(LabkitError):
@@ -25,11 +25,6 @@ class UnusableRounding(LabkitError):
     def __init__(self, message: str, problem: str = "") -> None:
         super().__init__(message)
         self.problem = problem  # without the checkpoint's path or the way out
-
-
-def printable(text: str) -> str:
-    """With escapes for what a terminal would obey, line breaks included: a key may be any string."""
-    return text if text.isprintable() else "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
 @contextmanager

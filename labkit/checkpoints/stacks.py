@@ -7,13 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import LabkitError
+from ..errors import LabkitError, printable
 from ..formats import QuantizedTensor
 from ..formats.tensor import adopt
 from .integer_schemes import decode_ragged, fills_its_words, without_idle_parts
 from .matrices import Piece
 from .quantization import kind_of
-from .refusals import printable
 from .schemes import Detected
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
 
-from ..checkpoints.refusals import printable
+from ..errors import printable
 
 _MOST_NAMED = 8
 _TEXT_WIDTH = 110

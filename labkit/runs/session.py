@@ -44,7 +44,7 @@ class Session:
         shell.events.register("post_run_cell", self._after_cell)
         # Of the cells that ran before the import, IPython knows the last one's id, and the others' code alone.
         *earlier, importing = shell.history_manager.input_hist_raw
-        errors = getattr(shell.history_manager, "exceptions", {})  # by execution count; an older IPython has none
+        errors = shell.history_manager.exceptions  # by execution count
         last = shell.last_execution_result
         is_named = last is not None and last.info.cell_id is not None
         if is_named and last.info.cell_id != _cell_id():

@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
+from ..errors import printable
 from .comparison import Verdict, tally
 from .results import Results, Run, Status
 
@@ -100,7 +101,7 @@ class Terminal:
 
 def _printable(text: str) -> str:
     """A message may quote a checkpoint, whose control characters must not drive the terminal."""
-    return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
+    return "\n".join(map(printable, text.split("\n")))
 
 
 def _details(run: Run) -> Iterator[str]:

@@ -9,8 +9,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from ..checkpoints.refusals import printable, printable_errors
-from ..errors import LabkitError
+from ..checkpoints.refusals import printable_errors
+from ..errors import LabkitError, printable
 from ..formats.checks import FLOATS, require_finite, require_tensor
 from ..integrations.activations import capture_first
 from ..layer import MoELayer

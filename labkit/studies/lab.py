@@ -10,8 +10,7 @@ from torch import Tensor
 
 from ..analysis.layers import format_of
 from ..checkpoints.locating import read_hub_id
-from ..checkpoints.refusals import printable
-from ..errors import LabkitError
+from ..errors import LabkitError, printable
 from ..formats.checks import is_integer
 from ..formats.plain import DTYPES
 from ..formats.tensor import read_device

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..checkpoints import describe_layer
-from ..checkpoints.refusals import printable
+from ..errors import printable
 from ..formats.tensor import as_quantized, quantize
 from ..layer import MoELayer
 from ..specs.experts import Weight

@@ -8,10 +8,10 @@ import torch
 from ..checkpoints.blocks import Block
 from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.locating import locate
-from ..checkpoints.refusals import printable, printable_errors
+from ..checkpoints.refusals import printable_errors
 from ..checkpoints.samples import Sample
 from ..checkpoints.sources import Source
-from ..errors import LabkitError
+from ..errors import LabkitError, printable
 from ..formats.checks import dtype_name, is_integer
 from ..integrations.extra import import_transformers, quietly
 from ..integrations.pretrained import blamed_on_transformers, clean_text, from_pretrained, refuse_missing, tokenize

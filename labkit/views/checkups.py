@@ -8,9 +8,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap, LogNorm
 
-from ..checkpoints.refusals import printable
 from ..diagnosis.files.results import Checkup, Finding
 from ..diagnosis.files.wording import counted, place_of
+from ..errors import printable
 from .controls import Explorer, explore
 from .style import Picture, colour, label_ticks, render
 

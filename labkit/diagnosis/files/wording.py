@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from html import escape
 from typing import TYPE_CHECKING
 
-from ...checkpoints.refusals import printable
+from ...errors import printable
 
 if TYPE_CHECKING:
     from .results import Checkup, Finding

@@ -12,9 +12,9 @@ from safetensors.torch import save
 from torch import Tensor
 
 from ...checkpoints.locating import read_path
-from ...checkpoints.refusals import printable, printable_errors
+from ...checkpoints.refusals import printable_errors
 from ...checkpoints.writers import replacing
-from ...errors import LabkitError
+from ...errors import LabkitError, printable
 from ...layer import MoELayer, Routing
 from ..faults.stages import STAGES
 from .cases import Case
