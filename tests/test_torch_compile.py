@@ -62,12 +62,12 @@ def test_with_every_default():
 
 
 def test_layers_of_one_shape_share_a_graph_and_keep_their_own_weights():
-    first = load("qwen3-bf16")
+    first, second = (load("qwen3-bf16", layer=index) for index in (0, 1))
     x, fast = tokens_for(first, 3), compiled(lambda layer, x: layer(x))
     fast(first.quantize("int4"), x)
     with torch.compiler.set_stance("fail_on_recompile"):
         for factor in (2, 3, 4):
-            layer = first.replace(down=first.down.dequantize().bfloat16() * factor).quantize("int4")
+            layer = second.replace(down=second.down.dequantize().bfloat16() * factor).quantize("int4")
             assert torch.equal(fast(layer, x), layer(x))
 
 
@@ -110,6 +110,13 @@ def test_quantized_tokens_break_the_graph_and_are_right():
         return labkit.matmul(labkit.quantize_activations(x, "fp8", scale=numpy.float32(0.01)), matrix)
 
     assert torch.equal(compiled(product, fullgraph=False)(x), product(x))
+
+
+def test_a_graph_break_never_leads_into_the_kernels():
+    pytest.importorskip("triton")
+    logits, top_k = torch.randn(3, 4, device=DEVICE), numpy.int64(2)
+    got = compiled(lambda logits: labkit.route(logits, top_k, backend="triton"), fullgraph=False)(logits)
+    torch.testing.assert_close(got, labkit.route(logits, top_k, backend="triton"), rtol=0, atol=0)
 
 
 def test_bad_input_gets_the_eager_error():

@@ -33,10 +33,10 @@ def entry_point(
     def decorate(operation: Callable[Arguments, Results]) -> Callable[Arguments, Results]:
         eager = replayed(operation)
         run = replayed(_on_leaves(operation))
-        torch.library.define(f"labkit::{name}", _SCHEMA)
-        torch.library.impl(f"labkit::{name}", "default", lambda *leaves: list(run(*leaves)))
-        torch.library.register_fake(f"labkit::{name}", _on_leaves(fake))
-        op = getattr(torch.ops.labkit, name).default
+        op = torch.library.custom_op(
+            f"labkit::{name}", lambda *leaves: list(run(*leaves)), mutates_args=(), schema=_SCHEMA
+        )
+        op.register_fake(_on_leaves(fake))
 
         @wraps(operation)
         def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Any:
@@ -92,7 +92,9 @@ def _flatten(value: Any, leaves: dict[str, list]) -> str:
     record = type(value)
     if not is_dataclass(record):
         raise LabkitError(f"an argument is a {record.__name__}: expected a tensor, a weight, a number or a name")
-    fields = {field: getattr(value, field) for field in record.__dataclass_fields__}
+    # Whatever is read here is guarded, and layers that differ in it cannot share a graph.
+    unread = getattr(record, "UNREAD_BY_CALLS", ())
+    fields = {field: getattr(value, field) for field in record.__dataclass_fields__ if field not in unread}
     return f"('{record.__module__}:{record.__qualname__}', {_flatten(fields, leaves)})"
 
 

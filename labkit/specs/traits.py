@@ -30,6 +30,8 @@ class Traits:
     model_type: str = ""  # as in the checkpoint's config
     layer_index: int = 0
 
+    UNREAD_BY_CALLS = ("stored", "follows_file", "model_type", "layer_index")
+
     def to(self, device: torch.device) -> Self:
         biases = {role: bias.to(device) for role, bias in self.biases.items()}
         return replace(self, routing=self.routing.to(device), biases=biases)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
 from ..schedules import Job
 from ..triton_compat import arrive_for_warpgroup, barrier
@@ -77,6 +77,7 @@ def make_ring(
 ) -> Ring:
     """A side has a box, which `codes` describes, and SCALE_WORDS words. DTYPE is the tokens'."""
     full = _barriers(THREADS + 1, STAGES)  # each fetching thread's copies, and the copy engine's
+    fence_async_shared()  # which reaches the barriers through its own proxy too
     boxes: gl.tuple = ()
     scales: gl.tuple = ()
     for _ in gl.static_range(SIDES):
