@@ -5,7 +5,7 @@ import torch
 
 from labkit.formats.rounding import PER_TOKEN, Rounding
 from labkit.kernels.schedules import plan_sorted
-from labkit.kernels.tokens import prepare
+from labkit.kernels.tokens import form_of, prepare
 from tests.kernels.support import DEVICE, randn, same_bits
 
 TOKENS, TOP_K, EXPERTS, COLUMNS = 23, 3, 5, 640
@@ -27,7 +27,8 @@ def scales_of(prepared, rows):
 def test_each_place_has_its_pairs_token_and_scales(rounding, named):
     ids = torch.randint(named.start, named.stop, (TOKENS, TOP_K), device=DEVICE)
     plan = plan_sorted(ids, EXPERTS, stride=8)
-    tokens = prepare(randn(TOKENS, COLUMNS), TOP_K, ROUNDINGS[rounding])
+    x = randn(TOKENS, COLUMNS)
+    tokens = prepare(x, TOP_K, ROUNDINGS[rounding], form_of(x.dtype, COLUMNS, ROUNDINGS[rounding]), beside_sort=False)
     copy = tokens.sorted_by(plan)
 
     places = torch.arange(int((ids >= 0).sum()), device=DEVICE)

@@ -89,8 +89,8 @@ def test_awkward_logits(row):
 @pytest.mark.parametrize(("pairs", "experts", "width"), [(3, 9, 16), (700, 5, 32), (9000, 3, 16)])
 def test_the_sort_lists_each_experts_pairs_and_leaves_room_for_its_tiles(pairs, experts, width):
     ids = torch.randint(-2, experts + 2, (pairs,), device=DEVICE)
-    order, slots, finished = (table.cpu() for table in plan_sorted(ids, experts, width).schedule.tables)
-    assert finished.tolist() == [0, 0]
+    order, slots, counters = (table.cpu() for table in plan_sorted(ids, experts, width).schedule.tables)
+    assert counters.tolist() == [0] * 4
     assert ((slots[:, 0] >= 0) & (slots[:, 0] < experts)).all()
     for expert in range(experts):
         expected = (ids == expert).nonzero().flatten().tolist()
