@@ -11,11 +11,13 @@ from hypothesis import strategies as st
 from labkit import LabkitError
 from labkit.kernels import torch_backend
 from labkit.reference import _routing
-from labkit.specs.routing import RoutingRule
+from labkit.specs.routing import Logits, RoutingRule
 from tests.formats.oracle import random, seeded
 from tests.reference import oracle
 
-both = pytest.mark.parametrize("route", [_routing.route, torch_backend.route], ids=["reference", "torch"])
+both = pytest.mark.parametrize(
+    "route", [_routing.route, lambda *given: torch_backend.route(Logits(*given))], ids=["reference", "torch"]
+)
 INF, NAN, LOWEST = math.inf, math.nan, torch.finfo(torch.float32).min
 
 
