@@ -220,8 +220,15 @@ def test_a_file_that_is_no_race_is_named(tmp_path, text):
 
 
 def test_the_races_that_ship_open():
-    races = [Race.read(path) for path in (Path(__file__).parents[2] / "data").glob("race*.json")]
-    assert races and all(heat.speedup for race in races for heat in race.heats)
+    races = {path.stem: Race.read(path) for path in (Path(__file__).parents[2] / "data").glob("race*.json")}
+    assert races
+    for name, race in races.items():
+        with_peers = races[name.partition("-triton-")[0]]  # with another Triton, labkit runs alone
+        assert all(heat.speedup for heat in with_peers.heats)
+        assert all(heat.over_floor for heat in race.heats)
+        assert [(heat.model, heat.format, heat.tokens) for heat in race.heats] == [
+            (heat.model, heat.format, heat.tokens) for heat in with_peers.heats
+        ]
 
 
 @pytest.mark.gpu
