@@ -1,6 +1,6 @@
 """All that differs between Triton 3.6, 3.7, 3.8 and 3.9.
 
-A release is admitted in pyproject.toml once the GPU tests have passed with it.
+A release is admitted in pyproject.toml once the kernels have run with it on a GPU.
 """
 
 import re

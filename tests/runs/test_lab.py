@@ -73,7 +73,10 @@ def test_jupyterlab_serves_the_folder_and_starts_this_environments_kernel_in_the
         assert "ipykernel_launcher" in get("kernelspecs/python3")["spec"]["argv"]
 
         get("sessions", {"path": "mine.ipynb", "name": "mine.ipynb", "type": "notebook", "kernel": {"name": "python3"}})
-        [kernel] = psutil.Process(server.pid).children()
+        # As it starts, the server also runs short-lived programs of its own.
+        running = psutil.process_iter(["ppid", "cmdline"], ad_value=[])
+        children = [each for each in running if each.info["ppid"] == server.pid]
+        [kernel] = [each for each in children if "ipykernel_launcher" in each.info["cmdline"]]
         assert kernel.cwd() == str(workspace.folder)
         assert kernel.environ()["PYTHONPATH"].endswith(str(workspace.folder / "my lab"))
     finally:
