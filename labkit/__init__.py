@@ -24,19 +24,20 @@ _HOMES = {
     "routed_matmul": "ops",
     "quantize_activations": "ops",
     "matmul": "ops",
+    "MoESpec": "spec",
     "MoELayer": "layer",
     "load_moe": "checkpoints",
     "save_moe": "checkpoints",
-    "capture": "integrations.activations",
+    "capture": "integrations.capture",
     "register_experts": "integrations.registration",
-    "quantize_experts": "integrations.quantizing",
+    "quantize_experts": "integrations.experts",
     "load_expert_parallel": "integrations.distributed",
     "compare": "analysis.comparison",
     "time": "bench.timing",
-    "checkup": "diagnosis.files",
-    "diagnose": "diagnosis.faults.diagnosing",
-    "check_kernel": "diagnosis.kernels.checking",
-    "interpret": "diagnosis.kernels.interpreting",
+    "checkup": "diagnosis.checkup",
+    "diagnose": "diagnosis.diagnose",
+    "check_kernel": "diagnosis.check_kernel",
+    "interpret": "diagnosis.interpreter",
     "record": "runs.metrics",
     "skip": "runs.metrics",
     "finish": "runs.metrics",
@@ -47,7 +48,7 @@ __all__ = [*_HOMES, "reference"]
 _register_on_import()
 
 if "ipykernel" in sys.modules:  # `finish()` must know of a cell that failed before the first `record`
-    from .runs.session import session as _session
+    from .runs.metrics import session as _session
 
     _session.watch()
 

@@ -10,13 +10,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .arguments import (
+    Weight,
+    check_logits,
+    checks_keywords,
+    describe_experts,
+    describe_logits,
+    describe_matmul,
+    describe_projection,
+    describe_quantizer,
+    matmul_dtype,
+    read_ids,
+    read_tokens,
+    read_weights,
+    wrap_tokens,
+)
 from .formats import QuantizedTensor
 from .kernels import pick_backend, should_check_ids
 from .kernels.custom_ops import entry_point, like_x, routing_like
-from .specs.dense import describe_matmul, describe_quantizer, matmul_dtype, wrap_tokens
-from .specs.experts import Scale, Weight, describe_experts, describe_projection, read_tokens
-from .specs.keywords import checks_keywords
-from .specs.routing import check_logits, describe_softmax, read_ids, read_weights
+from .spec import MoESpec, Scale
 
 
 @entry_point("route", lambda router_logits, top_k, **options: routing_like(router_logits, top_k))
@@ -28,7 +40,7 @@ def route(
 
     A tie goes to the lower id. `renormalize` makes each token's weights sum to 1.
     """
-    logits = describe_softmax(router_logits, top_k, renormalize)
+    logits = describe_logits(router_logits, MoESpec(top_k, renormalize))
     return pick_backend(backend, logits.values.device).route(logits)
 
 
@@ -49,11 +61,12 @@ def fused_moe(
     backend: str = "auto",
 ) -> Tensor:
     """`route`, then `fused_experts`."""
-    experts = describe_experts(
-        w1, w2, swiglu_limit=swiglu_limit, clamp=clamp, activations=activations, input_scales=input_scales
+    spec = MoESpec(
+        top_k, renormalize, swiglu_limit=swiglu_limit, clamp=clamp, activations=activations, input_scales=input_scales
     )
+    experts = describe_experts(w1, w2, spec)
     tokens = read_tokens(x, experts.gate)
-    logits = describe_softmax(router_logits, top_k, renormalize)
+    logits = describe_logits(router_logits, spec)
     check_logits(logits.values, tokens, experts.gate.experts)
     return pick_backend(backend, x.device).run_experts(tokens, experts, logits).to(x.dtype)
 
@@ -86,9 +99,8 @@ def fused_experts(
     Any other id outside 0..E-1 raises, except in the kernels on a GPU: there it adds nothing, and raises only
     with `check_ids`, which waits for the device.
     """
-    experts = describe_experts(
-        w1, w2, swiglu_limit=swiglu_limit, clamp=clamp, activations=activations, input_scales=input_scales
-    )
+    spec = MoESpec(swiglu_limit=swiglu_limit, clamp=clamp, activations=activations, input_scales=input_scales)
+    experts = describe_experts(w1, w2, spec)
     tokens = read_tokens(x, experts.gate)
     ids = read_ids(topk_ids, x, experts.gate.experts, check_values=should_check_ids(backend, x.device, check_ids))
     weights = read_weights(topk_weights, ids, x)
@@ -119,8 +131,8 @@ def quantize_activations(
     if torch.compiler.is_compiling():  # an op cannot return a QuantizedTensor, so the graph breaks here
         eager = torch.compiler.disable(quantize_activations)
         return eager(x, format, group_size=group_size, scale=scale, backend=backend)
-    x, rounding = describe_quantizer(x, format, group_size, scale)
-    return wrap_tokens(pick_backend(backend, x.device).encode_tokens(x, rounding))
+    x, act_quant = describe_quantizer(x, format, group_size, scale)
+    return wrap_tokens(pick_backend(backend, x.device).encode_tokens(x, act_quant))
 
 
 def _fake_matmul(x: Tensor | QuantizedTensor, w: Weight, *, out_dtype: torch.dtype | None = None, **_: Any) -> Tensor:

@@ -9,8 +9,7 @@ import pytest
 import torch
 
 from labkit import LabkitError, MoELayer, QuantizedTensor, quantize
-from labkit.specs.routing import RoutingRule
-from labkit.specs.traits import StoredActivations, Traits
+from labkit.layer import Origin, StoredActivations
 from tests.formats.oracle import as_bytes, described, e4m3, nvfp4, random
 from tests.reference import oracle
 from tests.reference.oracle import array, assert_close, by_token, matrices
@@ -19,7 +18,7 @@ X = random(6, 32, seed=9)
 ROUTER = random(4, 32, seed=8) / 8
 TABLE = torch.tensor([[0, 1], [3, 3], [2, 0]])
 TOKEN_IDS = torch.tensor([2, 0, 1, 1, 0, 2])
-HASHED = Traits(RoutingRule(2, score="sqrtsoftplus", table=TABLE))
+HASHED = {"score": "sqrtsoftplus", "extras": {"hash_table": TABLE}}
 
 both = pytest.mark.parametrize("side", [lambda layer: layer.reference, lambda layer: layer], ids=["reference", "torch"])
 
@@ -34,8 +33,7 @@ def make_shared(router=None, **options):
 
 def make_shard(held, shared=None, traits=None):
     own = [each[list(held)] for each in matrices()]
-    traits = Traits((traits or Traits()).routing, held=held)
-    return MoELayer(*own, ROUTER, 2, renormalize=True, shared_expert=shared, _traits=traits)
+    return MoELayer(*own, ROUTER, 2, renormalize=True, shared_expert=shared, _origin=Origin(held), **(traits or {}))
 
 
 def routing_of(x=X):
@@ -63,7 +61,7 @@ def test_the_layer_its_router_and_its_routed_experts(side):
 
 @both
 def test_a_shared_expert_with_a_sigmoid_gate(side):
-    shared = make_shared(ROUTER[:1], _traits=Traits(RoutingRule(1, score="sigmoid")))
+    shared = make_shared(ROUTER[:1], score="sigmoid")
     layer = make(shared_expert=shared)
     gate = oracle.sigmoid(array(X) @ array(ROUTER[:1]).T)
     assert_close(side(layer)(X), routed_output(layer) + gate * shared_output(shared))
@@ -76,9 +74,9 @@ def test_gpt_oss(side):
         return gate * oracle.sigmoid(1.702 * gate) * (np.clip(up, -1.5, 1.5) + 1)
 
     biases = {"gate": random(4, 48, seed=4), "up": random(4, 48, seed=5), "down": random(4, 32, seed=6)}
-    rule = RoutingRule(2, logit_bias=random(4, seed=7))
-    layer = make(swiglu_limit=1.5, _traits=Traits(rule, gpt_oss_activation=True, biases=biases))
-    routing = oracle.route(array(X) @ array(ROUTER).T + array(rule.logit_bias), 2, True)
+    extras = {"logit_bias": random(4, seed=7), **{f"{role}_bias": bias for role, bias in biases.items()}}
+    layer = make(swiglu_limit=1.5, act_fn="gpt-oss", extras=extras)
+    routing = oracle.route(array(X) @ array(ROUTER).T + array(extras["logit_bias"]), 2, True)
     assert_close(side(layer)(X), oracle.experts(X, *matrices(), *routing, activate, biases=biases.values()))
     with pytest.raises(LabkitError, match=r"the bias of gate has shape \[4, 48\]: expected \[4, 16\]"):
         layer.replace(**dict(zip(biases, matrices(inner=16), strict=True)))
@@ -120,7 +118,7 @@ def test_intermediate_reaches_the_routed_and_the_shared_experts():
 
 @both
 def test_a_hash_layer(side):
-    layer = make(_traits=HASHED)
+    layer = make(**HASHED)
     ids = TABLE[TOKEN_IDS].numpy()
     scores = np.take_along_axis(oracle.SCORES["sqrtsoftplus"](array(X) @ array(ROUTER).T), ids, 1)
     want = oracle.experts(X, *matrices(), scores / scores.sum(1, keepdims=True), ids).reshape(2, 3, 32)
@@ -256,7 +254,7 @@ def test_calibration_takes_the_amax_that_enters_each_gemm(activations, largest_c
 
 
 def test_calibration_on_a_given_routing_or_token_ids():
-    layer = make(_traits=HASHED)
+    layer = make(**HASHED)
     routing = torch.ones(6, 2), TABLE[TOKEN_IDS]
     for way in ({"routing": routing}, {"input_ids": TOKEN_IDS}):
         scale = layer.with_activations("fp8", calibrate=X, **way).input_scales[1]
@@ -280,7 +278,7 @@ def test_static_scales_last_until_the_rounding_changes(side):
 
 
 def test_only_checkpoint_uses_the_files_scales():
-    layer = make(_traits=Traits(stored=StoredActivations("nvfp4", (0.5, 0.25))))
+    layer = make(_origin=Origin(stored=StoredActivations("nvfp4", (0.5, 0.25))))
     assert layer.input_scales is layer.with_activations("nvfp4").input_scales is None
     asked = layer.with_activations("Checkpoint")
     assert (asked.activations, asked.input_scales) == ("nvfp4", (0.5, 0.25))

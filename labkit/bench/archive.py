@@ -5,10 +5,10 @@ from dataclasses import asdict, dataclass, replace
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
-from .._bundled import bundled
 from ..errors import LabkitError
+from ..files import bundled
 from ..records import Sweep
-from .breakdown import Breakdown
+from .profiling import Breakdown
 
 FORMAT = 2  # 1 has no breakdown
 

@@ -2,26 +2,150 @@
 
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, replace
 from datetime import date
+from functools import cache
 from multiprocessing import get_context
 from pathlib import Path
 from time import perf_counter
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import torch
 import typer
 
+from ..checkpoints import load_moe
 from ..errors import LabkitError
+from ..formats import quantize
 from ..formats.checks import choose
 from ..formats.tensor import read_device
+from ..layer import MoELayer
+from ..notebook.examples import values, with_act_order
+from ..notebook.lab import Lab, name_of_device, setup
+from ..notebook.latency import (
+    profile_layers,
+    roofline,
+    routings,
+    time_beside_transformers,
+    time_fp8_quantizer,
+    time_layers,
+    time_matmul,
+    time_routed_matmul,
+    time_routings,
+)
 from ..records import Sweep
-from ..studies.catalogue import EXPERIMENTS, load
-from ..studies.lab import name_of_device
 from .archive import Recording, installed_versions
-from .floor import ceilings
+from .profiling import Breakdown
+from .roofline import ceilings
+
+# MERGED What a GPU recording holds: the sweeps of notebooks 04 to 08 on their default models, and 04's breakdown.
+
+
+_QWEN = "sample:qwen3"
+_DEEPSEEK = "sample:deepseek-v4-nvfp4"
+_FORMATS = ("fp8-block", "int4", "nvfp4")
+_DECODE_AND_PREFILL = (16, 704)
+_FEW = (16, 704, 8192)
+_MANY = (1, 16, 128, 704, 8192)
+
+
+class Experiment(NamedTuple):
+    model: str
+    tokens: tuple[int, ...]
+    measure: Callable[[Lab, MoELayer, Sequence[int]], Sweep | Breakdown]
+
+    def run(self, device: torch.device) -> Sweep | Breakdown:
+        return self.measure(*load(self.model, device), self.tokens)
+
+
+@cache
+def load(model: str, device: torch.device) -> tuple[Lab, MoELayer]:
+    layer = load_moe(model, device=device, activations="auto")  # each experiment names the rounding that it times
+    return setup(model, layer), layer
+
+
+@cache
+def _quantized(layer: MoELayer, format: str) -> MoELayer:
+    return layer.quantize(format)
+
+
+def _beside_bf16(layer: MoELayer, *formats: str) -> dict[str, MoELayer]:
+    return {"bf16": layer} | {format: _quantized(layer, format) for format in formats}
+
+
+@cache  # the breakdown rests on it too
+def _formats(lab: Lab, layer: MoELayer, tokens: Sequence[int]) -> Sweep:
+    return time_layers(lab, _beside_bf16(layer, *_FORMATS), tokens)
+
+
+def _transformers(lab: Lab, layer: MoELayer, tokens: Sequence[int]) -> Sweep:
+    return time_beside_transformers(lab, _beside_bf16(layer, "nvfp4"), tokens)[0]
+
+
+def _fp8_quantizer(lab: Lab, _layer: MoELayer, tokens: Sequence[int]) -> Sweep:
+    return time_fp8_quantizer(lab, {"per token": -1, "groups of 128": 128}, tokens)
+
+
+def _fp8_matmul(lab: Lab, layer: MoELayer, tokens: Sequence[int]) -> Sweep:
+    dense = values(layer.gate[:8]).flatten(0, 1).to(lab.x.dtype)
+    return time_matmul(lab, {"bf16": dense, "fp8-block": quantize(dense, "fp8-block")}, tokens)
+
+
+def _fp8_layer(lab: Lab, layer: MoELayer, tokens: Sequence[int]) -> Sweep:
+    return time_layers(lab, _beside_bf16(layer, "fp8-block"), tokens)
+
+
+def _integer_layer(lab: Lab, layer: MoELayer, tokens: Sequence[int]) -> Sweep:
+    layers = {
+        "bf16": layer,
+        "int8, groups of 128": layer.quantize("int8"),
+        "int4, groups of 128": _quantized(layer, "int4"),
+        "int4, groups of 32": layer.quantize("int4", group_size=32),
+        "int4, groups of 128, act-order": with_act_order(layer, "int4", group_size=128),
+    }
+    return time_layers(lab, layers, tokens)
+
+
+def _integer_gemm(lab: Lab, layer: MoELayer, tokens: Sequence[int]) -> Sweep:
+    return time_routed_matmul(lab, {"bf16": layer.gate, "int4, groups of 128": _quantized(layer, "int4").gate}, tokens)
+
+
+def _shared_expert(lab: Lab, layer: MoELayer, tokens: Sequence[int]) -> Sweep:
+    shared = layer.shared_expert
+    assert shared is not None
+    layers = {"W4A16": shared, "W4A4": shared.with_activations("nvfp4", calibrate=lab.x)}
+    return time_layers(lab, layers, tokens, title="Latency of the shared expert")
+
+
+def _routed_experts(lab: Lab, layer: MoELayer, tokens: Sequence[int]) -> Sweep:
+    routed = layer.replace(shared_expert=None)
+    layers = {"W4A16": routed, "W4A4": routed.with_activations("nvfp4", calibrate=lab.x, routing=lab.routing)}
+    return time_layers(lab, layers, tokens, title="Latency of one layer's routed experts")
+
+
+def _breakdown(lab: Lab, layer: MoELayer, tokens: Sequence[int]) -> Breakdown:
+    layers = _beside_bf16(layer, *_FORMATS)
+    curves = _formats(lab, layer, tokens)
+    by_routing = time_routings(lab, layer, routings(lab, layer), _DECODE_AND_PREFILL)
+    return Breakdown(profile_layers(lab, layers, curves), roofline(lab, layers, curves), by_routing)
+
+
+EXPERIMENTS = {
+    "formats": Experiment(_QWEN, _MANY, _formats),
+    "transformers": Experiment(_QWEN, _DECODE_AND_PREFILL, _transformers),
+    "fp8 quantizer": Experiment(_QWEN, _FEW, _fp8_quantizer),
+    "fp8 matmul": Experiment(_QWEN, _FEW, _fp8_matmul),
+    "fp8 layer": Experiment(_QWEN, _FEW, _fp8_layer),
+    "integer layer": Experiment(_QWEN, _FEW, _integer_layer),
+    "integer GEMM": Experiment(_QWEN, _DECODE_AND_PREFILL, _integer_gemm),
+    "shared expert": Experiment(_DEEPSEEK, (4, 704, 8192), _shared_expert),
+    "routed experts": Experiment(_DEEPSEEK, (5, 704, 8192), _routed_experts),
+    "breakdown": Experiment(_QWEN, _MANY, _breakdown),  # last, since the profiler can slow what follows it
+}
+
+
+# MERGED Record the GPU curves that notebooks draw where there is no GPU: `python -m labkit.bench.recording --out FILE`.
 
 
 def main(

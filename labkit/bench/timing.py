@@ -1,8 +1,12 @@
 """`time`: how long a call takes, by the best method that the call and its device allow."""
 
+import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache
 from statistics import quantiles
-from time import perf_counter
+from time import perf_counter, sleep
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -10,7 +14,90 @@ from torch import Tensor
 from ..errors import LabkitError
 from ..formats.tensor import QuantizedTensor, read_device
 from ..records import Timing
-from .graphs import NoGpuWork, NotCapturable, capture, rehearse
+
+# MERGED Capturing a call in a CUDA graph, and leaving the GPU usable when that fails.
+
+
+# After a capture breaks, torch 2.11's pinned allocator still points at its graph, so that must outlive it.
+_broken_graphs: list[torch.cuda.CUDAGraph] = []
+
+
+class NotCapturable(Exception):
+    """The message says why."""
+
+
+class NoGpuWork(Exception):
+    """The call launched nothing."""
+
+
+def rehearse(fn: Callable[[], object]) -> None:
+    """Run fn on the capturing stream, so that libraries set up their workspaces there, and watch for host syncs.
+
+    Finding a sync this way is free, where finding it during a capture breaks the capture.
+    """
+    torch.cuda.synchronize()
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"), torch.cuda.stream(_stream(torch.cuda.current_device())):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            fn()
+        except RuntimeError as error:
+            raise NotCapturable(_first_line(error)) from None
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+            torch.cuda.synchronize()
+
+
+def capture(fn: Callable[[], object]) -> torch.cuda.CUDAGraph:
+    """Unlike `torch.cuda.graph`, this restores the stream, the allocator and the random generator after a failure."""
+    graph = torch.cuda.CUDAGraph()
+    pool = torch.cuda.graph_pool_handle()
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()  # a capture cannot reuse or free what is cached
+    with (
+        warnings.catch_warnings(record=True, action="always") as caught,
+        torch.cuda.stream(_stream(torch.cuda.current_device())),
+    ):
+        graph.capture_begin(pool=pool)
+        try:
+            try:
+                fn()
+            finally:
+                _end_capture(graph, pool)
+        except Exception as error:
+            raise NotCapturable(_first_line(error.__context__ or error)) from None
+    if any("is empty" in str(warning.message) for warning in caught):
+        raise NoGpuWork
+    return graph
+
+
+def _end_capture(graph: torch.cuda.CUDAGraph, pool: tuple[int, int]) -> None:
+    try:
+        graph.capture_end()
+    except RuntimeError:
+        _broken_graphs.append(graph)
+        with suppress(RuntimeError):  # newer releases of torch have done this already
+            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+            torch._C._cuda_releasePool(torch.cuda.current_device(), pool)
+        # The random generator refuses to work until it has seen a capture end well.
+        empty = torch.cuda.CUDAGraph()
+        empty.capture_begin()
+        torch.zeros(1, device="cuda")
+        empty.capture_end()
+        raise
+
+
+@cache
+def _stream(device_index: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device_index)
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+# MERGED `time`: how long a call takes, by the best method that the call and its device allow.
+
 
 Call = Callable[[], object]
 
@@ -138,3 +225,51 @@ def _summarize(samples: Sequence[float], method: str, note: str = "") -> Timing:
     if method == "cuda-graph" and spread >= median:
         note = "too noisy to trust: is another program using the GPU?"
     return Timing(median, spread, method, note)
+
+
+# MERGED The race's two clocks: GPU time from a CUDA graph, and wall time without one.
+
+
+_REST_S = 0.02  # so that every contender starts from the same power state
+
+
+class Clock(Protocol):
+    """For one contender's calls on one shape."""
+
+    output: Tensor  # of the calls as they are timed
+    captured: bool
+
+    def gpu_us(self) -> float: ...
+    def eager_us(self) -> float: ...
+
+
+class CudaClock:
+    def __init__(self, calls: Callable[[], Tensor]) -> None:
+        self._calls = calls
+        self._call()  # compiles and tunes, which a capture would not allow
+        try:
+            rehearse(self._call)
+            self._timed = capture(self._call).replay
+            self.captured = True
+        except NotCapturable:
+            self._timed = self._call
+            self.captured = False
+        self._timed()
+
+    def _call(self) -> None:
+        self.output = self._calls()
+
+    def gpu_us(self) -> float:
+        sleep(_REST_S)
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        if self.captured:
+            self._timed()  # keeps the card busy while the timed replay is queued
+        start.record()
+        self._timed()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) * 1e3
+
+    def eager_us(self) -> float:
+        sleep(_REST_S)
+        return wall_us(self._calls, self.output.device)

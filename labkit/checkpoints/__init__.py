@@ -7,8 +7,7 @@ Meaning:  families says how a model routes; blocks and matrices which tensors ma
 Layers:   loading reads one, through stacks and input_scales; saving writes one, through writers.
 """
 
-from .description import describe_layer
-from .loading import load_moe
+from .loading import describe_layer, load_moe
 from .saving import save_moe
 
 __all__ = ["describe_layer", "load_moe", "save_moe"]

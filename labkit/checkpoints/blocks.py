@@ -8,13 +8,19 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
 
+from torch import Tensor
+
+from ..arguments import Router
 from ..errors import LabkitError
-from ..formats.checks import is_integer
-from .checkpoint import Checkpoint
-from .config import CONFIG
-from .families import EXPERT_COUNT_FIELDS, PROJ_NAMES, W_NAMES, find_family
-from .matrices import FLOAT_DTYPES, Matrix, Piece
-from .refusals import TensorError
+from ..formats.checks import is_integer, require_all, require_finite
+from ..spec import MoESpec
+from .checkpoint import FLOAT_DTYPES, Checkpoint, Matrix, Piece
+from .config import CONFIG, TensorError
+from .families import EXPERT_COUNT_FIELDS, PROJ_NAMES, W_NAMES, find_family, is_hash_layer
+from .schemes import Detected, detect
+
+# MERGED A layer's MoE block: finding it among the keys, and sorting its tensors into matrices.
+
 
 ROLES = ("gate", "up", "down")
 ROUTER = "router"
@@ -317,3 +323,57 @@ def spans(numbers: Iterable[int]) -> str:
     """[0, 1, 2, 5] as "0..2, 5"."""
     runs = [[number for _, number in run] for _, run in groupby(enumerate(sorted(numbers)), lambda at: at[1] - at[0])]
     return ", ".join(f"{run[0]}..{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs) or "none"
+
+
+# MERGED A block's router: its matrix, and the rule that turns its logits into experts.
+
+
+SELECTION_BIAS = "e_score_correction_bias"
+HASH_TABLE = "tid2eid"
+
+
+def detect_router(block: Block) -> Detected:
+    """The router's matrix, which is read like any other once the routing tensors are set aside."""
+    router = block.router()
+    weight = {suffix: piece for suffix, piece in router.pieces.items() if suffix not in (SELECTION_BIAS, HASH_TABLE)}
+    if not weight:
+        raise _missing(router, "weight")
+    return detect(replace(router, pieces=weight))
+
+
+def read_rule(block: Block, spec: MoESpec) -> Router:
+    router = block.router()
+    rule = Router(spec)
+    hashed = is_hash_layer(block.checkpoint.config, block.layer)
+    if hashed or (hashed is None and HASH_TABLE in router.pieces):
+        return replace(rule, hash_table=_read_table(router, spec.top_k))
+    # A router's plain `bias` steers only the choice in DeepSeek-V4, but is added to the logits in gpt-oss.
+    if block.family.selection_bias and spec.score != "softmax":
+        return replace(rule, selection_bias=_read_bias(router, SELECTION_BIAS, "bias"))
+    if unused := router.any_of(SELECTION_BIAS, HASH_TABLE):
+        raise LabkitError(f"{unused} has no place in the {spec.score} routing that the config describes")
+    if spec.act_fn == "gpt-oss" or "bias" in router.pieces:
+        block.require_biases_declared([router])
+        return replace(rule, logit_bias=_read_bias(router, "bias"))
+    return rule
+
+
+def _read_bias(router: Matrix, *suffixes: str) -> Tensor:
+    piece = router.any_of(*suffixes)
+    if piece is None:
+        raise _missing(router, *suffixes)
+    return piece.expect(FLOAT_DTYPES, [router.rows]).read_checked(require_finite).float()
+
+
+def _read_table(router: Matrix, top_k: int) -> Tensor:
+    piece = router.any_of(HASH_TABLE)
+    if piece is None:
+        raise _missing(router, HASH_TABLE)
+    table = piece.expect(["I64", "I32", "I16", "U8"], [*piece.shape[:1], top_k]).read().long()
+    require_all(str(piece), table, (table >= 0) & (table < router.rows), f"an expert below {router.rows}")
+    return table
+
+
+def _missing(router: Matrix, *suffixes: str) -> LabkitError:
+    message = f"{router.checkpoint.source.location} has no tensor {router.module}.{' or '.join(suffixes)}"
+    return TensorError(message, f"{router.module}.{suffixes[0]}", "missing-tensor")

@@ -1,16 +1,22 @@
 """A checkpoint: its config, and its tensors by key. A shard is looked at only when a tensor in it is asked for."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
+from math import prod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
 
 from ..errors import LabkitError
-from .config import CONFIG, read_additions
+from .config import CONFIG, TensorError, UnknownFormat, read_additions
 from .families import language_model_config
-from .headers import Entry, mentions, read_header
 from .quantization import SIDE_FILES, Quantization, read_quantization
-from .refusals import TensorError
-from .sources import INDEX, SHARD_SUFFIX, Source, stays_inside
+from .sources import DTYPES, INDEX, SHARD_SUFFIX, Entry, Source, Span, mentions, read_header, stays_inside
+
+# MERGED A checkpoint: its config, and its tensors by key. A shard is looked at only when a tensor in it is asked for.
 
 
 class Checkpoint:
@@ -99,3 +105,138 @@ class Checkpoint:
                 raise weight_map.refusal(key, "the name of a file inside the checkpoint's folder")
             checked.add(shard)
         return dict(weight_map.values)
+
+
+# MERGED The tensors on disk that make up one matrix.
+
+
+FLOAT_DTYPES = ("BF16", "F16", "F32")
+ALL_ROWS = slice(None)
+
+
+@dataclass(eq=False, slots=True)  # not frozen, which would triple the cost of making one
+class Piece:
+    """A tensor on disk, or the share of a fused one that belongs to one matrix."""
+
+    source: Source
+    entry: Entry
+    expert: int | None = None  # along the first axis
+    transposed: bool = False
+    rows: slice | None = None  # after transposing
+
+    def __str__(self) -> str:
+        return str(self.entry)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        if self.expert is None and self.rows is None and not self.transposed:
+            return self.entry.shape
+        shape = self._uncut_shape[::-1] if self.transposed else self._uncut_shape
+        return shape if self.rows is None else (len(range(shape[0])[self.rows]), *shape[1:])
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.entry.dtype]
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def extent(self) -> range:
+        """The elements of the tensor on disk that hold it. Where gate and up are interleaved, those of both."""
+        if self.expert is None and self.rows is None:
+            return range(prod(self.entry.shape))
+        size = prod(self._uncut_shape)
+        start = (self.expert or 0) * size
+        if self.rows is None or self.rows.step or self.transposed:
+            return range(start, start + size)
+        row = prod(self._uncut_shape[1:])
+        return range(start + self.rows.start * row, start + self.rows.stop * row)
+
+    @property
+    def span(self) -> Span:
+        """The bytes of its extent."""
+        start, stop = (self.entry.start + at * self.dtype.itemsize for at in (self.extent.start, self.extent.stop))
+        return Span(self.entry.shard, start, stop)
+
+    def expect(self, dtypes: Collection[str], *shapes: Sequence[int]) -> "Piece":
+        if self.entry.dtype not in dtypes:
+            message = f"{self} has dtype {self.entry.dtype}: expected {' or '.join(dtypes)}"
+            raise UnknownFormat(message, self.entry.key, "unknown-format")
+        if shapes and self.shape not in map(tuple, shapes):
+            raise self.wrong_shape(" or ".join(str(list(shape)) for shape in shapes))
+        return self
+
+    def wrong_shape(self, expected: str) -> LabkitError:
+        share = "" if self.shape == self.entry.shape else f", which leaves {list(self.shape)} for one matrix"
+        message = f"{self} has shape {list(self.entry.shape)}{share}: expected {expected}"
+        return TensorError(message, self.entry.key, "config-mismatch")
+
+    def read(self) -> Tensor:
+        out = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        self.read_into(out)
+        return out
+
+    def read_checked(self, check: Callable[[str, Tensor], object]) -> Tensor:
+        values = self.read()
+        try:
+            check(str(self), values)
+        except LabkitError:
+            check(str(self), Piece(self.source, self.entry).read())  # so that the position is the file's
+            raise
+        return values
+
+    def read_into(self, out: Tensor) -> None:
+        """`out` is contiguous. Rows that follow each other on disk go straight into it."""
+        rows = self.rows or ALL_ROWS
+        if self.transposed or rows.step:
+            uncut = Piece(self.source, self.entry, self.expert).read()
+            out.copy_((uncut.T if self.transposed else uncut)[rows])
+        elif out.numel():
+            self.source.read_into(self.entry.shard, self.span.start, out.view(-1).view(torch.uint8).numpy().data)
+
+    @property
+    def _uncut_shape(self) -> tuple[int, ...]:
+        return self.entry.shape if self.expert is None else self.entry.shape[1:]
+
+
+def prefetch(pieces: Iterable[Piece]) -> None:
+    """Tell their one source that these are about to be read."""
+    known = [piece for piece in pieces if piece.entry.dtype in DTYPES]  # any other is refused when its turn comes
+    if known:
+        known[0].source.prefetch(piece.span for piece in known)
+
+
+@dataclass(eq=False, slots=True)
+class Matrix:
+    checkpoint: Checkpoint
+    module: str  # such as model.layers.0.mlp.experts.3.up_proj
+    pieces: Mapping[str, Piece]  # by what follows the module in the key, such as weight_scale
+    rows: int  # N and K, as the rest of the layer needs them to be
+    columns: int
+    expert: int | None = None  # None outside the routed experts
+
+    @property
+    def owner(self) -> str:
+        return "the shared expert" if self.expert is None else f"expert {self.expert}"
+
+    def __getitem__(self, suffix: str) -> Piece:
+        return self.pieces[suffix]
+
+    def any_of(self, *suffixes: str) -> Piece | None:
+        for suffix in suffixes:
+            if suffix in self.pieces:
+                return self.pieces[suffix]
+        return None
+
+
+class Form(NamedTuple):
+    """What matrices must have in common to be stacked."""
+
+    format: str
+    block: tuple[int, int] | None = None  # the rows and columns under one scale, where the format leaves that open
+
+
+# One matrix's arguments to `from_parts`. A Piece needs no conversion, so it can be read straight into its stack.
+Parts = dict[str, Tensor | Piece]

@@ -1,10 +1,12 @@
 """Model families: how each routes and activates, and what it calls things. A new family is one row of FAMILIES."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
-from ..specs.experts import GPT_OSS_SHARPNESS
+from ..spec import GPT_OSS_ALPHA, MoESpec
 from .config import ADDITIONS, Config
 
 EXPERT_COUNT_FIELDS = ("num_experts", "num_local_experts", "n_routed_experts")
@@ -16,49 +18,45 @@ _MULTIMODAL = ("qwen3_vl_moe", "qwen3_5_moe")
 _OF_THE_FILES = ("quantization_config", "expert_dtype", "transformers_weights", ADDITIONS)
 
 
-@dataclass(frozen=True)
-class Habits:
-    """All that a layer computes with, other than tensors."""
-
-    top_k: int
-    renormalize: bool = False
-    score: str = "softmax"
-    scaling: float = 1.0
-    groups: int = 1
-    kept_groups: int = 1
-    swiglu_limit: float = 0.0  # 0 for none
-    clamp: str = "before"
-    gpt_oss_activation: bool = False
-
-    def changed(self, changes: Config) -> "Habits":
-        """With what save_moe noted because the family's own fields could not say it."""
-        return Habits(
-            changes.integer("top_k", self.top_k),
-            changes.flag("renormalize", self.renormalize),
-            changes.word("score", self.score),
-            changes.number("scaling", self.scaling),
-            changes.integer("groups", self.groups),
-            changes.integer("kept_groups", self.kept_groups),
-            changes.number("swiglu_limit", self.swiglu_limit),
-            changes.word("clamp", self.clamp),
-            changes.flag("gpt_oss_activation", self.gpt_oss_activation),
-        )
+def with_additions(spec: MoESpec, noted: Config) -> MoESpec:
+    """With what save_moe noted because the family's own fields could not say it."""
+    return MoESpec(
+        top_k=noted.integer("top_k", spec.top_k),
+        renormalize=noted.flag("renormalize", spec.renormalize),
+        score=noted.word("score", spec.score),
+        scaling=noted.number("scaling", spec.scaling),
+        groups=noted.integer("groups", spec.groups),
+        kept_groups=noted.integer("kept_groups", spec.kept_groups),
+        act_fn="gpt-oss" if noted.flag("gpt_oss_activation", spec.act_fn == "gpt-oss") else "swiglu",
+        swiglu_limit=noted.number("swiglu_limit", spec.swiglu_limit or 0.0) or None,
+        clamp=noted.word("clamp", spec.clamp),
+    )
 
 
-def _always_renormalized(config: Config) -> Habits:
+def as_additions(spec: MoESpec) -> dict[str, Any]:
+    """The inverse of `with_additions`."""
+    kept = ("top_k", "renormalize", "score", "scaling", "groups", "kept_groups", "clamp")
+    limit = 0.0 if spec.limit == math.inf else spec.limit
+    return {name: getattr(spec, name) for name in kept} | {
+        "swiglu_limit": limit,
+        "gpt_oss_activation": spec.act_fn == "gpt-oss",
+    }
+
+
+def _always_renormalized(config: Config) -> MoESpec:
     config.not_null("hidden_act")
     if config.word("hidden_act", "silu") not in ("silu", "swish"):
         raise config.unknown("hidden_act", "silu, as labkit's experts are SwiGLU")
-    return Habits(config.integer("num_experts_per_tok"), renormalize=True)
+    return MoESpec(config.integer("num_experts_per_tok"), renormalize=True)
 
 
-def _qwen(config: Config, renormalize: bool = False) -> Habits:
+def _qwen(config: Config, renormalize: bool = False) -> MoESpec:
     """The models ask `if config.norm_topk_prob`, so null is false whatever the default is."""
     renormalize = config.flag("norm_topk_prob", renormalize and not config.is_null("norm_topk_prob"))
     return replace(_always_renormalized(config), renormalize=renormalize)
 
 
-def _deepseek_v3(config: Config, scaling: float, groups: int, kept_groups: int) -> Habits:
+def _deepseek_v3(config: Config, scaling: float, groups: int, kept_groups: int) -> MoESpec:
     config.not_null("n_group", "topk_group", "routed_scaling_factor")
     groups = config.integer("n_group", groups)
     kept_groups = config.integer("topk_group", min(groups, kept_groups))
@@ -73,7 +71,7 @@ def _deepseek_v3(config: Config, scaling: float, groups: int, kept_groups: int) 
     )
 
 
-def _deepseek_v4(config: Config) -> Habits:
+def _deepseek_v4(config: Config) -> MoESpec:
     config.not_null("scoring_func", "routed_scaling_factor")
     return replace(
         _always_renormalized(config),
@@ -93,14 +91,14 @@ def _deepseek_score(config: Config, *agreed: str) -> str:
     return score
 
 
-def _gpt_oss(config: Config) -> Habits:
+def _gpt_oss(config: Config) -> MoESpec:
     config.not_null("swiglu_alpha")
-    if config.number("swiglu_alpha", GPT_OSS_SHARPNESS) != GPT_OSS_SHARPNESS:
-        raise config.unknown("swiglu_alpha", str(GPT_OSS_SHARPNESS))
+    if config.number("swiglu_alpha", GPT_OSS_ALPHA) != GPT_OSS_ALPHA:
+        raise config.unknown("swiglu_alpha", str(GPT_OSS_ALPHA))
     # transformers does not read experts_per_token, so alone that counts only where it is transformers' default.
     alone = not config.has("num_experts_per_tok") and config.values.get("experts_per_token") == _GPT_OSS_TOP_K
     top_k = _GPT_OSS_TOP_K if alone else config.integer("num_experts_per_tok")
-    return Habits(top_k, renormalize=True, swiglu_limit=_limit(config, 7.0), gpt_oss_activation=True)
+    return MoESpec(top_k, renormalize=True, swiglu_limit=_limit(config, 7.0), act_fn="gpt-oss")
 
 
 def _limit(config: Config, default: float) -> float:
@@ -133,7 +131,7 @@ def _dense_by_list(config: Config, layer: int) -> str:
 
 @dataclass(frozen=True)
 class Family:
-    habits: Callable[[Config], Habits]
+    spec: Callable[[Config], MoESpec]
     why_dense: Callable[[Config, int], str] = _never_dense  # the field that makes a layer dense, with its value
     width_field: str = "moe_intermediate_size"  # where these exist, intermediate_size is the dense layers'
     shared_field: str = ""  # is 0 in a model without a shared expert
@@ -152,9 +150,9 @@ class Family:
     def shared_name(self) -> str:
         return "shared_expert" if self.gated_shared_expert else "shared_experts"
 
-    def shared_habits(self, routed: Habits, has_gate: bool) -> Habits:
+    def shared_spec(self, routed: MoESpec, has_gate: bool) -> MoESpec:
         gated = has_gate or self.gated_shared_expert
-        return Habits(1, score="sigmoid" if gated else "softmax", swiglu_limit=routed.swiglu_limit)
+        return MoESpec(1, score="sigmoid" if gated else "softmax", swiglu_limit=routed.swiglu_limit)
 
 
 _qwen_with_shared = partial(Family, shared_field="shared_expert_intermediate_size", gated_shared_expert=True)

@@ -3,21 +3,314 @@
 import hashlib
 import json
 import os
+import re
+import shutil
 import warnings
+import zlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable
-from contextlib import suppress
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from http import HTTPStatus
 from io import RawIOBase
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
-from huggingface_hub import try_to_load_from_cache
+from huggingface_hub import (
+    HfFileMetadata,
+    HfFileSystem,
+    constants,
+    errors,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    try_to_load_from_cache,
+)
+from huggingface_hub.utils import WeakFileLock, build_hf_headers, hf_raise_for_status, http_stream_backoff, tqdm  # type: ignore[attr-defined]
 
 from ..errors import LabkitError, printable
-from .ranges import CELL, Ranges, cache_errors, cache_folder, fill_all, write_whole
-from .remote import NoSuchFile, Remote, Unreachable
+from ..files import replacing
+from .config import CONFIG
 from .sources import INDEX, SHARD_SUFFIX, Source, Span, Window, os_errors, require_safetensors
+
+# MERGED Every request to the Hugging Face hub, and its refusals in plain words.
+
+
+class NoSuchFile(LabkitError):
+    """The model is there, but without this file."""
+
+    @classmethod
+    def of(cls, location: str, name: str) -> "NoSuchFile":
+        return cls(f"{location} on the hub has no file {name} (HTTP 404)")
+
+
+class Unreachable(LabkitError):
+    """The hub gave no answer, or offline mode kept it from being asked."""
+
+
+class Remote:
+    """A repository at the commit that its revision names now, so that files of two commits never mix."""
+
+    def __init__(self, repository: str, revision: str, location: str) -> None:
+        self.repository = repository
+        self._location = location
+        self._failures: dict[str, LabkitError] = {}
+        try:
+            self.snapshot = Path(hf_hub_download(repository, CONFIG, revision=revision)).parent
+        except Exception as error:  # the HTTP client's errors share no base with the hub's or the disk's
+            not_local = f"It was taken for a hub id because there is no folder {os.path.abspath(repository)}"
+            raise self._refusal(CONFIG, f"{_cause(error)}. {not_local}") from error
+        self.commit = self.snapshot.name
+
+    def download(self, name: str) -> Path:
+        """The whole file, into the hub's own cache."""
+        with self._explained(name):
+            return Path(hf_hub_download(self.repository, name, revision=self.commit))
+
+    def describe(self, name: str) -> HfFileMetadata:
+        with self._explained(name):
+            return get_hf_file_metadata(self._url(name), retry_on_errors=True)
+
+    def serves_ranges(self, name: str) -> bool:
+        """Told by the status alone. The file system would first take all of the wrong answer into memory."""
+        headers = build_hf_headers(headers={"Range": "bytes=0-0"})
+        timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+        with self._explained(name):
+            with http_stream_backoff("GET", self._url(name), headers=headers, timeout=timeout) as answer:
+                hf_raise_for_status(answer)
+            return answer.status_code == HTTPStatus.PARTIAL_CONTENT and self._is_listed(name)
+
+    def read(self, name: str, wanted: range) -> bytes:
+        with self._explained(name):
+            data: bytes = self._files.cat_file(self._path(name), wanted.start, wanted.stop, cache_type="none")
+        if len(data) != len(wanted):
+            raise self._refusal(name, f"the server sent {len(data):,} bytes for a range of {len(wanted):,}. Try again")
+        return data
+
+    @cached_property
+    def _files(self) -> HfFileSystem:
+        return HfFileSystem(skip_instance_cache=True)  # a shared one would remember a refusal past a login
+
+    def _url(self, name: str) -> str:
+        return hf_hub_url(self.repository, name, revision=self.commit)
+
+    def _path(self, name: str) -> str:
+        return f"{self.repository}@{self.commit}/{name}"
+
+    def _is_listed(self, name: str) -> bool:
+        """A mirror may serve files without the listings that the file system needs, and keeps for later."""
+        try:
+            self._files.info(self._path(name))
+        except Exception as error:
+            if _status(error) in (401, 403, 404):
+                return False
+            raise
+        return True
+
+    @contextmanager
+    def _explained(self, name: str) -> Iterator[None]:
+        if name in self._failures:  # a check-up asks again for each tensor, and would sit through the retries each time
+            raise self._failures[name].with_traceback(None)
+        try:
+            yield
+        except Exception as error:
+            # A mirror may not say what it did not find, but once the config has come it cannot be the model.
+            if _status(error) == HTTPStatus.NOT_FOUND:
+                self._failures[name] = NoSuchFile.of(self._location, name)
+            else:
+                kind = Unreachable if _status(error) is None else LabkitError
+                self._failures[name] = kind(str(self._refusal(name, _cause(error))))
+            raise self._failures[name] from error
+
+    def _refusal(self, name: str, cause: str) -> LabkitError:
+        return LabkitError(f"cannot get {name} of {self._location} from the hub: {cause}")
+
+
+def _root(error: BaseException) -> BaseException:
+    """The hub's client reports a refusal as a file not found locally, which reads like another fault."""
+    return error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
+
+
+def _status(error: BaseException) -> int | None:
+    error = _root(error)
+    return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+
+
+def _cause(error: BaseException) -> str:
+    error = _root(error)
+    status = _status(error)
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return "offline mode is on (HF_HUB_OFFLINE) and the cache does not hold it"
+    if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
+        return f"cannot use the cache at {constants.HF_HUB_CACHE} (HF_HUB_CACHE moves it): {error.strerror}"
+    if status is None:
+        return f"the connection or the download failed ({type(error).__name__}: {error})"
+    if isinstance(error, errors.GatedRepoError):
+        return f"the model is gated (HTTP {status}). Accept its terms on its page, then run `hf auth login`"
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"there is no such revision (HTTP {status}): expected a branch, a tag or a commit after the @"
+    if isinstance(error, errors.RemoteEntryNotFoundError):
+        return f"the repository has no such file (HTTP {status}). labkit reads safetensors with a {CONFIG}, not GGUF"
+    if isinstance(error, errors.RepositoryNotFoundError) or status == 404:
+        advice = "Check the spelling, also of any revision, or run `hf auth login` if it is private"
+        return f"there is no such model (HTTP {status}). {advice}"
+    if status in (401, 403):
+        return f"access was refused (HTTP {status}). Check the spelling, your token's permissions and any proxy"
+    return f"the server answered HTTP {status}"
+
+
+# MERGED The cache of byte ranges: those parts of a remote file that have been read.
+#
+# A file is cut into cells, each a folder. An entry in it is named START-STOP-CRC32 and holds just those bytes.
+# Entries appear in one step and never change, so readers need no lock.
+
+
+CELL = 8 * 2**20  # bytes: the most that one request asks for, and so the most that a dropped connection wastes
+
+_FORMAT = 2
+_CONNECTIONS = 8
+_BRIDGED_GAP = 256  # bytes, fewer than another request's headers
+_ENTRY = re.compile(r"([0-9]+)-([0-9]+)-([0-9a-f]{8})")
+_CHECKED_AT_ONCE = 2**18  # bytes
+
+Download = Callable[[range], bytes]
+
+
+def cache_folder(repository: str) -> Path:
+    """Under the folder that huggingface_hub sets aside for other libraries."""
+    return Path(constants.HF_ASSETS_CACHE, "labkit", f"ranges-{_FORMAT}", repository.replace("/", "--"))
+
+
+def cache_errors(folder: Path) -> AbstractContextManager[None]:
+    return os_errors(f"cannot use the cache at {folder} (HF_ASSETS_CACHE moves it)")
+
+
+@dataclass(frozen=True)
+class Ranges:
+    """What is kept of one file."""
+
+    folder: Path
+    size: int
+    _checksums: dict[tuple[Path, int, int], int] = field(default_factory=dict, compare=False, repr=False)
+
+    def missing(self, wanted: Iterable[range]) -> list[range]:
+        """The requests that would bring the rest of these bytes."""
+        with cache_errors(self.folder):
+            return [gap for run in _merged(wanted) for part in _by_cell(run) for gap in self._gaps(part)]
+
+    def fill(self, gap: range, download: Download) -> None:
+        cell = self._cell(gap)
+        with cache_errors(self.folder):
+            cell.mkdir(parents=True, exist_ok=True)
+            with WeakFileLock(cell / ".lock"):
+                for rest in self._gaps(gap):  # another process may have brought it meanwhile
+                    data = download(rest)
+                    write_whole(cell / f"{rest.start}-{rest.stop}-{zlib.crc32(data):08x}", data)
+
+    def read_into(self, start: int, buffer: memoryview) -> bool:
+        """False if some of it is missing."""
+        at = start
+        with cache_errors(self.folder):
+            for part in _by_cell(range(start, start + buffer.nbytes)):
+                for held, path in self._entries(part):
+                    if at in held:
+                        with path.open("rb") as file:
+                            file.seek(at - held.start)
+                            at += file.readinto(buffer[at - start : part.stop - start])
+        return at == start + buffer.nbytes
+
+    def _cell(self, part: range) -> Path:
+        return self.folder / str(part.start // CELL)
+
+    def _entries(self, part: range) -> list[tuple[range, Path]]:
+        """Those that overlap it, in order. One that is damaged, as by a copy to a full disk, does not count."""
+        entries = []
+        for path in self._cell(part).glob("*-*"):
+            if match := _ENTRY.fullmatch(path.name):
+                held = range(int(match[1]), int(match[2]))
+                if held.start < part.stop and part.start < held.stop and self._is_whole(path, held, match[3]):
+                    entries.append((held, path))
+        return sorted(entries, key=lambda entry: entry[0].start)
+
+    def _is_whole(self, path: Path, held: range, checksum: str) -> bool:
+        """Wrong weights would pass for the model's own. Each entry is summed once, however many tensors lie in it."""
+        status = path.stat()
+        version = path, status.st_ino, status.st_mtime_ns
+        if version not in self._checksums:
+            self._checksums[version] = _crc32(path)
+        return status.st_size == len(held) and self._checksums[version] == int(checksum, 16)
+
+    def _gaps(self, part: range) -> list[range]:
+        gaps = []
+        at = part.start
+        for held, _ in self._entries(part):
+            gaps.append(range(at, held.start))
+            at = max(at, held.stop)
+        return list(filter(None, [*gaps, range(at, part.stop)]))
+
+
+def fill_all(label: str, requests: Sequence[tuple[Ranges, range, Download]]) -> None:
+    """Several at once, under one progress bar. What has arrived stays, whatever becomes of the rest."""
+    total = sum(len(gap) for _, gap, _ in requests)
+    _require_disk(label, total, requests[0][0].folder)
+    hidden = True if total <= CELL else None  # None leaves it to tqdm, which keeps bars out of logs
+    with tqdm(desc=label, total=total, unit="B", unit_scale=True, leave=False, disable=hidden) as bar:
+        pool = ThreadPoolExecutor(_CONNECTIONS)
+        try:
+            sizes = {pool.submit(ranges.fill, gap, download): len(gap) for ranges, gap, download in requests}
+            for done in as_completed(sizes):
+                done.result()
+                bar.update(sizes[done])
+        except BaseException as error:
+            # Ctrl-C must not wait while a stalled request goes through its retries.
+            pool.shutdown(wait=isinstance(error, Exception), cancel_futures=True)
+            raise
+        pool.shutdown()
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    with replacing(path) as draft, draft.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())  # or a power cut could leave the name without the bytes
+
+
+def _crc32(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while data := file.read(_CHECKED_AT_ONCE):
+            checksum = zlib.crc32(data, checksum)
+    return checksum
+
+
+def _require_disk(label: str, nbytes: int, folder: Path) -> None:
+    with cache_errors(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        free = shutil.disk_usage(folder).free
+    if nbytes > free:
+        room = f"the cache at {folder} has {free / 1e6:,.1f} MB free (HF_ASSETS_CACHE moves it)"
+        raise LabkitError(f"reading {label} takes {nbytes / 1e6:,.1f} MB more, and {room}")
+
+
+def _merged(wanted: Iterable[range]) -> list[range]:
+    runs: list[range] = []
+    for each in sorted(filter(None, wanted), key=lambda each: each.start):
+        if runs and each.start <= runs[-1].stop + _BRIDGED_GAP:
+            runs[-1] = range(runs[-1].start, max(runs[-1].stop, each.stop))
+        else:
+            runs.append(each)
+    return runs
+
+
+def _by_cell(run: range) -> Iterator[range]:
+    for start in range(run.start // CELL * CELL, run.stop, CELL):
+        yield range(max(start, run.start), min(start + CELL, run.stop))
+
+
+# MERGED A checkpoint on the Hugging Face hub. Small files come whole, and shards by the byte ranges that are read.
+
 
 # A reader that comes back this often without a prefetch is walking through the model, and is given whole cells.
 _MOST_EXACT_READS = 16

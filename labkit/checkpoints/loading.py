@@ -1,32 +1,256 @@
 """load_moe: check every header of a layer, see that it fits, and only then read its bytes."""
 
 import operator
+import os
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor
 
-from ..errors import LabkitError
+from ..arguments import Router
+from ..errors import LabkitError, printable
 from ..formats import QuantizedTensor, quantize
 from ..formats.checks import choose
 from ..formats.tensor import read_device
-from ..layer import MoELayer
-from ..specs.experts import ACTIVATIONS
-from ..specs.routing import RoutingRule
-from ..specs.traits import StoredActivations, Traits
-from .blocks import ROLES, Block, spans
-from .checkpoint import Checkpoint
-from .families import Habits
-from .input_scales import read_stored_activations
-from .locating import Location, locate
-from .matrices import Matrix, prefetch
-from .refusals import UnusableRounding, printable_errors
-from .room import require_room
-from .routers import detect_router, plain_rule, read_rule
-from .schemes import Detected, detect
-from .stacks import read_biases, read_stack, read_values, stack_bytes
+from ..layer import MoELayer, Origin, StoredActivations
+from ..spec import CHOICES, MoESpec
+from .blocks import ROLES, Block, detect_router, read_rule, spans
+from .checkpoint import FLOAT_DTYPES, Checkpoint, Matrix, prefetch
+from .config import CONFIG, UnusableRounding, printable_errors
+from .families import with_additions
+from .quantization import WHOLE_ROW, WHOLE_TENSOR, Rule, kind_of
+from .samples import PREFIX, Sample
+from .schemes import INPUT_SCALES, Detected, can_stack, detect, read_biases, read_stack, read_values, stack_bytes
+from .sources import SHARD_SUFFIX, Folder, Source, os_errors, refuse_unread_weights, stays_inside
+
+# MERGED How a checkpoint asks for its activations to be rounded, which is what a loaded layer does by default.
+
+
+_FLOAT32 = torch.finfo(torch.float32)
+_NAMES = {"nvfp4": "W4A4", "fp8": "static FP8 activations"}
+
+
+def read_stored_activations(
+    loaded: Mapping[str, Sequence[Detected]],
+    all_matrices: Callable[[], Mapping[str, Sequence[Matrix]]],
+    exact_scales: tuple[float, float] | None,
+) -> StoredActivations:
+    """Scales are the largest over all the file's experts, loaded or not, so that shards agree with the whole."""
+    try:
+        rounding, static = _asked_for([each for role in loaded.values() for each in role])
+        if static:
+            return StoredActivations(rounding, exact_scales or _largest_scales(rounding, all_matrices()))
+        for role in loaded.values():
+            _require_formats_kept(role, rounding)
+        return StoredActivations(rounding)
+    except LabkitError as error:
+        return StoredActivations(problem=printable(str(error)))  # the weights are still of use without it
+
+
+def _asked_for(loaded: Sequence[Detected]) -> tuple[str, bool]:
+    has_scales = any(each.matrix.any_of(*INPUT_SCALES) for each in loaded)
+    rules = {each: _rule_of(each, has_scales) for each in loaded}
+    for each, rule in rules.items():
+        _require_modelled(each, rule)
+    requests = {(rule.activations, rule.static): each.matrix.module for each, rule in rules.items()}
+    if len(requests) == 1:
+        return next(iter(requests))
+    if all(
+        not rule.static and rule.activations == ("fp8" if rule.kind == "fp8" else "none") for rule in rules.values()
+    ):
+        return "auto", False
+    listed = " and ".join(f"{'static ' * static}{name} in {module}" for (name, static), module in requests.items())
+    raise LabkitError(f"the file asks for {listed}, but a layer rounds all its activations one way")
+
+
+def _rule_of(detected: Detected, has_scales: bool) -> Rule:
+    kind = kind_of(detected.form.format)
+    checkpoint, module = detected.matrix.checkpoint, detected.matrix.module
+    if kind == "plain" and not checkpoint.additions.values:
+        return Rule(kind)
+    if unread := checkpoint.quantization.unread_format(module):
+        return Rule(kind, unread)
+    if rules := checkpoint.quantization.rules_for(module, kind):
+        if len({(rule.activations, rule.static) for rule in rules}) > 1 and rules[0].distance(module) == 2:
+            raise LabkitError(f"the file rounds activations in several ways, and names none for {module}")
+        return rules[0]
+    if kind == "fp8" or (kind == "nvfp4" and has_scales):
+        return Rule(kind, kind, static=has_scales)
+    return Rule(kind)
+
+
+def _require_modelled(detected: Detected, rule: Rule) -> None:
+    """A layer's dynamic FP8 scales follow the K-blocks of FP8 weights, and are otherwise per token."""
+    matrix, (format, block) = detected.matrix, detected.form
+    asked = rule.activations
+    if asked == "fp8" and not rule.static and rule.input_group is not None:
+        ours = block[1] if block and format == "fp8-block" else WHOLE_ROW
+        theirs = rule.input_group
+        if theirs != ours and not all(size == WHOLE_ROW or size >= matrix.columns for size in (ours, theirs)):
+            unit = {WHOLE_TENSOR: "tensor", WHOLE_ROW: "token"}.get(theirs, f"{theirs} values")
+            asked = f"{format} weights with a dynamic FP8 scale per {unit} of the"
+    if asked not in CHOICES["activations"]:
+        raise LabkitError(f"the file asks for {asked} activations in {matrix.module}, which labkit does not model")
+
+
+def _require_formats_kept(stack: Sequence[Detected], rounding: str) -> None:
+    """Dynamic FP8 goes by the weights' format, which a stack that is held as float32 has lost."""
+    if rounding in ("none", "nvfp4") or can_stack(stack):
+        return
+    for each in stack:
+        if each.form.format in ("fp8-block", "mxfp4") or (rounding == "auto" and kind_of(each.form.format) == "fp8"):
+            cause = f"{each.matrix.module} is {each.form.format} and its like in another expert is not"
+            raise LabkitError(f"{cause}, but a layer rounds all its activations one way")
+
+
+def _largest_scales(rounding: str, matrices: Mapping[str, Sequence[Matrix]]) -> tuple[float, float]:
+    first = matrices["gate"][0]
+    pieces = [piece for role in matrices.values() for matrix in role if (piece := matrix.any_of(*INPUT_SCALES))]
+    if not pieces:
+        asked = _NAMES.get(rounding, "static activations")
+        raise LabkitError(f"the file has no input scales for the {asked} that it asks for, from {first.module} on")
+    prefetch(pieces)
+    largest = {role: max(map(_read_scale, of_role)) for role, of_role in matrices.items()}
+    return max(largest["gate"], largest["up"]), largest["down"]
+
+
+def _read_scale(matrix: Matrix) -> float:
+    piece = matrix.any_of(*INPUT_SCALES)
+    if piece is None:
+        name = "input_global_scale" if "weight_global_scale" in matrix.pieces else "input_scale"
+        raise LabkitError(f"{matrix.owner} has no input scale: {matrix.module}.{name} is absent")
+    stored = piece.expect(FLOAT_DTYPES, [], [1], [1, 1]).read().float()
+    scale = 1 / stored if "input_global_scale" in matrix.pieces else stored
+    if not _FLOAT32.smallest_normal <= scale.item() <= _FLOAT32.max:
+        raise LabkitError(f"{matrix.owner} has no usable input scale: {piece} holds {stored.item()}")
+    return scale.item()
+
+
+# MERGED What the user typed, as a source.
+
+
+Location = str | os.PathLike[str]
+
+_URL = re.compile(r"[a-z][a-z0-9+.-]*://|(?:www\.)?(?:huggingface|hf)\.co/", re.IGNORECASE)
+_OF_THE_MODEL = re.compile(r"config\.json|README\.md|model(?:-[0-9]+-of-[0-9]+)?\.safetensors(?:\.index\.json)?")
+
+
+def locate(source: Location, device: torch.device) -> Source:
+    """The device matters only to a sample, whose size follows it."""
+    if isinstance(source, str) and source.strip().lower().startswith(PREFIX):
+        return Sample(source.strip()[len(PREFIX) :], device)
+    path = read_path("source", source)
+    with os_errors(f"cannot read {path}"):
+        if path.is_dir():
+            return Folder(path)
+        if path.is_file():
+            return _beside(path)
+    found = read_hub_id(source) if isinstance(source, str) else None
+    if found is None:
+        expected = f"a folder, a {SHARD_SUFFIX} file, a hub id such as owner/name, or {PREFIX}NAME"
+        here = "" if path.is_absolute() else f" in {Path.cwd()}"
+        message = f"{path} does not exist{here}: expected {expected}"
+        if isinstance(source, str) and _is_hub_id(source.strip()):
+            message += f". It was taken for a path because {path.parent} is a folder: the hub's is hf://{path}"
+        raise LabkitError(message)
+    from .hub import Hub
+
+    return Hub(*found)
+
+
+def read_hub_id(text: str) -> tuple[str, str] | None:
+    """The repository and revision of `owner/name[@REVISION]` or of a hub URL. None for a path."""
+    text = text.strip()
+    if _URL.match(text):
+        repository, revision = _read_url(text)
+    else:
+        repository, at, revision = (word.strip() for word in text.partition("@"))
+        # A misspelt path must not be sent to the hub, where a stranger may have a model of that name.
+        if not _is_hub_id(repository) or (not at and os.path.isdir(repository.partition("/")[0])):
+            return None
+        revision = revision if at else "main"
+    if not stays_inside(revision):  # it becomes a file's name in the hub's cache
+        expected = "a branch, a tag or a commit after the @"
+        raise LabkitError(f"{repository}@{revision} names no revision: expected {expected}")
+    return repository, revision
+
+
+def _read_url(url: str) -> tuple[str, str]:
+    from huggingface_hub import constants, parse_hf_uri
+
+    address = re.sub(r"[?#].*|(?<=://)[^/]*@|(?<![^/])www\.", "", url)  # a query or a user's name may hold a token
+    expected = "expected a model's page, such as https://huggingface.co/owner/name or its /tree/REVISION"
+    try:
+        uri = parse_hf_uri(address.removesuffix(".git").replace("/commit/", "/tree/"), constants.ENDPOINT)
+    except ValueError:
+        raise LabkitError(f"{address} is no model on the Hugging Face hub: {expected}") from None
+    if uri.type != "model":
+        raise LabkitError(f"{address} is a {uri.type}: {expected}")
+    if uri.path_in_repo and not _OF_THE_MODEL.fullmatch(uri.path_in_repo):
+        raise LabkitError(f"{address} names {uri.path_in_repo}, and only a repository's own model is read: {expected}")
+    return uri.id, uri.revision or "main"
+
+
+def read_path(name: str, typed: object) -> Path:
+    text = os.fspath(typed) if isinstance(typed, os.PathLike) else typed
+    if not isinstance(text, str) or not text.strip() or "\0" in text:
+        raise LabkitError(f"{name} is {typed!r}: expected a path")
+    return Path(os.path.expanduser(text if os.path.exists(text) else text.strip()))
+
+
+def _beside(file: Path) -> Folder:
+    refuse_unread_weights(file)
+    if file.suffix.lower() != SHARD_SUFFIX:
+        raise LabkitError(f"{file} is not a {SHARD_SUFFIX} file: give one, or the folder that holds {CONFIG}")
+    return Folder(file.parent, file.name)
+
+
+def _is_hub_id(text: str) -> bool:
+    from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+
+    try:
+        validate_repo_id(text)
+    except ValueError:
+        return False
+    return "/" in text and not text.lower().endswith(SHARD_SUFFIX)
+
+
+# MERGED Refusing a layer that will not fit, before anything is allocated.
+
+
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+def require_room(what: str, nbytes: int, experts: int, device: torch.device) -> None:
+    free = free_bytes(device)
+    if free is None or nbytes <= free:
+        return
+    fitting = experts * free // nbytes
+    way_out = f"Load a shard of it, such as experts=range({fitting})" if fitting else "Use a device with more memory"
+    raise LabkitError(
+        f"{what} needs {nbytes / 2**30:,.2f} GiB and {device} has {free / 2**30:,.2f} GiB free. {way_out}"
+    )
+
+
+def free_bytes(device: torch.device) -> int | None:
+    """None for a device that does not say."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    if device.type != "cpu":
+        return None
+    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.is_file() else "max"
+    available: int = psutil.virtual_memory().available
+    return min(available, int(limit)) if limit.isdigit() else available
+
+
+# MERGED load_moe: check every header of a layer, see that it fits, and only then read its bytes.
+
 
 Device = torch.device | str | int | None
 Roles = Mapping[str, Sequence[Detected]]  # gate, up and down, each with one matrix for every expert
@@ -77,7 +301,7 @@ def load_share(
 
 
 def read_rounding(activations: str | None) -> str | None:
-    return None if activations is None else choose("activations", activations, (*ACTIVATIONS, "checkpoint"))
+    return None if activations is None else choose("activations", activations, (*CHOICES["activations"], "checkpoint"))
 
 
 def _open_block(source: Location, layer: int | None, device: torch.device) -> Block:
@@ -92,9 +316,9 @@ def _open_block(source: Location, layer: int | None, device: torch.device) -> Bl
 def _load(
     block: Block, held: tuple[int, ...], with_shared: bool, target: torch.device, activations: str | None
 ) -> MoELayer:
-    habits = block.family.habits(block.checkpoint.config).changed(block.checkpoint.additions.section("routed"))
+    spec = with_additions(block.family.spec(block.checkpoint.config), block.checkpoint.additions.section("routed"))
     router = detect_router(block)
-    rule = read_rule(block, habits)
+    rule = read_rule(block, spec)
     _check_rule(block, rule)
 
     routed = {role: [detect(block.expert(expert, role)) for expert in held] for role in ROLES}
@@ -108,28 +332,28 @@ def _load(
 
     stored = _stored(block, "routed", routed, all_matrices, activations) if held else StoredActivations()
     whole = held == tuple(range(block.num_experts))
-    traits = Traits(rule, held=None if whole else held, stored=stored)
-    shared_expert = _load_shared(block, shared, habits, target, activations) if shared else None
-    return _assemble(block, routed, read_values(router), habits, traits, target, activations, shared_expert)
+    origin = Origin(held=None if whole else held, stored=stored)
+    shared_expert = _load_shared(block, shared, spec, target, activations) if shared else None
+    return _assemble(block, routed, read_values(router), rule, origin, target, activations, shared_expert)
 
 
 def _load_shared(
-    block: Block, matrices: Roles, routed: Habits, device: torch.device, activations: str | None
+    block: Block, matrices: Roles, routed: MoESpec, device: torch.device, activations: str | None
 ) -> MoELayer:
-    habits = block.family.shared_habits(routed, block.has_shared_gate)
-    habits = habits.changed(block.checkpoint.additions.section("shared"))
-    gated = block.has_shared_gate or habits.score != "softmax"
+    spec = block.family.shared_spec(routed, block.has_shared_gate)
+    spec = with_additions(spec, block.checkpoint.additions.section("shared"))
+    gated = block.has_shared_gate or spec.score != "softmax"
     gate = read_values(detect(block.shared_gate())) if gated else None
     stored = _stored(block, "shared", matrices, lambda: {role: [block.shared(role)] for role in ROLES}, activations)
-    return _assemble(block, matrices, gate, habits, Traits(plain_rule(habits), stored=stored), device, activations)
+    return _assemble(block, matrices, gate, Router(spec), Origin(stored=stored), device, activations)
 
 
 def _assemble(
     block: Block,
     matrices: Roles,
     router: Tensor | None,
-    habits: Habits,
-    traits: Traits,
+    rule: Router,
+    origin: Origin,
     device: torch.device,
     activations: str | None,
     shared_expert: MoELayer | None = None,
@@ -140,23 +364,21 @@ def _assemble(
     gate, up, down = (
         (read_stack(matrices[role]) if matrices[role] else _empty(block, role)).to(device) for role in ROLES
     )
-    biases = {role: read_biases(matrices[role], required=habits.gpt_oss_activation) for role in ROLES if matrices[role]}
+    biases = {
+        role: read_biases(matrices[role], required=rule.spec.act_fn == "gpt-oss") for role in ROLES if matrices[role]
+    }
+    options: dict[str, Any] = vars(rule.spec) | {"activations": activations or "checkpoint"}
     return MoELayer(
         gate,
         up,
         down,
         None if router is None else router.to(device),
-        habits.top_k,
-        renormalize=habits.renormalize,
+        **options,
         shared_expert=shared_expert,
-        swiglu_limit=habits.swiglu_limit or None,
-        clamp=habits.clamp,
-        activations=activations or "checkpoint",
-        _traits=replace(
-            traits,
+        extras=rule.tensors() | {f"{role}_bias": bias for role, bias in biases.items() if bias is not None},
+        _origin=replace(
+            origin,
             follows_file=activations is None,
-            gpt_oss_activation=habits.gpt_oss_activation,
-            biases={role: bias for role, bias in biases.items() if bias is not None},
             model_type=block.checkpoint.config.word("model_type"),
             layer_index=block.layer,
         ),
@@ -184,7 +406,7 @@ def _stored(
     return stored
 
 
-def _check_rule(block: Block, rule: RoutingRule) -> None:
+def _check_rule(block: Block, rule: Router) -> None:
     try:
         rule.check(block.num_experts)
     except LabkitError as error:
@@ -221,3 +443,52 @@ def _require_room(block: Block, stacks: Sequence[Sequence[Detected]], experts: i
     require_room(what, sum(sizes), experts, device)
     if device.type != "cpu":
         require_room(f"reading {what}", max(sizes), experts, torch.device("cpu"))
+
+
+# MERGED What a checkpoint holds for one layer, from its headers alone.
+
+
+@dataclass(frozen=True)
+class TensorDescription:
+    key: str
+    shard: str
+    dtype: str  # as safetensors spells it, such as BF16 or F8_E4M3
+    shape: tuple[int, ...]
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class LayerDescription:
+    source: str  # a hub id, sample:NAME, or the last part of a path
+    is_sample: bool
+    model_type: str
+    layer_index: int
+    moe_layers: tuple[int, ...]
+    formats: dict[str, str]  # "router", "experts" and perhaps "shared expert", each to such as "nvfp4, ModelOpt"
+    tensors: tuple[TensorDescription, ...]  # the MoE block's, with experts in the order of their numbers
+
+
+@printable_errors()
+def describe_layer(source: Location, layer: int | None = None, *, device: Device = None) -> LayerDescription:
+    """The device matters only to a sample, whose size follows it."""
+    located = locate(source, read_device("cpu" if device is None else device))
+    block = Block(Checkpoint(located), layer)
+    detected = {
+        "router": [detect_router(block)],
+        "experts": [detect(block.expert(expert, role)) for expert in block.stored_experts for role in ROLES],
+        "shared expert": [detect(block.shared(role)) for role in ROLES if block.has_shared_expert],
+    }
+    entries = map(block.checkpoint.entry, sorted(block.keys, key=_by_number))
+    return LayerDescription(
+        source=located.label,
+        is_sample=isinstance(located, Sample),
+        model_type=block.checkpoint.config.word("model_type"),
+        layer_index=block.layer,
+        moe_layers=tuple(block.moe_layers),
+        formats={part: "; ".join(dict.fromkeys(map(str, found))) for part, found in detected.items() if found},
+        tensors=tuple(TensorDescription(each.key, each.shard, each.dtype, each.shape, each.nbytes) for each in entries),
+    )
+
+
+def _by_number(key: str) -> list[str]:
+    return [word.zfill(8) if word.isdigit() else word for word in key.split(".")]

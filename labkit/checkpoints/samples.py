@@ -11,17 +11,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..files import replacing
 from ..formats import nvfp4, quantize
 from ..formats.checks import choose
-from ..reference._experts import activate
-from ..specs.experts import Activation
-from .blocks import ROLES
+from ..reference import activate
+from ..spec import MoESpec
+from .blocks import ROLES, SELECTION_BIAS
+from .checkpoint import Form
 from .config import CONFIG
 from .families import FAMILIES, PROJ_NAMES, W_NAMES
-from .matrices import Form
-from .routers import SELECTION_BIAS
 from .sources import INDEX, Source, os_errors
-from .writers import matrix_tensors, on_cpu, quantization_config, replacing, write_shard
+from .writers import matrix_tensors, on_cpu, quantization_config, write_shard
 
 PREFIX = "sample:"
 
@@ -176,7 +176,7 @@ class Sample(Source):
 
     def _calibrate(self, tokens: Tensor, gate: Tensor, up: Tensor) -> list[Any]:
         """One expert's input scales for gate, up and down."""
-        activation = Activation(limit=self._model.fields.get("swiglu_limit", torch.inf))
+        activation = MoESpec(swiglu_limit=self._model.fields.get("swiglu_limit"))
         inner = activate(tokens @ gate.float().T, tokens @ up.float().T, activation)
         return [nvfp4.global_scale_for(values.abs().max()).item() for values in (tokens, tokens, inner)]
 

@@ -2,27 +2,131 @@
 
 import json
 import math
-from dataclasses import asdict, dataclass
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock
 from torch import Tensor
 
 from ..errors import LabkitError
+from ..files import replacing
 from ..formats import QuantizedTensor
 from ..formats.tensor import as_quantized, view_parts
 from ..layer import MoELayer
-from .blocks import ROLES, SHARED_GATE
-from .config import ADDITIONS, ADDITIONS_FORMAT, CONFIG, Config
-from .families import FAMILIES, PROJ_NAMES, W_NAMES, Family, Habits
-from .locating import Location, read_path
-from .matrices import Form
-from .overwriting import alone_in, refuse_another_layer, refuse_foreign_files
-from .quantization import MIXED_METHOD, WHOLE_ROW, kind_of
-from .refusals import printable_errors
-from .routers import HASH_TABLE, SELECTION_BIAS
-from .sources import SINGLE_SHARD, os_errors
-from .writers import matrix_tensors, on_cpu, quantization_config, replacing, write_shard
+from ..spec import MoESpec
+from .blocks import HASH_TABLE, ROLES, SELECTION_BIAS, SHARED_GATE, spans
+from .checkpoint import Form
+from .config import ADDITIONS, ADDITIONS_FORMAT, CONFIG, Config, printable_errors, read_additions
+from .families import FAMILIES, PROJ_NAMES, W_NAMES, Family, as_additions
+from .loading import Location, load_moe, read_path
+from .quantization import MIXED_METHOD, SIDE_FILES, WHOLE_ROW, kind_of
+from .sources import INDEX, SHARD_SUFFIX, SINGLE_SHARD, UNREAD_WEIGHTS, Folder, os_errors, read_header, visible_files
+from .writers import matrix_tensors, on_cpu, quantization_config, write_shard
+
+# MERGED What save_moe may replace: its own earlier save of the same layer, and nothing else.
+
+
+_LOCK = ".save_moe.lock"
+_LAYER_KEY = re.compile(r"model\.layers\.[0-9]{1,6}\.\w+\.")
+
+# The relative L2 by which rounding may move a matrix, with room for heavy tails. Unrelated matrices are 1.4 apart.
+_ROUNDING = {"fp8": 0.05, "int8": 0.05, "int4": 0.3, "nvfp4": 0.15, "mxfp4": 0.2}
+_ROUNDING_OF_FLOATS = 0.005
+
+
+@contextmanager
+def alone_in(folder: Path) -> Iterator[None]:
+    """Ranks that save at the same moment would each find the folder empty."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / _LOCK):
+        try:
+            yield
+        finally:
+            (folder / _LOCK).unlink(missing_ok=True)
+
+
+def refuse_another_layer(folder: Path, layer: MoELayer) -> None:
+    advice = "give each layer a folder of its own, or pass overwrite=True"
+    try:
+        saved = load_moe(folder, activations="none")
+    except LabkitError as error:
+        raise LabkitError(f"{folder} holds a save that cannot be read ({error}): {advice}") from None
+    if saved._origin.layer_index != layer._origin.layer_index or not _places(saved).keys() <= _places(layer).keys():
+        held = f"layer {saved._origin.layer_index} with experts {spans(_places(saved))}"
+    elif not _has_weights_of(layer, saved):
+        held = "a layer with other weights"
+    else:
+        return
+    raise LabkitError(f"{folder} holds {held}, which this save would replace: {advice}")
+
+
+def _places(layer: MoELayer) -> dict[int, int]:
+    """Each expert's place in the layer's matrices."""
+    held = layer._origin.held
+    return {expert: place for place, expert in enumerate(range(layer.num_experts) if held is None else held)}
+
+
+def _has_weights_of(layer: MoELayer | None, saved: MoELayer | None) -> bool:
+    """Layers may share a router, or have none, so only the experts tell them apart."""
+    if layer is None or saved is None:
+        return saved is None
+    places = _places(layer)
+    pairs = (
+        (as_quantized(role, getattr(layer, role))[places[expert]], as_quantized(role, getattr(saved, role))[place])
+        for expert, place in _places(saved).items()
+        for role in ROLES
+    )
+    return (
+        torch.equal(layer.router.cpu().float(), saved.router.float())
+        and all(_is_same_matrix(*pair) for pair in pairs)
+        and _has_weights_of(layer.shared_expert, saved.shared_expert)
+    )
+
+
+def _is_same_matrix(new: QuantizedTensor, old: QuantizedTensor) -> bool:
+    """Equal, or if they are stored in different ways, no further apart than their rounding explains."""
+    if new.shape != old.shape:
+        return False
+    ours, theirs = new.dequantize().cpu(), old.dequantize()
+    if _storage(new) == _storage(old):
+        return torch.equal(ours.nan_to_num(), theirs.nan_to_num())
+    allowed = sum(_ROUNDING.get(each.format.partition("-")[0], _ROUNDING_OF_FLOATS) for each in (new, old))
+    return bool((ours - theirs).norm() <= allowed * theirs.norm())
+
+
+def _storage(matrix: QuantizedTensor) -> tuple[str, dict[str, torch.Size]]:
+    """The parts' shapes tell groups and blocks of different sizes apart."""
+    return matrix.format, {name: part.shape for name, part in view_parts(matrix).items() if torch.is_tensor(part)}
+
+
+def refuse_foreign_files(folder: Path) -> None:
+    for file in visible_files(folder):
+        if _is_foreign(Folder(folder), file):
+            raise LabkitError(f"{folder} holds {file.name}, which save_moe did not write: choose another folder")
+
+
+def _is_foreign(source: Folder, file: Path) -> bool:
+    """Whether the file is part of some other checkpoint. Notes and files of inputs are not."""
+    try:
+        if file.name.lower() == CONFIG:
+            return not read_additions(source.read_config(file.name)).has("matrices")
+        if file.name.lower() == SINGLE_SHARD:
+            entries, metadata = read_header(source, file.name)
+            return ADDITIONS not in metadata or not all(map(_LAYER_KEY.match, entries))
+        if file.suffix.lower() == SHARD_SUFFIX:
+            return any("layers." in key for key in read_header(source, file.name).entries)
+    except LabkitError:
+        return True
+    is_weights = file.suffix.lower() in UNREAD_WEIGHTS and file.suffix.lower() != ".pt"  # which is as often inputs
+    return is_weights or file.name in (INDEX, *SIDE_FILES)
+
+
+# MERGED save_moe: one layer as a checkpoint, with a tensor for each matrix of each expert.
 
 
 @dataclass(frozen=True)
@@ -49,24 +153,24 @@ class _Stack:
         return self.form.block == (1, self.weight.shape[2])
 
     @property
-    def rounding(self) -> tuple[str, bool]:
+    def act_quant(self) -> tuple[str, bool]:
         """Of its input, and whether the scale is static."""
         return self.owner.activations, self.owner.input_scales is not None
 
     def tensors(self) -> dict[str, Tensor]:
-        traits = self.owner._traits
+        traits = self.owner._origin
         scales = self.owner.input_scales
         input_scale = None if scales is None else scales[self.role == "down"]
         tensors: dict[str, Tensor] = {}
         for place, expert in enumerate(range(len(self.weight)) if traits.held is None else traits.held):
             module = self.modules.replace("*", str(expert))
             tensors |= matrix_tensors(module, self.weight[place], input_scale)
-            if self.role in traits.biases:
-                tensors[f"{module}.bias"] = on_cpu(traits.biases[self.role][place])
+            if self.role in self.owner._biases:
+                tensors[f"{module}.bias"] = on_cpu(self.owner._biases[self.role][place])
         return tensors
 
     def note(self) -> dict[str, Any]:
-        activations, static = self.rounding
+        activations, static = self.act_quant
         return {"format": self.form.format, "block": self.form.block, "activations": activations, "static": static}
 
 
@@ -96,9 +200,9 @@ def save_moe(layer: MoELayer, folder: Location, *, overwrite: bool = False) -> N
 
 def _lay_out(layer: MoELayer) -> tuple[dict[str, Any], dict[str, Tensor]]:
     shared = layer.shared_expert
-    model_type = layer._traits.model_type or ("qwen3_moe" if shared is None else "qwen2_moe")
+    model_type = layer._origin.model_type or ("qwen3_moe" if shared is None else "qwen2_moe")
     family = FAMILIES[model_type.removesuffix("_text")]
-    block = f"model.layers.{layer._traits.layer_index}.{family.block}"
+    block = f"model.layers.{layer._origin.layer_index}.{family.block}"
     names = W_NAMES if family.w_names else PROJ_NAMES
     stacks = [_Stack(layer, role, f"{block}.experts.*.{names[role]}") for role in ROLES]
     routers = {f"{block}.{family.router}": layer}
@@ -109,12 +213,12 @@ def _lay_out(layer: MoELayer) -> tuple[dict[str, Any], dict[str, Tensor]]:
 
     tensors = {key: tensor for stack in stacks for key, tensor in stack.tensors().items()}
     for module, owner in routers.items():
-        rule = owner._traits.routing
+        rule = owner._router()
         named = {
             "weight": owner.router,
             "bias": rule.logit_bias,
             SELECTION_BIAS: rule.selection_bias,
-            HASH_TABLE: rule.table,
+            HASH_TABLE: rule.hash_table,
         }
         tensors |= {f"{module}.{suffix}": on_cpu(tensor) for suffix, tensor in named.items() if tensor is not None}
 
@@ -123,8 +227,8 @@ def _lay_out(layer: MoELayer) -> tuple[dict[str, Any], dict[str, Tensor]]:
 
 
 def _family_fields(layer: MoELayer, family: Family) -> dict[str, Any]:
-    habits = _habits(layer)
-    layers = layer._traits.layer_index + 1
+    spec = layer.spec
+    layers = layer._origin.layer_index + 1
     fields: dict[str, Any] = {
         "hidden_size": layer.hidden_size,
         family.width_field: layer.gate.shape[1],
@@ -138,14 +242,14 @@ def _family_fields(layer: MoELayer, family: Family) -> dict[str, Any]:
         width = 0 if layer.shared_expert is None else layer.shared_expert.gate.shape[1]
         fields[family.shared_field] = width if family.gated_shared_expert else math.ceil(width / layer.gate.shape[1])
     if family.selection_bias:
-        fields["scoring_func"] = habits.score
-        fields["routed_scaling_factor"] = habits.scaling
-        fields["n_group"] = habits.groups
-        fields["topk_group"] = habits.kept_groups
+        fields["scoring_func"] = spec.score
+        fields["routed_scaling_factor"] = spec.scaling
+        fields["n_group"] = spec.groups
+        fields["topk_group"] = spec.kept_groups
         fields["first_k_dense_replace"] = 0
-        fields["num_hash_layers"] = 0 if layer._traits.routing.table is None else layers
-    if habits.swiglu_limit:
-        fields["swiglu_limit"] = habits.swiglu_limit
+        fields["num_hash_layers"] = 0 if layer._router().hash_table is None else layers
+    if spec.limit < math.inf:
+        fields["swiglu_limit"] = spec.swiglu_limit
     return fields
 
 
@@ -153,7 +257,7 @@ def _quantization_fields(stacks: list[_Stack], routers: list[str]) -> dict[str, 
     quantized = [stack for stack in stacks if kind_of(stack.form.format) != "plain" and len(stack.weight)]
     if not quantized:
         return {}
-    schemes = {(_declared_form(stack, quantized), *stack.rounding) for stack in quantized}
+    schemes = {(_declared_form(stack, quantized), *stack.act_quant) for stack in quantized}
     if len(schemes) > 1:
         return {"quantization_config": {"quant_method": MIXED_METHOD}}
     form, activations, static = schemes.pop()
@@ -175,32 +279,25 @@ def _declared_form(stack: _Stack, quantized: list[_Stack]) -> Form:
 def _additions(layer: MoELayer, family: Family, config: dict[str, Any], stacks: list[_Stack]) -> dict[str, Any]:
     additions = {
         "format": ADDITIONS_FORMAT,
-        "routed": _unsaid(layer, family.habits(Config(CONFIG, config | {ADDITIONS: {}}))),
+        "routed": _unsaid(layer, family.spec(Config(CONFIG, config | {ADDITIONS: {}}))),
         "matrices": {stack.modules: stack.note() for stack in stacks},
     }
     if layer.shared_expert is not None:
-        usual = family.shared_habits(_habits(layer), _has_gate(layer.shared_expert))
+        usual = family.shared_spec(layer.spec, _has_gate(layer.shared_expert))
         additions["shared"] = _unsaid(layer.shared_expert, usual)
-    if layer._traits.held is not None:
-        additions["held"] = list(layer._traits.held)
+    if layer._origin.held is not None:
+        additions["held"] = list(layer._origin.held)
     return additions
 
 
-def _unsaid(layer: MoELayer, said: Habits) -> dict[str, Any]:
+def _unsaid(layer: MoELayer, said: MoESpec) -> dict[str, Any]:
     """What a reader would get wrong from the family's fields and the tensors alone."""
-    changes = {name: value for name, value in asdict(_habits(layer)).items() if value != getattr(said, name)}
+    changes = {name: value for name, value in as_additions(layer.spec).items() if value != as_additions(said)[name]}
     scales = layer.input_scales
     if scales and torch.tensor(scales, dtype=torch.float32).tolist() != list(scales):
         changes["input_scales"] = list(scales)
     return changes
 
 
-def _habits(layer: MoELayer) -> Habits:
-    rule = layer._traits.routing
-    limit = 0.0 if layer.swiglu_limit in (None, math.inf) else float(layer.swiglu_limit or 0)
-    routing = (rule.top_k, rule.renormalize, rule.score, rule.scaling, rule.groups, rule.kept_groups)
-    return Habits(*routing, limit, layer.clamp, layer._traits.gpt_oss_activation)
-
-
 def _has_gate(shared: MoELayer) -> bool:
-    return shared._traits.routing.score != "softmax" or bool(shared.router.any())
+    return shared.spec.score != "softmax" or bool(shared.router.any())

@@ -1,13 +1,325 @@
 """Format detection: the ways in which writers put a matrix on disk. A new one is one row of SCHEMES."""
 
-from collections.abc import Callable, Collection
+import warnings
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from math import ceil, prod
+from typing import Any, NamedTuple
 
-from . import float_schemes as floats
-from . import integer_schemes as integers
-from .matrices import FLOAT_DTYPES, Form, Matrix, Parts
-from .refusals import TensorError, UnknownFormat
+import torch
+from torch import Tensor
+
+from ..errors import LabkitError, printable
+from ..formats import QuantizedTensor, mxfp4, nvfp4, plain
+from ..formats.checks import require_all, require_finite, require_scales
+from ..formats.elements import decode_e8m0
+from ..formats.integer import WORD_BITS, join_fields, read_g_idx, split_words
+from ..formats.tensor import adopt
+from .checkpoint import FLOAT_DTYPES, Form, Matrix, Parts, Piece
+from .config import TensorError, UnknownFormat
+from .quantization import WHOLE_ROW, Rule, kind_of
+
+# MERGED Reading plain, FP8, NVFP4 and MXFP4 matrices: for each, a check of the headers and then the parts.
+
+
+_E8M0_DTYPES = ("F8_E8M0", "U8")
+_SWIZZLED_TILE = (128, 4)  # rows and columns of FP4 block scales
+_USUAL_FP8_BLOCK = (128, 128)
+
+
+def plain_form(matrix: Matrix) -> Form:
+    return Form(plain.NAMES[matrix["weight"].expect(FLOAT_DTYPES, [matrix.rows, matrix.columns]).dtype])
+
+
+def plain_parts(matrix: Matrix, form: Form) -> Parts:
+    return {"codes": matrix["weight"]}
+
+
+def fp8_form(matrix: Matrix) -> Form:
+    rows, columns = matrix.rows, matrix.columns
+    codes = matrix["weight"].expect(["F8_E4M3"], [rows, columns])
+    scales = _fp8_scales(matrix).expect([*FLOAT_DTYPES, *_E8M0_DTYPES])
+    rules = matrix.checkpoint.quantization.rules_for(matrix.module, "fp8")
+    blocks = [rule.block for rule in rules if rule.block]
+    if not blocks and scales.shape != (1, 1) and scales.shape != (rows, 1):
+        blocks = [_USUAL_FP8_BLOCK]
+    for block in blocks:
+        down, across = _grid(matrix, block)
+        if scales.shape in ((down, across), (down, 1, across, 1)):
+            if codes.rows and (codes.rows.step or (rows % block[0] and scales.rows)):
+                raise LabkitError(f"{scales} has blocks that gate and up share: expected a whole number for each")
+            return Form("fp8-block", block)
+    # A lone scale that is laid out as a grid is a block's, and contradicts a config that gives a smaller one.
+    if prod(scales.shape) == 1 and not (len(scales.shape) > 1 and rules and all(rule.block for rule in rules)):
+        return Form("fp8-tensor")
+    if scales.shape in ((rows,), (rows, 1)):
+        return Form("fp8-channel")
+    block = (blocks or [_USUAL_FP8_BLOCK])[0]
+    raise scales.wrong_shape(f"{list(_grid(matrix, block))} for blocks of {list(block)}, [{rows}, 1] or one number")
+
+
+def fp8_parts(matrix: Matrix, form: Form) -> Parts:
+    shape = _grid(matrix, form.block) if form.block else (matrix.rows, 1) if form.format == "fp8-channel" else ()
+    scales = _as_float(_fp8_scales(matrix).read_checked(_require_scales))
+    return {"codes": matrix["weight"], "scales": scales.reshape(shape)}
+
+
+def nvfp4_form(matrix: Matrix) -> Form:
+    rows, columns = matrix.rows, matrix.columns
+    _require_blocks(matrix, nvfp4.BLOCK)
+    _one_of(matrix, "weight", "weight_packed").expect(["U8"], [rows, columns // 2])
+    _expect_row_major(matrix["weight_scale"].expect(["F8_E4M3"]), (rows, columns // nvfp4.BLOCK))
+    global_scale = _one_of(matrix, "weight_scale_2", "weight_global_scale").expect(FLOAT_DTYPES, [], [1], [rows, 1])
+    return Form("nvfp4", (1, columns) if len(global_scale.shape) == 2 else None)
+
+
+def nvfp4_parts(matrix: Matrix, form: Form) -> Parts:
+    if "weight_scale_2" in matrix.pieces:
+        global_scale = matrix["weight_scale_2"].read_checked(require_scales).float()
+    else:
+        global_scale = 1 / matrix["weight_global_scale"].read_checked(_require_divisor).float()
+    return {
+        "codes": _one_of(matrix, "weight", "weight_packed"),
+        "scales": matrix["weight_scale"].read_checked(require_scales),
+        "global_scale": global_scale if form.block else global_scale.reshape(()),
+    }
+
+
+def mxfp4_form(matrix: Matrix) -> Form:
+    rows, columns = matrix.rows, matrix.columns
+    _require_blocks(matrix, mxfp4.BLOCK)
+    grid = (rows, columns // mxfp4.BLOCK)
+    codes_shape = (*grid, mxfp4.BLOCK // 2) if "blocks" in matrix.pieces else (rows, columns // 2)
+    _one_of(matrix, "weight", "blocks").expect(["I8", "U8"], codes_shape)
+    _expect_row_major(_one_of(matrix, "scale", "scales").expect(_E8M0_DTYPES), grid)
+    return Form("mxfp4")
+
+
+def mxfp4_parts(matrix: Matrix, form: Form) -> Parts:
+    scales = _one_of(matrix, "scale", "scales").read_checked(_require_scales)
+    codes = matrix.any_of("weight") or matrix["blocks"].read().flatten(1)
+    return {"codes": codes, "scales": scales.view(torch.uint8)}
+
+
+def _one_of(matrix: Matrix, usual: str, other: str) -> Piece:
+    return matrix.any_of(usual) or matrix[other]
+
+
+def _fp8_scales(matrix: Matrix) -> Piece:
+    """All three multiply, whatever their names say."""
+    return matrix.any_of("weight_scale_inv", "scale") or matrix["weight_scale"]
+
+
+def _grid(matrix: Matrix, block: tuple[int, int]) -> tuple[int, int]:
+    return ceil(matrix.rows / block[0]), ceil(matrix.columns / block[1])
+
+
+def _require_blocks(matrix: Matrix, block: int) -> None:
+    if matrix.columns % block:
+        raise LabkitError(f"{matrix.module} needs {matrix.columns} columns, which do not fill FP4 blocks of {block}")
+
+
+def _expect_row_major(scales: Piece, grid: tuple[int, int]) -> None:
+    if scales.shape == grid:
+        return
+    padded = tuple(ceil(size / tile) * tile for size, tile in zip(grid, _SWIZZLED_TILE, strict=True))
+    if scales.shape not in (padded, (prod(padded),)):
+        raise scales.wrong_shape(str(list(grid)))
+    refusal = scales.wrong_shape(f"{list(grid)}, row-major. Scales that are swizzled for Blackwell have that shape")
+    raise TensorError(str(refusal), scales.entry.key, "scales-swizzled")
+
+
+def _as_float(scales: Tensor) -> Tensor:
+    return decode_e8m0(scales.view(torch.uint8)) if scales.dtype.itemsize == 1 else scales.float()
+
+
+def _require_scales(name: str, scales: Tensor) -> None:
+    require_scales(name, _as_float(scales))
+
+
+def _require_divisor(name: str, scale: Tensor) -> None:
+    values = scale.float()
+    require_all(name, values, values.isfinite() & (values > 0) & (1 / values).isfinite(), "a positive, finite scale")
+
+
+# MERGED Reading GPTQ, AWQ and compressed-tensors integers. All three end in compressed-tensors' layout.
+
+
+PACKED_EXTRAS = ("weight_shape", "weight_zero_point", "weight_g_idx")
+
+_BITS = {"int4": 4, "int8": 8}
+_ONE_IN_EACH_FIELD = {4: 0x1111_1111, 8: 0x0101_0101}
+_AWQ_FIELD_OF_OUTPUT = (0, 4, 1, 5, 2, 6, 3, 7)  # a word's fields hold the outputs 0, 2, 4, 6, 1, 3, 5, 7
+_INDEX_DTYPES = ("I32", "I64")
+
+Shapes = dict[str, tuple[int, ...]]  # by suffix
+
+
+def gptq_form(matrix: Matrix) -> Form:
+    rows, columns = matrix.rows, matrix.columns
+
+    def shapes(bits: int, groups: int) -> Shapes:
+        return {
+            "qweight": (_words(columns, bits), rows),
+            "scales": (groups, rows),
+            "qzeros": (groups, _words(rows, bits)),
+            "g_idx": (columns,),
+        }
+
+    return _fit(matrix, shapes)
+
+
+def gptq_parts(matrix: Matrix, form: Form) -> Parts:
+    zeros = matrix["qzeros"].read()
+    if matrix.checkpoint.quantization.zeros_minus_one:
+        # To the whole word, because a zero point of 0 borrowed from the next field when it was written.
+        zeros += _ONE_IN_EACH_FIELD[_BITS[form.format]]
+    return {
+        "codes": matrix["qweight"].read().T,
+        "scales": matrix["scales"].read_checked(require_finite).T,
+        "zeros": zeros.T,
+        "g_idx": _groups(matrix, form, matrix.any_of("g_idx")),
+    }
+
+
+def awq_form(matrix: Matrix) -> Form:
+    rows, columns = matrix.rows, matrix.columns
+    words = _words(rows, 4)
+    return _fit(
+        matrix,
+        lambda bits, groups: {"qweight": (columns, words), "scales": (groups, rows), "qzeros": (groups, words)},
+        allowed_bits=(4,),
+    )
+
+
+def awq_parts(matrix: Matrix, form: Form) -> Parts:
+    def outputs(suffix: str) -> Iterator[Tensor]:
+        """Each word's first output, then its second, and so on: unpacked whole, they take too much memory."""
+        words = matrix[suffix].read().view(torch.uint8).unflatten(1, (-1, 4))
+        return (words[..., field // 2] >> 4 * (field % 2) & 0xF for field in _AWQ_FIELD_OF_OUTPUT)
+
+    codes = [join_fields(fields.T, 4) for fields in outputs("qweight")]
+    zeros = torch.stack(list(outputs("qzeros")), -1).flatten(1)
+    return {
+        "codes": torch.stack(codes, 1).flatten(0, 1)[: matrix.rows],
+        "scales": matrix["scales"].read_checked(require_finite).T,
+        "zeros": join_fields(zeros, 4).T,
+        "g_idx": _groups(matrix, form, None),
+    }
+
+
+def packed_form(matrix: Matrix) -> Form:
+    rows, columns = matrix.rows, matrix.columns
+
+    def shapes(bits: int, groups: int) -> Shapes:
+        return {
+            "weight_packed": (rows, _words(columns, bits)),
+            "weight_scale": (rows, groups),
+            "weight_zero_point": (_words(rows, bits), groups),
+            "weight_g_idx": (columns,),
+            "weight_shape": (2,),
+        }
+
+    return _fit(matrix, shapes)
+
+
+def packed_parts(matrix: Matrix, form: Form) -> Parts:
+    shape = matrix.any_of("weight_shape")
+    if shape and shape.read().tolist() != [matrix.rows, matrix.columns]:
+        raise LabkitError(f"{shape} holds {shape.read().tolist()}: expected {[matrix.rows, matrix.columns]}")
+    bits = _BITS[form.format]
+    scales = matrix["weight_scale"].read_checked(require_finite)
+    zeros = matrix.any_of("weight_zero_point")
+    return {
+        "codes": matrix["weight_packed"],
+        "scales": scales,
+        "zeros": zeros or _middle_word(bits).expand(_words(matrix.rows, bits), scales.shape[1]),
+        "g_idx": _groups(matrix, form, matrix.any_of("weight_g_idx")),
+    }
+
+
+def without_idle_parts(form: Form, parts: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Drop a stack's zero points and g_idx if they say nothing, since either costs a kernel time."""
+    assert form.block is not None
+    idle = {
+        "zeros": _middle_word(_BITS[form.format]),
+        "g_idx": torch.arange(parts["g_idx"].shape[-1], dtype=torch.int32, device="cpu") // form.block[1],
+    }
+    return {name: part for name, part in parts.items() if name not in idle or not (part == idle[name]).all()}
+
+
+def fills_its_words(form: Form, columns: int) -> bool:
+    return form.format not in _BITS or columns * _BITS[form.format] % WORD_BITS == 0
+
+
+def decode_ragged(form: Form, parts: dict[str, Tensor]) -> Tensor:
+    """The values of a matrix whose rows end inside a word, which a QuantizedTensor cannot hold."""
+    bits = _BITS[form.format]
+    groups = parts["g_idx"].long()
+    codes = split_words(parts["codes"], bits)[:, : len(groups)]
+    zeros = split_words(parts["zeros"].T, bits).T[: len(codes)]
+    return (codes.float() - zeros[:, groups]) * parts["scales"].float()[:, groups]
+
+
+def _fit(matrix: Matrix, shapes: Callable[[int, int], Shapes], allowed_bits: tuple[int, ...] = (4, 8)) -> Form:
+    """The first of the config's rules under which the tensors have the right shapes."""
+    quantization = matrix.checkpoint.quantization
+    rules = quantization.rules_for(matrix.module, "int")
+    refusals = []
+    for rule in rules or _unambiguous_rules(matrix.columns):
+        size = rule.block[1] if rule.block else WHOLE_ROW
+        group_size = matrix.columns if size == WHOLE_ROW else min(size, matrix.columns)
+        if rule.bits not in allowed_bits:
+            expected = " or ".join(map(str, allowed_bits))
+            message = f"{quantization.where} gives {matrix.module} {rule.bits} bits: expected {expected}"
+            refusals.append(TensorError(message, kind="config-mismatch"))
+            continue
+        try:
+            for suffix, shape in shapes(rule.bits, ceil(matrix.columns / group_size)).items():
+                if piece := matrix.any_of(suffix):
+                    piece.expect(_dtypes_of(suffix), shape)
+        except TensorError as error:
+            basis = "by the config" if rules else "guessed, as the config gives none"
+            message = f"{error} for {rule.bits} bits in groups of {group_size} ({basis})"
+            refusals.append(TensorError(message, error.key, error.kind))
+        else:
+            return Form(f"int{rule.bits}", (1, group_size))
+    raise refusals[0]
+
+
+def _unambiguous_rules(columns: int) -> list[Rule]:
+    sizes = [size for size in (128, 64, 32, 16, 256) if columns % size == 0]
+    return [Rule("int", bits=bits, block=(1, size)) for bits in (4, 8) for size in (*sizes, WHOLE_ROW)]
+
+
+def _dtypes_of(suffix: str) -> tuple[str, ...]:
+    if "scale" in suffix:
+        return FLOAT_DTYPES
+    return _INDEX_DTYPES if suffix.endswith(("g_idx", "shape")) else ("I32",)
+
+
+def _groups(matrix: Matrix, form: Form, g_idx: Piece | None) -> Tensor:
+    assert form.block is not None
+    if g_idx is None:
+        return torch.arange(matrix.columns, dtype=torch.int32, device="cpu") // form.block[1]
+    values = g_idx.read()
+    try:
+        return read_g_idx(values, 1, matrix.columns, form.block[1])[0]
+    except LabkitError as error:
+        raise LabkitError(f"{g_idx}: {error}") from None
+
+
+def _words(fields: int, bits: int) -> int:
+    return ceil(fields * bits / WORD_BITS)
+
+
+def _middle_word(bits: int) -> Tensor:
+    """The zero points of symmetric weights."""
+    return join_fields(torch.full((WORD_BITS // bits,), 2 ** (bits - 1), device="cpu"), bits)
+
+
+# MERGED Format detection: the ways in which writers put a matrix on disk. A new one is one row of SCHEMES.
+
 
 INPUT_SCALES = ("input_scale", "activation_scale", "input_global_scale")
 _BESIDE_ANY_WEIGHT = {*INPUT_SCALES, "bias"}
@@ -34,16 +346,16 @@ class Scheme(NamedTuple):
         )
 
 
-_FP8 = (floats.fp8_form, floats.fp8_parts)
-_NVFP4 = (floats.nvfp4_form, floats.nvfp4_parts)
-_MXFP4 = (floats.mxfp4_form, floats.mxfp4_parts)
-_GPTQ = (integers.gptq_form, integers.gptq_parts)
-_AWQ = (integers.awq_form, integers.awq_parts)
-_PACKED = (integers.packed_form, integers.packed_parts)
+_FP8 = (fp8_form, fp8_parts)
+_NVFP4 = (nvfp4_form, nvfp4_parts)
+_MXFP4 = (mxfp4_form, mxfp4_parts)
+_GPTQ = (gptq_form, gptq_parts)
+_AWQ = (awq_form, awq_parts)
+_PACKED = (packed_form, packed_parts)
 _CT = "compressed-tensors"
 
 SCHEMES = (
-    Scheme("", "weight", FLOAT_DTYPES, [], floats.plain_form, floats.plain_parts),
+    Scheme("", "weight", FLOAT_DTYPES, [], plain_form, plain_parts),
     Scheme("ModelOpt", "weight", ["U8"], ["weight_scale", "weight_scale_2"], *_NVFP4),
     Scheme(_CT, "weight_packed", ["U8"], ["weight_scale", "weight_global_scale"], *_NVFP4),
     Scheme("DeepSeek", "weight", ["F8_E4M3"], ["weight_scale_inv"], *_FP8),
@@ -54,7 +366,7 @@ SCHEMES = (
     Scheme("GPTQ", "qweight", ["I32"], ["qzeros", "scales", "g_idx"], *_GPTQ),
     Scheme("GPTQ", "qweight", ["I32"], ["qzeros", "scales"], *_GPTQ, method="gptq"),
     Scheme("AWQ", "qweight", ["I32"], ["qzeros", "scales"], *_AWQ),
-    Scheme(_CT, "weight_packed", ["I32"], ["weight_scale"], *_PACKED, integers.PACKED_EXTRAS),
+    Scheme(_CT, "weight_packed", ["I32"], ["weight_scale"], *_PACKED, PACKED_EXTRAS),
     Scheme("gpt-oss", "blocks", ["U8"], ["scales"], *_MXFP4),
     Scheme("DeepSeek", "weight", ["I8", "U8"], ["scale"], *_MXFP4),
 )
@@ -111,3 +423,72 @@ def _unknown(matrix: Matrix) -> TensorError:
     key, state = nearest[0]
     refusal = TensorError if all(state == "missing" for _, state in nearest) else UnknownFormat
     return refusal(f"{opening}: {listed}", key, f"{state}-tensor")
+
+
+# MERGED One role's matrices, such as every expert's gate, read into one QuantizedTensor.
+
+
+def stack_bytes(matrices: Sequence[Detected]) -> int:
+    if can_stack(matrices):
+        return sum(each.nbytes for each in matrices)
+    return sum(each.matrix.rows * each.matrix.columns * torch.float32.itemsize for each in matrices)
+
+
+def read_stack(matrices: Sequence[Detected]) -> QuantizedTensor:
+    """[E, N, K] on the CPU."""
+    if can_stack(matrices):
+        return _read_as_stored(matrices)
+    first = matrices[0].matrix
+    forms = " and ".join(dict.fromkeys(map(str, matrices)))
+    message = f"{printable(first.module)} and its like in the other experts ({forms}) cannot share one packed stack"
+    warnings.warn(f"{message}, so they are held as float32: the values are exact, but not the timings", stacklevel=2)
+    values = torch.empty(len(matrices), first.rows, first.columns, dtype=torch.float32, device="cpu")
+    for place, each in enumerate(matrices):
+        values[place] = read_values(each)
+    return adopt("fp32", codes=values)
+
+
+def read_values(detected: Detected) -> Tensor:
+    """One matrix as a plain tensor: as stored, or float32 if it is stored quantized."""
+    if kind_of(detected.form.format) == "plain":
+        return detected.matrix["weight"].read()
+    if fills_its_words(detected.form, detected.matrix.columns):
+        return _read_as_stored([detected]).dequantize()[0]
+    parts = {name: part.read() if isinstance(part, Piece) else part for name, part in detected.parts().items()}
+    return decode_ragged(detected.form, parts)
+
+
+def read_biases(matrices: Sequence[Detected], *, required: bool) -> Tensor | None:
+    """[E, N]"""
+    pieces = [each.matrix.any_of("bias") for each in matrices]
+    if not required and not any(pieces):
+        return None
+    for each in matrices:
+        if "bias" not in each.matrix.pieces:
+            raise LabkitError(f"{each.matrix.checkpoint.source.location} has no bias for {each.matrix.module}")
+    biases = torch.stack([piece.read() for piece in pieces if piece])
+    return biases if required or biases.any() else None  # old GPTQ writers give every matrix a bias of zeros
+
+
+def can_stack(matrices: Sequence[Detected]) -> bool:
+    return all(each.form == matrices[0].form and fills_its_words(each.form, each.matrix.columns) for each in matrices)
+
+
+def _read_as_stored(matrices: Sequence[Detected]) -> QuantizedTensor:
+    stacks: dict[str, Tensor] = {}
+    for place, each in enumerate(matrices):
+        for name, part in each.parts().items():
+            if name not in stacks:
+                stacks[name] = torch.empty(len(matrices), *part.shape, dtype=part.dtype, device="cpu")
+            if part.dtype != stacks[name].dtype and part.dtype.is_floating_point:
+                stacks[name] = stacks[name].float()  # so that no expert's scales are rounded to another's dtype
+            if isinstance(part, Piece):
+                part.read_into(stacks[name][place])
+            else:
+                stacks[name][place] = part
+    form = matrices[0].form
+    is_integer = kind_of(form.format) == "int"
+    parts: dict[str, Any] = without_idle_parts(form, stacks) if is_integer else stacks
+    if is_integer or form.format == "fp8-block":
+        parts["block"] = form.block
+    return adopt(form.format, **parts)

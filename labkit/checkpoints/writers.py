@@ -1,9 +1,6 @@
 """Each format as its usual writer puts it on disk: the tensors of one matrix, and the quantization_config."""
 
-import os
-import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +12,7 @@ from torch import Tensor
 from ..errors import LabkitError
 from ..formats import QuantizedTensor
 from ..formats.tensor import view_parts
-from .matrices import Form
+from .checkpoint import Form
 from .quantization import WHOLE_ROW, kind_of
 
 _INTEGER_SUFFIXES = {
@@ -105,14 +102,3 @@ def write_shard(path: Path, tensors: dict[str, Tensor], metadata: Mapping[str, s
     except SafetensorError as error:
         raise LabkitError(f"cannot write to {path.parent}: {error}") from error
     path.chmod(mode)
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A hidden file to write, which then takes the place of `path` in one step. No reader ever sees half of it."""
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    try:
-        yield draft
-        os.replace(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -12,8 +12,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from ..bench.race.course import FORMATS, MODELS
-from ..bench.race.results import Race
+from ..bench.results import FORMATS, MODELS, Race, progress, report
 from ..errors import LabkitError
 
 commands = typer.Typer()
@@ -57,24 +56,24 @@ def bench(
 
     Each output is checked before it is timed. Exits 1 if labkit's is wrong or fails, and 2 on bad usage or no GPU.
     """
-    from ..bench.race import entry, tables
+    from ..bench import suite
 
-    chosen = entry.read_entry(models or [], formats or [], tokens or [], skew, contenders or [])
-    device = entry.require_gpu()
+    chosen = suite.read_entry(models or [], formats or [], tokens or [], skew, contenders or [])
+    device = suite.require_gpu()
     path = out and out.expanduser()
     with _claim(path) if path else nullcontext():
-        for race in entry.run(chosen, device):
-            print(tables.progress(race.heats[-1]), file=sys.stderr, flush=True)
+        for race in suite.run(chosen, device):
+            print(progress(race.heats[-1]), file=sys.stderr, flush=True)
             if path:
                 race.write(path)  # an interrupted run keeps what it has
-    print(tables.report(race))
+    print(report(race))
     raise typer.Exit(int(race.failed))
 
 
 @contextmanager
 def _claim(path: Path) -> Iterator[None]:
     """Whatever stands against the file is found out before the measuring. An earlier failure is kept beside it."""
-    from ..runs.files import make_folder, writing_alone
+    from ..files import make_folder, writing_alone
 
     if path.is_dir():
         raise LabkitError(f"cannot write {path}: it is a folder")

@@ -25,7 +25,7 @@ def inspect(
 
     Exits 1 on a finding that would break a run, 2 if the source or a part of it was not checked, and otherwise 0.
     """
-    from ..diagnosis.files import checkup
+    from ..diagnosis.checkup import checkup
 
     gc.freeze()  # or each full collection, which many small tensors set off, walks all of torch's objects
     result = checkup(source, original, layers)

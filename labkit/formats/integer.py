@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..errors import LabkitError
-from . import fragments
+from . import packing
 from .checks import (
     as_python,
     as_stack,
@@ -100,11 +100,11 @@ class Integer(Encoding):
             fields = _take_columns(fields, order)
         # A word's low half has its pairs' even columns and its high half the odd ones, so one mask takes a pair.
         pairs_per_word = WORD_BITS // self.bits // 2
-        halves = [fragments.to_lanes(fields[..., odd::2]).unflatten(5, (-1, pairs_per_word)) for odd in (0, 1)]
+        halves = [packing.to_lanes(fields[..., odd::2]).unflatten(5, (-1, pairs_per_word)) for odd in (0, 1)]
         codes = (join_fields(torch.cat(halves, -1), self.bits).squeeze(-1), rows, columns)
         grouping = (order, self.bits, self.group_size)
         symmetric_int4 = self.bits == 4 and self.zeros is None and rows > 0
-        if symmetric_int4 and self.scales.dtype == torch.bfloat16 and self.group_size % fragments.TILE == 0:
+        if symmetric_int4 and self.scales.dtype == torch.bfloat16 and self.group_size % packing.TILE == 0:
             return PackedSymmetricInt4(*codes, *grouping, *_boost(self.scales))
         scales, left_over = _fit_to_fp16(self.scales, self.bits)
         narrow = scales.itemsize == 2
@@ -130,7 +130,7 @@ class PackedIntegerCodes(Packed):
 
     def _unpacked_with(self, scales: Tensor, zeros: Tensor | None) -> Integer:
         halves = split_words(self.words[..., None], self.bits).chunk(2, -1)
-        even, odd = (fragments.from_lanes(half.flatten(5), self.rows, self.columns) for half in halves)
+        even, odd = (packing.from_lanes(half.flatten(5), self.rows, self.columns) for half in halves)
         fields = torch.stack([even, odd], -1).flatten(2)
         g_idx = None
         if self.order is not None:
@@ -169,7 +169,7 @@ class PackedSymmetricInt4(PackedIntegerCodes):
     largest: Tensor  # float32 [E]: the power of two in each matrix's largest scale, which the boost makes 2^127
 
     def unpacked(self) -> Integer:
-        by_pair = self.scale_words.view(torch.bfloat16).unflatten(3, (-1, fragments.ROWS_APART, 2))
+        by_pair = self.scale_words.view(torch.bfloat16).unflatten(3, (-1, packing.ROWS_APART, 2))
         boosted = by_pair.transpose(4, 5).flatten(3).mT.flatten(1, 2)[:, : self.rows]
         scales = boosted.double() * (self.largest.double() / _BOOSTED)[:, None, None]
         return self._unpacked_with(scales.bfloat16(), None)
@@ -199,7 +199,7 @@ def _boost(scales: Tensor) -> tuple[Tensor, Tensor]:
     """The fields of `PackedSymmetricInt4`. Only exponents grow, so nothing is lost."""
     largest = _largest_power(scales)
     boosted = (scales.double() * (_BOOSTED / largest.double())[:, None, None]).bfloat16()
-    by_row = fragments.to_tiles(boosted, 1).squeeze(-1).unflatten(3, (-1, 2, fragments.ROWS_APART))
+    by_row = packing.to_tiles(boosted, 1).squeeze(-1).unflatten(3, (-1, 2, packing.ROWS_APART))
     return by_row.transpose(4, 5).flatten(3).contiguous().view(torch.int32), largest
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from . import fragments
+from . import packing
 from .checks import as_stack, require_multiple, require_scales, require_shape, require_tensor, split_shape
 from .elements import AMAX_FLOOR, E2M1_MAX, decode_e2m1, decode_e8m0, divide, encode_e2m1, encode_e8m0
 from .encoding import Encoding, Packed, Shape
@@ -18,7 +18,7 @@ BLOCK = 32
 _TOP_EXPONENT = 254
 _BOTH_MAGNITUDES = 0x77  # of a byte of codes
 _BF16_MANTISSA_BITS = 7
-_SCALES_PER_TILE = fragments.TILE // BLOCK
+_SCALES_PER_TILE = packing.TILE // BLOCK
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,10 +39,10 @@ class Mxfp4(Encoding):
         in_use = _blocks_in_use(self.codes)
         largest = (self.scales * in_use).amax((1, 2))
         exponents = self.scales.int() + in_use * (_TOP_EXPONENT - largest[:, None, None].int())
-        first, second = fragments.to_tiles(exponents << _BF16_MANTISSA_BITS, _SCALES_PER_TILE).unbind(-1)
+        first, second = packing.to_tiles(exponents << _BF16_MANTISSA_BITS, _SCALES_PER_TILE).unbind(-1)
         _, rows, columns = self.shape
         return PackedMxfp4(
-            words=fragments.pack_e2m1(self.codes),
+            words=packing.pack_e2m1(self.codes),
             rows=rows,
             columns=columns,
             scale_words=(first | second << 16).contiguous(),
@@ -59,8 +59,8 @@ class PackedMxfp4(Packed):
 
     def unpacked(self) -> Mxfp4:
         tiles = torch.stack([self.scale_words & 0xFFFF, self.scale_words >> 16], -1)
-        exponents = fragments.from_tiles(tiles, self.rows, self.columns // BLOCK) >> _BF16_MANTISSA_BITS
-        codes = fragments.unpack_e2m1(self.words, self.rows, self.columns)
+        exponents = packing.from_tiles(tiles, self.rows, self.columns // BLOCK) >> _BF16_MANTISSA_BITS
+        codes = packing.unpack_e2m1(self.words, self.rows, self.columns)
         scales = exponents - _blocks_in_use(codes) * (_TOP_EXPONENT - self.largest[:, None, None].int())
         return Mxfp4(codes, scales.to(torch.uint8))
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from . import fragments
+from . import packing
 from .checks import (
     as_stack,
     read_matrix_scales,
@@ -64,12 +64,12 @@ class Nvfp4(Encoding):
         blocks = self.codes.unflatten(2, (-1, BLOCK // 2))
         codes = (blocks * (scales != 0)[..., None]).flatten(2)
         free_bytes = (scales * _SCALE_BIAS).view(torch.int32) >> _SCALE_SHIFT & 0xFF
-        tiles = fragments.to_tiles(free_bytes, len(_SCALE_PLACES))
+        tiles = packing.to_tiles(free_bytes, len(_SCALE_PLACES))
         scale_words = tiles.new_zeros(tiles.shape[:-1])
         for byte, place in zip(tiles.unbind(-1), _SCALE_PLACES, strict=True):
             scale_words |= byte << place | byte >> (32 - place)
         _, rows, columns = self.shape
-        return PackedNvfp4(fragments.pack_e2m1(codes), rows, columns, scale_words, self.global_scale)
+        return PackedNvfp4(packing.pack_e2m1(codes), rows, columns, scale_words, self.global_scale)
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,10 +81,10 @@ class PackedNvfp4(Packed):
         word = self.scale_words.long() & 0xFFFF_FFFF
         twice = word << 32 | word  # so that a shift rotates
         tiles = torch.stack([twice >> place & 0xFF for place in _SCALE_PLACES], -1).int()
-        free_bytes = fragments.from_tiles(tiles, self.rows, self.columns // BLOCK)
+        free_bytes = packing.from_tiles(tiles, self.rows, self.columns // BLOCK)
         # The byte 0 comes out as 2^-21, far below e4m3's smallest step, and so rounds to the zero that it stands for.
         scales = (free_bytes << _SCALE_SHIFT | _SCALE_FIXED_BITS).view(torch.float32) / _SCALE_BIAS
-        codes = fragments.unpack_e2m1(self.words, self.rows, self.columns)
+        codes = packing.unpack_e2m1(self.words, self.rows, self.columns)
         return Nvfp4(codes, scales.to(E4M3), self.global_scale)
 
 

@@ -10,13 +10,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..arguments import checks_keywords
 from ..checkpoints.blocks import spans
-from ..checkpoints.loading import Device, load_share, read_rounding
-from ..checkpoints.locating import Location
+from ..checkpoints.loading import Device, Location, load_share, read_rounding
 from ..errors import LabkitError
 from ..formats.tensor import read_device
 from ..layer import MoELayer
-from ..specs.keywords import checks_keywords
 
 Result = TypeVar("Result")
 Facts = Mapping[str, str]  # what must be the same on every rank, by name
@@ -39,7 +38,7 @@ def load_expert_parallel(
 
     def load() -> tuple[MoELayer, Facts]:
         shard = load_share(source, layer, ranks.rank, ranks.count, ranks.device, activations)
-        facts = {"layer": str(shard._traits.layer_index), "activations": read_rounding(activations) or "the file's"}
+        facts = {"layer": str(shard._origin.layer_index), "activations": read_rounding(activations) or "the file's"}
         return shard, facts | {"the router": _fingerprint(shard.router)}
 
     return ExpertParallelLayer(ranks.together(load), ranks)
@@ -55,7 +54,7 @@ class ExpertParallelLayer:
     @property
     def experts(self) -> tuple[int, ...]:
         """Those that this rank holds."""
-        held = self.shard._traits.held
+        held = self.shard._origin.held
         return tuple(range(self.shard.num_experts)) if held is None else held
 
     @property

@@ -10,7 +10,7 @@ from ..errors import LabkitError
 from ..formats.checks import FLOATS, choose, dtype_name
 from ..formats.tensor import as_quantized
 from ..layer import MoELayer
-from .extra import import_transformers
+from .pretrained import import_transformers
 
 IMPLEMENTATIONS = ("eager", "grouped_mm")
 
@@ -59,7 +59,7 @@ def _empty_block(layer: MoELayer, implementation: str) -> torch.nn.Module:
     transformers = import_transformers("transformers' block")
     width = layer.gate.shape[1]
     common = {"hidden_size": layer.hidden_size, "num_experts_per_tok": layer.top_k}
-    if layer._traits.model_type == "mixtral" and layer.renormalize:
+    if layer._origin.model_type == "mixtral" and layer.renormalize:
         config = transformers.MixtralConfig(**common, intermediate_size=width, num_local_experts=layer.num_experts)
         make = import_module("transformers.models.mixtral.modeling_mixtral").MixtralSparseMoeBlock
     else:
@@ -73,16 +73,18 @@ def _empty_block(layer: MoELayer, implementation: str) -> torch.nn.Module:
 
 
 def _require_expressible(layer: MoELayer) -> None:
-    traits = layer._traits
-    rule = traits.routing
+    traits = layer._origin
+    rule = layer._router()
     experts = layer._experts()
-    rounds = any(each.rounding.format != "none" for each in (experts.gate, experts.up, experts.down))
+    rounds = any(each.act_quant.format != "none" for each in (experts.gate, experts.up, experts.down))
     obstacles = {
         "a shared expert": layer.shared_expert is not None,
         "only some of its experts": traits.held is not None,
-        "routing other than a plain softmax": rule.score != "softmax" or rule.scaling != 1 or bool(rule.tensors()),
-        "biases": bool(traits.biases),
-        "a clamped activation": layer.swiglu_limit is not None or traits.gpt_oss_activation,
+        "routing other than a plain softmax": rule.spec.score != "softmax"
+        or rule.spec.scaling != 1
+        or bool(rule.tensors()),
+        "biases": bool(layer._biases),
+        "a clamped activation": layer.swiglu_limit is not None or layer.spec.act_fn != "swiglu",
         'rounded activations (with_activations("none") turns them off)': rounds,
     }
     if found := [obstacle for obstacle, present in obstacles.items() if present]:

@@ -7,12 +7,11 @@ from typing import Protocol, cast
 import torch
 from torch import Tensor
 
+from ..arguments import Experts, Logits, Projection, Routing
 from ..errors import LabkitError
+from ..formats.act_quant import ActQuant
 from ..formats.checks import choose
 from ..formats.encoding import Encoding
-from ..formats.rounding import Rounding
-from ..specs.experts import Experts, Projection
-from ..specs.routing import Logits, Routing
 
 _OLDEST_CAPABILITY = (8, 0)  # the first with BF16 tensor cores
 FIRST_WITH_FP8 = 89  # compute capability 8.9
@@ -34,7 +33,7 @@ class Backend(Protocol):
     ) -> Tensor: ...
     def routed_product(self, x: Tensor, projection: Projection, ids: Tensor) -> Tensor: ...
     def dense_product(self, x: Tensor | Encoding, projection: Projection, dtype: torch.dtype) -> Tensor: ...
-    def encode_tokens(self, x: Tensor, rounding: Rounding) -> Encoding: ...
+    def encode_tokens(self, x: Tensor, act_quant: ActQuant) -> Encoding: ...
 
 
 def why_not_triton(device: torch.device) -> str:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .launching import launch
 from .primitives import LINE_BYTES, cast, discard_lines, follow_previous_kernel, forget_loads
-from .routing import Router, choose_experts
+from .routing import RouterArgs, choose_experts
 
 
 class Choices(NamedTuple):
@@ -38,7 +38,7 @@ def stored_choices(weights: Tensor, ids: Tensor) -> Choices:
 
 
 @triton.jit
-def _make_choices(router: Router, token: int, TOP_K: tl.constexpr) -> tl.tuple:
+def _make_choices(router: RouterArgs, token: int, TOP_K: tl.constexpr) -> tl.tuple:
     """While the kernel before is still running. That is a GEMM, which started after the logits were written."""
     forget_loads()
     weights, ids = choose_experts(router, token + tl.arange(0, 1))
@@ -50,7 +50,7 @@ def _make_choices(router: Router, token: int, TOP_K: tl.constexpr) -> tl.tuple:
     return choices
 
 
-def routed_choices(router: Router) -> Choices:
+def routed_choices(router: RouterArgs) -> Choices:
     return Choices(_make_choices, router)
 
 

@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..formats import fragments
+from ..formats import packing
 from .primitives import cast, decode_e4m3, drain_dots, halves, mask_or, multiply, multiply_add, subtract
 
-_TILE = tl.constexpr(fragments.TILE)
-_LANES = tl.constexpr(fragments.LANES)
-_PAIRS = tl.constexpr(fragments.PAIRS)
-_ROWS_APART = tl.constexpr(fragments.ROWS_APART)
+_TILE = tl.constexpr(packing.TILE)
+_LANES = tl.constexpr(packing.LANES)
+_PAIRS = tl.constexpr(packing.PAIRS)
+_ROWS_APART = tl.constexpr(packing.ROWS_APART)
 
 
 class Strip(NamedTuple):

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..specs.experts import GPT_OSS_SHARPNESS, Activation
+from ..spec import GPT_OSS_ALPHA, MoESpec
 from .primitives import reciprocal
 
-_SHARPNESS = tl.constexpr(GPT_OSS_SHARPNESS)
+_SHARPNESS = tl.constexpr(GPT_OSS_ALPHA)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -67,6 +67,6 @@ IDENTITY = Epilogue(_identity, math.inf)
 _BY_KIND = {"before": _swiglu_clamped_before, "after": _swiglu_clamped_after, "gpt-oss": _gpt_oss}
 
 
-def epilogue_for(activation: Activation) -> Epilogue:
-    unclamped = activation.limit == math.inf and activation.kind != "gpt-oss"
-    return Epilogue(_swiglu if unclamped else _BY_KIND[activation.kind], activation.limit)
+def epilogue_for(spec: MoESpec) -> Epilogue:
+    kind = spec.clamp if spec.act_fn == "swiglu" else spec.act_fn
+    return Epilogue(_swiglu if spec.limit == math.inf and kind != "gpt-oss" else _BY_KIND[kind], spec.limit)

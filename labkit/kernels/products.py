@@ -9,11 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..arguments import Projection
 from ..errors import LabkitError
-from ..formats import fragments
+from ..formats import packing
+from ..formats.act_quant import ActQuant
 from ..formats.elements import E4M3
-from ..formats.rounding import Rounding
-from ..specs.experts import Projection
 from . import FIRST_WITH_FP8, hopper
 from .epilogues import Epilogue
 from .gemm import run_gemm
@@ -41,7 +41,7 @@ from .tokens import Form, Prepared, form_of, prepare
 from .weights import Decoding, Scales, decoding_of, for_plain_gemm, weights_operand
 
 _SHALLOWEST_FP8_DOT = 32
-_ROUNDED_IN_GEMMS = Rounding("fp8", hopper.FP8_GROUP)
+_ROUNDED_IN_GEMMS = ActQuant("fp8", hopper.FP8_GROUP)
 
 
 class _Matrix(NamedTuple):
@@ -83,19 +83,19 @@ class Product:
     @classmethod
     def of(cls, projections: Sequence[Projection], dtype: torch.dtype) -> "Product":
         """For an input of this dtype, which each projection rounds in its own way."""
-        return cls(projections, [form_of(dtype, each.columns, each.rounding) for each in projections])
+        return cls(projections, [form_of(dtype, each.columns, each.act_quant) for each in projections])
 
     def prepare(self, source: Tensor, pairs_per_row: int, *, beside_sort: bool = False) -> list[Prepared]:
         """Each matrix's tokens; just one for matrices that can share them."""
         return [
-            prepare(source, pairs_per_row, projection.rounding, form, beside_sort=beside_sort)
+            prepare(source, pairs_per_row, projection.act_quant, form, beside_sort=beside_sort)
             for projection, _, form, _ in self._token_readers
         ]
 
     def prepare_after(self, plan: Plan, load: Load, source: Tensor, pairs_per_row: int) -> list[Prepared]:
         """Like `prepare`, but quicker. For contiguous tokens, if nothing has been launched since the plan was made."""
         projection, _, form, _ = self._matrices[0]
-        in_groups = projection.rounding == _ROUNDED_IN_GEMMS and form.depth_divides == hopper.FP8_GROUP
+        in_groups = projection.act_quant == _ROUNDED_IN_GEMMS and form.depth_divides == hopper.FP8_GROUP
         if in_groups and should_round_in_gemm(self.work, load):
             return [Prepared(source, pairs_per_row, awaits_rounding=True)]
         # Nothing may come between, and deterministic mode fills each new tensor.
@@ -137,7 +137,7 @@ class Product:
         [(projection, decoding, form, _)] = reader._matrices
         both_fp8 = self.work.kind == reader.work.kind == Kind.FP8
         pipelined = load.gemm == Gemm.PIPELINED
-        rounds_here = pipelined and both_fp8 and projection.rounding == _ROUNDED_IN_GEMMS
+        rounds_here = pipelined and both_fp8 and projection.act_quant == _ROUNDED_IN_GEMMS
         reader_is_next = (rounds_here or form.dtype == dtype) and not decoding.column_order
         can_overlap = reader_is_next and plan.made_by_sort
         promised = experts_ahead(self.work, load, self._card) if can_overlap else 0
@@ -198,7 +198,7 @@ class Product:
             plan,
             streaming_tile(work, load, self._card, rounds_tokens=prepared.awaits_rounding),
             tokens,
-            self._weights(fragments.TILE),
+            self._weights(packing.TILE),
             epilogue,
             out,
             overlap,
@@ -258,7 +258,7 @@ def _can_share_tokens(matrices: Sequence[_Matrix]) -> bool:
     first, last = matrices[0], matrices[-1]
     in_own_order = first.decoding.column_order or last.decoding.column_order
     same_order = first.decoding is last.decoding or not in_own_order
-    return same_order and first.dtype == last.dtype and first.projection.rounding == last.projection.rounding
+    return same_order and first.dtype == last.dtype and first.projection.act_quant == last.projection.act_quant
 
 
 def _kind(matrices: Sequence[_Matrix], token_operands: int) -> Kind:

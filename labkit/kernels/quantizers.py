@@ -13,8 +13,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ..formats import elements, nvfp4
+from ..formats.act_quant import PER_TOKEN, ActQuant
 from ..formats.fp8 import Fp8
-from ..formats.rounding import PER_TOKEN, Rounding
 from .launching import launch
 from .moving import contiguous
 from .primitives import (
@@ -209,21 +209,21 @@ def quantize_units(
         end_after_previous_kernel()
 
 
-def _quantize(x: Tensor, rounding: Rounding, encoder: _Step, *, beside_sort: bool = False) -> Tensor:
+def _quantize(x: Tensor, act_quant: ActQuant, encoder: _Step, *, beside_sort: bool = False) -> Tensor:
     """Run the encoder over x, and return the scales, [T, groups per token]."""
     rows, columns = x.shape
-    largest_code = _LARGEST_CODES[rounding.format]
-    if isinstance(rounding.static_scale, Tensor):
-        rule = _Step(_stored_scale, rounding.scale_on(x.device))
-    elif rounding.static_scale is not None:
-        rule = _Step(_given_scale, rounding.static_scale)
+    largest_code = _LARGEST_CODES[act_quant.format]
+    if isinstance(act_quant.static_scale, Tensor):
+        rule = _Step(_stored_scale, act_quant.scale_on(x.device))
+    elif act_quant.static_scale is not None:
+        rule = _Step(_given_scale, act_quant.static_scale)
     else:
-        rule = _Step(_power_of_two_scale if rounding.power_of_two else _dynamic_scale, largest_code)
-    is_static = rounding.static_scale is not None
+        rule = _Step(_power_of_two_scale if act_quant.power_of_two else _dynamic_scale, largest_code)
+    is_static = act_quant.static_scale is not None
     if is_static:  # no value depends on the rest of its token, so a few tokens can keep many programs busy
         unit = min(columns, _VALUES_PER_PROGRAM)
     else:
-        unit = columns if rounding.group_size == PER_TOKEN else min(columns, rounding.group_size)
+        unit = columns if act_quant.group_size == PER_TOKEN else min(columns, act_quant.group_size)
     width = min(triton.next_power_of_2(unit), _LONGEST_RUN)
     values_per_program = _VALUES_PER_PROGRAM if x.numel() > _FEW_VALUES else _VALUES_PER_PROGRAM // 4
     units = triton.cdiv(values_per_program, width)
@@ -247,35 +247,35 @@ def _quantize(x: Tensor, rounding: Rounding, encoder: _Step, *, beside_sort: boo
     return scales[:, :1] if is_static else scales
 
 
-def to_fp8(x: Tensor, rounding: Rounding, *, beside_sort: bool = False) -> Fp8:
+def to_fp8(x: Tensor, act_quant: ActQuant, *, beside_sort: bool = False) -> Fp8:
     """Straight after the sort, x is known to be written, so the two can run side by side. That saves 1 to 3 µs."""
     codes = x.new_empty(x.shape, dtype=torch.uint8)
-    scales = _quantize(x, rounding, _Step(_store_e4m3, codes), beside_sort=beside_sort)
-    if rounding.static_scale is not None:
-        scales = scales[:1] if len(x) else rounding.scale_on(x.device).view(1, 1)
-    return Fp8(codes.view(elements.E4M3)[None], scales[None], *rounding.fp8_layout(*x.shape))
+    scales = _quantize(x, act_quant, _Step(_store_e4m3, codes), beside_sort=beside_sort)
+    if act_quant.static_scale is not None:
+        scales = scales[:1] if len(x) else act_quant.scale_on(x.device).view(1, 1)
+    return Fp8(codes.view(elements.E4M3)[None], scales[None], *act_quant.fp8_layout(*x.shape))
 
 
-def to_nvfp4(x: Tensor, rounding: Rounding) -> nvfp4.Nvfp4:
+def to_nvfp4(x: Tensor, act_quant: ActQuant) -> nvfp4.Nvfp4:
     rows, columns = x.shape
     codes = x.new_empty(rows, columns // 2, dtype=torch.uint8)
     scales = x.new_empty(rows, columns // nvfp4.BLOCK, dtype=torch.uint8)
-    global_scale = _quantize(x, rounding, _Step(_store_nvfp4, (codes, scales)))[None]
-    if rounding.static_scale is not None:
-        global_scale = rounding.scale_on(x.device).clone()
+    global_scale = _quantize(x, act_quant, _Step(_store_nvfp4, (codes, scales)))[None]
+    if act_quant.static_scale is not None:
+        global_scale = act_quant.scale_on(x.device).clone()
     return nvfp4.Nvfp4(codes[None], scales.view(elements.E4M3)[None], global_scale)
 
 
-def to_nvfp4_values(x: Tensor, rounding: Rounding) -> tuple[Tensor, Tensor]:
+def to_nvfp4_values(x: Tensor, act_quant: ActQuant) -> tuple[Tensor, Tensor]:
     """Code times block scale, which BF16 holds exactly, and each token's global scale [T, 1].
 
     This is how a card without FP4 tensor cores multiplies NVFP4 activations.
     """
     values = x.new_empty(x.shape, dtype=torch.bfloat16)
-    return values, _quantize(x, rounding, _Step(_store_nvfp4_values, values))
+    return values, _quantize(x, act_quant, _Step(_store_nvfp4_values, values))
 
 
 def to_scaled_fp16(x: Tensor) -> tuple[Tensor, Tensor]:
     """Each token over the power of two that takes it to the top of float16's range, and those powers [T, 1]."""
     values = x.new_empty(x.shape, dtype=torch.float16)
-    return values, _quantize(x, Rounding(power_of_two=True), _Step(_store_fp16, values))
+    return values, _quantize(x, ActQuant(power_of_two=True), _Step(_store_fp16, values))

@@ -51,7 +51,7 @@ def replayed(operation: Callable[Arguments, Results]) -> Callable[Arguments, Res
         if recording and recording.suits(tensors):
             return recording.replay(tensors)
         if recording is not False and key in recordings and not why_not_triton(tensors[0].device):
-            from .recording import record  # which needs Triton
+            from .recording import record
 
             results, recording = record(lambda: operation(*arguments, **keywords), tensors)  # type: ignore[arg-type, return-value]
             recordings[key] = recording or False

@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..specs.routing import SUM_FLOOR, Logits, Routing, RoutingRule
+from ..arguments import Logits, Router, Routing
+from ..spec import SUM_FLOOR
 from .launching import card_of, launch
 from .moving import contiguous
 from .primitives import INFINITY, MAGNITUDE_BITS, cast, follow_previous_kernel
@@ -141,7 +142,7 @@ def _by_table(state: _Table, batch: _Batch, E: tl.constexpr, TOP_K: tl.constexpr
     return tl.load(state.experts + input_ids * TOP_K + slots, known, -1).to(tl.int32)
 
 
-class Router(NamedTuple):
+class RouterArgs(NamedTuple):
     """A rule and its logits, as a kernel sees them."""
 
     logits: Any  # [T, E]
@@ -157,7 +158,7 @@ class Router(NamedTuple):
 
 
 @triton.jit
-def choose_experts(router: Router, tokens: tl.tensor) -> tl.tuple:
+def choose_experts(router: RouterArgs, tokens: tl.tensor) -> tl.tuple:
     """These tokens' weights and ids, each [tokens, SLOTS]."""
     E: tl.constexpr = router.E
     experts = tl.arange(0, router.BE)
@@ -174,7 +175,7 @@ def choose_experts(router: Router, tokens: tl.tensor) -> tl.tuple:
 
 
 @triton.jit(do_not_specialize=["T"])
-def route_tokens(router: Router, weights: tl.tensor, ids: tl.tensor, T: int, BT: tl.constexpr) -> None:
+def route_tokens(router: RouterArgs, weights: tl.tensor, ids: tl.tensor, T: int, BT: tl.constexpr) -> None:
     follow_previous_kernel()
     places = tl.program_id(0).to(tl.int64) * BT + tl.arange(0, BT)
     shares, chosen = choose_experts(router, tl.minimum(places, T - 1))
@@ -189,38 +190,40 @@ def _present(bias: Tensor | None) -> tuple[Tensor, ...]:
     return () if bias is None else (bias.contiguous(),)
 
 
-def _chooser_for(rule: RoutingRule, input_ids: Tensor | None) -> _Chooser:
-    if rule.table is not None:
+def _chooser_for(rule: Router, input_ids: Tensor | None) -> _Chooser:
+    if rule.hash_table is not None:
         assert input_ids is not None
-        return _Chooser(_by_table, _Table(rule.table.contiguous(), input_ids.contiguous(), len(rule.table)))
-    if rule.score == "softmax":
+        return _Chooser(_by_table, _Table(rule.hash_table.contiguous(), input_ids.contiguous(), len(rule.hash_table)))
+    if rule.spec.score == "softmax":
         return _Chooser(_by_logit, ())
-    steering = _Steering(_present(rule.selection_bias), tl.constexpr(rule.groups), tl.constexpr(rule.kept_groups))
+    steering = _Steering(
+        _present(rule.selection_bias), tl.constexpr(rule.spec.groups), tl.constexpr(rule.spec.kept_groups)
+    )
     return _Chooser(_by_score, steering)
 
 
-def router_of(unrouted: Logits) -> Router:
+def router_of(unrouted: Logits) -> RouterArgs:
     logits, rule, input_ids = unrouted
     experts = logits.shape[1]
-    return Router(
+    return RouterArgs(
         logits=contiguous(logits),
         biases=_present(rule.logit_bias),
-        score=_SCORES[rule.score],
+        score=_SCORES[rule.spec.score],
         chooser=_chooser_for(rule, input_ids),
-        scaling=float(rule.scaling),
-        RENORMALIZE=tl.constexpr(rule.renormalize),
+        scaling=float(rule.spec.scaling),
+        RENORMALIZE=tl.constexpr(rule.spec.renormalize),
         E=tl.constexpr(experts),
-        TOP_K=tl.constexpr(rule.top_k),
+        TOP_K=tl.constexpr(rule.spec.top_k),
         BE=tl.constexpr(max(32, triton.next_power_of_2(experts))),
-        SLOTS=tl.constexpr(triton.next_power_of_2(rule.top_k)),
+        SLOTS=tl.constexpr(triton.next_power_of_2(rule.spec.top_k)),
     )
 
 
 def route(unrouted: Logits, *, id_dtype: torch.dtype = torch.int64) -> Routing:
     logits, rule, _ = unrouted
     tokens = len(logits)
-    weights = logits.new_empty(tokens, rule.top_k, dtype=torch.float32)
-    ids = logits.new_empty(tokens, rule.top_k, dtype=id_dtype)
+    weights = logits.new_empty(tokens, rule.spec.top_k, dtype=torch.float32)
+    ids = logits.new_empty(tokens, rule.spec.top_k, dtype=id_dtype)
     # A token has a warp to itself, as in combining.py, so that both add in the same order. That is slow to interpret.
     tokens_per_program = 4 if card_of(logits.device).interpreted else 1
     launch(

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..formats.act_quant import PER_TOKEN, ActQuant
 from ..formats.elements import E4M3
 from ..formats.encoding import Encoding
 from ..formats.fp8 import Fp8
 from ..formats.nvfp4 import Nvfp4
-from ..formats.rounding import PER_TOKEN, Rounding
 from . import quantizers
 from .moving import contiguous, in_sorted_order
 from .operands import Scaling, Tokens
@@ -57,22 +57,24 @@ def _sorted_scales(scales: Scales, plan: Plan) -> Scales:
     return Scales(in_sorted_order(scales.values[0], pairs_per_row, plan)[None], (1, columns))
 
 
-def form_of(dtype: torch.dtype, columns: int, rounding: Rounding) -> Form:
+def form_of(dtype: torch.dtype, columns: int, act_quant: ActQuant) -> Form:
     """The form of what `prepare` will return."""
-    if rounding.format == "none":
+    if act_quant.format == "none":
         return Form(dtype, rounded=False, depth_divides=0)
-    if rounding.format == "nvfp4":
+    if act_quant.format == "nvfp4":
         return Form(torch.bfloat16, rounded=True, depth_divides=0)
-    grouped = rounding.static_scale is None and rounding.group_size != PER_TOKEN and rounding.group_size < columns
-    return Form(E4M3, rounded=True, depth_divides=rounding.group_size if grouped else 0)
+    grouped = act_quant.static_scale is None and act_quant.group_size != PER_TOKEN and act_quant.group_size < columns
+    return Form(E4M3, rounded=True, depth_divides=act_quant.group_size if grouped else 0)
 
 
-def prepare(source: Tensor, pairs_per_row: int, rounding: Rounding, form: Form, *, beside_sort: bool) -> Prepared:
-    if rounding.format == "none" and source.dtype == form.dtype:
+def prepare(source: Tensor, pairs_per_row: int, act_quant: ActQuant, form: Form, *, beside_sort: bool) -> Prepared:
+    if act_quant.format == "none" and source.dtype == form.dtype:
         return Prepared(contiguous(source), pairs_per_row)
-    if rounding.format == "fp8":
-        return _from_fp8(quantizers.to_fp8(source, rounding, beside_sort=beside_sort), pairs_per_row)
-    values, by_row = quantizers.to_nvfp4_values(source, rounding) if form.rounded else quantizers.to_scaled_fp16(source)
+    if act_quant.format == "fp8":
+        return _from_fp8(quantizers.to_fp8(source, act_quant, beside_sort=beside_sort), pairs_per_row)
+    values, by_row = (
+        quantizers.to_nvfp4_values(source, act_quant) if form.rounded else quantizers.to_scaled_fp16(source)
+    )
     return Prepared(values, pairs_per_row, (Scales(by_row[None], (pairs_per_row, values.shape[1])),))
 
 

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu, softplus
 
+from ..arguments import Experts, Logits, Projection, Router, Routing, held_ids
+from ..formats.act_quant import ActQuant
 from ..formats.encoding import Encoding
 from ..formats.plain import Plain
-from ..formats.rounding import Rounding
-from ..specs.experts import GPT_OSS_SHARPNESS, Activation, Experts, Projection
-from ..specs.routing import SUM_FLOOR, Logits, Routing, RoutingRule, held_ids
+from ..spec import GPT_OSS_ALPHA, SUM_FLOOR, MoESpec
 
 _SCRATCH_VALUES = 2**28  # the most per-slot outputs that are held at once
 
@@ -28,17 +28,17 @@ def router_logits(x: Tensor, router: Tensor) -> Tensor:
 def route(unrouted: Logits) -> Routing:
     logits, rule, input_ids = unrouted
     logits = logits.float() if rule.logit_bias is None else logits.float() + rule.logit_bias
-    scores = _SCORES[rule.score](logits)
-    if rule.table is not None:
-        ids = rule.table[input_ids].long()
+    scores = _SCORES[rule.spec.score](logits)
+    if rule.hash_table is not None:
+        ids = rule.hash_table[input_ids].long()
     else:
-        merit = logits if rule.score == "softmax" else scores
+        merit = logits if rule.spec.score == "softmax" else scores
         if rule.selection_bias is not None:
             merit = merit + rule.selection_bias
-        ids = _top(_within_best_groups(merit, rule), rule.top_k)
+        ids = _top(_within_best_groups(merit, rule), rule.spec.top_k)
     weights = scores.gather(1, ids)
-    total = weights.sum(1, keepdim=True) + SUM_FLOOR if rule.renormalize else 1.0
-    return weights / total * rule.scaling, ids
+    total = weights.sum(1, keepdim=True) + SUM_FLOOR if rule.spec.renormalize else 1.0
+    return weights / total * rule.spec.scaling, ids
 
 
 def _top(merit: Tensor, count: int) -> Tensor:
@@ -53,12 +53,12 @@ def _top(merit: Tensor, count: int) -> Tensor:
     return torch.cat(places, 1)
 
 
-def _within_best_groups(merit: Tensor, rule: RoutingRule) -> Tensor:
-    if rule.groups == 1:
+def _within_best_groups(merit: Tensor, rule: Router) -> Tensor:
+    if rule.spec.groups == 1:
         return merit
-    groups = merit.unflatten(1, (rule.groups, -1))
+    groups = merit.unflatten(1, (rule.spec.groups, -1))
     worth = groups.topk(2).values.sum(2)
-    dropped = torch.ones_like(worth, dtype=torch.bool).scatter_(1, _top(worth, rule.kept_groups), False)
+    dropped = torch.ones_like(worth, dtype=torch.bool).scatter_(1, _top(worth, rule.spec.kept_groups), False)
     return groups.masked_fill(dropped[..., None], -torch.inf).flatten(1)
 
 
@@ -83,7 +83,7 @@ def run_experts(
             tokens = x[chunk][pairs // top_k]
             gate = _project(tokens, experts.gate, expert, working)
             up = _project(tokens, experts.up, expert, working)
-            result = _project(_activate(gate, up, experts.activation), experts.down, expert, working)
+            result = _project(_activate(gate, up, experts.spec), experts.down, expert, working)
             slots[pairs] = result * weights[chunk].flatten()[pairs, None].float()
         total = slots.unflatten(0, (-1, top_k)).sum(1)  # in slot order, where index_add_ would race
         out[chunk] = total if addend is None else total + addend[chunk]
@@ -104,15 +104,15 @@ def dense_product(x: Tensor | Encoding, projection: Projection, dtype: torch.dty
     return _project(tokens, projection, 0, working).to(dtype)
 
 
-def encode_tokens(x: Tensor, rounding: Rounding) -> Encoding:
-    return rounding.encode(x)
+def encode_tokens(x: Tensor, act_quant: ActQuant) -> Encoding:
+    return act_quant.encode(x)
 
 
 def _working_dtype(x: Tensor, *projections: Projection) -> torch.dtype:
     """A CPU multiplies float32 several times faster than 16 bits, 16-bit sums would flip quantized codes, and float16
     lacks the range for weights and activations.
     """
-    rounded = any(projection.rounding.format != "none" for projection in projections)
+    rounded = any(projection.act_quant.format != "none" for projection in projections)
     return torch.float32 if rounded or x.device.type == "cpu" or x.dtype == torch.float16 else x.dtype
 
 
@@ -126,8 +126,8 @@ def _pairs_by_expert(ids: Tensor) -> Iterator[tuple[int, Tensor]]:
 
 
 def _project(tokens: Tensor, projection: Projection, expert: int, dtype: torch.dtype) -> Tensor:
-    if projection.rounding.format != "none":
-        tokens = projection.rounding.apply(tokens)
+    if projection.act_quant.format != "none":
+        tokens = projection.act_quant.apply(tokens)
     if isinstance(projection.stack, Plain):
         matrix = projection.stack.codes[expert].narrow(0, projection.first_row, projection.rows)
     else:
@@ -141,12 +141,14 @@ def _linear(tokens: Tensor, matrix: Tensor) -> Tensor:
     return torch.mm(tokens, matrix.T, out=tokens.new_empty(len(tokens), len(matrix)))
 
 
-def _activate(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
-    gate, up, limit = gate.float(), up.float(), activation.limit
-    up = up.clamp_(-limit, limit)
-    if activation.kind == "after":
-        return silu(gate).clamp_(max=limit) * up
-    gate = gate.clamp_(max=limit)
-    if activation.kind == "gpt-oss":
-        return silu(GPT_OSS_SHARPNESS * gate) / GPT_OSS_SHARPNESS * (up + 1)
-    return silu(gate) * up
+def _activate(gate: Tensor, up: Tensor, spec: MoESpec) -> Tensor:
+    gate, limit = gate.float(), spec.limit
+    up = up.float().clamp_(-limit, limit)
+    match spec.act_fn, spec.clamp:
+        case "swiglu", "before":
+            return silu(gate.clamp_(max=limit)) * up
+        case "swiglu", "after":
+            return silu(gate).clamp_(max=limit) * up
+        case "gpt-oss", _:
+            return silu(GPT_OSS_ALPHA * gate.clamp_(max=limit)) / GPT_OSS_ALPHA * (up + 1)
+    raise spec.unimplemented("act_fn", "the PyTorch fallback")

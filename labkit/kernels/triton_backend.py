@@ -10,11 +10,10 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
+from ..arguments import Experts, Logits, Projection, Routing
+from ..formats.act_quant import ActQuant
 from ..formats.encoding import Encoding
 from ..formats.plain import Plain
-from ..formats.rounding import Rounding
-from ..specs.experts import Experts, Projection
-from ..specs.routing import Logits, Routing
 from . import quantizers
 from .combining import Choices, combine, routed_choices, stored_choices
 from .epilogues import IDENTITY, epilogue_for
@@ -47,7 +46,7 @@ class _Layer:
         # float16 lacks the range for what lies inside a layer, even where the layer's result fits it.
         self._results_dtype = torch.float32 if dtype == torch.float16 else dtype
         # An activation that is to be quantized is kept in float32, so that it is rounded only once.
-        self._inner_dtype = self._results_dtype if experts.down.rounding.format == "none" else torch.float32
+        self._inner_dtype = self._results_dtype if experts.down.act_quant.format == "none" else torch.float32
         self._gate_and_up = Product.of([experts.gate, experts.up], dtype)
         self._down = Product.of([experts.down], dtype)
 
@@ -61,7 +60,7 @@ class _Layer:
         # Allocated first: the GEMMs overlap, so the second may not write over anything that the first has freed.
         results = x.new_empty(plan.pairs, x.shape[1], dtype=self._results_dtype)
         tokens = self._gate_and_up.prepare_after(plan, load, x, self._top_k)
-        activation = epilogue_for(self._experts.activation)
+        activation = epilogue_for(self._experts.spec)
         activated = self._gate_and_up.feed(self._down, tokens, plan, load, activation, self._inner_dtype)
         self._down.run(activated, plan, load, IDENTITY, results)
         combine(results, choices, load.experts, addend, out)
@@ -71,7 +70,7 @@ class _Layer:
         few = experts_seldom_repeat(tokens, self._top_k, self._choosable)
         if isinstance(routing, Logits):
             route_now = partial(route, routing, id_dtype=torch.int32)  # a third quicker to sort than int64
-            if few and load.gemm == Gemm.STREAMING and self._places is None and can_rank(routing.rule):
+            if few and load.gemm == Gemm.STREAMING and self._places is None and can_rank(routing.router):
                 router = router_of(routing)
                 ids_if_asked = cache(lambda: route_now()[1])  # by weights with an order of columns
                 return plan_ranked(router, ids_if_asked), routed_choices(router)
@@ -105,7 +104,7 @@ def run_experts(
     out = x.new_empty(x.shape, dtype=dtype)
     if experts.gate.experts == 0:
         return out.zero_() if addend is None else out.copy_(addend)
-    top_k = routing.rule.top_k if isinstance(routing, Logits) else routing[1].shape[1]
+    top_k = routing.router.spec.top_k if isinstance(routing, Logits) else routing[1].shape[1]
     layer = _Layer(experts, x.dtype, top_k, places)
     for chunk in _chunks(len(x), top_k * (experts.down.rows + experts.gate.rows)):
         own = routing.of_tokens(chunk) if isinstance(routing, Logits) else (routing[0][chunk], routing[1][chunk])
@@ -156,11 +155,11 @@ def dense_product(x: Tensor | Encoding, projection: Projection, dtype: torch.dty
 def router_logits(x: Tensor, router: Tensor) -> Tensor:
     """Neither side is rounded, and the sum is float32."""
     tokens = contiguous(x, x.dtype if x.dtype == router.dtype else torch.float32)
-    return dense_product(tokens, Projection(Plain(router[None]), 0, len(router), Rounding()), torch.float32)
+    return dense_product(tokens, Projection(Plain(router[None]), 0, len(router), ActQuant()), torch.float32)
 
 
-def encode_tokens(x: Tensor, rounding: Rounding) -> Encoding:
-    return quantizers.to_fp8(x, rounding) if rounding.format == "fp8" else quantizers.to_nvfp4(x, rounding)
+def encode_tokens(x: Tensor, act_quant: ActQuant) -> Encoding:
+    return quantizers.to_fp8(x, act_quant) if act_quant.format == "fp8" else quantizers.to_nvfp4(x, act_quant)
 
 
 def _chunks(tokens: int, values_per_token: int) -> Iterator[slice]:

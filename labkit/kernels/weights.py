@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..formats import fragments, nvfp4
+from ..formats import nvfp4, packing
 from ..formats.elements import E4M3
 from ..formats.encoding import Encoding, Packed
 from ..formats.fp8 import Fp8
@@ -84,10 +84,10 @@ def _row_major(codes: Tensor, exact_in: torch.dtype, **more: Any) -> Decoding:
 
 
 def _packed(stack: Packed, decoder: triton.JITFunction, layout: tuple, exact_in: torch.dtype, **more: Any) -> Decoding:
-    padded_columns = stack.words.shape[2] * fragments.TILE
+    padded_columns = stack.words.shape[2] * packing.TILE
     row_bytes = stack.words[0, 0, 0, 0].nbytes + _SCALE_BYTES_PER_TILE_ROW
     return Decoding(
-        stack.words, decoder, layout, exact_in, row_bytes / fragments.TILE, fragments.TILE, padded_columns, **more
+        stack.words, decoder, layout, exact_in, row_bytes / packing.TILE, packing.TILE, padded_columns, **more
     )
 
 

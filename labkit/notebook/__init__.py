@@ -3,21 +3,32 @@
 People keep copies of the notebooks, so every name in `__all__` keeps working from one release to the next.
 """
 
-from ..analysis.budget import error_budget
-from ..analysis.layers import clipped_shares, format_of, limits_of
-from ..analysis.stacking import drift
-from ..analysis.statistics import histogram, median_by_expert, rerouted_share
-from ..studies.breakdowns import roofline, routings, time_routings
-from ..studies.choices import weigh_formats
-from ..studies.damage import damaged_sample
-from ..studies.faults import planted_faults
-from ..studies.lab import pick_device, setup
-from ..studies.latency import time_fp8_quantizer, time_layers, time_matmul, time_routed_matmul
-from ..studies.weights import describe_files, values, with_act_order
-from .breakdowns import recorded_breakdowns, time_by_kernel
-from .models import load_layer, read_with_model
-from .optional import check_in_interpreter, recorded, time_beside_transformers, transformers_output
-from .verdicts import record_error, record_times
+from ..analysis.layers import clipped_shares, error_budget, format_of, limits_of
+from ..analysis.statistics import drift, histogram, median_by_expert, rerouted_share
+from .examples import damaged_sample, describe_files, planted_faults, values, with_act_order
+from .lab import pick_device, setup
+from .latency import (
+    roofline,
+    routings,
+    time_fp8_quantizer,
+    time_layers,
+    time_matmul,
+    time_routed_matmul,
+    time_routings,
+    weigh_formats,
+)
+from .steps import (
+    check_in_interpreter,
+    load_layer,
+    read_with_model,
+    record_error,
+    record_times,
+    recorded,
+    recorded_breakdowns,
+    time_beside_transformers,
+    time_by_kernel,
+    transformers_output,
+)
 
 __all__ = [
     "check_in_interpreter",

@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import LabkitError
-from .comparison import Comparison, Finding, Verdict, compare_ledgers, list_changes
-from .files import make_folder, parsing, read_json, require_format, write_json
-from .ledger import Ledger, json_safe
+from ..files import make_folder, parsing, read_json, require_format, write_json
 from .plan import Job
-from .results import Results, Run, Status, as_sweeps
+from .results import Comparison, Finding, Results, Run, Status, Verdict, as_sweeps, compare_ledgers, list_changes
+from .run_log import Ledger, json_safe
 
 FORMAT = 1
 _KIND = "labkit baseline"

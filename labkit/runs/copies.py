@@ -10,7 +10,7 @@ import nbformat
 from nbformat import NotebookNode
 
 from ..errors import LabkitError
-from .files import write_whole
+from ..files import write_whole
 from .results import Run
 from .sources import read_notebook
 

@@ -16,11 +16,10 @@ from os.path import lexists
 from pathlib import Path
 
 from ..errors import LabkitError
+from ..files import make_folder, parsing, read_json, require_format, write_json, write_whole, writing_alone
 from .copies import is_untouched_copy, write_copy
-from .files import make_folder, parsing, read_json, require_format, write_json, write_whole, writing_alone
-from .junit import render_junit
 from .report import render_report
-from .results import Results, Run
+from .results import Results, Run, render_junit
 
 RESULTS, JUNIT, REPORT = SUMMARIES = ("results.json", "junit.xml", "report.html")
 

@@ -3,19 +3,212 @@
 Each call leaves a ledger in its cell's output, so an executed notebook holds all that a report needs.
 """
 
+import ast
 import math
 import numbers
 import re
+import symtable
 import sys
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from html import escape
 from typing import Any, Literal, SupportsFloat
 
 from ..errors import LabkitError
 from ..records import Timing
-from .ledger import MIME_TYPE, NO_METRIC, Ledger, Metric
-from .machine import describe_machine
-from .session import kernel_shell, session
+from .run_log import MIME_TYPE, NO_METRIC, Ledger, Metric, describe_machine
+
+# MERGED Which of a kernel's results still stand, where cells are run again, out of order, or after one has failed.
+#
+# A kernel never sees the notebook. It is told only the running cell's id and the ids of deleted cells, and only by an
+# editor. So the order of a pass through the notebook is taken to be the order in which its cells were run.
+
+
+# A cell that only imports, shows values and calls these leaves what later cells computed as it was.
+_INERT_CALLS = {"record", "record_error", "record_times", "skip", "finish", "print", "display"}
+
+
+@dataclass
+class _Cell:
+    """What its last execution left."""
+
+    ledger: Ledger = field(default_factory=Ledger)
+    error: str | None = None
+    binds: dict[str, bool] = field(default_factory=dict)  # its variables: True if assigned, False if only imported
+    stale: bool = False  # a cell that ran before it has been run again, or it read a variable of a stale cell
+
+
+class Session:
+    def __init__(self) -> None:
+        # In the order of their last execution. Under papermill and in a script, all code is the one cell None.
+        self._cells: dict[str | None, _Cell] = {}
+        self._unnamed: dict[str, str | None] = {}  # the code of cells that ran before `watch`, with their errors
+        self._downstream: list[_Cell] = []  # of the running cell, when it last ran
+        self._concluded = False  # the running cell has called `finish()`
+        self._retractions: list[Callable[[], None]] = []
+
+    def watch(self) -> None:
+        """Inside a Jupyter kernel, follow its cells from now on."""
+        if (shell := kernel_shell()) is None:
+            return
+        shell.events.register("pre_run_cell", self._before_cell)
+        shell.events.register("post_run_cell", self._after_cell)
+        # Of the cells that ran before the import, IPython knows the last one's id, and the others' code alone.
+        *earlier, importing = shell.history_manager.input_hist_raw
+        errors = shell.history_manager.exceptions  # by execution count
+        last = shell.last_execution_result
+        is_named = last is not None and last.info.cell_id is not None
+        if is_named and last.info.cell_id != _cell_id():
+            self._cells[last.info.cell_id] = _Cell(error=_error_of(last), binds=_binds(last.info.raw_cell))
+        for count, code in enumerate(earlier):
+            self._forget_unnamed(code)
+            if not (is_named and count == len(earlier) - 1):
+                error = errors.get(count)
+                self._unnamed[code] = error and _describe_error(count, error["ename"], error["evalue"])
+        self._forget_unnamed(importing)
+
+    def keep(self, ledger: Ledger) -> None:
+        cell = self._running_cell()
+        cell.ledger = Ledger.merge([cell.ledger, ledger])
+
+    def conclude(self) -> tuple[Ledger, list[str]]:
+        """All that was recorded, and why it cannot be trusted. A script then starts afresh."""
+        self._concluded = True
+        cells = list(self._cells.values())
+        self._cells.pop(None, None)
+
+        remedy = "run that cell again or delete it" if _cell_id() else "run the notebook again"
+        doubts = [f"{cell.error} ({remedy})" for cell in cells if cell.error]
+        doubts += [f"{error} (restart the kernel and run all cells)" for error in self._unnamed.values() if error]
+        stale = Ledger.merge(cell.ledger for cell in cells if cell.stale)
+        if names := [*stale.metrics, *stale.skipped]:
+            doubts.append(f"left from an earlier pass: {', '.join(map(repr, names))} (run all cells again)")
+        return Ledger.merge(cell.ledger for cell in cells), doubts
+
+    def on_change(self, retract: Callable[[], None]) -> None:
+        """Called once, when a later cell in an editor makes the present verdict out of date."""
+        if _cell_id():
+            self._retractions.append(retract)
+
+    def _running_cell(self) -> _Cell:
+        return self._cells.setdefault(_cell_id(), _Cell())
+
+    def _forget_unnamed(self, source: str) -> bool:
+        """Withdraws the earlier executions of what may be the same cell, and says whether there were any."""
+        twins = [code for code in self._unnamed if _resembles(source, code)]
+        for code in twins:
+            del self._unnamed[code]
+        return bool(twins)
+
+    def _before_cell(self, info: Any) -> None:
+        """Running a cell again, or deleting it, withdraws what it recorded and its error."""
+        for deleted in _request().get("deletedCells", []):
+            self._cells.pop(deleted, None)
+        self._downstream, self._concluded = [], False
+        if (running := _cell_id()) is None:
+            return
+        # A stale cell is the next one of a new pass, so the cells that ran since lie above it.
+        if running in self._cells and not self._cells[running].stale:
+            self._downstream = list(self._cells.values())[list(self._cells).index(running) + 1 :]
+        elif running not in self._cells and self._forget_unnamed(info.raw_cell):
+            self._downstream = list(self._cells.values())
+        self._cells.pop(running, None)
+
+        stale = {
+            name: cell.stale and assigned for cell in self._cells.values() for name, assigned in cell.binds.items()
+        }
+        inputs = _reads(info.raw_cell) - _binds(info.raw_cell).keys()
+        self._cells[running] = _Cell(stale=any(map(stale.get, inputs)))
+
+    def _after_cell(self, result: Any) -> None:
+        # The cell of `finish()` rests on all the others, wherever it stands, and its error is their verdict.
+        if self._concluded or result is None or not result.info.raw_cell.strip():
+            return
+        cell = self._running_cell()
+        cell.error, cell.binds = _error_of(result) or cell.error, _binds(result.info.raw_cell)
+        outdated = [] if _is_inert(result.info.raw_cell) else self._downstream
+        for later in outdated:
+            later.stale = True
+        if cell.error or outdated or cell.ledger != Ledger():
+            while self._retractions:
+                self._retractions.pop()()
+
+
+def kernel_shell() -> Any:
+    """IPython's shell inside a Jupyter kernel, else None."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return shell if hasattr(shell, "kernel") else None
+
+
+def _request() -> dict[str, Any]:
+    """What the editor sent along with the running cell."""
+    shell = kernel_shell()
+    return (shell.get_parent() or {}).get("metadata", {}) if shell else {}
+
+
+def _cell_id() -> str | None:
+    return _request().get("cellId")
+
+
+def _error_of(result: Any) -> str | None:
+    if (error := result.error_before_exec or result.error_in_exec) is None:
+        return None
+    return _describe_error(result.execution_count, type(error).__name__, str(error))
+
+
+def _describe_error(count: int, name: str, message: str) -> str:
+    return " ".join(f"cell [{count}] raised {name}: {message}".split()).removesuffix(":")
+
+
+def _binds(source: str) -> dict[str, bool]:
+    return {
+        each.get_name(): each.is_assigned() for each in _symbols(source) if each.is_assigned() or each.is_imported()
+    }
+
+
+def _reads(source: str) -> set[str]:
+    return {each.get_name() for each in _symbols(source) if each.is_referenced()}
+
+
+def _resembles(source: str, earlier: str) -> bool:
+    """Whether it may be that cell again, perhaps with other values."""
+    assigned = {name for name, is_assigned in _binds(earlier).items() if is_assigned}
+    same_variables = _binds(source) == _binds(earlier) and _reads(source) & assigned == _reads(earlier) & assigned
+    return source.strip() == earlier.strip() or (bool(assigned) and same_variables)
+
+
+def _symbols(source: str) -> list[symtable.Symbol]:
+    """The global names that a cell uses outside its functions."""
+    try:
+        return symtable.symtable(kernel_shell().transform_cell(source), "<cell>", "exec").get_symbols()
+    except (SyntaxError, ValueError):  # running it will say so
+        return []
+
+
+def _is_inert(source: str) -> bool:
+    try:
+        statements = ast.parse(source).body
+    except (SyntaxError, ValueError):  # magics too
+        return False
+    return all(map(_is_inert_statement, statements))
+
+
+def _is_inert_statement(statement: ast.stmt) -> bool:
+    match statement:
+        case ast.Expr(ast.Call(ast.Name(name) | ast.Attribute(attr=name))):
+            return name in _INERT_CALLS
+        case ast.Expr(ast.Name() | ast.Attribute() | ast.Subscript() | ast.Tuple() | ast.Constant()) | ast.Import():
+            return True
+    return False
+
+
+session = Session()
+
+
+# MERGED `record`, `skip` and `finish`: how a notebook states its verdict.
+#
+# Each call leaves a ledger in its cell's output, so an executed notebook holds all that a report needs.
+
 
 # These read well on JupyterLab's light and dark themes alike.
 _COLOURS = {"✓": "#1f9d55", "✗": "#e5484d", "○": "#c28410", "•": "#8b949e"}

@@ -15,14 +15,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..errors import LabkitError
+from ..files import make_folder
 from .batch import Batch
+from .commands import read_executed
 from .execution import Interruption, unstarted
-from .files import make_folder
 from .folder import claim
-from .gathering import read_executed
-from .machine import count_cards, visible_gpus
 from .plan import Job
 from .results import Ending, Run, Status
+from .run_log import count_cards, visible_gpus
 
 _ARRIVAL_SECONDS = 120
 # When a rank dies, torchrun kills the others 30 s after asking them to stop, and merging takes time.

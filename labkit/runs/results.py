@@ -1,21 +1,167 @@
 """The outcome of each run and of all together, and results.json. docs/running.md defines that file's format."""
 
+import math
+import re
 import shlex
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from enum import StrEnum
 from pathlib import Path
 from typing import Any
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from nbformat import NotebookNode
 from nbformat.v4 import new_notebook
 
-from .comparison import Comparison, Verdict
-from .files import require_format
-from .ledger import NO_METRIC, Ledger, json_safe
-from .machine import PACKAGES
+from ..files import require_format
 from .outputs import abridge, read_error, read_ledger, read_text, read_title, read_unjudged_cell
+from .run_log import NO_METRIC, PACKAGES, Ledger, Metric, json_safe
+
+# MERGED One run against its baseline: which differences are noise, and which are not.
+# docs/regression.md states the rule.
+
+
+_TOLERANCE = 0.05
+_FLOAT32_ROUNDING = 1e-6  # a relative error this small moves with the order of a sum, and so with the machine
+
+# A CUDA graph's time repeats to well under 1% within a run, yet differs by up to 5% between runs, and by up to 1.7 µs
+# on the shortest calls. So the spread can only widen these floors. An eager call also waits for the host.
+_TIME_TOLERANCE = 0.10
+_EAGER_TOLERANCE = 0.50
+_SHORTEST_DIFFERENCE_US = 2.5
+_SPREADS = 3
+
+_DURATION = r"[nuµμm]?s|([nuµμm]|nano|micro|milli)?sec(ond)?s?|min(ute)?s?|hours?"
+_PER = r"(?: ?/ ?| per )"
+_TIME_UNIT = re.compile(rf"(.*{_PER})?({_DURATION})({_PER}.*)?|.*flops|[gt]ops", re.IGNORECASE)
+
+
+class Verdict(StrEnum):
+    WORSE = "worse"
+    MISSING = "missing"
+    BETTER = "better"
+    WITHIN_NOISE = "within noise"
+    NOT_COMPARABLE = "not comparable"
+
+
+@dataclass(frozen=True)
+class Finding:
+    verdict: Verdict
+    detail: str  # the change and the noise allowed, or why there is no verdict
+    before: float = math.nan
+
+
+@dataclass(frozen=True)
+class Comparison:
+    changes: tuple[str, ...]  # in the machine and the parameters
+    findings: dict[str, Finding]
+
+    def named(self, verdict: Verdict) -> dict[str, Finding]:
+        return {name: finding for name, finding in self.findings.items() if finding.verdict == verdict}
+
+    @property
+    def compared_any(self) -> bool:
+        return any(each.verdict not in (Verdict.MISSING, Verdict.NOT_COMPARABLE) for each in self.findings.values())
+
+    @property
+    def summary(self) -> str:
+        return tally([self])
+
+    def to_json(self) -> dict[str, Any]:
+        return json_safe({"changes": self.changes, "metrics": {n: asdict(each) for n, each in self.findings.items()}})
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Comparison":
+        findings = {
+            name: Finding(Verdict(each["verdict"]), each["detail"], float(each["before"]))
+            for name, each in data["metrics"].items()
+        }
+        return cls(tuple(data["changes"]), findings)
+
+
+def tally(comparisons: list[Comparison]) -> str:
+    counts = Counter(finding.verdict for comparison in comparisons for finding in comparison.findings.values())
+    words = ", ".join(f"{counts[verdict]} {verdict}" for verdict in Verdict if counts[verdict]) or "no metrics"
+    return f"{words}, so nothing was compared" if set(counts) == {Verdict.NOT_COMPARABLE} else words
+
+
+def compare_ledgers(now: Ledger, before: Ledger) -> dict[str, Finding]:
+    findings = dict.fromkeys(now.metrics, Finding(Verdict.NOT_COMPARABLE, "not in the baseline"))
+    for name, old in before.metrics.items():
+        new = now.metrics.get(name)
+        if new is None:
+            findings[name] = Finding(Verdict.MISSING, f"was {old.value_text}", old.value)
+        elif obstacle := _obstacle(new, old, _hardware(now), _hardware(before)):
+            findings[name] = Finding(Verdict.NOT_COMPARABLE, obstacle)
+        else:
+            findings[name] = _weigh(new, old)
+    return findings
+
+
+def list_changes(now: dict[str, Any], before: dict[str, Any], absent: str) -> list[str]:
+    names = [name for name in {**before, **now} if now.get(name, absent) != before.get(name, absent)]
+    return [f"{name}: {before.get(name, absent)} → {now.get(name, absent)}" for name in names]
+
+
+def _hardware(ledger: Ledger) -> str:
+    return ledger.machine.get("card") or ledger.machine.get("cpu", "")
+
+
+def _is_time(metric: Metric) -> bool:
+    """Rates count too."""
+    return bool(_TIME_UNIT.fullmatch((metric.unit or "").strip()))
+
+
+def _obstacle(new: Metric, old: Metric, hardware: str, old_hardware: str) -> str | None:
+    if new.unit != old.unit:
+        return f"was {old.value_text}, in another unit"
+    if new.tolerance == math.inf:
+        return "its tolerance is infinite"
+    if not _is_time(new):
+        return None
+    if not hardware or not old_hardware:
+        return "timed on unknown hardware"
+    if hardware != old_hardware:
+        return f"the baseline was timed on {old_hardware}"
+    if new.method != old.method:
+        return "timed by another method"
+    if new.method == "wall-clock" and new.tolerance is None:
+        return "a CPU's times depend on what else it does"
+    return None
+
+
+def _weigh(new: Metric, old: Metric) -> Finding:
+    was = f"was {old.value_text}"
+    if not math.isfinite(old.value):
+        return Finding(Verdict.NOT_COMPARABLE, was, old.value)
+    if new.value == old.value:
+        return Finding(Verdict.WITHIN_NOISE, "unchanged", old.value)
+    if not math.isfinite(new.value):
+        return Finding(Verdict.WORSE, was, old.value)
+
+    change, noise = new.value - old.value, _noise(new, old)
+    detail = f"{was}: {change / abs(old.value):+.1%}, noise {noise / abs(old.value):.1%}" if old.value else was
+    if abs(change) <= noise or math.isclose(abs(change), noise):
+        return Finding(Verdict.WITHIN_NOISE, detail, old.value)
+    if new.direction is None and new.tolerance is None:
+        return Finding(Verdict.NOT_COMPARABLE, f"{was}, and neither way is better", old.value)
+    improved = new.direction == ("higher" if change > 0 else "lower")
+    return Finding(Verdict.BETTER if improved else Verdict.WORSE, detail, old.value)
+
+
+def _noise(new: Metric, old: Metric) -> float:
+    spread = _SPREADS * max(new.spread or 0, old.spread or 0)
+    if new.tolerance is not None:
+        return max(new.tolerance * abs(old.value), spread)
+    if not _is_time(new):
+        return max(_TOLERANCE * abs(old.value), 0 if new.unit else _FLOAT32_ROUNDING)
+    share = _EAGER_TOLERANCE if new.method == "eager" else _TIME_TOLERANCE
+    return max(share * abs(old.value), spread, _SHORTEST_DIFFERENCE_US if new.method else 0)
+
+
+# MERGED The outcome of each run and of all together, and results.json. docs/running.md defines that file's format.
+
 
 # Raise this only when a key is removed or changes its meaning. Adding a key keeps the format.
 FORMAT = 1
@@ -293,3 +439,43 @@ class Results:
         if "command" not in data:  # the first release described one machine for all runs
             runs = [run.on_machine({"platform": data["platform"], **data["versions"]}) for run in runs]
         return cls(runs, data["strict"], datetime.fromisoformat(data["started"]), data.get("command", ""))
+
+
+# MERGED junit.xml: one test case per run, for a CI system to show.
+
+
+# XML 1.0 cannot hold these even when escaped, and an exception's text may have them.
+_FORBIDDEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+
+
+def render_junit(results: Results) -> str:
+    root = Element("testsuites")
+    suite = SubElement(root, "testsuite", name="labkit", timestamp=f"{results.started:%Y-%m-%dT%H:%M:%S}")
+    suite.extend([_test_case(run, results.objection(run)) for run in results.runs])
+    suite.set("time", f"{results.seconds:.3f}")
+    suite.set("tests", str(len(results.runs)))
+    for attribute, tag in {"failures": "failure", "errors": "error", "skipped": "skipped"}.items():
+        suite.set(attribute, str(len(suite.findall(f"testcase/{tag}"))))
+
+    indent(root)
+    xml = _FORBIDDEN.sub("\ufffd", tostring(root, encoding="unicode"))
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{xml}\n'
+
+
+def _test_case(run: Run, objection: str | None) -> Element:
+    case = Element("testcase", classname="labkit", name=run.name, time=f"{run.seconds:.3f}")
+    if objection is not None:
+        tag = "error" if run.ending.gave_no_verdict else "failure"
+        SubElement(case, tag, type=run.status, message=objection).text = objection
+    elif run.status == Status.SKIPPED:
+        SubElement(case, "skipped", message=run.message or "")
+
+    lines = [f"parameter {name} = {value!r}" for name, value in run.parameters.items()]
+    lines += [f"{name} = {metric.value_text}" for name, metric in run.ledger.metrics.items()]
+    lines += [f"skipped: {reason}" for reason in run.ledger.skipped]
+    if run.comparison:
+        lines += [f"changed since the baseline: {change}" for change in run.comparison.changes]
+        lines += [f"{name}: {each.verdict} ({each.detail})" for name, each in run.comparison.findings.items()]
+    lines.append(f"to run it again: {run.command}")
+    SubElement(case, "system-out").text = "\n".join(lines)
+    return case

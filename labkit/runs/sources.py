@@ -11,9 +11,8 @@ from pathlib import Path
 import nbformat
 from nbformat import NotebookNode
 
-from .._bundled import bundled
 from ..errors import LabkitError
-from .files import read_json
+from ..files import bundled, read_json
 
 
 def bundled_notebooks() -> list[Path]:

@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 
 from jupyter_server.services.kernels.kernelmanager import AsyncMappingKernelManager
 
-from .._bundled import bundled
 from ..errors import LabkitError
+from ..files import bundled
 
 
 class KernelsInShellFolder(AsyncMappingKernelManager):

@@ -3,15 +3,10 @@
 Every figure takes a `title` and a `basis`: what its numbers rest on. Notebooks rely on the names in `__all__`.
 """
 
-from .breakdowns import kernels, roofline
-from .budgets import tradeoff, waterfall
-from .charts import bars, columns, histograms, lines, rounding
-from .checkups import explore_checkup
-from .controls import explore
-from .diagnoses import evidence
-from .races import speedups
-from .tables import table
-from .timings import latency
+from .diagnoses import evidence, explore_checkup
+from .errors import bars, columns, histograms, lines, rounding, tradeoff, waterfall
+from .speed import kernels, latency, roofline, speedups
+from .style import explore, table
 
 __all__ = [
     "bars",

@@ -2,11 +2,13 @@
 
 import textwrap
 from base64 import b64encode
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from html import escape
 from io import BytesIO
 from typing import Any
 
+import ipywidgets as widgets
 import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
@@ -15,6 +17,11 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from PIL import Image
+
+from ..errors import LabkitError
+
+# MERGED The one look of every figure, and the picture that a figure becomes.
+
 
 # Okabe and Ito's palette, which survives every common colour blindness. Markers and dashes repeat what colour says.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
@@ -103,3 +110,95 @@ def label_ticks(axis: Axis, percent: bool = False) -> None:
             axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high > 10 * low else (1, 1.5, 2, 3, 5, 7)))
         axis.set_minor_formatter(NullFormatter())
     axis.set_major_formatter(FuncFormatter(lambda value, _: number(value, percent)))
+
+
+# MERGED A figure with controls: live in JupyterLab, and a picture everywhere else.
+
+
+class Explorer(widgets.VBox):
+    def __init__(self, draw: Callable[..., Picture], controls: dict[str, widgets.ValueWidget]) -> None:
+        self._draw = draw
+        self.controls = controls
+        self.picture = self._current_picture()
+        # Without a width of its own, an image in a box is stretched.
+        layout = widgets.Layout(width=f"{WIDTH_PIXELS}px", max_width="100%")
+        self._image = widgets.Image(value=self.picture.png, format="png", layout=layout)
+        self._problem = widgets.HTML()
+        super().__init__([widgets.HBox(list(controls.values())), self._problem, self._image])
+        for control in controls.values():
+            control.observe(self._redraw, "value")
+
+    def _current_picture(self) -> Picture:
+        return self._draw(**{name: control.value for name, control in self.controls.items()})
+
+    def _redraw(self, _change: object) -> None:
+        try:
+            self.picture = self._current_picture()
+        except LabkitError as error:  # raised from a callback, it would only reach JupyterLab's log
+            self._problem.value = escape(str(error))
+            return
+        self._problem.value = ""
+        self._image.value = self.picture.png
+
+    def _repr_mimebundle_(self, **options: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        """A front end with no live kernel falls back on the picture."""
+        data, metadata = self.picture._repr_mimebundle_()
+        return super()._repr_mimebundle_(**options) | data, metadata
+
+
+def explore(draw: Callable[..., Picture], *, start: dict[str, Any] | None = None, **choices: Iterable[Any]) -> Explorer:
+    """Show `draw(name=choice, ...)`, with a slider for each keyword of numbers and a drop-down for each of strings.
+
+    A control begins at its value in `start`, or else at its first choice.
+    """
+    first = start or {}
+    return Explorer(draw, {name: _control(name, list(each), first.get(name)) for name, each in choices.items()})
+
+
+def _control(name: str, choices: list[Any], start: Any) -> widgets.ValueWidget:
+    if not choices:
+        raise LabkitError(f"explore: {name} has no choices")
+    value = choices[0] if start is None else start
+    common = {"description": name.replace("_", " "), "value": value, "style": {"description_width": "initial"}}
+    if isinstance(value, str):
+        return widgets.Dropdown(options=choices, **common)
+    labels = [f"{choice:,}" if isinstance(choice, int) else number(choice) for choice in choices]
+    return widgets.SelectionSlider(options=list(zip(labels, choices, strict=True)), continuous_update=False, **common)
+
+
+# MERGED Small tables, as HTML in a notebook and as text elsewhere.
+
+
+@dataclass(frozen=True, repr=False)
+class Table:
+    header: list[str]
+    rows: list[list[str]]
+    basis: str
+
+    def __repr__(self) -> str:
+        widths = [max(map(len, column)) for column in zip(self.header, *self.rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in (self.header, *self.rows)]
+        return "\n".join([*lines, self.basis])
+
+    def _repr_html_(self) -> str:
+        def line(tag: str, cells: list[str]) -> str:
+            return "<tr>" + "".join(f'<{tag} style="text-align: left">{escape(c)}</{tag}>' for c in cells) + "</tr>"
+
+        body = "".join(line("td", row) for row in self.rows)
+        note = f'<p style="opacity: 0.7; font-size: 85%">{escape(self.basis)}</p>'
+        return f"<table><thead>{line('th', self.header)}</thead><tbody>{body}</tbody></table>{note}"
+
+
+def table(rows: Iterable[Mapping[str, object]], *, basis: str) -> Table:
+    """One mapping of column to value for each row."""
+    rows = list(rows)
+    header = list(dict.fromkeys(name for row in rows for name in row))
+    return Table(header, [[_text(row.get(name, "")) for name in header] for row in rows], basis)
+
+
+def _text(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, int):
+        return f"{value:,}"
+    return number(value) if isinstance(value, float) else str(value)

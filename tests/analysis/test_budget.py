@@ -5,8 +5,8 @@ import torch
 
 import labkit
 from labkit import notebook, views
+from labkit.notebook.latency import Choices
 from labkit.records import Point, Sweep, Timing
-from labkit.studies.choices import Choices
 from tests.golden.cases import Case, relative_error
 
 CASE = Case("qwen3-bf16")
@@ -69,7 +69,7 @@ def test_a_format_is_beaten_by_one_that_is_faster_and_more_accurate():
 def test_a_layer_too_large_for_a_cpu_is_weighed_on_its_first_experts(monkeypatch):
     case = Case("gpt-oss-mxfp4")
     layer, shard = case.load(), case.load(experts=range(3))
-    monkeypatch.setattr("labkit.studies.choices._WEIGHTS_WITHOUT_KERNELS", 3 * (3 * 64 * 128))
+    monkeypatch.setattr("labkit.notebook.latency._WEIGHTS_WITHOUT_KERNELS", 3 * (3 * 64 * 128))
     lab = notebook.setup(str(case.folder), layer, most_tokens=32)
     choices = notebook.weigh_formats(lab, layer, ["INT8"], 4)
     got, want = (each.reference.routed(lab.x, *lab.routing) for each in (shard.quantize("int8"), shard))

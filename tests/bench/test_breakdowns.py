@@ -8,12 +8,12 @@ import typer
 import labkit
 from labkit import LabkitError, notebook
 from labkit.bench import archive, profiling, recording
-from labkit.bench.breakdown import Breakdown, Launch, Profile, Rates, Roofline, Timeline
-from labkit.bench.floor import Ceilings, layer_work
-from labkit.bench.profiling import Span
+from labkit.bench import recording as catalogue
+from labkit.bench.profiling import Breakdown, Launch, Profile, Rates, Roofline, Span, Timeline
+from labkit.bench.roofline import Ceilings, layer_work
 from labkit.kernels import torch_backend
+from labkit.notebook import latency as breakdowns
 from labkit.records import Point, Sweep, Timing
-from labkit.studies import breakdowns, catalogue
 
 CARD = Ceilings(bytes_per_us=10, flops_per_us=100, fp8_flops_per_us=200)
 SWEEP = Sweep("Latency", "Basis.", (Point("bf16", 2, 0.3, Timing(4, 0.5, "cuda-graph"), 1),))
@@ -77,7 +77,7 @@ def test_each_routing_has_its_own_floor_and_a_wrong_output_no_time(monkeypatch):
     routings = breakdowns.routings(lab, layer, 1e3)
     right = torch_backend.run_experts
     monkeypatch.setattr(torch_backend, "run_experts", lambda *arguments: 1.05 * right(*arguments))
-    monkeypatch.setattr("labkit.bench.sweeps.ceilings", lambda device: Ceilings(1, 1e9, 1e9))
+    monkeypatch.setattr("labkit.bench.roofline.ceilings", lambda device: Ceilings(1, 1e9, 1e9))
     sweep = breakdowns.time_routings(lab, layer, routings, [8])
     assert [point.timing for point in sweep.points] == [None] * 3
     assert sweep.floor_us("even", 8) > sweep.floor_us("skewed by 1000", 8) == 2 * (2 * 3 * 32 * 64 + 2 * 8 * 64)

@@ -7,12 +7,11 @@ import torch
 from typer.testing import CliRunner
 
 from labkit import LabkitError
-from labkit.bench.floor import Ceilings
-from labkit.bench.race import contenders, course, entry, tables
-from labkit.bench.race.contenders import CONTENDERS, Contender
-from labkit.bench.race.layers import ours
-from labkit.bench.race.results import Heat, Race, Result
-from labkit.bench.race.running import Track
+from labkit.bench import implementations, results, suite
+from labkit.bench.implementations import CONTENDERS, Contender, ours
+from labkit.bench.results import Heat, Race, Result
+from labkit.bench.roofline import Ceilings
+from labkit.bench.suite import Track
 from labkit.cli.bench import commands
 
 CPU = torch.device("cpu")
@@ -40,7 +39,7 @@ class CountingClock:
 
 @pytest.fixture(autouse=True)
 def tiny_model(monkeypatch):
-    monkeypatch.setitem(course.MODELS, "tiny", course.Model("Tiny", E, K, H, INNER, (TOKENS,)))
+    monkeypatch.setitem(results.MODELS, "tiny", results.Model("Tiny", E, K, H, INNER, (TOKENS,)))
 
 
 def heats(peers, formats=("bf16",), tokens=(TOKENS,), clock=CountingClock, **options):
@@ -57,7 +56,7 @@ def peer(change):
 
 
 def test_every_format_is_checked_and_timed_per_call_beside_its_floor():
-    found = heats({}, course.FORMATS)
+    found = heats({}, results.FORMATS)
     assert [(heat.results["labkit"].us, heat.results["labkit"].eager_us) for heat in found] == [(4, 40)] * 4
     bf16, fp8, int4, _ = found
     assert 0 < bf16.results["labkit"].error < fp8.results["labkit"].error < int4.results["labkit"].error
@@ -114,11 +113,11 @@ def test_transformers_does_the_same_job():
 @pytest.fixture
 def bench(monkeypatch):
     """The command, with the CPU standing in for a card on which no peer is installed."""
-    monkeypatch.setattr(entry, "require_gpu", lambda: CPU)
-    monkeypatch.setattr(entry, "ceilings", lambda device: CARD)
-    monkeypatch.setattr(entry, "Track", partial(Track, clock=CountingClock))
+    monkeypatch.setattr(suite, "require_gpu", lambda: CPU)
+    monkeypatch.setattr(suite, "ceilings", lambda device: CARD)
+    monkeypatch.setattr(suite, "Track", partial(Track, clock=CountingClock))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Some Card")
-    monkeypatch.setattr(contenders, "find_spec", lambda module: None)
+    monkeypatch.setattr(implementations, "find_spec", lambda module: None)
     return lambda *words: CliRunner().invoke(commands, ["--models", "tiny", *map(str, words)], catch_exceptions=False)
 
 
@@ -128,7 +127,7 @@ def test_the_command_prints_tables_and_writes_json(bench, tmp_path):
     assert done.exit_code == 0
     assert "Not installed: humming (needs vllm and humming-kernels)" in done.stdout
     race = Race.read(out)
-    assert tables.report(race) + "\n" == done.stdout
+    assert results.report(race) + "\n" == done.stdout
     assert (race.card, race.skew, race.formats) == ("Some Card", 1, ["bf16", "int4"])
     assert race.shapes == [("tiny", 20), ("tiny", 40)]
     assert json.loads(out.read_text())["format"] == 2
@@ -185,7 +184,7 @@ def test_the_summary_uses_each_points_best_peer_and_marks_losses():
     won = Heat("mixtral", "bf16", 1, 5, {"labkit": Result(10), "a": Result(80), "b": Result(90)})
     lost = Heat("mixtral", "bf16", 4096, 500, {"labkit": Result(4000), "a": Result(9000), "b": Result(2000)})
     failed = Heat("mixtral", "int4", 1, 5, {"a": Result(7)}, {"labkit": "wrong"})
-    lines = tables.summary(Race("Card", "", {}, 0, {}, [lost, won, failed])).splitlines()
+    lines = results.summary(Race("Card", "", {}, 0, {}, [lost, won, failed])).splitlines()
     assert [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines[2:]] == [
         ["Mixtral-8x7B", "1", "10 (8.00)", "no time"],
         ["", "4,096", "4,000 (**0.50**)", ""],

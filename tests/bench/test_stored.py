@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from labkit.bench.archive import Recording
-from labkit.bench.race.results import Race
+from labkit.bench.results import Race
 
 STORED = Path(__file__).parent / "stored"
 

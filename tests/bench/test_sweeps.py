@@ -6,8 +6,8 @@ import torch
 
 import labkit
 from labkit import notebook
-from labkit.bench import archive, sweeps
-from labkit.bench.floor import Ceilings, Work, layer_work
+from labkit.bench import archive, roofline
+from labkit.bench.roofline import Ceilings, Work, layer_work
 from labkit.kernels import torch_backend
 from labkit.records import Point, Sweep, Timing
 
@@ -53,9 +53,9 @@ def test_a_wrong_output_gets_no_time(monkeypatch):
 
 
 def test_one_call_that_cannot_be_captured_makes_the_whole_sweep_eager(monkeypatch):
-    monkeypatch.setattr(sweeps, "time", lambda fn, device, graph: Timing(1, 0, fn() if graph else "eager"))
-    cases = [sweeps.Case(method, 1, lambda method=method: method, 0, Work(1)) for method in ("cuda-graph", "eager")]
-    assert [point.timing.method for point in sweeps.run_sweep("", "", cases, CPU).points] == ["eager", "eager"]
+    monkeypatch.setattr(roofline, "time", lambda fn, device, graph: Timing(1, 0, fn() if graph else "eager"))
+    cases = [roofline.Case(method, 1, lambda method=method: method, 0, Work(1)) for method in ("cuda-graph", "eager")]
+    assert [point.timing.method for point in roofline.run_sweep("", "", cases, CPU).points] == ["eager", "eager"]
 
 
 def test_a_recording_is_read_back_and_shown_as_recorded(tmp_path, monkeypatch, capsys):

@@ -16,7 +16,7 @@ from torch.nn.functional import ScalingType, pad, scaled_mm
 
 import labkit
 from labkit import notebook
-from labkit.bench.floor import ceilings
+from labkit.bench.roofline import ceilings
 
 DEVICE = notebook.pick_device()
 

@@ -14,8 +14,8 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 import labkit
 from labkit.bench.timing import wall_us
-from labkit.integrations.quantizing import QuantizedExperts
-from labkit.specs.traits import Traits
+from labkit.integrations.experts import QuantizedExperts
+from labkit.layer import Origin
 
 FORMATS = ["bf16", "fp8-block", "int4", "nvfp4"]
 EXPERTS, TOP_K, HIDDEN, INNER = 128, 8, 2048, 768
@@ -45,7 +45,7 @@ def transformers_experts(format):
 
 def shard_of(layer, count):
     held = {role: getattr(layer, role)[:count] for role in ("gate", "up", "down")}
-    return layer.replace(**held, _traits=Traits(held=tuple(range(count))))
+    return layer.replace(**held, _origin=Origin(held=tuple(range(count))))
 
 
 def entry_points(layer, shard, shared, module, tokens):

@@ -18,7 +18,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 import labkit
-from labkit.checkpoints.matrices import Form
+from labkit.checkpoints.checkpoint import Form
 from labkit.checkpoints.writers import matrix_tensors, quantization_config
 
 LIMIT = 4

@@ -7,8 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from labkit import LabkitError, views
-from labkit.bench.race.results import OURS, Race
-from labkit.bench.race.tables import summary
+from labkit.bench.results import OURS, Race, summary
 
 
 def with_peers(race, other):

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import labkit
-from labkit.checkpoints import describe_layer, room
+from labkit.checkpoints import describe_layer, loading
 from tests.checkpoints import handmade as hm
 from tests.checkpoints.handmade import copy_of, edit_json, edit_tensors
 from tests.golden.cases import GOLDEN
@@ -284,7 +284,7 @@ def test_a_layer_larger_than_memory_is_refused_before_it_is_read(tmp_path):
 
 
 def test_the_shard_that_a_refusal_offers_does_fit(monkeypatch):
-    monkeypatch.setattr(room, "free_bytes", lambda device: 200_000)
+    monkeypatch.setattr(loading, "free_bytes", lambda device: 200_000)
     assert_says(refusal(GOLDEN / "qwen3-bf16"), "experts=range(4)")
     assert labkit.load_moe(GOLDEN / "qwen3-bf16", experts=range(4)).nbytes <= 200_000
 

@@ -18,8 +18,9 @@ from huggingface_hub import constants, hf_hub_download
 from huggingface_hub.utils import _http
 
 import labkit
-from labkit.checkpoints import describe_layer, ranges
+from labkit.checkpoints import describe_layer
 from labkit.checkpoints import hub as hub_module
+from labkit.checkpoints import hub as ranges
 from labkit.checkpoints.hub import Hub
 from tests.checkpoints.standin import StandIn, commit_of
 from tests.golden.cases import GOLDEN, Case
@@ -355,7 +356,7 @@ def test_a_read_only_cache_serves_what_it_has(hub, monkeypatch):
 TWO_LOADS = f"""
 import os, sys
 import labkit.checkpoints.hub
-labkit.checkpoints.ranges.CELL = {CELL}
+labkit.checkpoints.hub.CELL = {CELL}
 child = os.fork()  # spares a second import of torch
 got, want = (labkit.load_moe(source).down.dequantize() for source in sys.argv[1:])
 assert got.equal(want)

@@ -56,7 +56,7 @@ def round_trip(layer, folder):
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_golden_layers(case, tmp_path):
     loaded = round_trip(case.load(activations=None), tmp_path)
-    assert (loaded._traits.layer_index, loaded._traits.model_type) == (case.facts["layer"], case.facts["family"])
+    assert (loaded._origin.layer_index, loaded._origin.model_type) == (case.facts["layer"], case.facts["family"])
     assert_same(loaded, case.load(activations="checkpoint"))
     round_trip(case.load(activations="auto"), tmp_path)
     round_trip(case.load(activations="none"), tmp_path)

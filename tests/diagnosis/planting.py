@@ -1,7 +1,5 @@
 """Faults made as a user would make them: through the stored parts and the public calls, on the PyTorch back end."""
 
-from dataclasses import replace
-
 import torch
 
 import labkit
@@ -86,10 +84,8 @@ def route_in_16_bits(layer, x, input_ids):
     logits = (x.float() @ layer.router.float().T).to(x.dtype).float()
     count = layer.num_experts
     stack = torch.zeros(count, 1, count)
-    rule = replace(layer._traits, biases={}, held=None)
-    router = labkit.MoELayer(
-        stack, stack, stack.mT, torch.eye(count), layer.top_k, renormalize=layer.renormalize, _traits=rule
-    )
+    options = vars(layer.spec) | {"activations": "none", "input_scales": None, "extras": layer._router().tensors()}
+    router = labkit.MoELayer(stack, stack, stack.mT, torch.eye(count), **options)
     return router.route(logits, input_ids, backend="torch")
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import labkit
 from labkit import LabkitError, QuantizedTensor
-from labkit.formats.rounding import Rounding
+from labkit.formats.act_quant import ActQuant
 from tests.formats import oracle
 from tests.formats.oracle import described, random, seeded
 
@@ -91,16 +91,16 @@ def test_arguments_as_people_pass_them(rounded, scale):
 def test_rounded_tokens_do_not_share_the_callers_scale(format):
     """The operations leave a scale as a tensor only when it is on a GPU."""
     scale = torch.tensor(0.25)
-    tokens = Rounding(format, static_scale=scale).encode(torch.full((1, 16), 3.0))
+    tokens = ActQuant(format, static_scale=scale).encode(torch.full((1, 16), 3.0))
     scale.zero_()
     assert tokens.dequantize().unique().tolist() == [3.0]
 
 
 def test_roundings_are_compared_without_reading_a_scale_on_a_device():
     first, second = torch.ones(2, device="meta")  # reading one raises
-    assert Rounding("fp8", static_scale=first) == Rounding("fp8", static_scale=first)
-    assert Rounding("fp8", static_scale=first) != Rounding("fp8", static_scale=second)
-    assert Rounding("fp8", 64) == Rounding("fp8", 64) != Rounding("fp8", 128)
+    assert ActQuant("fp8", static_scale=first) == ActQuant("fp8", static_scale=first)
+    assert ActQuant("fp8", static_scale=first) != ActQuant("fp8", static_scale=second)
+    assert ActQuant("fp8", 64) == ActQuant("fp8", 64) != ActQuant("fp8", 128)
 
 
 @both

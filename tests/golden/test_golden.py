@@ -129,7 +129,7 @@ def test_description_lists_the_layers_tensors():
 
 
 def test_the_first_moe_layer_is_the_default():
-    assert labkit.load_moe(Case("deepseek-v3-bf16").folder)._traits.layer_index == 1
+    assert labkit.load_moe(Case("deepseek-v3-bf16").folder)._origin.layer_index == 1
 
 
 @pytest.mark.gpu

@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import silu
 
 import labkit
-from labkit.integrations import layouts
+from labkit.integrations import experts
 from tests.golden.cases import relative_error
 from tests.integrations.tiny_models import INPUT_IDS, tiny_model, transformers
 
@@ -188,7 +188,7 @@ def test_a_change_to_what_the_kernels_cannot_compute_is_refused(family, edit, ca
 def test_an_unchanged_module_is_not_probed_again_nor_kept_alive(monkeypatch):
     model = tiny_model()
     model.set_experts_implementation("labkit")
-    monkeypatch.delattr(layouts, "read_layout")
+    monkeypatch.delattr(experts, "read_layout")
     model(INPUT_IDS)
     module = weakref.ref(first_experts(model))
     del model.model.layers[1].mlp.experts
@@ -202,8 +202,8 @@ def test_the_layout_is_traced_whole_and_follows_a_change(family):
     module = first_experts(model.bfloat16())
 
     def limited(x):
-        limit = layouts.current_layout(module).limit
-        return x.clamp(max=limit), layouts.matrices_of(module)
+        limit = experts.current_layout(module).limit
+        return x.clamp(max=limit), experts.matrices_of(module)
 
     x = torch.tensor(100.0)
     assert torch.compile(limited, backend="eager", fullgraph=True)(x)[0] == getattr(module, "limit", x)

@@ -2,10 +2,11 @@
 
 import pytest
 
+from labkit.arguments import Logits
 from labkit.kernels.combining import combine, routed_choices, stored_choices
 from labkit.kernels.routing import route, router_of
-from labkit.specs.routing import Logits, RoutingRule
 from tests.kernels.support import BF16, FP32, hold, randn, routing, same_bits
+from tests.routers import make_router
 
 HIDDEN = 100
 
@@ -14,7 +15,7 @@ HIDDEN = 100
     ("tokens", "experts", "top_k", "renormalize"), [(1, 128, 8, True), (3, 7, 3, False), (24, 256, 8, False)]
 )
 def test_choices_made_in_place_give_the_bits_of_stored_ones(tokens, experts, top_k, renormalize):
-    logits = Logits(randn(tokens, experts, dtype=FP32), RoutingRule(top_k, renormalize))
+    logits = Logits(randn(tokens, experts, dtype=FP32), make_router(top_k, renormalize))
     results = randn(tokens * top_k, HIDDEN, dtype=FP32)
     weights, ids = route(logits)
     from_stored, from_routed = (results.new_empty(tokens, HIDDEN) for _ in range(2))

@@ -13,11 +13,12 @@ import triton
 import triton.language as tl
 
 import labkit
-from labkit.formats.rounding import Rounding
+from labkit.arguments import Logits
+from labkit.formats.act_quant import ActQuant
 from labkit.kernels import combining, decoders, launching, tiles, triton_backend
-from labkit.specs.routing import Logits, RoutingRule
 from tests.kernels import sass
 from tests.kernels.compiling import SHARED_MEMORY_KIB, compiling_for
+from tests.routers import make_router
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 EACH_CARD = [pytest.param(card, marks=pytest.mark.newest_triton if card == 90 else ()) for card in SHARED_MEMORY_KIB]
@@ -282,7 +283,7 @@ def test_a_stage_is_released_only_once_all_four_warps_are_done(recipe):
 
 
 @pytest.mark.each_triton
-@pytest.mark.parametrize("rounding", [Rounding("fp8", 128), Rounding("fp8"), Rounding("nvfp4")])
+@pytest.mark.parametrize("rounding", [ActQuant("fp8", 128), ActQuant("fp8"), ActQuant("nvfp4")])
 def test_the_quantizer_loads_16_bytes_at_a_time(rounding):
     with compiling_for(90) as kernels:
         triton_backend.encode_tokens(torch.ones(128, 2304, dtype=BF16), rounding)
@@ -387,11 +388,11 @@ def test_the_remaining_kernels_compile(card):
     gpt_oss = labkit.load_moe(Path(__file__).parents[1] / "golden" / "gpt-oss-mxfp4")
     with compiling_for(card) as kernels:
         triton_backend.router_logits(x, x)
-        triton_backend.route(Logits(x, RoutingRule(4, True, logit_bias=bias)))
-        triton_backend.route(Logits(x, RoutingRule(8, True, "sigmoid", selection_bias=bias, groups=8, kept_groups=4)))
-        hashed = RoutingRule(6, True, "sqrtsoftplus", table=torch.zeros(9, 6, dtype=torch.int64))
+        triton_backend.route(Logits(x, make_router(4, True, logit_bias=bias)))
+        triton_backend.route(Logits(x, make_router(8, True, "sigmoid", selection_bias=bias, groups=8, kept_groups=4)))
+        hashed = make_router(6, True, "sqrtsoftplus", table=torch.zeros(9, 6, dtype=torch.int64))
         triton_backend.route(Logits(x, hashed, torch.zeros(5, dtype=torch.int64)))
-        triton_backend.encode_tokens(x, Rounding("fp8", static_scale=1.0))
-        triton_backend.encode_tokens(x, Rounding("nvfp4", static_scale=torch.ones(())))
+        triton_backend.encode_tokens(x, ActQuant("fp8", static_scale=1.0))
+        triton_backend.encode_tokens(x, ActQuant("nvfp4", static_scale=torch.ones(())))
         gpt_oss(torch.ones(5, gpt_oss.hidden_size, dtype=BF16), backend="triton")  # its activation and biases
     assert_fit(kernels, card)

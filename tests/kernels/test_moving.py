@@ -3,18 +3,18 @@
 import pytest
 import torch
 
-from labkit.formats.rounding import PER_TOKEN, Rounding
+from labkit.formats.act_quant import PER_TOKEN, ActQuant
 from labkit.kernels.schedules import plan_sorted
 from labkit.kernels.tokens import form_of, prepare
 from tests.kernels.support import DEVICE, randn, same_bits
 
 TOKENS, TOP_K, EXPERTS, COLUMNS = 23, 3, 5, 640
 ROUNDINGS = {
-    "none": Rounding(),
-    "fp8 groups": Rounding("fp8", 128),
-    "fp8 per token": Rounding("fp8", PER_TOKEN),
-    "fp8 static": Rounding("fp8", PER_TOKEN, static_scale=0.01),
-    "nvfp4": Rounding("nvfp4"),
+    "none": ActQuant(),
+    "fp8 groups": ActQuant("fp8", 128),
+    "fp8 per token": ActQuant("fp8", PER_TOKEN),
+    "fp8 static": ActQuant("fp8", PER_TOKEN, static_scale=0.01),
+    "nvfp4": ActQuant("nvfp4"),
 }
 
 

@@ -9,7 +9,7 @@ import triton.language as tl
 
 import labkit
 from labkit.kernels import launching
-from labkit.specs.traits import Traits
+from labkit.layer import Origin
 from tests.kernels.support import DEVICE, FP32, check_experts, expert_weights, hold, matrices, randn, routing, same_bits
 
 pytestmark = pytest.mark.gpu
@@ -113,7 +113,7 @@ def test_every_entry_point_takes_the_same_gemms(tokens):
     layer, x = qwen3("nvfp4", "auto"), randn(tokens, 2048)
     weights, chosen = ((layer.gate, layer.up), layer.down), layer.route(x)
     held = {role: getattr(layer, role)[:16] for role in ("gate", "up", "down")}
-    shard = layer.replace(**held, _traits=Traits(held=tuple(range(16))))
+    shard = layer.replace(**held, _origin=Origin(held=tuple(range(16))))
 
     def gemms_of(call):
         launched = []

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import labkit
-from labkit.formats.rounding import Rounding
+from labkit.formats.act_quant import ActQuant
 from labkit.kernels import triton_backend
 from tests.kernels.support import BF16, DEVICE, FP16, FP32, assert_same_codes, awkward_tokens, randn, same_bits
 
@@ -57,7 +57,7 @@ def test_every_e2m1_tie_and_its_neighbours():
 def test_power_of_two_scales():
     x = awkward_tokens(7, 256, BF16)
     x[0, :128] = 448  # a scale that already is one
-    rounding = Rounding("fp8", 128, power_of_two=True)
+    rounding = ActQuant("fp8", 128, power_of_two=True)
     got, want = triton_backend.encode_tokens(x, rounding), rounding.encode(x)
     assert got.scales[0, 0, 0] == 1
     assert same_bits(got.scales, want.scales)

@@ -6,11 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import labkit
+from labkit import reference as reference
+from labkit.arguments import Logits
 from labkit.kernels import pick_backend
 from labkit.kernels.schedules import plan_sorted
-from labkit.reference import _routing as reference
-from labkit.specs.routing import Logits, RoutingRule
 from tests.kernels.support import BF16, DEVICE, FP16, FP32, randn
+from tests.routers import make_router
 
 pytestmark = pytest.mark.newest_triton
 both_backends = pytest.mark.parametrize("backend", ["triton", "torch"])
@@ -65,16 +66,16 @@ def test_each_family(family, backend):
     bias = randn(experts, dtype=FP32, scale=0.3)
     table = torch.randint(0, experts, (50, 3), device=DEVICE)
     rule = {
-        "grouped": RoutingRule(5, True, "sigmoid", 2.5, selection_bias=bias - 1, groups=4, kept_groups=2),
-        "sqrtsoftplus": RoutingRule(6, True, "sqrtsoftplus", 1.5, selection_bias=bias),
-        "biased": RoutingRule(4, True, logit_bias=bias),
-        "hash": RoutingRule(3, False, "sqrtsoftplus", 2.5, table=table),
-        "gate": RoutingRule(1, False, "sigmoid"),
+        "grouped": make_router(5, True, "sigmoid", 2.5, selection_bias=bias - 1, groups=4, kept_groups=2),
+        "sqrtsoftplus": make_router(6, True, "sqrtsoftplus", 1.5, selection_bias=bias),
+        "biased": make_router(4, True, logit_bias=bias),
+        "hash": make_router(3, False, "sqrtsoftplus", 2.5, table=table),
+        "gate": make_router(1, False, "sigmoid"),
     }[family]
     logits = randn(13, experts, dtype=FP32, scale=8 if family == "hash" else 2)
     input_ids = torch.randint(0, 50, (13,), device=DEVICE)
     got = pick_backend(backend, DEVICE).route(Logits(logits, rule, input_ids))
-    assert_same_routing(got, reference.route(logits, rule, input_ids))
+    assert_same_routing(got, reference.choose_experts(logits, rule, input_ids))
 
 
 @settings(max_examples=15, derandomize=True, database=None, deadline=None)

@@ -7,11 +7,11 @@ from safetensors.torch import save_file
 
 import labkit
 from labkit import LabkitError, kernels, notebook, views
+from labkit.notebook import lab as inputs
+from labkit.notebook.examples import slice_of
 from labkit.records import Point, Sweep, Timing
 from labkit.runs import metrics
-from labkit.runs.session import Session
-from labkit.studies import inputs
-from labkit.studies.slices import slice_of
+from labkit.runs.metrics import Session
 from tests.checkpoints.handmade import copy_of, edit_tensors
 from tests.golden.cases import GOLDEN
 
@@ -130,7 +130,7 @@ def test_the_basis_says_which_path_ran(card, hidden, said, monkeypatch):
     matrices = (torch.ones(2, hidden, hidden, dtype=torch.bfloat16) for _ in range(3))
     layer = labkit.MoELayer(*matrices, torch.ones(2, hidden), 1, renormalize=False)
     assert notebook.setup("random", layer).basis.endswith("Execution: PyTorch back end on the CPU.")
-    monkeypatch.setattr("labkit.studies.lab.backend_name", lambda *_: "triton")
+    monkeypatch.setattr("labkit.notebook.lab.backend_name", lambda *_: "triton")
     with compiling_for(card):
         basis = notebook.setup("random", layer, most_tokens=4).basis
     assert f"Execution: Triton {triton.__version__} kernels on" in basis

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import labkit
 from labkit import LabkitError, quantize, reference
+from labkit import reference as _experts
 from labkit.kernels import torch_backend
-from labkit.reference import _experts
 from tests.formats.oracle import fp8, nvfp4, random, seeded
 from tests.reference import oracle
 from tests.reference.oracle import array, assert_close, by_token, matrices

@@ -9,14 +9,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from labkit import LabkitError
+from labkit import reference as _routing
+from labkit.arguments import Logits
 from labkit.kernels import torch_backend
-from labkit.reference import _routing
-from labkit.specs.routing import Logits, RoutingRule
 from tests.formats.oracle import random, seeded
 from tests.reference import oracle
+from tests.routers import make_router
 
 both = pytest.mark.parametrize(
-    "route", [_routing.route, lambda *given: torch_backend.route(Logits(*given))], ids=["reference", "torch"]
+    "route", [_routing.choose_experts, lambda *given: torch_backend.route(Logits(*given))], ids=["reference", "torch"]
 )
 INF, NAN, LOWEST = math.inf, math.nan, torch.finfo(torch.float32).min
 
@@ -30,9 +31,9 @@ def assert_routing(got, want):
 @both
 def test_softmax_by_hand(route):
     logits = torch.tensor([[1.0, 4.0, 2.0, 3.0]]).log()
-    assert_routing(route(logits, RoutingRule(2)), ([[0.4, 0.3]], [[1, 3]]))
-    assert_routing(route(logits, RoutingRule(2, renormalize=True)), ([[4 / 7, 3 / 7]], [[1, 3]]))
-    biased = RoutingRule(2, renormalize=True, logit_bias=torch.tensor([6.0, 1.0, 1.0, 1.0]).log())
+    assert_routing(route(logits, make_router(2)), ([[0.4, 0.3]], [[1, 3]]))
+    assert_routing(route(logits, make_router(2, renormalize=True)), ([[4 / 7, 3 / 7]], [[1, 3]]))
+    biased = make_router(2, renormalize=True, logit_bias=torch.tensor([6.0, 1.0, 1.0, 1.0]).log())
     assert_routing(route(logits, biased), ([[0.6, 0.4]], [[0, 1]]))
 
 
@@ -50,7 +51,7 @@ def test_softmax_by_hand(route):
     ],
 )
 def test_softmax_ranks_the_logits_and_a_tie_goes_to_the_lower_id(route, logits, want):
-    assert route(torch.tensor([logits]), RoutingRule(len(want)))[1].tolist() == [want]
+    assert route(torch.tensor([logits]), make_router(len(want)))[1].tolist() == [want]
 
 
 @both
@@ -58,7 +59,7 @@ def test_softmax_ranks_the_logits_and_a_tie_goes_to_the_lower_id(route, logits, 
 @given(rows=st.lists(st.lists(st.integers(-3, 3), min_size=7, max_size=7), min_size=1), top_k=st.integers(1, 7))
 def test_softmax_with_many_ties(route, rows, top_k):
     logits = torch.tensor(rows, dtype=torch.bfloat16)
-    assert_routing(route(logits, RoutingRule(top_k, True)), oracle.route(oracle.array(logits), top_k, True))
+    assert_routing(route(logits, make_router(top_k, True)), oracle.route(oracle.array(logits), top_k, True))
 
 
 @both
@@ -71,32 +72,32 @@ def test_scores_with_a_selection_bias_and_groups(route, data, score, renormalize
     logits, bias = random(6, groups * size, seed=top_k), random(groups * size) - 2  # merit may be negative
     options = {"score": score, "scaling": 2.5, "groups": groups, "kept_groups": kept}
     want = oracle.route(oracle.array(logits), top_k, renormalize, selection_bias=oracle.array(bias), **options)
-    assert_routing(route(logits, RoutingRule(top_k, renormalize, selection_bias=bias, **options)), want)
+    assert_routing(route(logits, make_router(top_k, renormalize, selection_bias=bias, **options)), want)
 
 
 @both
 def test_a_group_is_worth_its_two_best_and_the_lower_group_wins_a_tie(route):
     scores = torch.tensor([[0.9, 0.1, 0.1, 0.5, 0.6, 0.01, 0.6, 0.5, 0.4]])
-    rule = RoutingRule(2, score="sigmoid", groups=3, kept_groups=1)
+    rule = make_router(2, score="sigmoid", groups=3, kept_groups=1)
     assert_routing(route(scores.logit(), rule), ([[0.6, 0.5]], [[4, 3]]))
 
 
 @both
 def test_a_hash_table_chooses_and_the_scores_still_weigh(route):
     logits = torch.tensor([[1.0, 4.0, 9.0], [16.0, 1.0, 4.0]]).expm1().log()  # the scores are the square roots
-    rule = RoutingRule(2, True, "sqrtsoftplus", scaling=1.5, table=torch.tensor([[0, 1], [1, 1], [2, 0]]))
+    rule = make_router(2, True, "sqrtsoftplus", scaling=1.5, table=torch.tensor([[0, 1], [1, 1], [2, 0]]))
     assert_routing(route(logits, rule, torch.tensor([2, 1])), ([[1.125, 0.375], [0.75, 0.75]], [[2, 0], [1, 1]]))
 
 
 @both
 def test_scores_that_all_vanish_give_zero_weights(route):
-    assert route(torch.full((1, 4), -200.0), RoutingRule(2, True, "sigmoid"))[0].tolist() == [[0.0, 0.0]]
+    assert route(torch.full((1, 4), -200.0), make_router(2, True, "sigmoid"))[0].tolist() == [[0.0, 0.0]]
 
 
 @both
 @pytest.mark.parametrize("options", [{}, {"score": "sigmoid", "groups": 4, "kept_groups": 2}])
 def test_a_nan_logit_shows_in_its_own_row_only(route, options):
-    logits, rule = random(3, 8), RoutingRule(3, **options)
+    logits, rule = random(3, 8), make_router(3, **options)
     clean = route(logits, rule)
     logits[1, 6] = NAN
     weights, ids = route(logits, rule)
@@ -110,7 +111,7 @@ def test_a_nan_logit_shows_in_its_own_row_only(route, options):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"score": "tanh"}, "unknown router score"),
+        ({"score": "tanh"}, "unknown score"),
         ({"groups": 2}, "softmax routing takes neither"),
         ({"score": "sigmoid", "groups": 3}, "cannot be cut into 3"),
         ({"score": "sigmoid", "groups": 4}, "cannot choose 3 experts from 1 of 4"),
@@ -121,4 +122,4 @@ def test_a_nan_logit_shows_in_its_own_row_only(route, options):
 )
 def test_a_rule_that_cannot_work_for_eight_experts(options, message):
     with pytest.raises(LabkitError, match=message):
-        RoutingRule(3, **options).check(8)
+        make_router(3, **options).check(8)

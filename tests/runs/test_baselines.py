@@ -12,9 +12,8 @@ import pytest
 
 from labkit import LabkitError
 from labkit.runs.baselines import read_baseline, update_baseline
-from labkit.runs.comparison import compare_ledgers
-from labkit.runs.ledger import Ledger, Metric
-from labkit.runs.results import Ending, Results, Run, Status
+from labkit.runs.results import Ending, Results, Run, Status, compare_ledgers
+from labkit.runs.run_log import Ledger, Metric
 
 RELEASED = Path(__file__).parent / "released"
 STORED = Path(__file__).parent / "stored"  # an earlier release wrote these too: never regenerate them

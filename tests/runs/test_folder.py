@@ -9,7 +9,7 @@ import pytest
 from nbformat.v4 import new_code_cell, new_notebook, new_output
 
 from labkit.runs.folder import SUMMARIES, claim
-from labkit.runs.ledger import MIME_TYPE, Ledger, Metric
+from labkit.runs.run_log import MIME_TYPE, Ledger, Metric
 
 RELEASED = Path(__file__).parent / "released"
 EXAMPLE = Path(__file__).parents[2] / "outputs" / "example"

@@ -10,8 +10,8 @@ import torch
 
 import labkit
 from labkit.records import Timing
-from labkit.runs.ledger import Ledger, Metric
-from labkit.runs.session import session
+from labkit.runs.metrics import session
+from labkit.runs.run_log import Ledger, Metric
 
 
 @pytest.fixture(autouse=True)

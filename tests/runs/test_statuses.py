@@ -10,12 +10,11 @@ import nbformat
 import psutil
 import pytest
 
-from labkit.runs.batch import catch_interrupts
+from labkit.runs.batch import Terminal, catch_interrupts
 from labkit.runs.copies import write_copy
 from labkit.runs.execution import unstarted
 from labkit.runs.plan import plan_jobs
 from labkit.runs.results import Ending, Status
-from labkit.runs.terminal import Terminal
 
 FINISH = "labkit.finish()"
 PASS = "labkit.record('error', 0.1 + 0.2, at_most=1, unit='%', better='lower', tolerance=0.1)"

@@ -12,12 +12,12 @@ from bs4 import BeautifulSoup
 from nbformat.v4 import new_code_cell, new_notebook, new_output
 from PIL import Image
 
-from labkit.runs import machine, report
-from labkit.runs.ledger import MIME_TYPE, Ledger, Metric
+from labkit.runs import report, run_log
+from labkit.runs.execution import find_seats
 from labkit.runs.plan import plan_jobs
 from labkit.runs.report import plots
 from labkit.runs.results import Results, Run, judge
-from labkit.runs.seats import find_seats
+from labkit.runs.run_log import MIME_TYPE, Ledger, Metric
 
 
 @pytest.mark.parametrize(
@@ -84,9 +84,9 @@ def two_cards(tmp_path, monkeypatch):
     program.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    machine._cards.cache_clear()
+    run_log._cards.cache_clear()
     yield
-    machine._cards.cache_clear()
+    run_log._cards.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_seats_and_the_card_follow_the_visible_gpus(two_cards, monkeypatch, visi
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     assert [seat.get("CUDA_VISIBLE_DEVICES") for seat in find_seats(3)] == seats
-    assert machine.describe_machine().get("card") == card
+    assert run_log.describe_machine().get("card") == card
 
 
 def write_executed(path, parameters, value, picture=b"", **others):

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from labkit.runs import commands, machine, ranks
+from labkit.runs import commands, ranks, run_log
 
 CELLS = [
     """
@@ -96,8 +96,8 @@ def as_a_rank(workspace, **environment):
 
 @pytest.mark.parametrize(("local_rank", "visible"), [("1", "0"), ("0", "1")], ids=["plain", "virtual"])
 def test_more_ranks_than_gpus_are_refused(workspace, request, local_rank, visible):
-    machine._cards.cache_clear()
-    request.addfinalizer(machine._cards.cache_clear)
+    run_log._cards.cache_clear()
+    request.addfinalizer(run_log._cards.cache_clear)
     done = as_a_rank(
         workspace, RANK="1", LOCAL_RANK=local_rank, CUDA_VISIBLE_DEVICES=visible, PATH=with_cards(workspace, 1)
     )

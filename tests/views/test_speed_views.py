@@ -1,8 +1,8 @@
 import pytest
 
 from labkit import LabkitError, views
-from labkit.bench.breakdown import Launch, Profile, Rates, Roofline, Timeline
-from labkit.bench.race.results import Heat, Race, Result
+from labkit.bench.profiling import Launch, Profile, Rates, Roofline, Timeline
+from labkit.bench.results import Heat, Race, Result
 
 PNG = b"\x89PNG"
 

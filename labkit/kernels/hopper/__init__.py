@@ -8,8 +8,8 @@ This file says which operands they take. The plain GEMM takes them all, and stan
 
 from collections.abc import Sequence
 
-from ...formats import fragments
-from ...specs.experts import Projection
+from ...arguments import Projection
+from ...formats import packing
 from ..decoders import Fp4Layout, IntegerLayout, Strides, SymmetricInt4Layout
 from ..launching import HOPPER, Card
 from ..tiles import Kind
@@ -31,7 +31,7 @@ def takes(
     if kind == Kind.FP8:
         return depth_divides % FP8_GROUP == 0 and all(_takes_fp8(*each, card) for each in matrices)
     if kind == Kind.STREAMED:
-        return all(_takes_rows(each, fragments.TILE, card) for each in decodings)
+        return all(_takes_rows(each, packing.TILE, card) for each in decodings)
     return kind == Kind.DECODED and all(_takes_packed(*each) for each in matrices)
 
 
@@ -51,8 +51,8 @@ def _takes_fp8(projection: Projection, decoding: Decoding, card: Card) -> bool:
 def _takes_packed(projection: Projection, decoding: Decoding) -> bool:
     """In whole tiles, with one word of scales for each row of a tile."""
     layout = decoding.layout
-    if projection.first_row % fragments.TILE or projection.columns % fragments.TILE:
+    if projection.first_row % packing.TILE or projection.columns % packing.TILE:
         return False
     if isinstance(layout, IntegerLayout):
-        return not layout.wide_scales and layout.GROUP_SIZE.value % fragments.TILE == 0
+        return not layout.wide_scales and layout.GROUP_SIZE.value % packing.TILE == 0
     return isinstance(layout, Fp4Layout | SymmetricInt4Layout)

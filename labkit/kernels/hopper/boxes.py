@@ -5,7 +5,7 @@ import triton.experimental.gluon.language as gl
 from torch import Tensor
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from ...formats import fragments
+from ...formats import packing
 from .ring import SWIZZLE_BYTES
 
 _LINE_WORDS = 64  # packed codes are seen as lines of this many words
@@ -21,7 +21,7 @@ def code_boxes(codes: Tensor, rows: int, depth: int) -> TensorDescriptor:
         return row_boxes(codes, rows, depth)
     lines_per_tile = codes[0, 0, 0].numel() // _LINE_WORDS
     strips = codes.view(-1, codes.shape[2] * lines_per_tile, _LINE_WORDS)
-    box = [rows // fragments.TILE, depth // fragments.TILE * lines_per_tile, _LINE_WORDS]
+    box = [rows // packing.TILE, depth // packing.TILE * lines_per_tile, _LINE_WORDS]
     return TensorDescriptor.from_tensor(strips, box, gl.NVMMASharedLayout(0, 32, rank=3))
 
 

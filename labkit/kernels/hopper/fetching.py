@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 from triton.language.extra.cuda import gdc_wait
 
-from ...formats import fragments
+from ...formats import packing
 from ..operands import Part
 from ..schedules import Job, find_job
 from ..triton_compat import cp_async, tma_load, tma_load_evict_first
@@ -19,7 +19,7 @@ from .prefetching import INTO_L1, prefetch_token_scales, prefetch_weight_scales
 from .ring import ONE_EACH, Ring, announce_end, announce_job, wait_until_empty
 from .task import Task, inputs_of, strip_of_side
 
-_TILE = gl.constexpr(fragments.TILE)
+_TILE = gl.constexpr(packing.TILE)
 
 
 @gluon.constexpr_function

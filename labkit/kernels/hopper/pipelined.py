@@ -14,7 +14,7 @@ import triton.experimental.gluon.language as gl
 from torch import Tensor
 from triton.experimental import gluon
 
-from ...formats import fragments
+from ...formats import packing
 from ...formats.elements import E4M3
 from ..epilogues import Epilogue
 from ..launching import card_of, launch
@@ -111,7 +111,7 @@ def run_pipelined(
     card = card_of(out[0].device)
     in_fp8 = tokens.data.dtype == E4M3
     boxes = [code_boxes(each, SIDE.value, depth) for each in codes]
-    scale_words = SIDE.value * depth // fragments.TILE if is_packed(codes[0]) else 0
+    scale_words = SIDE.value * depth // packing.TILE if is_packed(codes[0]) else 0
 
     box_bytes = prod(boxes[0].block_shape) * codes[0].itemsize
     stage_bytes = 2 * (box_bytes + 4 * scale_words) + cut.widths[-1] * depth * tokens.data.itemsize

@@ -6,8 +6,8 @@ import triton.experimental.gluon.language as gl
 from torch import Tensor
 from triton.experimental import gluon
 
-from ...specs.routing import RoutingRule
-from ..routing import Router, ranking_keys, take_best
+from ...arguments import Router
+from ..routing import RouterArgs, ranking_keys, take_best
 from ..schedules import PAST_L1, Plan, plan_unsorted
 
 # Every warp holds all the logits, so that no reduction needs a barrier.
@@ -15,7 +15,7 @@ _IN_EACH_WARP = gl.constexpr(gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0]))
 
 
 @gluon.jit
-def _expert_of_rank(router: Router, pairs: int, slot: int, BM: gl.constexpr) -> gl.tuple:
+def _expert_of_rank(router: RouterArgs, pairs: int, slot: int, BM: gl.constexpr) -> gl.tuple:
     experts = gl.arange(0, router.BE, gl.SliceLayout(0, _IN_EACH_WARP))[None, :]
     present = experts < router.E
     logits = gl.load(router.logits + slot // router.TOP_K * router.E + experts, present, 0.0, cache_modifier=PAST_L1)
@@ -26,10 +26,10 @@ def _expert_of_rank(router: Router, pairs: int, slot: int, BM: gl.constexpr) -> 
     return gl.max(best, 0), slot, slot, slot + 1
 
 
-def can_rank(rule: RoutingRule) -> bool:
+def can_rank(rule: Router) -> bool:
     """Whether it takes the largest logits as they are."""
-    return rule.score == "softmax" and rule.logit_bias is None and rule.table is None
+    return rule.spec.score == "softmax" and rule.logit_bias is None and rule.hash_table is None
 
 
-def plan_ranked(router: Router, ids: Callable[[], Tensor]) -> Plan:
+def plan_ranked(router: RouterArgs, ids: Callable[[], Tensor]) -> Plan:
     return plan_unsorted(_expert_of_rank, router, len(router.logits) * router.TOP_K.value, ids)

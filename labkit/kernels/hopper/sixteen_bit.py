@@ -6,7 +6,7 @@ import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma
 
-from ...formats import fragments
+from ...formats import packing
 from ..schedules import Job
 from ..tiles import leading_power_of_two
 from .dots import finished, operand_layout, sums_layout
@@ -15,7 +15,7 @@ from .staging import as_operand, read_tile
 from .storing import store_sums
 from .task import Task
 
-_TILE = gl.constexpr(fragments.TILE)
+_TILE = gl.constexpr(packing.TILE)
 
 
 @gluon.jit

@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
 
-from ...formats import fragments
+from ...formats import packing
 from .. import decoders
 from ..decoders import Fp4Layout, IntegerLayout, Strides, Strip, SymmetricInt4Layout
 from ..operands import Weights
 from ..primitives import halves
 from ..triton_compat import reinterpret
 
-_TILE = gl.constexpr(fragments.TILE)
-_LANES = gl.constexpr(fragments.LANES)
-_ROWS_APART = gl.constexpr(fragments.ROWS_APART)
+_TILE = gl.constexpr(packing.TILE)
+_LANES = gl.constexpr(packing.LANES)
+_ROWS_APART = gl.constexpr(packing.ROWS_APART)
 
 
 class RowMajor(NamedTuple):

@@ -15,7 +15,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, warpgroup_mma
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from ...formats import fragments
+from ...formats import packing
 from ..decoders import Strip
 from ..epilogues import Epilogue
 from ..launching import launch
@@ -36,7 +36,7 @@ from .staging import as_operand, read_tile
 from .storing import store_sums
 from .task import Task, describe_task, inputs_of, strip_of_side
 
-_TILE = gl.constexpr(fragments.TILE)
+_TILE = gl.constexpr(packing.TILE)
 _BLOCK = gl.constexpr(FP8_GROUP)
 _TILES_IN_FLIGHT = gl.constexpr(4)  # a decoded tile holds 16 registers until its dot has been waited for
 
@@ -218,7 +218,7 @@ def run_streaming(
     That GEMM lets this one start only once all before it have ended, so the plan is there to be read.
     """
     codes, weights = zip(*matrices, strict=True)
-    sides = weights * (tile.rows // fragments.TILE)
+    sides = weights * (tile.rows // packing.TILE)
     task = describe_task(
         plan,
         tile.cut,
@@ -226,14 +226,14 @@ def run_streaming(
         tokens,
         sides,
         len(matrices),
-        fragments.TILE,
+        packing.TILE,
         epilogue,
         (out,),
         overlap,
         rounds_tokens=rounds_tokens,
         evicts_weights=evicts_weights,
     )
-    boxes = [code_boxes(each, fragments.TILE, tile.depth) for each in codes]
+    boxes = [code_boxes(each, packing.TILE, tile.depth) for each in codes]
     launch(
         streaming_gemm,
         (plan.slots * triton.cdiv(out.shape[1], tile.rows),),

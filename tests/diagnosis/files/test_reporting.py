@@ -140,7 +140,7 @@ def test_the_damaged_sample_and_its_grid(tmp_path):
 
 @pytest.mark.parametrize("terminal", [True, False])
 def test_progress_shows_on_a_terminal_and_not_in_a_log(terminal, capsys, monkeypatch):
-    monkeypatch.setattr("labkit.diagnosis.files.survey._QUIET_SECONDS", 0)
+    monkeypatch.setattr("labkit.diagnosis.checkup._QUIET_SECONDS", 0)
     monkeypatch.setattr("sys.stderr.isatty", lambda: terminal)
     labkit.checkup(GOLDEN / "qwen3-bf16")
     assert ("MoE layers" in capsys.readouterr().err) == terminal

@@ -1,0 +1,292 @@
+"""Who can race, in which formats, and what each needs installed."""
+
+import json
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..errors import LabkitError
+from ..formats import quantize
+from ..ops import fused_moe
+from .results import FORMATS, OURS
+
+# MERGED The job that every contender does, as labkit and transformers do it.
+#
+# A builder starts from bfloat16 weights and makes its own copy. Quantizing and repacking are not timed.
+
+
+# From x [T, H] and router logits [T, E]: softmax, top-k, renormalise, SwiGLU experts, weighted sum.
+Run = Callable[[Tensor, Tensor], Tensor]
+
+
+class Weights(NamedTuple):
+    w1: Tensor  # [E, 2I, H], gate first
+    w2: Tensor  # [E, H, I]
+    top_k: int
+
+
+def ours(weights: Weights, format: str) -> Run:
+    w1, w2 = (quantize(w.clone(), format) for w in (weights.w1, weights.w2))
+    return lambda x, logits: fused_moe(x, w1, w2, logits, weights.top_k, renormalize=True)
+
+
+def transformers_experts(implementation: str, weights: Weights, _format: str) -> Run:
+    from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeConfig, Qwen3MoeExperts
+
+    count, hidden, inner = weights.w2.shape
+    config = Qwen3MoeConfig(num_experts=count, hidden_size=hidden, moe_intermediate_size=inner)
+    config._experts_implementation = implementation
+    with torch.device("meta"):
+        experts = Qwen3MoeExperts(config)
+    experts.load_state_dict({"gate_up_proj": weights.w1.clone(), "down_proj": weights.w2.clone()}, assign=True)
+
+    def run(x: Tensor, logits: Tensor) -> Tensor:
+        shares, ids = logits.softmax(-1, dtype=torch.float32).topk(weights.top_k)
+        return experts(x, ids, (shares / shares.sum(-1, keepdim=True)).to(x.dtype))
+
+    return run
+
+
+# MERGED The kernels that vLLM 0.26 ships, each set up as vLLM's own layers do it.
+
+
+# mypy: disable-error-code="import-not-found"
+
+
+def router(top_k: int) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
+    from vllm.model_executor.layers.fused_moe.router.fused_topk_router import fused_topk
+
+    return lambda x, logits: fused_topk(x, logits, top_k, True)[:2]
+
+
+def _parts(w: Tensor, format: str) -> tuple[Tensor, ...]:
+    """Codes, scales and any global scales, laid out as in a checkpoint."""
+    parts = quantize(w, format).parts()
+    return tuple(parts[name] for name in ("codes", "scales", "global_scale") if name in parts)
+
+
+def triton(weights: Weights, format: str) -> Run:
+    from vllm.model_executor.layers.fused_moe.config import fp8_w8a8_moe_quant_config
+    from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
+
+    route = router(weights.top_k)
+    if format == "fp8-block":
+        (w1, scales1), (w2, scales2) = _parts(weights.w1, format), _parts(weights.w2, format)
+        config = fp8_w8a8_moe_quant_config(scales1, scales2, block_shape=[128, 128])
+    else:
+        w1, w2, config = weights.w1.clone(), weights.w2.clone(), None
+    return lambda x, logits: fused_experts(x, w1, w2, *route(x, logits), quant_config=config)
+
+
+def openai_triton(weights: Weights, _format: str) -> Run:
+    if weights.top_k.bit_count() != 1:
+        raise LabkitError(f"it cannot route top-{weights.top_k}, which is not a power of two")
+    # This puts vLLM's copy of triton_kernels under that name.
+    import_module("vllm.model_executor.layers.fused_moe.experts.gpt_oss_triton_kernels_moe")
+    from triton_kernels.matmul_ogs import FnSpecs, FusedActivation, matmul_ogs
+    from triton_kernels.routing import routing
+    from triton_kernels.swiglu import swiglu_fn
+
+    experts, _, inner = weights.w2.shape
+    interleaved = torch.stack(weights.w1.chunk(2, 1), 2).flatten(1, 2).mT
+    w2 = weights.w2.clone().mT
+    swiglu = FusedActivation(FnSpecs("swiglu", swiglu_fn, ("alpha", "limit")), (1.0, None), 2)
+    bias = torch.tensor([0.0, -1.0], device=w2.device).repeat(experts, inner)  # its SwiGLU adds 1 to up
+
+    def run(x: Tensor, logits: Tensor) -> Tensor:
+        routes, gather, scatter = routing(logits, weights.top_k)
+        h = matmul_ogs(x, interleaved, bias, routes, gather_indx=gather, fused_activation=swiglu)
+        return matmul_ogs(h, w2, None, routes, scatter_indx=scatter, gammas=routes.gate_scal)
+
+    return run
+
+
+def deepgemm(weights: Weights, format: str) -> Run:
+    from vllm.model_executor.layers.fused_moe.deep_gemm_utils import deepgemm_moe_permute, deepgemm_unpermute_and_reduce
+    from vllm.model_executor.layers.quantization.utils import fp8_utils
+    from vllm.utils.deep_gemm import m_grouped_fp8_gemm_nt_contiguous, mk_alignment_scope
+
+    experts, hidden, inner = weights.w2.shape
+    route = router(weights.top_k)
+    w1, w2 = _parts(weights.w1, format), _parts(weights.w2, format)
+
+    def run(x: Tensor, logits: Tensor) -> Tensor:
+        shares, ids = route(x, logits)
+        codes, scales = fp8_utils.per_token_group_quant_fp8(x, 128, use_ue8m0=False)
+        codes, scales, owners, inverse, alignment = deepgemm_moe_permute(codes, scales, ids, experts, None, None)
+        h, y, out = x.new_empty(len(codes), 2 * inner), x.new_empty(len(codes), hidden), torch.empty_like(x)
+        with mk_alignment_scope(alignment):
+            m_grouped_fp8_gemm_nt_contiguous((codes, scales), w1, h, owners)
+            activated = fp8_utils.silu_mul_per_token_group_quant_fp8_colmajor(h, use_ue8m0=False)
+            m_grouped_fp8_gemm_nt_contiguous(activated, w2, y, owners)
+        deepgemm_unpermute_and_reduce(y, ids, shares, inverse, None, out)
+        return out
+
+    return run
+
+
+def marlin(weights: Weights, format: str) -> Run:
+    from vllm.model_executor.layers.fused_moe.experts.marlin_moe import fused_marlin_moe
+    from vllm.model_executor.layers.quantization.utils.marlin_utils import marlin_make_workspace_new
+    from vllm.scalar_type import scalar_types
+
+    route = router(weights.top_k)
+    if format == "int4":
+        kind = scalar_types.uint4b8
+        w1, scales1, outer1, w2, scales2, outer2 = *_marlin_int4(weights.w1), *_marlin_int4(weights.w2)
+    else:
+        kind = scalar_types.float4_e2m1f
+        w1, scales1, outer1, w2, scales2, outer2 = _marlin_nvfp4(weights)
+    workspace = marlin_make_workspace_new(w1.device, 4)
+    options = {"global_scale1": outer1, "global_scale2": outer2, "workspace": workspace}
+    return lambda x, logits: fused_marlin_moe(
+        x, w1, w2, None, None, scales1, scales2, *route(x, logits), kind.id, **options
+    )
+
+
+def _marlin_int4(w: Tensor) -> tuple[Tensor, Tensor, None]:
+    from vllm._custom_ops import gptq_marlin_moe_repack
+    from vllm.model_executor.layers.quantization.utils.marlin_utils import marlin_moe_permute_scales
+
+    experts, rows, columns = w.shape
+    codes, scales = (part.mT.contiguous() for part in _parts(w, "int4"))  # GPTQ's layout
+    no_act_order = torch.empty(experts, 0, dtype=torch.int32, device=w.device)
+    repacked = gptq_marlin_moe_repack(codes, no_act_order, columns, rows, 4)
+    return repacked, marlin_moe_permute_scales(scales, columns, rows, 128), None
+
+
+def _marlin_nvfp4(weights: Weights) -> tuple[Tensor, ...]:
+    from vllm.model_executor.layers.quantization.utils.marlin_utils_fp4 import prepare_nvfp4_moe_layer_for_marlin
+
+    experts, hidden, inner = weights.w2.shape
+    layer = SimpleNamespace(
+        num_experts=experts, hidden_size=hidden, intermediate_size_per_partition=inner, params_dtype=weights.w2.dtype
+    )
+    return prepare_nvfp4_moe_layer_for_marlin(layer, *_parts(weights.w1, "nvfp4"), *_parts(weights.w2, "nvfp4"), True)
+
+
+# MERGED Humming 0.1.21's two kinds of expert GEMM, with vLLM's routing and combining around them.
+
+
+# mypy: disable-error-code="import-not-found"
+
+
+_WEIGHTS = {
+    "int4": {"dtype": "int4", "group_size": 128},
+    "nvfp4": {"dtype": "float4e2m1", "group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"},
+    "fp8-block": {"dtype": "float8e4m3", "group_size": 128, "group_size_n": 128},
+}
+_INPUTS = {"fp8-block": {"dtype": "float8e4m3", "group_size": 128}}
+_SWIGLU = {"activation_type": "binary_split", "activation_impl": "b * __fdividef(a, 1.0f + __expf(-a))"}
+
+
+class _Gemm:
+    def __init__(self, w: Tensor, format: str, kind: str) -> None:
+        from humming.forward import may_process_input
+        from humming.layer import HummingLayer
+        from humming.tune import get_heuristics_config
+
+        experts, rows, columns = w.shape
+        schemes = dict(_WEIGHTS[format]), _INPUTS.get(format)
+        with w.device:  # or its empty weights, gigabytes of them, are made on the host and copied
+            self._layer = HummingLayer(rows, columns, *schemes, num_experts=experts, torch_dtype=w.dtype)
+        self._layer.load_from_unquantized(w)
+        self._layer.transform()
+        self._process = may_process_input
+        self._tuning = get_heuristics_config(self._layer.humming_config, gemm_type=kind)
+        self._compute = json.dumps({"gemm_type": kind})
+        # Humming compiles every entry of the table that it is given, so a call gives only the one that it will use.
+        self._tables = [json.dumps([entry]) for entry in self._tuning]
+
+    def _entry_for(self, rows: int) -> int:
+        return next(index for index, (low, high, _) in enumerate(self._tuning) if low < rows <= high)
+
+    def tile_rows(self, rows: int) -> int:
+        _, _, config = self._tuning[self._entry_for(rows)]
+        return config["block_shape"][0]
+
+    def __call__(self, x: Tensor, valid_shape_m: int, **layout: Any) -> Tensor:
+        table = self._tables[self._entry_for(valid_shape_m)]
+        return self._layer(x, valid_shape_m=valid_shape_m, compute_config=self._compute, tuning_config=table, **layout)
+
+    def after_swiglu(self, h: Tensor, **layout: Any) -> Tensor:
+        h, scale, _ = self._process(self._layer.humming_config, h, **_SWIGLU)
+        return self(h, input_scale=scale, **layout)
+
+
+def indexed(weights: Weights, format: str) -> Run:
+    from vllm.model_executor.layers.fused_moe.moe_align_block_size import moe_align_block_size
+    from vllm.model_executor.layers.fused_moe.moe_fused_mul_sum import moe_fused_mul_sum
+
+    up, down = (_Gemm(w, format, "indexed") for w in (weights.w1, weights.w2))
+    route = router(weights.top_k)
+
+    def sort(ids: Tensor, tile_rows: int) -> dict[str, Tensor]:
+        tables = moe_align_block_size(ids, tile_rows, len(weights.w1))
+        return dict(zip(("sorted_ids", "expert_ids", "num_tokens_padded"), tables, strict=True))
+
+    def run(x: Tensor, logits: Tensor) -> Tensor:
+        shares, ids = route(x, logits)
+        rows = ids.numel()
+        up_tile, down_tile = up.tile_rows(rows), down.tile_rows(rows)
+        tables = {tile: sort(ids, tile) for tile in {up_tile, down_tile}}
+        h = up(x, top_k=weights.top_k, valid_shape_m=rows, **tables[up_tile])
+        y = down.after_swiglu(h, top_k=1, valid_shape_m=rows, **tables[down_tile])
+        return moe_fused_mul_sum(y.view(len(x), weights.top_k, -1), shares)
+
+    return run
+
+
+def grouped(weights: Weights, format: str) -> Run:
+    from vllm.model_executor.layers.fused_moe.moe_permute_unpermute import moe_permute, moe_unpermute
+
+    up, down = (_Gemm(w, format, "grouped_contiguous") for w in (weights.w1, weights.w2))
+    route = router(weights.top_k)
+    experts = len(weights.w1)
+
+    def run(x: Tensor, logits: Tensor) -> Tensor:
+        shares, ids = route(x, logits)
+        rows, _, offsets, inverse, _ = moe_permute(x, None, ids, experts, experts)
+        h = up(rows, expert_layout=offsets, valid_shape_m=ids.numel())
+        y = down.after_swiglu(h, expert_layout=offsets, valid_shape_m=ids.numel())
+        out = torch.empty_like(x)
+        moe_unpermute(out, y.view(len(x), weights.top_k, -1), shares, inverse, offsets)
+        return out
+
+    return run
+
+
+# MERGED Who can race, in which formats, and what each needs installed.
+
+
+_DISTRIBUTIONS = {"transformers": "transformers", "vllm": "vllm", "humming": "humming-kernels"}  # by module
+PACKAGES = tuple(_DISTRIBUTIONS.values())
+
+
+class Contender(NamedTuple):
+    build: Callable[[Weights, str], Run]
+    formats: tuple[str, ...]
+    modules: tuple[str, ...] = ()
+
+    def missing(self) -> list[str]:
+        """As pip names them."""
+        return [_DISTRIBUTIONS[module] for module in self.modules if find_spec(module) is None]
+
+
+CONTENDERS = {
+    OURS: Contender(ours, tuple(FORMATS)),
+    "hf-eager": Contender(partial(transformers_experts, "eager"), ("bf16",), ("transformers",)),
+    "hf-grouped": Contender(partial(transformers_experts, "grouped_mm"), ("bf16",), ("transformers",)),
+    "vllm-triton": Contender(triton, ("bf16", "fp8-block"), ("vllm",)),
+    "openai-triton": Contender(openai_triton, ("bf16",), ("vllm",)),
+    "deepgemm": Contender(deepgemm, ("fp8-block",), ("vllm",)),
+    "marlin": Contender(marlin, ("int4", "nvfp4"), ("vllm",)),
+    "humming": Contender(indexed, ("fp8-block", "int4", "nvfp4"), ("vllm", "humming")),
+    "humming-grouped": Contender(grouped, ("fp8-block", "int4", "nvfp4"), ("vllm", "humming")),
+}

@@ -1,1 +1,0 @@
-"""`labkit bench`: labkit beside other MoE kernels, on the same weights and inputs in the same run."""

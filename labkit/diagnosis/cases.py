@@ -1,0 +1,156 @@
+"""The inputs that a kernel is put through. Each stands for a way in which MoE kernels break."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..formats.act_quant import ActQuant
+from ..layer import MoELayer
+from ..reference import activate, down_inputs, routed_product
+from ..spec import GPT_OSS_ALPHA
+from .interpreter import is_interpreting
+
+_TOKENS = 64
+_RAGGED_TOKENS = 67  # a prime, just past a tile
+_CROWD = 131  # more than any one tile of an expert's rows holds
+_DECISIVE = 1e4  # added to a logit, to force or forbid an expert
+_MASSIVE_CHANNELS = 4
+_MASSIVE_LENGTH = 8  # times that of the other tokens, as the first token of a text has
+_FEW_TOKENS = 7  # for the paths that kernels keep for decoding
+_LONG_BATCH = 1031  # a prime, past the sizes at which kernels change their tiles or cut a batch into chunks
+_SMALL = 2**-5
+_CLAMPED_TOKENS = 128
+_CLAMP_REACH = (1.0, 2.0)  # the RMS of gate or up, in limits. Much more leaves only signs, which rounding flips
+_VALUES_SEARCHED = 2**21  # at a limit of 10, the clamp's order tips a few codes in 100,000
+_MOST_TOKENS_SEARCHED = 2**14
+_TOKENS_ON_EDGE = 16  # with as many controls a quarter of the case, which leaves the median row alone
+_TIPPED = 2e-3  # of an expert's activation: enough to show in the output's bits
+_LARGE_RMS = (256.0, 24.0)  # of gate and up. The first overflows float16 in their product; both overflow exp(gate)
+_WEIGHT_OCTAVES = (-6.0, 1.0)
+_HEADROOM = 4  # below the dtype's largest value, for a kernel's partial sums
+_LARGEST_VALUE = 1e12  # whose square float32 can still add up
+
+
+class Case(NamedTuple):
+    name: str
+    x: Tensor  # [T, H]
+    weights: Tensor  # float32 [T, k]
+    ids: Tensor  # int64 [T, k], as the layer numbers its experts
+
+
+def hard_cases(layer: MoELayer, dtype: torch.dtype) -> list[Case]:
+    """Seeded. The routing is drawn, not taken from the router, so that each case is what its name says."""
+    held = torch.tensor(layer._origin.held or range(layer.num_experts))
+    count, hidden = len(held), layer.hidden_size
+    top_k = min(layer.top_k, count)
+    seeded = torch.Generator().manual_seed(0)
+
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=seeded, dtype=torch.float32, device="cpu")
+
+    def case(name: str, x: Tensor, preference: Tensor | float = 0.0) -> Case:
+        places = (normal(len(x), count) + preference).topk(top_k).indices
+        weights = (normal(len(x), top_k) / 2).softmax(1) * layer.spec.scaling
+        return Case(name, x.to(layer.device, dtype), weights.to(layer.device), held[places].to(layer.device))
+
+    place = torch.arange(count)
+    cases = [case("typical", normal(_TOKENS, hidden)), case("one token", normal(1, hidden))]
+    if count > top_k:
+        empty = torch.tensor([count // 2, 0, count - 1][: count - top_k])
+        cases.append(case("an empty expert", normal(_TOKENS // 2, hidden), -_DECISIVE * torch.isin(place, empty)))
+    cases.append(case("all on one expert", normal(_CROWD, hidden), _DECISIVE * (place >= count - top_k)))
+    cases.append(case("ragged sizes", normal(_RAGGED_TOKENS, hidden), -3.0 * place / count))
+
+    outliers = normal(_TOKENS, hidden)
+    outliers[0, :_MASSIVE_CHANNELS] = _MASSIVE_LENGTH * math.sqrt(hidden / _MASSIVE_CHANNELS)
+    outliers[1] = 0  # its dynamic scale is 0 / 0 unless the kernel floors it
+    outliers[2:4] *= _MASSIVE_LENGTH
+    cases.append(case("outliers", outliers))
+    cases.append(case("a few tokens", normal(_FEW_TOKENS, hidden)))
+
+    turn = torch.arange(max(2 * count // top_k + 1, _FEW_TOKENS + 1))[:, None] * top_k
+    cases.append(case("every expert", normal(len(turn), hidden), _DECISIVE * ((place - turn) % count < top_k)))
+    if not is_interpreting():  # where it would take minutes
+        cases.append(case("a long batch", normal(_LONG_BATCH, hidden)))
+
+    uneven = case("uneven weights", normal(_TOKENS, hidden))
+    sums = torch.logspace(*_WEIGHT_OCTAVES, _TOKENS, base=2, dtype=torch.float32, device=layer.device)
+    cases.append(uneven._replace(weights=uneven.weights * sums[:, None]))
+
+    experts = layer._experts()
+    roundings = [each.act_quant for each in (experts.gate, experts.up, experts.down)]
+    # Right quantizers differ in the floor of their scales, and float16 has no digits left down there.
+    if dtype != torch.float16 and all(each.format == "none" for each in roundings):
+        cases.append(case("small tokens", _SMALL * normal(_TOKENS, hidden)))
+    if experts.spec.limit != math.inf:
+        searched = 0 if experts.down.act_quant.format == "none" else _VALUES_SEARCHED // (top_k * experts.gate.rows)
+        drawn = normal(max(_CLAMPED_TOKENS, min(searched, _MOST_TOKENS_SEARCHED)), hidden)
+        cases += _at_the_clamp(layer, case("at the clamp", drawn))
+    elif all(each.static_scale is None for each in roundings):  # which would only clip them
+        cases += _large(layer, case("large tokens", normal(_TOKENS, hidden)))
+    return cases
+
+
+def _at_the_clamp(layer: MoELayer, case: Case) -> list[Case]:
+    """Each token is scaled until the limit cuts a good share of its gate; every fourth, of its up."""
+    gate, up = _rms_of_gate_and_up(layer, case)
+    token = torch.arange(len(gate), device=gate.device)
+    reach = torch.linspace(*_CLAMP_REACH, _CLAMPED_TOKENS, dtype=torch.float32, device=gate.device)
+    factors = layer.spec.limit * reach[token % len(reach)] / up.where(token % 4 == 0, gate)
+    return [_with_codes_on_edge(layer, each) for each in _scaled(layer, case, factors)]
+
+
+def _with_codes_on_edge(layer: MoELayer, drawn: Case) -> Case:
+    """Quantizing the activation hides the clamp's order, except in a token for which that tips a code.
+
+    Some of those are picked from all that were drawn. So are controls, whose codes tip if the values that the clamp
+    leaves alone are off by as little: a kernel with an approximate SiLU must not look like one that clamps too late.
+    """
+    if len(drawn.x) == _CLAMPED_TOKENS:
+        return drawn
+    experts, ids = layer._experts(), layer._held_ids(drawn.ids)
+    activation = experts.spec
+    gate, up = (routed_product(drawn.x, each, ids).flatten(0, 1) for each in (experts.gate, experts.up))
+    hidden, cut = activate(gate, up, activation), gate > activation.limit
+    sharpness = GPT_OSS_ALPHA if activation.act_fn == "gpt-oss" else 1.0
+    gap = math.exp(-sharpness * activation.limit)  # between the limit and its SiLU, as a share
+    right = experts.down.act_quant.apply(hidden)
+    picked = torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
+    for nudge, count in (
+        ((-gap if activation.clamp == "after" else gap) * cut, _TOKENS_ON_EDGE),
+        (gap * ~cut, _TOKENS_ON_EDGE // 2),
+        (-gap * ~cut, _TOKENS_ON_EDGE // 2),
+    ):
+        moved = (experts.down.act_quant.apply(hidden * (1 + nudge)) - right).norm(dim=1)
+        tipped = (moved > _TIPPED * right.norm(dim=1)).view(ids.shape).any(1) & ~picked
+        picked |= tipped & (tipped.cumsum(0) <= count)
+    kept = picked.argsort(descending=True, stable=True)[:_CLAMPED_TOKENS]
+    return Case(drawn.name, drawn.x[kept], drawn.weights[kept], drawn.ids[kept])
+
+
+def _large(layer: MoELayer, case: Case) -> list[Case]:
+    """As large as the dtype allows, to show a clamp that the layer does not have, and what overflows."""
+    gate, up = _rms_of_gate_and_up(layer, case)
+    return next(filter(None, (_scaled(layer, case, rms / (gate * up).sqrt()) for rms in _LARGE_RMS)), [])
+
+
+def _rms_of_gate_and_up(layer: MoELayer, case: Case) -> tuple[Tensor, Tensor]:
+    """Each [T], of the part that grows with the token."""
+    experts, ids = layer._experts(), layer._held_ids(case.ids)
+    linear = (replace(each, bias=None, act_quant=ActQuant()) for each in (experts.gate, experts.up))
+    gate, up = (routed_product(case.x, each, ids).square().mean((1, 2)).sqrt() for each in linear)
+    return gate, up
+
+
+def _scaled(layer: MoELayer, case: Case, factors: Tensor) -> list[Case]:
+    """No case if a right kernel that keeps its intermediates in the dtype could overflow on it."""
+    x = (case.x * factors[:, None]).to(case.x.dtype)
+    most = min(torch.finfo(x.dtype).max / _HEADROOM, _LARGEST_VALUE)
+    if not x.abs().max() <= most:
+        return []
+    output = layer.reference.routed(x, case.weights, case.ids)
+    values = [output, *down_inputs(x, layer._experts(), layer._held_ids(case.ids))]
+    return [case._replace(x=x)] if all(each.abs().max() <= most for each in values) else []

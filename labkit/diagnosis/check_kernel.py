@@ -1,0 +1,319 @@
+"""`check_kernel`: run every case, judge each, and then either time the kernel or leave a replay."""
+
+import hashlib
+import json
+import os
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from tempfile import mkdtemp
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from ..arguments import checks_keywords
+from ..bench.timing import time
+from ..checkpoints.config import printable_errors
+from ..checkpoints.loading import read_path
+from ..errors import LabkitError, printable
+from ..files import replacing
+from ..formats.checks import dtype_name, is_number, read_flag, read_floats
+from ..formats.plain import DTYPES
+from ..layer import MoELayer, Routing
+from ..records import Timing
+from .cases import Case, hard_cases
+from .diagnose import STAGES, judge_trial, read_stages
+from .isolation import Caller, Calls, InThisProcess, Outcome, isolated
+from .results import CaseResult, Diagnosis, KernelCheck
+from .trial import Trial, read_layer, read_trial
+
+# MERGED Files of inputs and outputs: those saved from an engine, and the replay that a failed check leaves.
+
+
+_HEADER = "labkit_replay"  # its value is JSON
+_FORMAT = 1
+_OTHER_NAMES = {"x": ("hidden_states", "input"), "output": ("y", "out")}
+_NAMES = ("x", "output", "topk_weights", "topk_ids", "input_ids", *STAGES)
+_MOST_LISTED = 8
+
+
+class Saved(NamedTuple):
+    path: Path
+    tensors: Mapping[str, Tensor]
+    routing: Routing | None
+    is_replay: bool  # then the output is of the routed experts alone
+
+    def get(self, name: str) -> Tensor | None:
+        key = self._key_of(name)
+        return None if key is None else self.tensors[key]
+
+    def need(self, name: str) -> Tensor:
+        if (tensor := self.get(name)) is None:
+            names = " or ".join(_spellings(name))
+            raise LabkitError(f"{self.path} has no tensor named {names}: it has {_listed(self.tensors) or 'none'}")
+        return tensor
+
+    def describe(self) -> str:
+        """A tensor that is passed over, or taken for another, would otherwise look like a fault of the engine."""
+        read = {key: name for name in _NAMES if (key := self._key_of(name))}
+        words = f"Read: {', '.join(key if key == name else f'{key} as {name}' for key, name in read.items())}."
+        unread = _listed(self.tensors.keys() - read.keys())
+        return f"{words} Not read: {unread}." if unread else words
+
+    def _key_of(self, name: str) -> str | None:
+        return next((key for key in _spellings(name) if key in self.tensors), None)
+
+    @property
+    def stages(self) -> dict[str, Tensor]:
+        return {name: self.tensors[name] for name in STAGES if name in self.tensors}
+
+
+def _spellings(name: str) -> tuple[str, ...]:
+    return name, *_OTHER_NAMES.get(name, ())
+
+
+def _listed(keys: Collection[str]) -> str:
+    rest = len(keys) - _MOST_LISTED
+    return printable(", ".join(sorted(keys)[:_MOST_LISTED])) + (f" and {rest:,} more" if rest > 0 else "")
+
+
+@printable_errors()
+def read_saved(name: str, location: str | os.PathLike[str], layer: MoELayer) -> Saved:
+    path = read_path(name, location)
+    if not path.is_file():
+        raise LabkitError(f"{name}: there is no file {path}: expected a .safetensors file")
+    try:
+        with safe_open(path, "pt") as file:
+            header = (file.metadata() or {}).get(_HEADER)
+            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (it is no mapping)
+    except (SafetensorError, OSError) as error:
+        raise LabkitError(f"{name}: {path} cannot be read as safetensors: {error}") from None
+    if header is not None:
+        _check_header(path, header, layer)
+    saved = Saved(path, tensors, None, header is not None)
+    if "topk_weights" in tensors or "topk_ids" in tensors:
+        return saved._replace(routing=(saved.need("topk_weights"), saved.need("topk_ids")))
+    return saved
+
+
+def write_replay(folder: Path, layer: MoELayer, case: Case, output: Tensor | None, verdict: str) -> Path:
+    """It holds no weights. Its name comes from its contents, so it replaces nothing but its own twin."""
+    tensors = {"x": case.x, "topk_weights": case.weights, "topk_ids": case.ids, "output": output}
+    header = {"format": _FORMAT, "case": case.name, "verdict": verdict, "layer": _facts_of(layer)}
+    kept = {name: tensor.cpu().contiguous() for name, tensor in tensors.items() if tensor is not None}
+    data = save(kept, {_HEADER: json.dumps(header)})
+    path = folder / f"replay-{hashlib.sha256(data).hexdigest()[:8]}.safetensors"
+    folder.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as new:
+        new.write_bytes(data)
+    return path
+
+
+def _facts_of(layer: MoELayer) -> dict[str, Any]:
+    return {
+        "shape": list(layer.gate.shape),
+        "formats": layer._formats,
+        "activations": layer._experts().gate.act_quant.format,
+        "swiglu_limit": layer.swiglu_limit,
+        "clamp": layer.clamp,
+        "index": layer._origin.layer_index,
+    }
+
+
+def _check_header(path: Path, text: str, layer: MoELayer) -> None:
+    try:
+        header = json.loads(text)
+        if header["format"] != _FORMAT:
+            raise LabkitError(f"{path} is a replay of format {header['format']!r}: upgrade labkit to read it")
+        theirs = {name: header["layer"][name] for name in _facts_of(layer)}
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise LabkitError(f"{path} has a damaged replay header: {error!r}") from None
+    for name, ours in _facts_of(layer).items():
+        if theirs[name] != ours:
+            raise LabkitError(f"{path} was made with a layer whose {name} is {theirs[name]!r}: this one has {ours!r}")
+
+
+# MERGED `check_kernel`: run every case, judge each, and then either time the kernel or leave a replay.
+
+
+Location = str | os.PathLike[str]
+
+_GIVEN = "your inputs"
+_REPEATED = "repeated calls"
+
+
+@checks_keywords
+def check_kernel(
+    fn: Callable[..., Tensor] | Location,
+    layer: MoELayer,
+    *,
+    isolate: bool = False,
+    timeout: float = 60,
+    inputs: Tensor | Location | None = None,
+    replays: Location | bool | None = True,
+) -> KernelCheck:
+    """Hold `fn(x, w1, w2, topk_weights, topk_ids)` to the layer's routed experts, on a grid of hard cases.
+
+    w1 is [E, 2I, H] with the gate rows first, or a (gate, up) pair if the weights are quantized. `fn` applies the
+    layer's options, such as `swiglu_limit`, itself. With `isolate` it runs in another process, so that a crash, or a
+    call longer than `timeout` seconds, costs one case. `inputs` adds a case and sets the dtype of all: x, or a
+    safetensors file such as a replay. A failure leaves a replay in a new temporary folder; `replays` names another
+    folder, or is None for no file.
+
+    In place of `fn`, give a safetensors file with an engine's `x` and `output` to have that judged.
+    """
+    layer = read_layer(layer)
+    if isinstance(fn, str | os.PathLike):
+        if inputs is not None:
+            raise LabkitError("inputs were given with a file of outputs, which brings its own: give a function")
+        return _check_saved(read_saved("fn", fn, layer), layer)
+    if not callable(fn):
+        raise LabkitError(f"fn is a {type(fn).__name__}: expected a function, or the path of a safetensors file")
+    if not is_number(timeout) or not timeout > 0:
+        raise LabkitError(f"timeout is {timeout!r}: expected a positive number of seconds")
+    folder = None if replays is None or isinstance(replays, bool) else read_path("replays", replays)
+    layer = layer.replace(shared_expert=None)
+    cases = _cases(layer, inputs)
+    calls = Calls.of(fn, layer, cases)
+    session: AbstractContextManager[Caller] = (
+        isolated(calls, timeout) if read_flag("isolate", isolate) else nullcontext(InThisProcess(calls))
+    )
+    with session as caller:
+        runs = {case.name: (case, caller.run(index)) for index, case in enumerate(cases)}
+        results = {name: _judge(layer, *run) for name, run in runs.items()}
+        interpreted = any(outcome.interpreted for _, outcome in runs.values())
+        timing = None
+        if all(results.values()):
+            timing, later = (None, caller.run(0)) if interpreted else _time_and_run_again(caller)
+            if not (result := _judge(layer, cases[0], later)):
+                runs[_REPEATED], results[_REPEATED] = (cases[0], later), result
+    telling = _most_telling(results)
+    check = KernelCheck(
+        results,
+        _with_proof_of_all(results[telling].diagnosis, results.values()),
+        _subject=getattr(fn, "__name__", "<lambda>").replace("<lambda>", "The kernel"),
+        _diagnosed=telling,
+        _setting=_describe_setting(layer, cases[0].x.dtype, interpreted),
+        _interpreted=interpreted,
+    )
+    if not check.passed:
+        check = replace(check, _latency="Not timed: it is not right.")
+        return _with_replay(check, folder, layer, *runs[telling]) if replays else check
+    if timing is None:
+        return replace(check, _latency="Not timed: it ran in Triton's interpreter.")
+    return _beside_ours(check, timing, layer, cases[0])
+
+
+def _cases(layer: MoELayer, inputs: Tensor | Location | None) -> list[Case]:
+    if inputs is None:
+        return hard_cases(layer, DTYPES.get(layer._formats[0], torch.bfloat16))
+    x: Any = inputs
+    input_ids = routing = None
+    if isinstance(inputs, str | os.PathLike):
+        saved = read_saved("inputs", inputs, layer)
+        x, input_ids, routing = saved.need("x"), saved.get("input_ids"), saved.routing
+    x = read_floats("inputs", x)
+    if layer._router().hash_table is not None and input_ids is None and routing is None:
+        raise LabkitError("inputs: this layer picks its experts by token id: give a file that holds x and input_ids")
+    trial = read_trial(layer, x, x, input_ids, routing)
+    weights, ids = trial.routing or layer.reference.route(trial.x, trial.input_ids)
+    return [Case(_GIVEN, trial.x, weights.contiguous(), ids.contiguous()), *hard_cases(layer, x.dtype)]
+
+
+def _judge(layer: MoELayer, case: Case, outcome: Outcome) -> CaseResult:
+    if outcome.output is None:
+        return CaseResult(outcome.status, len(case.x), problem=outcome.problem)
+    trial = read_trial(layer, case.x, outcome.output, None, (case.weights, case.ids))
+    return _result_of(replace(trial, has_router=False), None)
+
+
+def _result_of(trial: Trial, stages: dict[str, Tensor] | None) -> CaseResult:
+    diagnosis = judge_trial(trial, stages)
+    return CaseResult("right" if diagnosis else "wrong" if diagnosis.fault else "doubtful", len(trial.x), diagnosis)
+
+
+def _most_telling(results: dict[str, CaseResult]) -> str:
+    """The fault that is named most often, else a wrong output, else a crash. Of a pass, the case that shows most."""
+    found = {name: result.diagnosis for name, result in results.items() if result.diagnosis is not None}
+    counts = Counter(each.fault or "" for each in found.values() if each.fault not in (None, "unknown"))
+    if "all-zero" in counts and len(counts) > 1:  # a batch that is all tail loses every row, which says less
+        del counts["all-zero"]
+
+    def rank(name: str) -> tuple[int, ...]:
+        result = results[name]
+        if name not in found:
+            return 0, False, True, 0
+        return counts[found[name].fault or ""], not result, not result, len(found[name].caught) if result else 0
+
+    return max(results, key=rank)
+
+
+def _with_proof_of_all(diagnosis: Diagnosis | None, results: Collection[CaseResult]) -> Diagnosis | None:
+    """A kernel that passes is cleared of each fault that any of the cases would have shown."""
+    if diagnosis is None or not all(results):
+        return diagnosis
+    caught = {fault for result in results if result.diagnosis is not None for fault in result.diagnosis.caught}
+    return replace(diagnosis, caught=tuple(sorted(caught)), missed=tuple(sorted(set(diagnosis.missed) - caught)))
+
+
+def _time_and_run_again(caller: Caller) -> tuple[Timing | None, Outcome]:
+    """A kernel that keeps state can be right at first and wrong in the calls that are timed."""
+    timed = caller.time(0)
+    return timed.timing, timed if timed.timing is None else caller.run(0)
+
+
+def _beside_ours(check: KernelCheck, timing: Timing, layer: MoELayer, case: Case) -> KernelCheck:
+    graph = timing.method == "cuda-graph"
+    ours = time(lambda: layer.routed(case.x, case.weights, case.ids), device=layer.device, graph=graph)
+    return replace(check, timing=timing, our_timing=ours, _latency=f"For {len(case.x):,} tokens.")
+
+
+def _with_replay(check: KernelCheck, folder: Path | None, layer: MoELayer, case: Case, outcome: Outcome) -> KernelCheck:
+    try:
+        folder = folder or Path(mkdtemp(prefix="labkit-replay-"))
+        return replace(
+            check, replay=write_replay(folder, layer, case, outcome.output, outcome.status or f"{check.fault}")
+        )
+    except OSError as error:  # the verdict is worth more than the file
+        return replace(check, _unsaved=f"Not written: {error.strerror}.")
+
+
+def _check_saved(saved: Saved, layer: MoELayer) -> KernelCheck:
+    if saved.is_replay:
+        layer = layer.replace(shared_expert=None)
+        if saved.get("output") is None:
+            raise LabkitError(f"{saved.path} is the replay of a call that gave no output: pass it as inputs=, with fn")
+    x = saved.need("x")
+    trial = read_trial(layer, x, saved.need("output"), saved.get("input_ids"), saved.routing)
+    stages = read_stages(saved.stages, trial, x.numel() // layer.hidden_size)
+    result = _result_of(replace(trial, has_router=not saved.is_replay), stages)
+    setting = _describe_setting(layer, trial.dtype, False)
+    reading = saved.describe()
+    if result.diagnosis is not None and result.diagnosis.fault == "shared-expert-missing":
+        reading += " If it was saved before the shared expert is added, give layer.replace(shared_expert=None)."
+    return KernelCheck({"saved": result}, result.diagnosis, _subject=saved.path.name, _file=reading, _setting=setting)
+
+
+def _describe_setting(layer: MoELayer, dtype: torch.dtype, interpreted: bool) -> str:
+    rounding = layer._experts().gate.act_quant.format
+    words = [repr(layer), f"x in {dtype_name(dtype)}", f"activations={rounding}", f"swiglu_limit={layer.swiglu_limit}"]
+    if layer._biases:
+        words.append("with biases, which a kernel has to add itself")
+    if layer.spec.act_fn == "gpt-oss":
+        words.append("gpt-oss's activation")
+    if layer.device.type == "cuda":
+        words.append(torch.cuda.get_device_name(layer.device))
+    if interpreted:
+        words.append("Triton's interpreter")
+    for package in ("labkit", "torch", "triton"):
+        try:
+            words.append(f"{package} {version(package)}")
+        except PackageNotFoundError:
+            words.append(f"no {package}")
+    return ", ".join(words)

@@ -1,0 +1,499 @@
+"""A layer's matrices by their headers: which can be read, and what the others lack."""
+
+import fnmatch
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+from ...checkpoints.blocks import HASH_TABLE, ROLES, SELECTION_BIAS, Block, Blocks, read_rule
+from ...checkpoints.checkpoint import Checkpoint, Matrix, Piece
+from ...checkpoints.config import CONFIG, Config, TensorError, UnknownFormat
+from ...checkpoints.families import find_family, with_additions
+from ...checkpoints.quantization import (
+    MIXED_METHOD,
+    SIDE_FILES,
+    WHOLE_ROW,
+    Quantization,
+    Rule,
+    kind_of,
+    read_quantization,
+)
+from ...checkpoints.schemes import INPUT_SCALES, Detected, detect
+from ...checkpoints.sources import INDEX, Entry, Source
+from ...errors import LabkitError
+from ...formats import mxfp4, nvfp4
+from ...spec import MoESpec
+from .findings import Findings, InBrokenShard, codes_of
+
+# MERGED The loader's checkpoint and block, made to note what is broken and go on.
+
+
+_NEVER_IN_AWQ = (".g_idx", ".weight_packed", ".weight_scale", ".weight_scale_inv")
+_NIBBLES_IN_A_WORD = 8
+
+
+class TolerantCheckpoint(Checkpoint):
+    def __init__(self, source: Source, findings: Findings) -> None:
+        self.broken: set[str] = set()  # files
+        self._findings = findings
+        super().__init__(source)
+
+    @cached_property
+    def quantization(self) -> Quantization:
+        """A kind of AWQ that labkit does not read is a refusal, unless the tensors show that the config is wrong."""
+        try:
+            return super().quantization
+        except LabkitError:
+            settings = self.config.section("quantization_config")
+            contradiction = self._against_awq(settings) if settings.word("quant_method", "") == "awq" else None
+            if contradiction is None:
+                raise
+        key, message = contradiction
+        self._findings.add("config-mismatch", key, message, shard=self.shard_of[key])
+        return read_quantization(Config(CONFIG, {}), self.additions)
+
+    def _against_awq(self, settings: Config) -> tuple[str, str] | None:
+        keys = [key for key in self.shard_of if ".experts." in key]
+        if foreign := next((key for key in keys if key.endswith(_NEVER_IN_AWQ)), None):
+            return foreign, f"{CONFIG} declares awq, which has no such tensor."
+        codes = next((key for key in keys if key.endswith(".qweight")), None)
+        bits = settings.integer("bits", 4)
+        if codes is None or bits == 4:
+            return None
+        words, scales = self.entry(codes), self.entry(f"{codes.removesuffix('qweight')}scales")
+        holds_four_bits = [size * _NIBBLES_IN_A_WORD for size in words.shape[-1:]] == list(scales.shape[-1:])
+        return (codes, f"It holds codes of 4 bits, but {CONFIG} gives {bits} bits.") if holds_four_bits else None
+
+    def header(self, shard: str) -> dict[str, Entry]:
+        try:
+            return super().header(shard)
+        except LabkitError as error:
+            first = next((key for key, home in self._findings.shard_of.items() if home == shard), "")
+            self._findings.refused(error, "broken-file", first, shard=shard)
+            self.broken.add(shard)
+            return self._headers.setdefault(shard, {})
+
+    def entry(self, key: str) -> Entry:
+        shard = self.shard_of[key]
+        if entry := (self._headers.get(shard) or self.header(shard)).get(key):
+            return entry
+        if shard in self.broken:
+            raise InBrokenShard(shard)
+        return super().entry(key)
+
+    @cached_property
+    def shard_of(self) -> dict[str, str]:
+        """Unlike the loader's, also the keys outside the layers."""
+        files = self.weight_files
+        if files != [INDEX]:
+            outside = {key: shard for shard in files for key in self.header(shard)} if len(files) == 1 else {}
+            return outside | super().shard_of
+        with self._findings.catching("broken-file", "", shard=INDEX):
+            return super().shard_of
+        self.broken.add(INDEX)
+        return {}
+
+
+class TolerantBlock(Block):
+    def __init__(self, checkpoint: TolerantCheckpoint, layer: int, blocks: Blocks, findings: Findings) -> None:
+        self._unsorted: list[tuple[str, LabkitError]] = []
+        super().__init__(checkpoint, layer, blocks)
+        strange = [key for key, error in self._unsorted if ".experts." in key and not isinstance(error, TensorError)]
+        has_experts = any(isinstance(part, int) or part == "fused" for part, _ in self._modules)
+        self.is_unknown = bool(strange) and not has_experts
+        if self.is_unknown:
+            findings.not_checked.append(f"layer {layer}: labkit does not know the layout of {strange[0]}")
+        for key, error in () if self.is_unknown else self._unsorted:
+            findings.refused(error, "unknown-tensor", key)
+
+    def _sort(self, key: str) -> None:
+        try:
+            super()._sort(key)
+        except LabkitError as error:
+            self._unsorted.append((key, error))
+
+    def _piece(self, key: str) -> Piece:
+        """Without the loader's search for the layers that are intact."""
+        return Piece(self.checkpoint.source, self.checkpoint.entry(key))
+
+
+# MERGED Checks of the config against the tensors. labkit's loader takes formats from the tensors,
+# engines from the config.
+
+
+_SKIP_LISTS = ("ignore", "exclude_modules", "ignored_layers", "modules_to_not_convert")
+_MODELOPT_ALONE = ("ignore", "exclude_modules", "group_size", "config_groups")
+_MODELOPT_FIELDS = (*_MODELOPT_ALONE, "quant_algo", "moe_quant_algo", "quantized_layers")
+_METHODS_OF = {
+    "ModelOpt": ("modelopt", "fp8"),
+    "compressed-tensors": ("compressed-tensors",),
+    "GPTQ": ("gptq",),
+    "AWQ": ("awq",),
+    "gpt-oss": ("mxfp4",),
+}
+_FP4_BLOCKS = {"nvfp4": nvfp4.BLOCK, "mxfp4": mxfp4.BLOCK}
+_EXPERT_DTYPES = {"fp4": ("mxfp4", "nvfp4"), "fp8": ("fp8", "nvfp4")}  # NVIDIA's conversions keep DeepSeek's field
+
+
+class Declaration:
+    """What one config file says about quantization."""
+
+    def __init__(self, name: str, quantization: Quantization, expert_dtype: str, *, over_fp8: bool = False) -> None:
+        """`over_fp8` is for ModelOpt's fields in a release that was FP8 already: they are about what it converted."""
+        self.name = name
+        self.quantization = quantization
+        self._expert_dtype = expert_dtype
+        self._over_fp8 = over_fp8
+        settings = quantization.settings
+        groups = [group.section("weights") for group in settings.sections("config_groups").values()]
+        self._group_sizes = {each.integer("group_size", 0, least=-1) for each in (settings, *groups)} - {0}
+        self._kinds = {rule.kind for rule in quantization.rules}
+        self._fp8_blocks = {bool(rule.block) for rule in quantization.rules if rule.kind == "fp8"}
+        self._strategies = {group.word("strategy", "") for group in groups}
+        # ModelOpt gives bits beside quant_algo, which alone made the rules.
+        one_algorithm = quantization.method == "modelopt" and settings.word("quant_algo", "") != "mixed_precision"
+        self._float_bits = {group.integer("num_bits", 0) for group in groups if one_algorithm}
+        overrides = settings.section("dynamic").values
+        self._skipped = [entry for field in _SKIP_LISTS for entry in settings.strings(field)]
+        self._skipped += [f"re:{pattern[2:]}" for pattern in overrides if pattern.startswith("-:")]
+        self._skip_names = set(self._skipped)
+        self._skip_pattern = _one_pattern(settings, self._skipped)
+        # None where the file does not say, or says it module by module.
+        uniform = not any(overrides.values())
+        stated = {_stated(each, "symmetric") for each in groups} or {_stated(settings, "sym")}
+        self.symmetric = stated.pop() if uniform and len(stated) == 1 else None
+        self.act_order = _stated(settings, "desc_act") if uniform else None
+
+    def contradiction(self, detected: Detected) -> str | None:
+        """What the file says that this matrix is not, worded to follow the file's name."""
+        matrix, format = detected.matrix, detected.form.format
+        kind, method = kind_of(format), self.quantization.method
+        if kind == "plain":
+            return "has it quantized" if matrix.expert is not None and self._covers(matrix.module) else None
+        if self._over_fp8 and kind != "nvfp4" and not self._covers(matrix.module):
+            return None
+        if not method:
+            return "has no quantization_config"
+        if kind not in self._kinds or method not in _METHODS_OF.get(detected.scheme.writer, (method,)):
+            return f"declares {self.summary}"
+        if self._skips(matrix.module):
+            return "lists it among the modules that are not quantized"
+        if kind == "fp8" and (format == "fp8-block") not in self._fp8_blocks:
+            return "gives no block size" if format == "fp8-block" else "gives it a scale for each block"
+        if kind in _FP4_BLOCKS and self._group_sizes and _FP4_BLOCKS[kind] not in self._group_sizes:
+            return f"gives groups of {min(self._group_sizes)}, not {_FP4_BLOCKS[kind]}"
+        if matrix.expert is not None and kind not in _EXPERT_DTYPES.get(self._expert_dtype, (kind,)):
+            return f"has expert_dtype {self._expert_dtype}"
+        return self._other_bits(detected, kind) or self._other_scales(detected, kind)
+
+    def _other_bits(self, detected: Detected, kind: str) -> str | None:
+        if kind == "int":
+            held = int(detected.form.format.removeprefix("int"))
+            stated = {rule.bits for rule in self.quantization.rules if rule.kind == kind}
+        else:
+            held = 8 if kind == "fp8" else 4
+            stated = self._float_bits
+        return None if not stated or stated & {0, held} else f"gives {min(stated)} bits, not {held}"
+
+    def _other_scales(self, detected: Detected, kind: str) -> str | None:
+        """The loader sizes blocks by one file, or by save_moe's own notes, so it does not hold the others to them."""
+        matrix, (format, block) = detected.matrix, detected.form
+        if kind == "int" or format == "fp8-block":
+            stated = [rule.block for rule in self.quantization.rules if rule.kind == kind and rule.block]
+            if block and stated and _within(matrix, block) not in {_within(matrix, each) for each in stated}:
+                return f"gives groups of {stated[0][1]}" if kind == "int" else f"gives blocks of {list(stated[0])}"
+        elif kind == "fp8" and self.quantization.method == "compressed-tensors" and matrix.rows > 1:
+            agrees = self._strategies & {"", format.removeprefix("fp8-")}
+            return None if agrees else f"has the strategy {min(self._strategies)}"
+        return None
+
+    @property
+    def summary(self) -> str:
+        settings = self.quantization.settings
+        details = [settings.values.get(field) for field in ("quant_algo", "moe_quant_algo", "format")]
+        return " ".join([self.quantization.method, *(str(detail) for detail in details if detail)]) or "none"
+
+    def _skips(self, module: str) -> bool:
+        return module in self._skip_names or bool(self._skip_pattern and self._skip_pattern.match(module))
+
+    def _covers(self, module: str) -> bool:
+        """Engines match skip lists in different ways, so the loosest reading is taken."""
+        if self.quantization.settings.has("modules_in_block_to_quantize"):
+            return False
+        aimed_at = any(rule.distance(module) < 2 for rule in self.quantization.rules)
+        return aimed_at and not self._skips(module) and not any(entry in module for entry in self._skipped)
+
+
+def read_declarations(checkpoint: Checkpoint, findings: Findings) -> list[Declaration]:
+    """The config's, and that of any side file: some engines read one, and some the other."""
+    source, config = checkpoint.source, checkpoint.config
+    files = {"config.json": (config.section("quantization_config"), "")} if config.has("quantization_config") else {}
+    for name, method in SIDE_FILES.items():
+        if (not files or source.is_at_hand(name)) and source.first_of(name):
+            with findings.catching("broken-file", "", shard=name):
+                files[name] = source.read_config(name), method
+    declarations = []
+    expert_dtype = config.word("expert_dtype", config.section("quantization_config").word("expert_dtype", ""))
+    is_fp8 = config.section("quantization_config").word("quant_method", "") == "fp8"
+    for name, (settings, method) in (files or {"config.json": (Config("", {}), "")}).items():
+        with findings.catching("config-mismatch", "", shard=name):
+            try:
+                layers = [read_quantization(each, Config("", {}), method) for each in _layers_of(settings)]
+            except UnknownFormat as error:
+                findings.not_checked.append(str(error))
+                continue
+            for quantization in layers:
+                if quantization.method != MIXED_METHOD:
+                    over_fp8 = is_fp8 and quantization.method == "modelopt"
+                    declarations.append(Declaration(name, quantization, expert_dtype, over_fp8=over_fp8))
+    return declarations
+
+
+def _layers_of(settings: Config) -> list[Config]:
+    """NVIDIA's conversion of an FP8 release adds ModelOpt's fields to the release's own, in one object."""
+    if settings.word("quant_method", "") != "fp8" or not (settings.has("quant_algo") or settings.has("moe_quant_algo")):
+        return [settings]
+    release = {name: value for name, value in settings.values.items() if name not in _MODELOPT_ALONE}
+    conversion = {name: value for name, value in settings.values.items() if name in _MODELOPT_FIELDS}
+    return [Config(settings.where, release), Config(settings.where, conversion | {"quant_method": "modelopt"})]
+
+
+def check_declarations(detected: Detected, declarations: list[Declaration], findings: Findings) -> None:
+    matrix = detected.matrix
+    for declaration in declarations:
+        if contradiction := declaration.contradiction(detected):
+            message = f"It is stored as {detected}, but {declaration.name} {contradiction}."
+            findings.about(matrix, codes_of(matrix), "config-mismatch", message)
+            return
+
+
+def check_for_input_scale(detected: Detected, declarations: list[Declaration], findings: Findings) -> None:
+    """Whichever asks for one: what the loader goes by, or a file that only engines read."""
+    matrix, kind = detected.matrix, kind_of(detected.form.format)
+    if kind == "plain" or matrix.any_of(*INPUT_SCALES):
+        return
+
+    def likeliest_rule(quantization: Quantization) -> Rule:
+        return next(iter(quantization.rules_for(matrix.module, kind)), Rule(kind))
+
+    loaders_rule = likeliest_rule(matrix.checkpoint.quantization)
+    rules = {"the config": loaders_rule}
+    # ModelOpt has no word for dynamic NVFP4, so there only save_moe's own notes can tell.
+    if loaders_rule.activations != "nvfp4":
+        rules |= {each.name: likeliest_rule(each.quantization) for each in declarations}
+    for name, rule in rules.items():
+        if rule.static:
+            suffix = "input_global_scale" if "weight_global_scale" in matrix.pieces else "input_scale"
+            findings.missing(matrix, suffix, f"{name} asks for static {rule.activations} activations")
+            return
+
+
+def _within(matrix: Matrix, block: tuple[int, int]) -> tuple[int, int]:
+    """Blocks that reach past the matrix's edge all mean the same."""
+    rows, columns = block
+    return min(rows, matrix.rows), matrix.columns if columns == WHOLE_ROW else min(columns, matrix.columns)
+
+
+def _one_pattern(settings: Config, skipped: list[str]) -> re.Pattern[str] | None:
+    patterns = [entry[3:] for entry in skipped if entry.startswith("re:")]
+    patterns += [fnmatch.translate(entry) for entry in skipped if "*" in entry and not entry.startswith("re:")]
+    try:
+        return re.compile("|".join(f"(?:{pattern})" for pattern in patterns)) if patterns else None
+    except re.error as error:
+        raise LabkitError(f"{settings.where}: a skipped module is not a regular expression: {error}") from None
+
+
+def _stated(settings: Config, field: str) -> bool | None:
+    return settings.flag(field) if settings.has(field) else None
+
+
+# MERGED A layer's matrices by their headers: which can be read, and what the others lack.
+
+
+_MOST_EXPERTS_PER_KEY = 4096  # fused tensors hold many experts; past this the config's count is absurd
+_OPTIONAL = ("g_idx", "weight_g_idx", "weight_zero_point", "bias", *INPUT_SCALES)  # the loader runs without them
+_SIZED_BY_RULES = ("fp8", "int")  # the config gives their blocks and bits
+
+_Layouts = dict[tuple[object, ...], Detected]
+
+
+class Slot(NamedTuple):
+    part: str  # router, experts, shared expert or shared gate
+    expert: int | None = None
+    role: str = ""
+
+
+def matrix_at(block: Block, slot: Slot) -> Matrix:
+    if slot.expert is not None:
+        return block.expert(slot.expert, slot.role)
+    if slot.part == "shared expert":
+        return block.shared(slot.role)
+    matrix = block.router() if slot.part == "router" else block.shared_gate()
+    weight = {suffix: piece for suffix, piece in matrix.pieces.items() if suffix not in (SELECTION_BIAS, HASH_TABLE)}
+    if not weight:
+        raise TensorError(f"{matrix.module}.weight is missing", f"{matrix.module}.weight", "missing-tensor")
+    return replace(matrix, pieces=weight)
+
+
+def take_inventory(block: Block, findings: Findings) -> dict[Slot, Detected]:
+    """The matrices that can be read. Each of the others gets a finding."""
+    readable: dict[Slot, Detected] = {}
+    refused: list[tuple[Slot, Matrix | None, LabkitError]] = []
+    known: _Layouts = {}
+    for slot in _slots(block):
+        matrix = None
+        try:
+            matrix = matrix_at(block, slot)
+            readable[slot] = _detect_once(matrix, known)
+        except LabkitError as error:
+            refused.append((slot, matrix, error))
+    # One matrix of each layout. These tell what a missing tensor would have been called.
+    examples = list({(each.scheme.codes, *each.matrix.pieces): each for each in readable.values()}.values())
+    familiar = {(slot.part, slot.role) for slot in readable}
+    unchecked: dict[str, str] = {}
+    for slot, matrix, refusal in refused:
+        # One matrix that is unlike its readable siblings is damage: an engine stacks them.
+        reason = _why_unknown(matrix, refusal, alone=(slot.part, slot.role) not in familiar) if matrix else ""
+        if reason:
+            unchecked.setdefault(slot.part, reason)
+        elif matrix is None:
+            _explain_absence(block, slot, refusal, examples, findings)
+        else:
+            _explain(matrix, refusal, examples, findings)
+    findings.not_checked += [f"the {part} of layer {block.layer}: {reason}" for part, reason in unchecked.items()]
+    for role in ROLES:
+        _compare_tensors(
+            [each for slot, each in readable.items() if slot.part == "experts" and slot.role == role], findings
+        )
+    spec = with_additions(block.family.spec(block.checkpoint.config), block.checkpoint.additions.section("routed"))
+    for slot, each in readable.items() if spec.act_fn == "gpt-oss" else ():
+        if slot.part == "experts" and "bias" not in each.matrix.pieces:
+            findings.missing(each.matrix, "bias", "gpt-oss's experts need one")
+    _check_routing(block, spec, findings)
+    return readable
+
+
+def _why_unknown(matrix: Matrix, refusal: LabkitError, *, alone: bool) -> str:
+    """Empty if the matrix is damaged, and not merely in a format that labkit does not know."""
+    if not alone or isinstance(refusal, InBrokenShard):
+        return ""
+    with suppress(LabkitError):  # a side file that is broken has its own finding
+        if format := matrix.checkpoint.quantization.unread_format(matrix.module):
+            return f"the config gives {matrix.module} the format {format}, which labkit does not read"
+    return str(refusal) if isinstance(refusal, UnknownFormat) else ""
+
+
+def _detect_once(matrix: Matrix, known: _Layouts) -> Detected:
+    """Matrices with the same headers have the same form, unless the config's rules can tell them apart."""
+    pieces = [(suffix, piece.entry.dtype, piece.shape) for suffix, piece in matrix.pieces.items()]
+    layout = (matrix.rows, matrix.columns, *pieces)
+    if like := known.get(layout):
+        return Detected(matrix, like.scheme, like.form)
+    detected = detect(matrix)
+    kind = kind_of(detected.form.format)
+    if kind not in _SIZED_BY_RULES or len(matrix.checkpoint.quantization.rules_for(matrix.module, kind)) < 2:
+        known[layout] = detected
+    return detected
+
+
+def _slots(block: Block) -> Iterator[Slot]:
+    config = block.checkpoint.config
+    if block.num_experts > _MOST_EXPERTS_PER_KEY + len(block.keys):
+        raise LabkitError(f"{config.where} gives {block.num_experts:,} experts: {block.prefix} cannot hold that many")
+    yield Slot("router")
+    yield from (Slot("experts", expert, role) for expert in block.stored_experts for role in ROLES)
+    promised = block.family.shared_field and config.integer(block.family.shared_field, 0, least=0)
+    if promised or block.has_shared_expert or block.has_shared_gate:
+        yield from (Slot("shared expert", None, role) for role in ROLES)
+        spec = block.family.shared_spec(block.family.spec(config), block.has_shared_gate)
+        if (
+            block.has_shared_gate
+            or with_additions(spec, block.checkpoint.additions.section("shared")).score != "softmax"
+        ):
+            yield Slot("shared gate")
+
+
+def _explain_absence(
+    block: Block, slot: Slot, error: LabkitError, examples: list[Detected], findings: Findings
+) -> None:
+    if isinstance(error, TensorError) and error.key not in findings.shard_of and slot.role and examples:
+        error.key = re.sub(r"\.weight$", f".{examples[-1].scheme.codes}", error.key)  # as its siblings call it
+    first = block.keys[0]
+    findings.refused(error, "unknown-format", first, shard=findings.shard_of[first], expert=slot.expert)
+
+
+def _explain(matrix: Matrix, error: LabkitError, examples: list[Detected], findings: Findings) -> None:
+    for example in examples:
+        lacking = _lacking(matrix, example)
+        for suffix in lacking:
+            findings.missing(matrix, suffix, f"{example} weights need it")
+        if lacking:
+            return
+    codes = codes_of(matrix)
+    expert = matrix.expert if codes.expert is None else None
+    findings.refused(error, "unknown-format", codes.entry.key, shard=codes.entry.shard, expert=expert)
+
+
+def _lacking(matrix: Matrix, example: Detected) -> list[str]:
+    """What the matrix needs to be of the example's scheme, if that is all that tells them apart."""
+    theirs = example.matrix.pieces
+    for suffix, piece in matrix.pieces.items():
+        if suffix not in theirs or theirs[suffix].entry.dtype != piece.entry.dtype:
+            return []
+    return [suffix for suffix in (example.scheme.codes, *example.scheme.others) if suffix not in matrix.pieces]
+
+
+def _compare_tensors(siblings: list[Detected], findings: Findings) -> None:
+    """A tensor that most experts have was lost from the others, even if the loader could do without it."""
+    counts = Counter(suffix for each in siblings for suffix in each.matrix.pieces)
+    for suffix in _OPTIONAL:
+        if len(siblings) / 2 <= counts[suffix] < len(siblings):
+            having = {each.form for each in siblings if suffix in each.matrix.pieces}
+            for each in siblings:
+                if suffix not in each.matrix.pieces and each.form in having:
+                    findings.missing(each.matrix, suffix, "the other experts have one")
+
+
+def _check_routing(block: Block, spec: MoESpec, findings: Findings) -> None:
+    try:
+        router = block.router()
+    except LabkitError:
+        return  # the inventory has said so
+    extra = router.any_of(HASH_TABLE, SELECTION_BIAS, "bias") or codes_of(router)
+    with findings.catching("bad-routing", extra.entry.key, shard=extra.entry.shard):
+        rule = read_rule(block, spec)
+        with findings.catching("config-mismatch", codes_of(router).entry.key):
+            rule.check(block.num_experts)
+
+
+# MERGED Checks of the model that the config describes against the one in the files. Engines build it before they load.
+
+
+_DENSE_MLP = re.compile(r"(?:model\.|language_model\.)*layers\.([0-9]{1,6})\.mlp\.down_proj\.q?weight(?:_packed)?")
+
+
+def check_block(block: Block, matrices: Mapping[Slot, Detected], findings: Findings) -> None:
+    with findings.catching("config-mismatch", "", shard=CONFIG):
+        block.require_declared()
+    with findings.catching("config-mismatch", "", shard=CONFIG):
+        block.require_biases_declared(each.matrix for slot, each in matrices.items() if slot.role)
+    with findings.catching("config-mismatch", "", shard=CONFIG):
+        if Slot("shared expert", None, "gate") in matrices:
+            block.require_shared_width_declared()
+    try:
+        block.require_built()
+    except LabkitError as error:  # the rest of the model runs without it
+        findings.add("config-mismatch", block.keys[0], f"{error}.", "warning")
+
+
+def check_dense_layers(config: Config, keys: Iterable[str], findings: Findings) -> None:
+    """`keys` are those outside the MoE blocks."""
+    family = find_family(config)
+    for match in filter(None, map(_DENSE_MLP.fullmatch, keys)):
+        findings.layer = layer = int(match[1])
+        if layer < config.integer("num_hidden_layers", layer + 1, least=0) and not family.why_dense(config, layer):
+            findings.add("config-mismatch", match[0], f"Layer {layer} is dense, but the config gives it experts.")

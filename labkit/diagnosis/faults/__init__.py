@@ -1,1 +1,0 @@
-"""`diagnose`: replay the reference with each known mistake, and name the one that explains an output."""

@@ -1,0 +1,379 @@
+"""Calls in a separate process, which is started again after a crash or a hang.
+
+multiprocessing would not do: a fork cannot use CUDA, and a spawn runs the user's script a second time.
+"""
+
+import faulthandler
+import functools
+import importlib
+import linecache
+import os
+import pickle
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from queue import SimpleQueue
+from tempfile import TemporaryDirectory
+from types import FunctionType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple, Protocol
+
+import cloudpickle
+import psutil
+import torch
+from torch import Tensor
+from torch._ops import OpOverload, OpOverloadPacket
+
+from ..bench import timing
+from ..errors import LabkitError
+from ..formats.checks import FLOATS
+from ..formats.plain import Plain
+from ..formats.tensor import as_quantized
+from ..layer import MoELayer
+from ..records import Timing
+from .cases import Case
+from .interpreter import interpret, interpreted_launches, is_interpreting
+
+# MERGED Calls of the user's function, with whatever it raises kept as a result.
+
+
+_LONGEST_MESSAGE = 300
+_LIBRARIES = frozenset({"labkit", "torch", "triton", "numpy", *sys.stdlib_module_names})
+_SIGNS_OF_TRITON_WITHOUT_A_GPU = ("0 active drivers", "cannot be accessed from Triton")
+
+
+class Outcome(NamedTuple):
+    status: str = ""  # if there is no result: "raised", "crashed" or "timed-out"
+    problem: str = ""
+    output: Tensor | None = None
+    timing: Timing | None = None
+    interpreted: bool = False
+
+
+class Caller(Protocol):
+    def run(self, index: int) -> Outcome: ...
+    def time(self, index: int) -> Outcome: ...
+
+
+@dataclass(frozen=True)
+class Calls:
+    """A function with its arguments. Running and timing take the index of a case."""
+
+    fn: Callable[..., Any]
+    w1: Any
+    w2: Any
+    inputs: list[tuple[Tensor, Tensor, Tensor]]  # x, topk_weights, topk_ids
+
+    @classmethod
+    def of(cls, fn: Callable[..., Any], layer: MoELayer, cases: list[Case]) -> "Calls":
+        gate, up, down = (_as_given(layer, role) for role in ("gate", "up", "down"))
+        joined = isinstance(gate, Tensor) and isinstance(up, Tensor) and gate.dtype == up.dtype
+        w1 = torch.cat([gate, up], 1) if joined else (gate, up)
+        # A copy, like the joined w1, so that a kernel that writes to its weights cannot move the reference.
+        w2 = down.clone(memory_format=torch.contiguous_format) if isinstance(down, Tensor) else down
+        return cls(fn, w1, w2, [(case.x, case.weights, layer._held_ids(case.ids)) for case in cases])
+
+    def run(self, index: int) -> Outcome:
+        x = self.inputs[index][0]
+        launches = interpreted_launches()
+        try:
+            output = self._call(index)()
+            _wait(x.device)
+        except (Exception, SystemExit) as error:
+            return _raised(error)
+        if not isinstance(output, Tensor) or output.dtype not in (*FLOATS, torch.float64) or output.shape != x.shape:
+            got = f"{output.dtype} of {list(output.shape)}" if isinstance(output, Tensor) else type(output).__name__
+            return Outcome("raised", f"it returned {got}: expected a float tensor of {list(x.shape)}")
+        if output.is_meta or output.layout != torch.strided:
+            return Outcome("raised", "it returned a meta or sparse tensor: expected a dense one that holds values")
+        # A copy, because the function may hand out the same buffer at its next call.
+        return Outcome(output=output.detach().to("cpu", copy=True), interpreted=interpreted_launches() > launches)
+
+    def time(self, index: int) -> Outcome:
+        try:
+            return Outcome(timing=timing.time(self._call(index), device=self.inputs[index][0].device))
+        except (Exception, SystemExit) as error:
+            return _raised(error)
+
+    def device_works(self) -> bool:
+        """After an illegal access, a GPU fails every later call of the same process."""
+        try:
+            _wait(self.inputs[0][0].device)
+        except RuntimeError:
+            return False
+        return True
+
+    def _call(self, index: int) -> Callable[[], Any]:
+        x, weights, ids = (each.clone() for each in self.inputs[index])  # some kernels work in place
+        return torch.no_grad()(lambda: self.fn(x, self.w1, self.w2, weights, ids))
+
+
+class InThisProcess(NamedTuple):
+    calls: Calls
+
+    def run(self, index: int) -> Outcome:
+        return self._survived(self.calls.run(index))
+
+    def time(self, index: int) -> Outcome:
+        return self._survived(self.calls.time(index))
+
+    def _survived(self, outcome: Outcome) -> Outcome:
+        if outcome.status and not self.calls.device_works():
+            raise LabkitError(
+                f"fn left the GPU unusable in this process ({outcome.problem}): restart it, and pass isolate=True"
+            )
+        return outcome
+
+
+def shortened(message: str) -> str:
+    """Both ends are kept, since a compiler quotes the source first and gives its reason last."""
+    line = " ".join(message.split())
+    half = _LONGEST_MESSAGE // 2
+    return line if len(line) <= _LONGEST_MESSAGE else f"{line[:half]} ... {line[-half:]}"
+
+
+def _as_given(layer: MoELayer, role: str) -> Any:
+    """Weights that have no scales reach the function as plain tensors."""
+    weight = as_quantized(role, getattr(layer, role))
+    return weight._encoding.codes if isinstance(weight._encoding, Plain) else weight
+
+
+def _raised(error: BaseException) -> Outcome:
+    message = f"{type(error).__name__}: {error}".removesuffix(": ")
+    problem = shortened(message)
+    if place := _users_line(error):
+        problem += f" ({shortened(place)})"
+    if any(sign in message for sign in _SIGNS_OF_TRITON_WITHOUT_A_GPU):
+        problem += ". To run Triton kernels on CPU tensors, check them inside `with labkit.interpret():`."
+    return Outcome("raised", problem)
+
+
+def _users_line(error: BaseException) -> str:
+    """The innermost one outside the libraries. Triton's interpreter keeps a kernel's own frames in the cause."""
+    place = ""
+    for each in filter(None, (error, error.__cause__)):
+        for frame, line in traceback.walk_tb(each.__traceback__):
+            if str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES:
+                source = linecache.getline(frame.f_code.co_filename, line).strip()
+                place = f"in {frame.f_code.co_name}, line {line}: {source}".removesuffix(": ")
+    return place
+
+
+def _wait(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+# MERGED Sends a function and its tensors to another process of the same user, also if it was defined in a notebook.
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        if _is_kernel(obj):
+            return _reduce_kernel(obj)
+        if isinstance(obj, OpOverload | OpOverloadPacket):
+            return _find_operator, (str(obj),)
+        if isinstance(obj, type(torch.ops.aten)):
+            return _find_operator, (obj.name,)
+        # cloudpickle knows only plain modules, and torch.ops and torch.backends are of subclasses.
+        if isinstance(obj, ModuleType) and type(obj) is not ModuleType and sys.modules.get(obj.__name__) is obj:
+            return importlib.import_module, (obj.__name__,)
+        # It would be looked up by name, and the other process has not run the notebook.
+        if isinstance(obj, functools._lru_cache_wrapper) and obj.__module__ == "__main__":
+            return _cache_again, (obj.__wrapped__, obj.cache_parameters())
+        return super().reducer_override(obj)
+
+
+def _find_operator(path: str) -> Any:
+    return functools.reduce(getattr, path.split("."), torch.ops)
+
+
+def _cache_again(function: FunctionType, options: dict[str, Any]) -> Any:
+    return functools.lru_cache(**options)(function)
+
+
+def _is_kernel(obj: object) -> bool:
+    triton = sys.modules.get("triton")
+    return triton is not None and isinstance(obj, triton.runtime.jit.JITCallable)
+
+
+def _reduce_kernel(kernel: Any) -> tuple[Any, ...]:
+    """A kernel holds locks and compiled code, so it is imported there, or else made again from its source."""
+    function = kernel.fn
+    module = sys.modules.get(function.__module__)
+    if function.__module__ != "__main__" and getattr(module, function.__name__, None) is kernel:
+        return getattr, (module, function.__name__)
+    names = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
+    options = {name: getattr(kernel, name) for name in names if hasattr(kernel, name)}
+    return _jit_again, (type(kernel), function, linecache.getlines(function.__code__.co_filename), options)
+
+
+def _jit_again(kind: type, function: FunctionType, source: list[str], options: dict[str, Any]) -> Any:
+    """Triton reads a kernel's source, and a notebook's cell is in no file."""
+    filename = function.__code__.co_filename
+    linecache.cache[filename] = (sum(map(len, source)), None, source, filename)
+    return kind(function, **options)
+
+
+def write(value: object, path: Path) -> None:
+    """Through torch, since plain pickle cannot load FP8 tensors. The file appears whole, or not at all."""
+    pickler: Any = SimpleNamespace(__name__="cloudpickle", Pickler=_Pickler, dump=pickle.dump)
+    partial = path.with_suffix(".partial")
+    torch.save(value, partial, pickle_module=pickler, pickle_protocol=pickle.HIGHEST_PROTOCOL)
+    partial.replace(path)
+
+
+def read(path: Path) -> Any:
+    """Only for what `write` has just put in a private folder."""
+    return torch.load(path, weights_only=False)
+
+
+# MERGED The separate process of `isolate=True`. It takes a request from each line of its input, and answers in a file.
+
+
+JOB = "job"
+ANSWER = "answer"
+
+
+def _listen(requests: "SimpleQueue[str]", descriptor: int) -> None:
+    """The input ends when the parent does, however that died. A hung kernel must not outlive it."""
+    for line in os.fdopen(descriptor):
+        requests.put(line)
+    os._exit(0)
+
+
+def _serve(folder: Path) -> None:
+    faulthandler.enable()
+    requests: SimpleQueue[str] = SimpleQueue()
+    threading.Thread(target=_listen, args=(requests, os.dup(sys.stdin.fileno())), daemon=True).start()
+    calls, interpreting = read(folder / JOB)
+    write((None, True), folder / ANSWER)
+    with interpret() if interpreting else nullcontext():
+        while True:
+            action, index = requests.get().split()
+            outcome = getattr(calls, action)(int(index))
+            write((outcome, calls.device_works()), folder / ANSWER)
+
+
+# MERGED Calls in a separate process, which is started again after a crash or a hang.
+#
+# multiprocessing would not do: a fork cannot use CUDA, and a spawn runs the user's script a second time.
+
+
+_START_SECONDS = 300  # for imports and weights, which the kernel's own time limit should not pay for
+_POLL_SECONDS = 0.01
+_TIMING_CALLS = 10  # a slow call is made about this often in order to time it
+_SIGN_OF_AN_UNREGISTERED_OPERATOR = "'_OpNamespace'"
+_FOLDERS = re.compile(r'(?<=^File ").*[/\\]')
+
+
+class _InAnotherProcess:
+    def __init__(self, folder: Path, timeout: float) -> None:
+        self._folder = folder
+        self._timeout = timeout
+        self._log = folder / "log"
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def run(self, index: int) -> Outcome:
+        return self._ask(f"run {index}", self._timeout)
+
+    def time(self, index: int) -> Outcome:
+        return self._ask(f"time {index}", _TIMING_CALLS * self._timeout)
+
+    def stop(self) -> None:
+        if self._process is None:
+            return
+        process, self._process = self._process, None
+        if process.poll() is None:
+            with suppress(psutil.Error):
+                for child in psutil.Process(process.pid).children(recursive=True):
+                    child.kill()
+        process.kill()
+        process.communicate()
+        (self._folder / ANSWER).unlink(missing_ok=True)  # one that came too late must not pass for the next
+
+    def _ask(self, request: str, seconds: float) -> Outcome:
+        process = self._process or self._start()
+        assert process.stdin is not None
+        self._log.write_bytes(b"")
+        with suppress(OSError):  # if it has died, waiting will say how
+            process.stdin.write(f"{request}\n".encode())
+        return _with_advice(self._wait(process, seconds))
+
+    def _start(self) -> "subprocess.Popen[bytes]":
+        command = [sys.executable, "-u", "-m", __name__, str(self._folder)]
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        with self._log.open("ab") as log:
+            process = subprocess.Popen(command, 0, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment)
+        self._process = process
+        if failure := self._wait(process, _START_SECONDS):
+            problem = _with_advice(failure).problem
+            raise LabkitError(f"isolate=True: fn could not be loaded in another process: {problem}")
+        return process
+
+    def _wait(self, process: "subprocess.Popen[bytes]", seconds: float) -> Outcome:
+        answer = self._folder / ANSWER
+        deadline = time.monotonic() + seconds
+        while not answer.exists():
+            if (code := process.poll()) is not None:
+                self.stop()
+                return Outcome("crashed", shortened(f"{_describe_exit(code)} {self._last_words()}"))
+            if time.monotonic() > deadline:
+                self.stop()
+                return Outcome("timed-out", f"no result within {seconds:g} s")
+            time.sleep(_POLL_SECONDS)
+        outcome, device_works = read(answer)
+        answer.unlink()
+        if device_works:
+            return outcome
+        self.stop()
+        return outcome._replace(status="crashed")
+
+    def _last_words(self) -> str:
+        """The innermost frame of a fatal signal's traceback, or else the last line that it printed."""
+        lines = [line.strip() for line in self._log.read_text(errors="replace").splitlines() if line.strip()]
+        for header, frame in pairwise(lines):
+            if header.startswith("Current thread"):
+                return _FOLDERS.sub("", frame)  # it goes into a summary that is made to be shared
+        return lines[-1] if lines else ""
+
+
+@contextmanager
+def isolated(calls: Calls, timeout: float) -> Iterator[_InAnotherProcess]:
+    with TemporaryDirectory(prefix="labkit-") as name:
+        folder = Path(name)
+        try:
+            write((calls, is_interpreting()), folder / JOB)
+        except Exception as error:  # pickling runs the user's own code, which may raise anything
+            advice = "create what it cannot take along inside fn"
+            raise LabkitError(f"isolate=True: fn cannot be sent to another process ({error}): {advice}") from None
+        caller = _InAnotherProcess(folder, timeout)
+        try:
+            yield caller
+        finally:
+            caller.stop()
+
+
+def _with_advice(outcome: Outcome) -> Outcome:
+    if _SIGN_OF_AN_UNREGISTERED_OPERATOR not in outcome.problem:
+        return outcome
+    advice = "The other process has only what fn refers to: inside fn, import or load what registers that operator."
+    return outcome._replace(problem=f"{outcome.problem}. {advice}")
+
+
+def _describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"the process exited with status {code}."
+    return f"the process died: {signal.strsignal(-code) or f'signal {-code}'}."
+
+
+if __name__ == "__main__":
+    _serve(Path(sys.argv[1]))

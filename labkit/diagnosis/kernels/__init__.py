@@ -1,1 +1,0 @@
-"""`check_kernel` and `interpret`: someone else's kernel, put through hard cases."""

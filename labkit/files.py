@@ -1,0 +1,137 @@
+"""labkit's own files: read with errors that name the file, and written so that one is either whole or as it was."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import chain
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Any, Literal, TypeVar
+from uuid import uuid4
+
+from filelock import FileLock, Timeout
+from pydantic import TypeAdapter, ValidationError
+
+from .errors import LabkitError
+
+_DEEPEST = 100  # levels of JSON. What copies, cleans or writes a document recurses, a few frames for each
+
+
+Document = TypeVar("Document")
+
+
+def bundled(name: Literal["notebooks", "data"]) -> Path:
+    """A wheel holds these folders inside the package; a checkout holds them beside it."""
+    package = Path(__file__).resolve().parent
+    inside = package / name
+    return inside if inside.is_dir() else package.parent / name
+
+
+def read_model(path: Path, model: type[Document], kind: str) -> Document:
+    """A JSON file as a pydantic model or a dataclass. `kind` names it in errors, as in "results file"."""
+    document = read_json(path, kind)
+    try:
+        return TypeAdapter(model).validate_python(document)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"])) or "the document"
+        raise LabkitError(f"{path} is not a {kind}: {place}: {first['msg']}") from None
+
+
+def read_json(path: Path, kind: str) -> Any:
+    try:
+        document = json.loads(path.read_bytes())  # from bytes, json reads past a BOM
+    except OSError as error:
+        raise LabkitError(f"cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise LabkitError(f"{path} is not a {kind}: it is not JSON ({error})") from error
+    except RecursionError:
+        raise _too_deep(path, kind) from None
+    level = [document]
+    for _ in range(_DEEPEST):
+        containers = (each.values() if isinstance(each, dict) else each for each in level if type(each) in (dict, list))
+        level = list(chain.from_iterable(containers))
+    if level:
+        raise _too_deep(path, kind)
+    return document
+
+
+def _too_deep(path: Path, kind: str) -> LabkitError:
+    return LabkitError(f"{path} is not a {kind}: it is nested more than {_DEEPEST} levels deep")
+
+
+@contextmanager
+def parsing(path: Path, kind: str) -> Iterator[None]:
+    """Whatever is wrong with the shape of a document becomes one error that names its file."""
+    try:
+        yield
+    except LabkitError:
+        raise
+    except KeyError as error:
+        raise LabkitError(f"{path} is not a {kind}: it lacks the key {error}") from error
+    except (AttributeError, OverflowError, TypeError, ValueError) as error:
+        raise LabkitError(f"{path} is not a {kind}: {error}") from error
+
+
+def require_format(path: Path, document: dict[str, Any], known: int) -> None:
+    if document["format"] != known:
+        raise LabkitError(f"{path} has format {document['format']!r}, and this labkit reads format {known}")
+
+
+def make_folder(folder: Path) -> None:
+    """Also proves that it can be written to."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        TemporaryFile(dir=folder).close()
+    except FileExistsError as error:
+        raise LabkitError(f"{folder} is a file, expected a folder") from error
+    except OSError as error:
+        raise LabkitError(f"cannot write to {folder}: {error.strerror}") from error
+
+
+@contextmanager
+def writing_alone(target: Path, lock: Path) -> Iterator[None]:
+    """Refuses while another process holds the lock, which the system releases if that process is killed."""
+    held = FileLock(lock, timeout=0)
+    try:
+        held.acquire()
+    except Timeout:
+        raise LabkitError(f"another labkit is writing to {target}: wait for it, or choose another --out") from None
+    except OSError as error:
+        raise LabkitError(f"cannot lock {lock}: {error.strerror}") from error
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # Windows cannot delete an open file
+            lock.unlink()  # while it is held: filelock rejects a lock that it wins on a deleted file
+        held.release()
+
+
+def write_json(path: Path, document: dict[str, Any]) -> None:
+    write_whole(path, json.dumps(document, indent=2, allow_nan=False) + "\n")
+
+
+def write_whole(path: Path, text: str) -> None:
+    try:
+        with replacing(path.resolve()) as draft:  # resolved, so that a link stays a link
+            with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as stream:
+                stream.write(text)
+                stream.flush()
+                os.fsync(stream.fileno())
+            with suppress(FileNotFoundError):
+                shutil.copymode(path, draft)
+    except OSError as error:
+        raise LabkitError(f"cannot write {path}: {error.strerror}") from error
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A hidden file to write, which then takes the place of `path` in one step. No reader ever sees half of it."""
+    draft = path.with_name(f".{uuid4().hex}.draft")
+    try:
+        yield draft
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

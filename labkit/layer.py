@@ -1,0 +1,529 @@
+"""MoELayer: a router, its experts and perhaps a shared expert."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import reference
+from .arguments import (
+    Experts,
+    Logits,
+    Projection,
+    Router,
+    Routing,
+    UnknownKeyword,
+    Weight,
+    as_rows,
+    checks_keywords,
+    describe_experts,
+    held_ids,
+    read_ids,
+    read_tokens,
+    read_weights,
+)
+from .errors import LabkitError
+from .formats import QuantizedTensor, fp8, nvfp4
+from .formats.checks import FLOATS, choose, read_floats, require_finite, require_shape, require_tensor
+from .formats.tensor import as_quantized, merge_global_scales, quantize, read_device
+from .kernels import pick_backend, should_check_ids
+from .kernels.custom_ops import entry_point, like_x, routing_like
+from .spec import CHOICES, MoESpec, Scale
+
+ROLES = ("gate", "up", "down")
+_ROUTER_EXTRAS = tuple(field.name for field in dataclasses.fields(Router) if field.name != "spec")
+_EXTRAS = (*_ROUTER_EXTRAS, *(f"{role}_bias" for role in ROLES))
+_SPEC_FIELDS = tuple(field.name for field in dataclasses.fields(MoESpec))
+_ALSO_IN_SHARED_EXPERT = ("act_fn", "swiglu_limit", "clamp", "activations")
+_SCALE_FOR = {"fp8": fp8.scale_for, "nvfp4": nvfp4.global_scale_for}
+
+
+@dataclass(frozen=True)
+class StoredActivations:
+    """What `activations="checkpoint"` stands for."""
+
+    activations: str = "none"  # none, fp8, fp8-ue8m0 or nvfp4
+    input_scales: tuple[float, float] | None = None
+    problem: str = ""  # why the file's request cannot be met; not raised for a caller who names another rounding
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a loaded layer came from."""
+
+    held: tuple[int, ...] | None = None  # an expert-parallel shard's experts, in the order of its matrices
+    stored: StoredActivations = StoredActivations(problem="this layer was not loaded from a checkpoint")
+    follows_file: bool = (
+        False  # nobody chose the layer's `activations`, so they last only as long as the file's formats
+    )
+    model_type: str = ""  # as in the checkpoint's config
+    layer_index: int = 0
+
+    UNREAD_BY_CALLS = ("stored", "follows_file", "model_type", "layer_index")
+
+
+@dataclass(frozen=True, eq=False, repr=False, init=False)
+class MoELayer:
+    """gate and up are [E, I, H], down is [E, H, I] and router is [E, H]. The options are the fields of `MoESpec`.
+
+    `extras` has the small tensors that some families add: logit_bias and selection_bias [E], hash_table
+    [vocabulary, k], and gate_bias, up_bias and down_bias [E, N].
+
+    A shared expert is itself a layer of one expert, whose router may be None for a weight of 1.
+    A layer never changes: the methods that would change it return a new one.
+    """
+
+    gate: Weight
+    up: Weight
+    down: Weight
+    router: Tensor
+    spec: MoESpec
+    extras: Mapping[str, Tensor]
+    shared_expert: "MoELayer | None"
+    _origin: Origin
+    _places: Tensor | None
+
+    def __init__(
+        self,
+        gate: Weight,
+        up: Weight,
+        down: Weight,
+        router: Weight | None,
+        top_k: int,
+        *,
+        renormalize: bool,
+        shared_expert: "MoELayer | None" = None,
+        extras: Mapping[str, Tensor] | None = None,
+        activations: str = "auto",
+        input_scales: Sequence[Scale] | None = None,
+        _origin: Origin | None = None,
+        **options: Any,
+    ) -> None:
+        for name in options.keys() - _SPEC_FIELDS:
+            raise UnknownKeyword.of("MoELayer", name, (*_SPEC_FIELDS, "shared_expert", "extras"))
+        origin = _origin or Origin()
+        gate, up, down = map(_read_stack, ROLES, (gate, up, down))
+        spec = _with_activations(MoESpec(top_k, renormalize, **options), activations, input_scales, origin.stored)
+        first = describe_experts((gate, up), down, spec).gate
+        if origin.held is not None and len(origin.held) != first.experts:
+            raise LabkitError(
+                f"gate has {first.experts} experts: expected the {len(origin.held)} that this shard holds"
+            )
+        router = _read_router(router, first, origin.held)
+        _check_shared_expert(shared_expert, router)
+        vars(self).update(
+            gate=gate,
+            up=up,
+            down=down,
+            router=router,
+            spec=spec,
+            extras=_read_extras(extras or {}, router.device),
+            shared_expert=shared_expert,
+            _origin=origin,
+            _places=_places_of(origin.held, router),
+        )
+        self._router().check(len(router))
+        for role, bias in self._biases.items():
+            require_shape(f"the bias of {role}", bias, getattr(self, role).shape[:2])
+
+    top_k = property(lambda self: self.spec.top_k)
+    renormalize = property(lambda self: self.spec.renormalize)
+    swiglu_limit = property(lambda self: self.spec.swiglu_limit)
+    clamp = property(lambda self: self.spec.clamp)
+    activations = property(lambda self: self.spec.activations)
+    input_scales = property(lambda self: self.spec.input_scales)
+
+    @property
+    def hidden_size(self) -> int:
+        return self.router.shape[1]
+
+    @property
+    def num_experts(self) -> int:
+        """How many experts the router chooses among. A shard holds fewer: `gate.shape[0]`."""
+        return len(self.router)
+
+    @property
+    def device(self) -> torch.device:
+        return self.router.device
+
+    @property
+    def nbytes(self) -> int:
+        parts = [self.gate, self.up, self.down, self.router, *self.extras.values(), self.shared_expert]
+        return sum(part.nbytes for part in parts if part is not None)
+
+    @property
+    def reference(self) -> "LayerReference":
+        """The layer's definition in float32: call it, or its `route` or `routed`, as you would the layer."""
+        return LayerReference(self)
+
+    @checks_keywords
+    def __call__(self, x: Tensor, input_ids: Tensor | None = None, backend: str = "auto") -> Tensor:
+        """Router, experts and shared expert on x [..., H]. Only hash-routed layers need `input_ids`."""
+        return _call_whole(x, self, input_ids, backend)
+
+    @checks_keywords
+    def route(self, x: Tensor, input_ids: Tensor | None = None, backend: str = "auto") -> Routing:
+        """float32 weights and int64 expert ids, each [..., k]."""
+        return _call_route(x, self, input_ids, backend)
+
+    @checks_keywords
+    def routed(
+        self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, backend: str = "auto", *, check_ids: bool = False
+    ) -> Tensor:
+        """The routed experts alone. Those that a shard does not hold add nothing."""
+        return _call_routed(x, self, topk_weights, topk_ids, backend, check_ids)
+
+    def replace(self, **changes: Any) -> "MoELayer":
+        """The layer with other constructor arguments. The activation and `activations` reach the shared expert."""
+        own = (*ROLES, "router", "shared_expert", "extras", "_origin")
+        arguments = {name: getattr(self, name) for name in own} | vars(self.spec)
+        for name in changes.keys() - arguments.keys():
+            raise UnknownKeyword.of("MoELayer.replace", name, arguments)
+        inherited = {name: changes[name] for name in _ALSO_IN_SHARED_EXPERT if name in changes}
+        if inherited and "shared_expert" not in changes:
+            arguments["shared_expert"] = self._shared(lambda shared: shared.replace(**inherited))
+        return MoELayer(**arguments | changes | _activations_after(arguments, changes))
+
+    def to(self, device: torch.device | str | int) -> "MoELayer":
+        target = read_device(device)
+        moved = {name: getattr(self, name).to(target) for name in (*ROLES, "router")}
+        return self.replace(**moved, shared_expert=self._shared(lambda shared: shared.to(target)))
+
+    def quantize(self, format: str, **format_options: Any) -> "MoELayer":
+        """The routed and shared experts in another format, each matrix on its own. The router is left alone."""
+        return self._quantized("", format, format_options)
+
+    @checks_keywords
+    def with_activations(
+        self,
+        activations: str,
+        calibrate: Tensor | None = None,
+        input_ids: Tensor | None = None,
+        routing: Routing | None = None,
+    ) -> "MoELayer":
+        """The layer with the inputs of its GEMMs quantized.
+
+        Each token takes its own scale, unless a batch is given to `calibrate` static ones on. `routing` then stands
+        in for the router.
+        """
+        layer = self.replace(activations=activations)
+        if calibrate is None:
+            return layer
+        if activations.strip().lower() == "checkpoint":
+            raise LabkitError('activations="checkpoint" has no scales to calibrate: use "fp8" or "nvfp4"')
+        return _calibrated(layer, calibrate, input_ids, routing)
+
+    def merge_global_scales(self) -> "MoELayer":
+        """Give NVFP4 gate and up the larger of their global scales, as engines with one scale for both must.
+
+        The other's block scales are rounded again, which is lossy.
+        """
+        changes: dict[str, Any] = {}
+        if self._has_global_scales:
+            pair = as_quantized("gate", self.gate), as_quantized("up", self.up)
+            changes["gate"], changes["up"] = merge_global_scales(*pair)
+        if self.shared_expert is not None and self.shared_expert._has_global_scales:
+            changes["shared_expert"] = self.shared_expert.merge_global_scales()
+        if not changes:
+            raise LabkitError("only NVFP4 has global scales to merge, and this layer's gate and up are not NVFP4")
+        return self.replace(**changes)
+
+    def __repr__(self) -> str:
+        held, inner, _ = self.gate.shape
+        experts = f"{held}" if held == self.num_experts else f"{held} of {self.num_experts}"
+        shared = "" if self.shared_expert is None else " and a shared one"
+        sizes = f"top-{self.top_k}, H {self.hidden_size}, I {inner}"
+        return f"MoELayer({experts} experts{shared}, {sizes}, {'/'.join(self._formats)} on {self.device})"
+
+    @property
+    def _formats(self) -> list[str]:
+        """The distinct formats of gate, up and down."""
+        return list(dict.fromkeys(as_quantized(role, getattr(self, role)).format for role in ROLES))
+
+    @property
+    def _has_global_scales(self) -> bool:
+        return as_quantized("gate", self.gate).format == as_quantized("up", self.up).format == "nvfp4"
+
+    @property
+    def _is_only_its_shared_expert(self) -> bool:
+        """Then there is nothing to route, and a hash layer needs no token ids."""
+        return self._origin.held == () and self.shared_expert is not None
+
+    def _shared(self, change: Callable[["MoELayer"], "MoELayer"]) -> "MoELayer | None":
+        return None if self.shared_expert is None else change(self.shared_expert)
+
+    def _quantized(self, whose: str, format: str, options: dict[str, Any]) -> "MoELayer":
+        matrices = {}
+        for role in ROLES:
+            try:
+                matrices[role] = quantize(getattr(self, role), format, **options)
+            except LabkitError as error:
+                raise LabkitError(f"quantizing {whose}{role}: {error}") from None
+        shared = self._shared(lambda shared: shared._quantized("the shared expert's ", format, options))
+        scales = {"input_scales": None} if self.activations == "auto" else {}  # "auto" may now mean another rounding
+        return self.replace(**matrices, shared_expert=shared, **scales)
+
+    @property
+    def _biases(self) -> dict[str, Tensor]:
+        return {role: self.extras[f"{role}_bias"] for role in ROLES if f"{role}_bias" in self.extras}
+
+    def _router(self) -> Router:
+        return Router(self.spec, *map(self.extras.get, _ROUTER_EXTRAS))
+
+    def _experts(self) -> Experts:
+        """Described anew at each call, because plain tensors are used as they are then."""
+        experts = describe_experts((self.gate, self.up), self.down, self.spec)
+        biased: dict[str, Any] = {
+            role: dataclasses.replace(getattr(experts, role), bias=bias) for role, bias in self._biases.items()
+        }
+        return dataclasses.replace(experts, **biased) if biased else experts
+
+    def _held_ids(self, ids: Tensor) -> Tensor:
+        """Expert ids as places in this layer's matrices, and -1 for the experts that it does not hold."""
+        return held_ids(ids, self._places)
+
+    def _editable(self) -> tuple[object, ...]:
+        """A layer never changes, but the plain tensors that it was given may. Launch replay looks at them each time."""
+        return self.gate, self.up, self.down, self.router, self.shared_expert, *self.extras.values()
+
+
+@dataclass(frozen=True)
+class LayerReference:
+    """What `layer.reference` gives. `intermediate` is as in `labkit.reference`."""
+
+    _layer: MoELayer
+
+    @checks_keywords
+    def __call__(
+        self, x: Tensor, input_ids: Tensor | None = None, *, intermediate: torch.dtype | None = None
+    ) -> Tensor:
+        return _whole(self._layer, _reference_engine(intermediate), x, input_ids)
+
+    @checks_keywords
+    def route(self, x: Tensor, input_ids: Tensor | None = None) -> Routing:
+        return _route(self._layer, _reference_engine(), x, input_ids)
+
+    @checks_keywords
+    def routed(
+        self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *, intermediate: torch.dtype | None = None
+    ) -> Tensor:
+        return _routed(self._layer, _reference_engine(intermediate), x, topk_weights, topk_ids)
+
+
+# The forward pass. Its steps are the same for every back end and for the reference; only the engine differs.
+
+
+class _Engine(NamedTuple):
+    """The functions are those of a `Backend`."""
+
+    router_logits: Callable[[Tensor, Tensor], Tensor]
+    route: Callable[[Logits], Routing]
+    run_experts: Callable[[Tensor, Experts, Logits | Routing, Tensor | None, Tensor | None, torch.dtype | None], Tensor]
+    checks_ids: bool  # whether it looks at the caller's expert ids and token ids, which waits for a GPU
+
+
+@entry_point("layer", like_x)
+def _call_whole(x: Tensor, layer: MoELayer, input_ids: Tensor | None, backend: str) -> Tensor:
+    return _whole(layer, _backend_engine(backend, layer.device), x, input_ids).to(x.dtype)
+
+
+@entry_point("layer_route", lambda x, layer, *others: routing_like(x, layer.top_k))
+def _call_route(x: Tensor, layer: MoELayer, input_ids: Tensor | None, backend: str) -> Routing:
+    return _route(layer, _backend_engine(backend, layer.device), x, input_ids)
+
+
+@entry_point("layer_routed", like_x)
+def _call_routed(x: Tensor, layer: MoELayer, weights: Tensor, ids: Tensor, backend: str, check_ids: bool) -> Tensor:
+    return _routed(layer, _backend_engine(backend, layer.device, check_ids), x, weights, ids).to(x.dtype)
+
+
+def _whole(
+    layer: MoELayer, engine: _Engine, x: Tensor, input_ids: Tensor | None, dtype: torch.dtype | None = None
+) -> Tensor:
+    shared = layer.shared_expert
+    if shared is not None and layer._is_only_its_shared_expert:
+        return _whole(shared, engine, x, None, dtype)
+    experts = layer._experts()
+    x = read_tokens(x, experts.gate, any_leading=True)
+    addend = None if shared is None else _whole(shared, engine, as_rows(x), None, torch.float32)
+    logits = _logits(layer, engine, x, input_ids)
+    return engine.run_experts(as_rows(x), experts, logits, layer._places, addend, dtype).view(x.shape)
+
+
+def _route(layer: MoELayer, engine: _Engine, x: Tensor, input_ids: Tensor | None) -> Routing:
+    x = read_tokens(x, layer._experts().gate, any_leading=True)
+    weights, ids = engine.route(_logits(layer, engine, x, input_ids))
+    shape = (*x.shape[:-1], layer.top_k)
+    return weights.reshape(shape), ids.reshape(shape)
+
+
+def _routed(layer: MoELayer, engine: _Engine, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
+    experts = layer._experts()
+    x = read_tokens(x, experts.gate, any_leading=True)
+    ids = read_ids(topk_ids, x, layer.num_experts, check_values=engine.checks_ids)
+    routing = as_rows(read_weights(topk_weights, ids, x)), as_rows(ids)
+    return engine.run_experts(as_rows(x), experts, routing, layer._places, None, None).view(x.shape)
+
+
+def _logits(layer: MoELayer, engine: _Engine, x: Tensor, input_ids: Tensor | None) -> Logits:
+    router = layer._router()
+    token_ids = router.read_input_ids(input_ids, x, check_values=engine.checks_ids)
+    return Logits(engine.router_logits(as_rows(x), layer.router.detach()), router, token_ids)
+
+
+def _backend_engine(backend: str, device: torch.device, check_ids: bool = False) -> _Engine:
+    chosen = pick_backend(backend, device)
+    return _Engine(chosen.router_logits, chosen.route, chosen.run_experts, should_check_ids(backend, device, check_ids))
+
+
+def _reference_engine(intermediate: torch.dtype | None = None) -> _Engine:
+    inner_dtype = reference.read_intermediate(intermediate)
+
+    def route(logits: Logits) -> Routing:
+        return reference.choose_experts(*logits)
+
+    def run_experts(
+        x: Tensor, experts: Experts, routing: Logits | Routing, places: Tensor | None, addend: Tensor | None, _: object
+    ) -> Tensor:
+        weights, ids = route(routing) if isinstance(routing, Logits) else routing
+        out = reference.run_experts(x, experts, weights, held_ids(ids, places), inner_dtype)
+        return out if addend is None else out.add_(addend)
+
+    return _Engine(reference.router_logits, route, run_experts, checks_ids=True)
+
+
+# Calibration: static input scales, from the largest value that enters each GEMM on a batch.
+
+
+def _calibrated(layer: MoELayer, batch: Tensor, input_ids: Tensor | None, routing: Routing | None) -> MoELayer:
+    """Under "auto" the routed or the shared experts may round nothing. Those are left without scales."""
+    shared = layer.shared_expert
+    if not any(rounded_to(part) for part in (layer, shared) if part is not None):
+        raise LabkitError(f'activations={layer.activations!r} has no scales to calibrate here: use "fp8" or "nvfp4"')
+    scales = None
+    if format := rounded_to(layer):
+        scales = [_SCALE_FOR[format](amax) for amax in _largest_inputs(layer, batch, input_ids, routing)]
+    if shared is not None and rounded_to(shared):
+        shared = _calibrated(shared, batch, None, None)
+    return layer.replace(input_scales=scales, shared_expert=shared)
+
+
+def rounded_to(layer: MoELayer) -> str | None:
+    """No choice of `activations` rounds one matrix's input to FP8 and another's to NVFP4."""
+    experts = layer._experts()
+    formats = (each.act_quant.format for each in (experts.gate, experts.up, experts.down))
+    return next((format for format in formats if format != "none"), None)
+
+
+def _largest_inputs(
+    layer: MoELayer, batch: Tensor, input_ids: Tensor | None, routing: Routing | None
+) -> tuple[Tensor, Tensor]:
+    """The amax that enters each GEMM when nothing is rounded."""
+    experts = layer.replace(activations="none")._experts()
+    x = read_tokens(read_floats("calibrate", batch), experts.gate, any_leading=True)
+    if x.numel() == 0:
+        raise LabkitError("calibrate has no tokens: expected a batch of the layer's inputs")
+    require_finite("calibrate", x)
+    largest = x.abs().max()
+    if layer._is_only_its_shared_expert:
+        return largest, largest  # there is no routed GEMM to use them
+    ids = layer._held_ids(as_rows(_expert_ids(layer, x, input_ids, routing)))
+    peaks = [piece.abs().max() for piece in reference.down_inputs(as_rows(x), experts, ids)]
+    if not peaks:
+        raise LabkitError("no token of calibrate is routed to an expert that this layer holds")
+    peak = torch.stack(peaks).max()
+    require_finite("the input of down on calibrate", peak)
+    return largest, peak
+
+
+def _expert_ids(layer: MoELayer, x: Tensor, input_ids: Tensor | None, routing: Routing | None) -> Tensor:
+    if routing is None:
+        return layer.reference.route(x, input_ids)[1]
+    if not isinstance(routing, tuple | list) or len(routing) != 2:
+        raise LabkitError(f"routing is a {type(routing).__name__}: expected the pair (topk_weights, topk_ids)")
+    return read_ids(routing[1], x, layer.num_experts, check_values=True)
+
+
+# The constructor's arguments.
+
+
+def _read_stack(name: str, weight: Weight) -> Weight:
+    """A lone matrix becomes a stack of one expert. A plain tensor is never copied, so that edits show through."""
+    checked = as_quantized(name, weight)
+    if len(checked.shape) == 3:
+        return weight
+    if isinstance(weight, QuantizedTensor):
+        return QuantizedTensor(weight.format, weight._encoding, True)
+    return weight.detach()[None]
+
+
+def _with_activations(spec: MoESpec, activations: str, input_scales: Any, stored: StoredActivations) -> MoESpec:
+    """With the quantization that is meant, and its static scales as Python numbers."""
+    activations = choose("activations", activations, (*CHOICES["activations"], "checkpoint"))
+    if activations == "checkpoint":
+        if stored.problem:
+            raise LabkitError(f'activations="checkpoint" cannot be met: {stored.problem}. For weight-only, use "none"')
+        if input_scales is not None:
+            raise LabkitError('activations="checkpoint" brings its own input_scales: to give others, name the format')
+        activations, input_scales = stored.activations, stored.input_scales
+    if input_scales is not None:
+        input_scales = [float(each) for each in MoESpec(input_scales=input_scales).input_scales or ()]
+    return dataclasses.replace(spec, activations=activations, input_scales=input_scales)
+
+
+def _activations_after(arguments: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """What a layer's `changes` imply for the arguments that say how its activations are quantized."""
+    origin: Origin = changes.get("_origin") or arguments["_origin"]
+    replaced = [role for role in ROLES if role in changes]
+    outlived = origin.follows_file and any(
+        as_quantized(role, changes[role]).format != as_quantized(role, arguments[role]).format for role in replaced
+    )
+    if "activations" not in changes and not outlived:
+        return {}
+    return {
+        "activations": changes.get("activations", "auto"),
+        "input_scales": changes.get("input_scales"),  # the old ones belonged to the old format
+        "_origin": dataclasses.replace(origin, follows_file=False),
+    }
+
+
+def _read_router(router: Weight | None, gate: Projection, held: tuple[int, ...] | None) -> Tensor:
+    device = gate.stack.device
+    if router is None:
+        if gate.experts != 1 or held is not None:
+            raise LabkitError("router is None: expected [E, H], which only a layer of one expert can do without")
+        return torch.zeros(1, gate.columns, dtype=torch.bfloat16, device=device)  # the softmax of one logit is 1
+    matrix = router.dequantize() if isinstance(router, QuantizedTensor) else router
+    require_tensor("router", matrix, FLOATS)
+    experts = gate.experts if held is None or matrix.ndim != 2 else max(len(matrix), max(held, default=0) + 1)
+    require_shape("router", matrix, (experts, gate.columns))
+    if matrix.device != device:
+        raise LabkitError(f"the router is on {matrix.device} and the experts on {device}: expected one device")
+    return matrix
+
+
+def _read_extras(extras: Mapping[str, Tensor], device: torch.device) -> dict[str, Tensor]:
+    for name in extras.keys() - _EXTRAS:
+        raise LabkitError(f"extras has {name!r}: expected some of {', '.join(_EXTRAS)}")
+    dtypes = {name: (torch.int32, torch.int64) if name == "hash_table" else FLOATS for name in extras}
+    return {name: require_tensor(name, extras[name], dtypes[name]).detach().to(device).contiguous() for name in extras}
+
+
+def _places_of(held: tuple[int, ...] | None, router: Tensor) -> Tensor | None:
+    """For a shard: each expert's place in its matrices. One more entry, -1, serves the ids -1 and E."""
+    if held is None:
+        return None
+    places = {expert: place for place, expert in enumerate(held)}
+    return torch.tensor([places.get(expert, -1) for expert in range(len(router) + 1)], device=router.device)
+
+
+def _check_shared_expert(shared: object, router: Tensor) -> None:
+    if shared is None:
+        return
+    hidden = router.shape[1]
+    if not (isinstance(shared, MoELayer) and shared.router.shape == (1, hidden) and shared.device == router.device):
+        expected = f"an MoELayer of one expert with H {hidden} on {router.device}"
+        raise LabkitError(f"shared_expert is {shared!r}: expected {expected}")

@@ -1,0 +1,239 @@
+"""Outputs with a fault planted in them, for showing `diagnose` at work.
+
+They are made by the layer's own back end from altered weights and routing, and share nothing with its replays.
+"""
+
+import re
+import shutil
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from ..arguments import Weight
+from ..checkpoints import describe_layer
+from ..checkpoints.config import CONFIG
+from ..checkpoints.loading import Location, read_path
+from ..checkpoints.samples import Sample
+from ..checkpoints.sources import SINGLE_SHARD, os_errors
+from ..errors import LabkitError, printable
+from ..formats import QuantizedTensor
+from ..formats.tensor import as_quantized, quantize
+from ..layer import MoELayer, Routing
+from .lab import Lab
+
+# MERGED A checkpoint with known defects, to show a check-up at work.
+
+
+_E4M3_NAN = 0x7F
+
+
+def damaged_sample(folder: Location) -> dict[str, str]:
+    """Write `sample:qwen3-nvfp4` with seven defects into an empty folder. Gives each one's kind, by its tensor."""
+    sample = Sample("qwen3-nvfp4", torch.device("cpu"))
+    shards = set(sample.read_config(*sample.weight_files()).values["weight_map"].values())
+    tensors = {key: tensor for shard in shards for key, tensor in load_file(sample.fetch(shard)).items()}
+    planted = {}
+
+    def plant(kind: str, layer: int, expert: int, name: str) -> str:
+        key = f"model.layers.{layer}.mlp.experts.{expert}.{name}"
+        planted[key] = kind
+        return key
+
+    tensors[plant("nan-scale", 0, 3, "down_proj.weight_scale")].view(torch.uint8)[17, 2] = _E4M3_NAN
+    tensors[plant("saturated-scales", 0, 12, "up_proj.weight_scale")][40, :8] = 448
+    del tensors[plant("missing-scale", 1, 9, "gate_proj.weight_scale_2")]
+    tensors[plant("outlying-input-scale", 2, 14, "down_proj.input_scale")] *= 100
+
+    # These three leave a well-formed file.
+    codes = tensors[plant("nibbles-swapped", 2, 5, "up_proj.weight")]
+    codes.copy_(codes << 4 | codes >> 4)
+    scales = tensors[plant("scales-swizzled", 3, 1, "down_proj.weight_scale")]
+    scales.copy_(scales.view(len(scales) // 128, 4, 32, -1, 4).permute(0, 3, 2, 1, 4).reshape(scales.shape))
+    gate = plant("gate-up-swapped", 3, 10, "gate_proj.weight")
+    up = gate.replace("gate_proj", "up_proj")
+    for suffix in ("", "_scale", "_scale_2"):
+        tensors[gate + suffix], tensors[up + suffix] = tensors[up + suffix], tensors[gate + suffix]
+
+    path = _empty_folder(folder)
+    shutil.copyfile(sample.fetch(CONFIG), path / CONFIG)
+    save_file(tensors, path / SINGLE_SHARD)
+    return planted
+
+
+def _empty_folder(folder: Location) -> Path:
+    path = read_path("folder", folder)
+    with os_errors(f"cannot write to {path}"):
+        path.mkdir(parents=True, exist_ok=True)
+        if any(path.iterdir()):
+            raise LabkitError(f"{path} is not empty: a damaged checkpoint must not replace a good one")
+    return path
+
+
+# MERGED Looking at a layer's weights, and regrouping them.
+
+
+def describe_files(
+    model: str, layer: int | None = None, *, device: torch.device | None = None
+) -> list[dict[str, object]]:
+    """Table rows for a layer's tensors, from the files' headers. The experts' tensors of one kind share a row."""
+    kinds = defaultdict(list)
+    for tensor in describe_layer(model, layer, device=device).tensors:
+        kinds[re.sub(r"(?<=experts\.)\d+", "*", tensor.key), tensor.dtype, tensor.shape].append(tensor)
+    return [
+        {
+            "tensor": printable(key),
+            "count": len(tensors),
+            "dtype": printable(dtype),
+            "shape": list(shape),
+            "bytes in all": sum(tensor.nbytes for tensor in tensors),
+            "file": printable(", ".join(dict.fromkeys(tensor.shard for tensor in tensors))),
+        }
+        for (key, dtype, shape), tensors in kinds.items()
+    ]
+
+
+def values(weight: Weight) -> Tensor:
+    """A plain or quantized weight as float32. Index a large stack first: `values(layer.gate[0])`."""
+    return as_quantized("the weight", weight).dequantize()
+
+
+def with_act_order(layer: MoELayer, format: str, *, group_size: int) -> MoELayer:
+    """The layer as integers, with each matrix's columns grouped by their size and not by their place."""
+
+    def regrouped(stack: Weight) -> Weight:
+        sizes = torch.stack([values(stack[expert]).norm(dim=0) for expert in range(len(stack))])
+        ranks = sizes.argsort(descending=True, stable=True).argsort()
+        return quantize(stack, format, group_size=group_size, g_idx=ranks // group_size)
+
+    shared = layer.shared_expert and with_act_order(layer.shared_expert, format, group_size=group_size)
+    matrices = {role: regrouped(getattr(layer, role)) for role in ("gate", "up", "down")}
+    return layer.replace(**matrices, shared_expert=shared)
+
+
+# MERGED A piece of a layer's work that is small enough for Triton's interpreter.
+
+
+_TOKENS = 16  # the fewest whose median row is held to a limit
+_MOST_EXPERTS = 3
+_WEIGHTS = 2_000_000  # about a second and a half
+_LARGEST_EXPERT = 20_000_000
+
+
+class Slice(NamedTuple):
+    x: Tensor
+    weights: Tensor
+    ids: Tensor  # -1 for the experts that are left out
+    description: str
+
+
+def fits_the_interpreter(layer: MoELayer) -> bool:
+    return _expert_size(layer) <= _LARGEST_EXPERT
+
+
+def slice_of(layer: MoELayer, x: Tensor, routing: Routing) -> Slice:
+    """The busiest few experts, and the first tokens that use one of them."""
+    weights, ids = routing
+    load = ids[layer._held_ids(ids) >= 0].bincount(minlength=layer.num_experts)
+    count = max(1, min(_MOST_EXPERTS, _WEIGHTS // _expert_size(layer), int(load.count_nonzero())))
+    kept = torch.isin(ids, load.argsort(descending=True, stable=True)[:count])
+    rows = kept.any(1).nonzero().flatten()[:_TOKENS]
+    description = f"{len(rows)} of {len(x):,} tokens on {count} of {layer.num_experts} experts"
+    return Slice(x[rows], weights[rows], ids.where(kept, -1)[rows], description)
+
+
+def _expert_size(layer: MoELayer) -> int:
+    return 3 * layer.gate.shape[1] * layer.hidden_size
+
+
+# MERGED Outputs with a fault planted in them, for showing `diagnose` at work.
+#
+# They are made by the layer's own back end from altered weights and routing, and share nothing with its replays.
+
+
+Plant = Callable[[], Tensor]
+
+_ROLES = ("gate", "up", "down")
+_TILE = 16
+
+
+def planted_faults(lab: Lab, layer: MoELayer) -> dict[str, Plant]:
+    """For each fault that the layer can have, a function that gives its output on the lab's tokens.
+
+    The key "none" plants nothing, and "unknown" a mistake that `diagnose` has no name for.
+    """
+    x, input_ids = lab.x, lab.input_ids
+    weights, ids = layer.route(x, input_ids)
+    routed = layer.routed(x, weights, ids)
+    shared = torch.zeros_like(x) if layer.shared_expert is None else layer.shared_expert(x)
+    right = routed + shared
+    last_tile = torch.arange(len(x), device=x.device)[-min(_TILE, max(1, len(x) // 2)) :]
+    some_channels = torch.arange(layer.hidden_size, device=x.device)[-_TILE:]
+    busiest = ids[layer._held_ids(ids) >= 0].bincount(minlength=1).argmax()
+    scaling = layer.spec.scaling
+
+    def run(change: Callable[[], MoELayer]) -> Tensor:
+        return change().replace(shared_expert=layer.shared_expert)(x, input_ids)
+
+    plants: dict[str, Plant] = {"none": lambda: right}
+    plants |= {fault: partial(run, change) for fault, change in _faulty_layers(layer)}
+    if layer.shared_expert is not None:
+        plants["shared-expert-missing"] = lambda: routed
+    return plants | {
+        "gain": lambda: routed * (2 if scaling == 1 else scaling) + shared,
+        "expert-missing": lambda: layer.routed(x, weights, ids.where(ids != busiest, -1)) + shared,
+        "rows-dropped": lambda: right.index_fill(0, last_tile, 0),
+        "non-finite": lambda: right.index_fill(0, last_tile, torch.nan),
+        "all-zero": lambda: torch.zeros_like(right),
+        "unknown": lambda: right.index_fill(1, some_channels, 0),
+    }
+
+
+def _faulty_layers(layer: MoELayer) -> Iterator[tuple[str, Callable[[], MoELayer]]]:
+    formats = set(layer._formats)
+
+    def each(change: Callable[[QuantizedTensor], Any]) -> Callable[[], MoELayer]:
+        return lambda: layer.replace(**{role: change(as_quantized(role, getattr(layer, role))) for role in _ROLES})
+
+    yield "gate-up-swapped", lambda: layer.replace(gate=layer.up, up=layer.gate)
+    if formats <= {"nvfp4", "mxfp4", "int4"}:
+        yield "nibbles-swapped", each(_with_nibbles_swapped)
+    if formats == {"nvfp4"}:
+        gate, up = as_quantized("gate", layer.gate), as_quantized("up", layer.up)
+        yield "one-global-scale", lambda: layer.replace(up=_with(up, global_scale=gate.parts()["global_scale"]))
+    if formats <= {"int4", "int8"}:
+        yield "zero-point-off-by-one", each(_with_zero_points_raised)
+        if "g_idx" in as_quantized("gate", layer.gate)[:1].parts():
+            yield "g-idx-ignored", each(partial(_with, g_idx=None))
+    if layer.swiglu_limit is not None:
+        yield "no-clamp", lambda: layer.replace(swiglu_limit=None)
+        if (layer.spec.act_fn, layer.clamp) == ("swiglu", "before"):
+            yield "clamp-after-silu", lambda: layer.replace(clamp="after")
+    if layer.renormalize:
+        yield "not-renormalized", lambda: layer.replace(renormalize=False)
+
+
+def _with(weight: QuantizedTensor, **changes: Any) -> QuantizedTensor:
+    return QuantizedTensor.from_parts(weight.format, **weight.parts() | changes)
+
+
+def _with_nibbles_swapped(weight: QuantizedTensor) -> QuantizedTensor:
+    codes = weight.parts()["codes"]
+    pairs = codes.view(torch.uint8)
+    return _with(weight, codes=(pairs >> 4 | pairs << 4).view(codes.dtype))
+
+
+def _with_zero_points_raised(weight: QuantizedTensor) -> QuantizedTensor:
+    parts = weight.parts()
+    bits = 4 if weight.format == "int4" else 8
+    ones = 0xFFFF_FFFF // (2**bits - 1)  # 1 in each field of a word
+    if "zeros" in parts:
+        return _with(weight, zeros=parts["zeros"] + ones)
+    experts, rows, groups = parts["scales"].shape
+    word = ones * (2 ** (bits - 1) + 1) - 2**32  # as a signed integer
+    return _with(weight, zeros=parts["codes"].new_full((experts, -(-rows * bits // 32), groups), word))

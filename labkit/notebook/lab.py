@@ -1,0 +1,258 @@
+"""A notebook's setting: its device and tokens, and the words that say what a result rests on."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from ..analysis.layers import format_of
+from ..checkpoints.config import printable_errors
+from ..checkpoints.loading import read_hub_id
+from ..errors import LabkitError, printable
+from ..formats.checks import FLOATS, is_integer, require_finite, require_tensor
+from ..formats.plain import DTYPES
+from ..formats.tensor import read_device
+from ..integrations.capture import capture_first
+from ..kernels import backend_name, has_fp8_tensor_cores, why_not_triton
+from ..layer import MoELayer, Routing, rounded_to
+
+# MERGED The tokens that a layer is studied on: seeded, saved, or captured while the model reads a text.
+
+
+# Trained models put a few huge values in their first token. These make it 8 times as long as the others.
+_MASSIVE_CHANNELS = 4
+_MASSIVE_LENGTH = 8
+
+_LONGEST_TOKEN = 256  # characters
+_SPARE_CHARACTERS = 2**17
+
+
+class Inputs(NamedTuple):
+    x: Tensor  # [T, H]
+    input_ids: Tensor | None  # [T]
+    description: str
+
+
+@printable_errors()
+def read_inputs(model: str, layer: MoELayer, inputs: str, most: int) -> Inputs:
+    """At most `most` tokens, in 16 bits on the layer's device. `inputs` is a file's path, or empty."""
+    path = Path(inputs.strip()).expanduser()
+    if not inputs.strip():
+        x, input_ids, description = _seeded(layer, most)
+    elif not path.is_file():
+        expected = "a text file, a .safetensors file, or nothing"
+        raise LabkitError(f"inputs: there is no file {path.absolute()}: expected {expected}")
+    elif path.suffix.lower() == ".safetensors":
+        x, input_ids, description = _saved(path, layer, most)
+    else:
+        x, input_ids, description = _captured(path, model, layer, most)
+    dtype = torch.float16 if x.dtype == torch.float16 else torch.bfloat16
+    input_ids = None if input_ids is None else input_ids.to(layer.device)
+    return Inputs(x.to(layer.device, dtype), input_ids, printable(description))
+
+
+def _seeded(layer: MoELayer, count: int) -> Inputs:
+    seeded = torch.Generator().manual_seed(0)
+    x = torch.randn(count, layer.hidden_size, generator=seeded)
+    channels = torch.randperm(layer.hidden_size, generator=seeded)[:_MASSIVE_CHANNELS]
+    x[0, channels] = x[0, channels].sign() * _MASSIVE_LENGTH * math.sqrt(layer.hidden_size / _MASSIVE_CHANNELS)
+    table = layer._router().hash_table
+    input_ids = None if table is None else torch.randint(len(table), (count,), generator=seeded)
+    return Inputs(x, input_ids, f"{count:,} seeded random tokens, the first one massive")
+
+
+def _saved(path: Path, layer: MoELayer, most: int) -> Inputs:
+    try:
+        tensors = load_file(path)
+    except (SafetensorError, OSError) as error:
+        raise LabkitError(f"inputs: {path} cannot be read as safetensors: {error}") from None
+    if "x" not in tensors:
+        raise LabkitError(f"inputs: {path} has no tensor x: it has {', '.join(sorted(tensors)[:8]) or 'none'}")
+    name = f"inputs: x in {path}"
+    x = require_tensor(name, tensors["x"], [*FLOATS, torch.float64])
+    if x.shape[-1:] != (layer.hidden_size,) or x.numel() == 0:
+        raise LabkitError(f"{name} has shape {list(x.shape)}: expected [T, {layer.hidden_size}] with T at least 1")
+    require_finite(name, x)
+    x = x.reshape(-1, layer.hidden_size)
+    input_ids = tensors.get("input_ids")
+    if input_ids is not None and input_ids.numel() != len(x):
+        raise LabkitError(f"inputs: {path} has {input_ids.numel()} input_ids for {len(x)} tokens: expected one each")
+    description = f"{counted(min(most, len(x)), len(x))} tokens saved in {path.name}"
+    return Inputs(x[:most], None if input_ids is None else input_ids.flatten()[:most], description)
+
+
+def _captured(path: Path, model: str, layer: MoELayer, most: int) -> Inputs:
+    text, is_whole = read_text(path, most)
+    x, (input_ids, total) = capture_first(model, text, layer._origin.layer_index, most)
+    count = counted(len(input_ids), total if is_whole else None)
+    return Inputs(x, input_ids, f"{count} real activations, from reading {path.name}")
+
+
+def read_text(path: Path, tokens: int) -> tuple[str, bool]:
+    """Ample for that many tokens, and whether it is all of the file."""
+    length = _SPARE_CHARACTERS + tokens * _LONGEST_TOKEN
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(length)
+    except (UnicodeDecodeError, OSError) as error:
+        raise LabkitError(f"inputs: {path} cannot be read as UTF-8 text: {error}") from None
+    return text, len(text) < length
+
+
+def counted(used: int, total: int | None) -> str:
+    if used == total:
+        return f"{used:,}"
+    return f"the first {used:,}" + ("" if total is None else f" of {total:,}")
+
+
+# MERGED A notebook's setting: its device and tokens, and the words that say what a result rests on.
+
+
+_TOKENS_ON_A_CPU = 256
+_TOKENS_ELSEWHERE = 704  # a count that is also timed, so that its kernels are compiled once
+
+
+@dataclass(frozen=True, eq=False)
+class Lab:
+    x: Tensor  # [T, H], in 16 bits
+    input_ids: Tensor | None
+    routing: Routing  # the reference's, for x
+    layer_index: int
+    has_original: bool  # the checkpoint is not quantized
+    weights: str  # in words, as is `inputs`
+    inputs: str
+    path: str  # a sentence on the kernels that the stored layer takes for x; empty without any
+
+    @property
+    def device(self) -> torch.device:
+        return self.x.device
+
+    @property
+    def backend(self) -> str:
+        """What `backend="auto"` means here: "triton" or "torch"."""
+        return backend_name("auto", self.device)
+
+    @property
+    def kernels(self) -> str:
+        """The back end for a check on a few tokens: "triton" wherever that runs, if only in the interpreter."""
+        return "torch" if why_not_triton(self.device) else "triton"
+
+    @property
+    def execution(self) -> str:
+        if self.backend != "triton":
+            return f"PyTorch back end on {name_of_device(self.device)}"
+        emulated = "" if has_fp8_tensor_cores(self.device) else ", where FP8 is emulated"
+        return f"Triton {version('triton')} kernels on {name_of_device(self.device)}{emulated}"
+
+    @property
+    def basis(self) -> str:
+        """For a result of the layer itself."""
+        return self.basis_with(self.path)
+
+    def basis_with(self, path: str = "") -> str:
+        """For a result of other layers or operations, which may take other kernels."""
+        return f"Weights: {self.weights}. Inputs: {self.inputs}. Execution: {self.execution}. {path}".strip()
+
+    @property
+    def reference_basis(self) -> str:
+        """For a result of the reference alone."""
+        return f"Weights: {self.weights}. Inputs: {self.inputs}. Execution: float32 reference."
+
+    @property
+    def weights_basis(self) -> str:
+        """For a result that involves no tokens."""
+        return f"Weights: {self.weights}."
+
+    def rows(self, tokens: int) -> Tensor:
+        """That many places in x, going round if need be. The first token, which is often massive, comes last."""
+        if not is_integer(tokens) or tokens < 1:
+            raise LabkitError(f"a token count is {tokens!r}: expected a positive integer")
+        return (torch.arange(tokens, device=self.device) + 1) % len(self.x)
+
+    def batch(self, tokens: int) -> tuple[Tensor, Tensor | None]:
+        """x and input_ids for a batch of any size."""
+        rows = self.rows(tokens)
+        return self.x[rows], None if self.input_ids is None else self.input_ids[rows]
+
+
+def pick_device(device: str = "auto") -> torch.device:
+    """The device of that name. "auto" is the GPU if there is one, and else the CPU."""
+    if str(device).strip().lower() == "auto":
+        return read_device("cuda" if torch.cuda.is_available() else "cpu")
+    return read_device(device)
+
+
+def name_of_device(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return "the CPU" if device.type == "cpu" else str(device)
+
+
+def setup(model: str, layer: MoELayer, inputs: str = "", *, most_tokens: int | None = None) -> Lab:
+    """Gather the tokens for a layer that was loaded from `model`.
+
+    `inputs` is a text file for the model to read, a safetensors file with `x` (and `input_ids`), or empty for seeded
+    tokens. The first 256 are used on a CPU and the first 704 elsewhere, unless `most_tokens` says otherwise.
+    """
+    if most_tokens is None:
+        most_tokens = _TOKENS_ON_A_CPU if layer.device.type == "cpu" else _TOKENS_ELSEWHERE
+    if not is_integer(most_tokens) or most_tokens < 1:
+        raise LabkitError(f"most_tokens is {most_tokens!r}: expected a positive integer")
+    x, input_ids, description = read_inputs(model, layer, str(inputs or ""), most_tokens)
+    index = layer._origin.layer_index
+    name = printable(_name_of(str(model).strip()))
+    return Lab(
+        x=x,
+        input_ids=input_ids,
+        routing=layer.reference.route(x, input_ids),
+        layer_index=index,
+        has_original=set(layer._formats) <= DTYPES.keys(),
+        weights=f"{name}, layer {index}, stored as {format_of(layer)} ({_sizes_of(layer)}){_rounding_of(layer)}",
+        inputs=description,
+        path=describe_path({f"the stored layer at T = {len(x):,}": (layer, x)}),
+    )
+
+
+def describe_path(calls: Mapping[str, tuple[MoELayer, Tensor]]) -> str:
+    """Which of these named calls take the GEMMs that are tuned for Hopper, as a sentence."""
+    if not any(backend_name("auto", x.device) == "triton" for _, x in calls.values()):
+        return ""
+    from ..kernels.triton_backend import is_tuned
+
+    plain = [name for name, (each, x) in calls.items() if not is_tuned(x, each._experts(), each.top_k, each._places)]
+    whole = next(iter(calls)) if len(calls) == 1 else "every point"
+    if not plain:
+        return f"The tuned path ran for {whole}."
+    if len(plain) == len(calls):
+        return f"The portable GEMM ran for {whole}, not the path that is tuned for Hopper."
+    return f"The tuned path ran, but the portable GEMM for {'; '.join(plain)}."
+
+
+def _name_of(model: str) -> str:
+    if model.lower().startswith("sample:"):
+        return f"synthetic {model}"
+    path = Path(model).expanduser()
+    if path.exists():
+        return path.resolve().name  # a report is shared, and folders above it are private
+    found = read_hub_id(model)  # and so is what a URL may hold beside the name
+    return "@".join(found).removesuffix("@main") if found else model
+
+
+def _rounding_of(layer: MoELayer) -> str:
+    format = rounded_to(layer)
+    if format is None:
+        return ""
+    scales = "static" if layer.input_scales else "dynamic"
+    return f", with activations in {format} ({scales} scales{', emulated' * (format == 'nvfp4')})"
+
+
+def _sizes_of(layer: MoELayer) -> str:
+    held, inner, hidden = layer.gate.shape
+    return f"E {held}, k {layer.top_k}, H {hidden}, I {inner}"

@@ -1,0 +1,307 @@
+"""The latency experiments. Each checks every output against the reference before it is timed."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from .. import ops, reference
+from ..analysis.comparison import Comparison, Limits, compare, limits_for
+from ..analysis.layers import format_of, limits_of, whole_layer_limits, whole_layer_reference
+from ..arguments import Weight, describe_projection
+from ..bench.profiling import METHOD, Profile, Rates, Roofline, Timeline, profile_calls
+from ..bench.roofline import Case, Work, ceilings, experts_work, gemm_work, layer_work, run_sweep
+from ..checkpoints.loading import free_bytes
+from ..errors import LabkitError
+from ..formats import FORMATS
+from ..formats.checks import choose
+from ..formats.tensor import as_quantized, view_parts
+from ..integrations.transformers_block import IMPLEMENTATIONS, transformers_block
+from ..layer import MoELayer, Routing
+from ..records import Sweep
+from .lab import Lab, describe_path
+
+# MERGED The latency experiments. Each checks every output against the reference before it is timed.
+
+
+Counts = Sequence[int] | None
+
+_COUNTS_ON_A_CPU = (1, 16, 256)
+_COUNTS_ELSEWHERE = (1, 16, 128, 704, 8192)
+
+
+def time_layers(
+    lab: Lab, layers: Mapping[str, MoELayer], tokens: Counts = None, *, title: str = "Latency of the whole layer"
+) -> Sweep:
+    """Router, experts and shared expert, for each named layer at each count of tokens."""
+    counts = counts_to_time(lab, tokens)
+    cases = [case for name, layer in layers.items() for case in layer_cases(lab, name, layer, counts)]
+    calls = {f"{name} at T = {count:,}": (layers[name], lab.batch(count)[0]) for name in layers for count in counts}
+    basis = lab.basis_with(describe_path(calls))
+    if any(layer.activations == "nvfp4" for layer in layers.values()):
+        basis += " NVFP4 activations are emulated."
+    if lab.backend == "torch":
+        basis += " This back end decodes quantized weights at every call."
+    return run_sweep(title, basis, cases, lab.device)
+
+
+def layer_cases(lab: Lab, name: str, layer: MoELayer, counts: Sequence[int]) -> Iterator[Case]:
+    batches = [lab.batch(count) for count in counts]
+    routings = [layer.route(*batch) for batch in batches]
+    # Tokens are independent, so one pass of the reference, which decodes every expert, serves all the batches.
+    weights, ids = (torch.cat(parts) for parts in zip(*routings, strict=True))
+    wants = whole_layer_reference(layer, torch.cat([x for x, _ in batches]), (weights, ids)).split(list(counts))
+    limits = whole_layer_limits(layer, lab.x.dtype)
+    for (x, input_ids), (_, ids), want in zip(batches, routings, wants, strict=True):
+        call = partial(layer, x, input_ids)
+        yield Case(name, len(x), call, tolerance_used(call(), want, limits), layer_work(layer, x, ids))
+
+
+def time_fp8_quantizer(lab: Lab, group_sizes: Mapping[str, int], tokens: Counts = None) -> Sweep:
+    """`quantize_activations` with each named group size. Its codes and scales must be the reference's."""
+    cases = []
+    for name, group_size in group_sizes.items():
+        for count in counts_to_time(lab, tokens):
+            x, _ = lab.batch(count)
+            call = partial(ops.quantize_activations, x, "fp8", group_size=group_size)
+            got, want = call(), reference.quantize_activations(x, "fp8", group_size=group_size)
+            same = torch.equal(got.dequantize(), want.dequantize())
+            same &= torch.equal(view_parts(got)["scales"], view_parts(want)["scales"])
+            cases.append(Case(name, count, call, 0.0 if same else math.inf, Work(x.nbytes + want.nbytes)))
+    basis = f"Inputs: {lab.inputs} (H {lab.x.shape[1]}). Execution: {lab.execution}."
+    return run_sweep("Latency of the FP8 quantizer", basis, cases, lab.device)
+
+
+def time_matmul(lab: Lab, matrices: Mapping[str, Weight], tokens: Counts = None) -> Sweep:
+    """`matmul` with each named matrix [N, H]. With FP8 weights that includes rounding the tokens."""
+    cases = []
+    for name, matrix in matrices.items():
+        projection = describe_projection(name, matrix, "auto")
+        for count in counts_to_time(lab, tokens):
+            x, _ = lab.batch(count)
+            call = partial(ops.matmul, x, matrix)
+            got = call()
+            used = tolerance_used(got, reference.matmul(x, matrix), _gemm_limits(lab, matrix))
+            cases.append(Case(name, count, call, used, Work(x.nbytes + got.nbytes) + gemm_work(projection, 1, count)))
+    shapes = " and ".join({" by ".join(map(str, matrix.shape)): None for matrix in matrices.values()})
+    return run_sweep(f"Latency of a dense matmul, {shapes}", lab.basis_with(), cases, lab.device)
+
+
+def time_routed_matmul(lab: Lab, stacks: Mapping[str, Weight], tokens: Counts = None) -> Sweep:
+    """`routed_matmul` with each named stack [E, N, H], on the lab's routing."""
+    cases = []
+    for name, stack in stacks.items():
+        projection = describe_projection(name, stack, "auto")
+        for count in counts_to_time(lab, tokens):
+            x, _ = lab.batch(count)
+            ids = lab.routing[1][lab.rows(count)]
+            call = partial(ops.routed_matmul, x, stack, ids)
+            got = call()
+            used = tolerance_used(got, reference.routed_matmul(x, stack, ids), _gemm_limits(lab, stack))
+            work = Work(x.nbytes + got.nbytes) + gemm_work(projection, len(ids.unique()), ids.numel())
+            cases.append(Case(name, count, call, used, work))
+    return run_sweep("Latency of one routed GEMM", lab.basis_with(), cases, lab.device)
+
+
+def counts_to_time(lab: Lab, tokens: Counts) -> list[int]:
+    return sorted(set(tokens or (_COUNTS_ON_A_CPU if lab.device.type == "cpu" else _COUNTS_ELSEWHERE)))
+
+
+def _gemm_limits(lab: Lab, weight: Weight) -> Limits:
+    return limits_for(
+        lab.x.dtype,
+        activations=describe_projection("w", weight, "auto").act_quant.format,
+        integer_weights=as_quantized("w", weight).format in ("int4", "int8"),
+        backend=lab.backend,
+    )
+
+
+def tolerance_used(got: Tensor, want: Tensor, limits: Limits) -> float:
+    return max(criterion.used for criterion in compare(got, want).criteria(limits))
+
+
+# MERGED The experiments on where a layer's time goes: by kernel, against the roofline, and by routing.
+
+
+def profile_layers(lab: Lab, layers: Mapping[str, MoELayer], sweep: Sweep) -> Profile:
+    """The kernels of each call that `time_layers` found right. Needs a GPU."""
+    points = [point for point in sweep.points if point.timing]
+    calls = [partial(layers[point.series], *lab.batch(point.tokens)) for point in points]
+    found = zip(points, profile_calls(calls, lab.device), strict=True)
+    timelines = tuple(Timeline(point.series, point.tokens, launches) for point, launches in found)
+    return Profile("Where the time goes, by kernel", f"{lab.basis} Timing: {METHOD}; medians.", timelines)
+
+
+def roofline(lab: Lab, layers: Mapping[str, MoELayer], sweep: Sweep) -> Roofline:
+    """The rates that a sweep of `time_layers` achieved. Only the bytes and FLOPs that the floor counts are counted."""
+    peaks = ceilings(lab.device)
+    points = []
+    for point in sweep.points:
+        if point.timing:
+            layer = layers[point.series]
+            x, input_ids = lab.batch(point.tokens)
+            work = layer_work(layer, x, layer.route(x, input_ids)[1])
+            flops, us = work.flops + work.fp8_flops, point.timing.median_us
+            most = peaks.bytes_per_us, flops / peaks.arithmetic_us(work)
+            points.append(Rates(point.series, point.tokens, work.bytes / us, flops / us, *most))
+    basis = f"{sweep.basis} Timing: {sweep.method}. The ceilings are measured, with a large read and a large matmul."
+    return Roofline("Bandwidth and FLOPs against the roofline", basis, tuple(points))
+
+
+def routings(lab: Lab, layer: MoELayer, skew: float = 1.0) -> dict[str, Routing]:
+    """Three routings of the lab's tokens: even, skewed, and a replay of what the layer's own router chose.
+
+    The first two come from standard normal logits. `skew` is the spread of a popularity that each expert adds to its.
+    """
+    if not 0 <= skew < torch.inf:
+        raise LabkitError(f"skew is {skew!r}: expected 0 for even routing, or a positive number")
+    seeded = torch.Generator().manual_seed(0)
+    logits = torch.randn(len(lab.x), layer.num_experts, generator=seeded)
+    popularity = skew * torch.randn(layer.num_experts, generator=seeded)
+    route = partial(reference.route, top_k=layer.top_k, renormalize=True)
+    return {
+        "even": route(logits.to(lab.device)),
+        f"skewed by {skew:g}": route((logits + popularity).to(lab.device)),
+        "the router's own": lab.routing,
+    }
+
+
+def time_routings(lab: Lab, layer: MoELayer, routings: Mapping[str, Routing], tokens: Counts = None) -> Sweep:
+    """The routed experts alone, under each named routing of the lab's tokens."""
+    limits = limits_of(layer, lab.x.dtype)
+    cases = []
+    for name, (weights, ids) in routings.items():
+        want = layer.reference.routed(lab.x, weights, ids)
+        for count in counts_to_time(lab, tokens):
+            rows = lab.rows(count)
+            x = lab.x[rows]
+            call = partial(layer.routed, x, weights[rows], ids[rows])
+            work = Work(2 * x.nbytes) + experts_work(layer, ids[rows])
+            cases.append(Case(name, count, call, tolerance_used(call(), want[rows], limits), work))
+    return run_sweep(f"Latency of the routed experts in {format_of(layer)}, by routing", lab.basis, cases, lab.device)
+
+
+# MERGED Which format should I use? Each one's error beside its latency.
+
+
+_WEIGHTS_WITHOUT_KERNELS = 8_000_000  # about a second for each format on a CPU
+
+
+@dataclass(frozen=True)
+class Choices:
+    errors: dict[str, Comparison]  # for each format, its reference against the stored weights', on the lab's tokens
+    basis: str  # of the errors
+    sweep: Sweep  # each format at one count of tokens
+
+    @property
+    def unbeaten(self) -> list[str]:
+        """The formats that no other is both faster and more accurate than, the fastest first."""
+        return self.unbeaten_in(self.sweep, self.sweep.tokens[0])
+
+    def unbeaten_in(self, sweep: Sweep, tokens: int) -> list[str]:
+        """The same by another sweep's times, such as a GPU's recorded ones."""
+        points = [point for point in sweep.points if point.tokens == tokens and point.series in self.errors]
+        times = {point.series: point.timing.median_us for point in points if point.timing}
+        front: list[str] = []
+        for name in sorted(times, key=times.__getitem__):
+            if not front or self.errors[name].median_row < self.errors[front[-1]].median_row:
+                front.append(name)
+        return front
+
+
+def weigh_formats(lab: Lab, layer: MoELayer, formats: Sequence[str], tokens: int) -> Choices:
+    """The layer as stored and in each format that its sizes allow, checked and then timed on that many tokens.
+
+    One count of tokens only, since on a GPU each pair of format and count may need a compilation.
+    """
+    basis, part = lab.basis, ""
+    if lab.backend == "torch":
+        basis += " This back end decodes quantized weights at every call, so a GPU ranks them differently."
+        affordable = max(1, _WEIGHTS_WITHOUT_KERNELS // (3 * layer.gate.shape[1] * layer.hidden_size))
+        if affordable < len(layer.gate):
+            part = f" Only the first {affordable} of {len(layer.gate)} experts are used."
+            layer = _first_experts(layer, affordable)
+    layers = {format_of(layer): layer}
+    names = [choose("format", format, FORMATS) for format in formats]
+    for name in names:
+        with suppress(LabkitError):
+            layers[name] = layers.get(name) or layer.replace(activations="auto").quantize(name)
+    outputs = {name: each.reference.routed(lab.x, *lab.routing) for name, each in layers.items()}
+    # The stored format may round its activations, which is its own error and none of the others'.
+    unrounded = layer.replace(activations="none").reference.routed(lab.x, *lab.routing)
+    errors = {name: compare(output, unrounded) for name, output in outputs.items()}
+    if unfit := [name for name in names if name not in layers]:
+        basis += f" These weights cannot be put in {' or '.join(unfit)}."
+    cases = [case for name, each in layers.items() for case in layer_cases(lab, name, each, [tokens])]
+    sweep = run_sweep("Latency of each format", basis + part, cases, lab.device)
+    return Choices(
+        errors, f"Against the stored weights, with activations unrounded. {lab.reference_basis}{part}", sweep
+    )
+
+
+def _first_experts(layer: MoELayer, count: int) -> MoELayer:
+    """As an expert-parallel shard: the routing is the whole layer's."""
+    traits = layer._origin
+    held = tuple(traits.held or range(layer.num_experts))[:count]
+    extras = layer._router().tensors() | {f"{role}_bias": bias[:count] for role, bias in layer._biases.items()}
+    matrices = {role: getattr(layer, role)[:count] for role in ("gate", "up", "down")}
+    return layer.replace(**matrices, extras=extras, _origin=replace(traits, held=held))
+
+
+# MERGED transformers' own MoE block, as a second opinion on the reference and as a peer to time.
+
+
+# The block routes on 16-bit logits, which sends a few tokens elsewhere and blurs every routing weight. So it cannot
+# be held to a kernel's limits: this bound on the median row only shows that it computes the same layer.
+_MEDIAN_ROW_OF_A_PEER = 5e-2
+
+
+def float32_output(lab: Lab, layer: MoELayer) -> Tensor:
+    """With the activations unrounded. Raises if transformers is missing, or has no block for this layer."""
+    _require_room(layer, torch.float32)
+    return transformers_block(layer.replace(activations="none"), "eager", torch.float32)(lab.x)
+
+
+def time_beside_transformers(
+    lab: Lab, layers: Mapping[str, MoELayer], tokens: Sequence[int]
+) -> tuple[Sweep, list[str]]:
+    """The sweep, and the reason for each block that is missing from it."""
+    cases = [case for name, layer in layers.items() for case in layer_cases(lab, f"labkit {name}", layer, tokens)]
+    obstacles = []
+    unrounded = next(iter(layers.values())).replace(activations="none")
+    for implementation in IMPLEMENTATIONS:
+        try:
+            cases += _block_cases(lab, unrounded, implementation, tokens)
+        except LabkitError as obstacle:
+            obstacles.append(str(obstacle))
+    sweep = run_sweep("Latency beside transformers' 16-bit block", lab.basis, cases, lab.device, graph=False)
+    return sweep, list(dict.fromkeys(obstacles))
+
+
+def _block_cases(lab: Lab, layer: MoELayer, implementation: str, tokens: Sequence[int]) -> Iterator[Case]:
+    _require_room(layer, lab.x.dtype)
+    block = transformers_block(layer, implementation, lab.x.dtype)
+    # Only the shapes and dtypes matter to the floor, so these take no memory.
+    stand_ins = {role: lab.x.new_zeros(()).expand(getattr(layer, role).shape) for role in ("gate", "up", "down")}
+    sixteen_bits = layer.replace(**stand_ins)
+    for count in tokens:
+        x, _ = lab.batch(count)
+        try:
+            got = block(x)
+        except RuntimeError as error:  # grouped_mm exists on some devices only
+            raise LabkitError(f"its {implementation} block does not run on {lab.device}: {error}") from None
+        found = compare(got, layer.reference(x))
+        used = torch.inf if found.nonfinite else found.median_row / _MEDIAN_ROW_OF_A_PEER
+        work = layer_work(sixteen_bits, x, layer.reference.route(x)[1])
+        yield Case(f"transformers {implementation}", count, partial(block, x), used, work)
+
+
+def _require_room(layer: MoELayer, dtype: torch.dtype) -> None:
+    needed = 3 * layer.gate.shape.numel() * dtype.itemsize
+    free = free_bytes(layer.device)
+    if free is not None and needed > free / 2:
+        raise LabkitError(f"its block needs {needed / 2**30:.1f} GiB for decoded weights, over half the free memory")

@@ -1,0 +1,230 @@
+"""What a notebook has measured and skipped, and its JSON form in cell outputs and in results.json."""
+
+import math
+import os
+import platform
+import re
+import subprocess
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from functools import cache
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+# MERGED The hardware and software that a run has, found without torch.
+
+
+PACKAGES = ("labkit", "torch", "triton", "transformers")
+
+
+class _Card(NamedTuple):
+    number: str
+    uuid: str
+    name: str
+    driver: str
+
+
+def visible_gpus() -> list[str]:
+    """Each as CUDA_VISIBLE_DEVICES would name it."""
+    if "CUDA_VISIBLE_DEVICES" not in os.environ:
+        return [card.number for card in _cards()]
+    named = (name.strip() for name in os.environ["CUDA_VISIBLE_DEVICES"].split(","))
+    return list(dict.fromkeys(name for name in named if name not in ("", "-1")))
+
+
+def count_cards() -> int:
+    """Visible or not."""
+    return len(_cards())
+
+
+def describe_machine() -> dict[str, str]:
+    facts = {**_describe_gpus(), "cpu": _cpu(), "platform": platform.platform(), "python": platform.python_version()}
+    for package in PACKAGES:
+        with suppress(PackageNotFoundError):
+            facts[package] = version(package)
+    return facts
+
+
+def _describe_gpus() -> dict[str, str]:
+    visible = tuple(visible_gpus())
+    if not visible or not _cards():
+        return {}
+    # A slice of a card has a name of its own, which is in no card's row.
+    cards = [card for card in _cards() if card.number in visible or card.uuid.startswith(visible)] or _cards()
+    return {"card": " and ".join(sorted({card.name for card in cards})), "driver": cards[0].driver}
+
+
+@cache
+def _cards() -> list[_Card]:
+    command = ["nvidia-smi", "--query-gpu=index,uuid,name,driver_version", "--format=csv,noheader"]
+    try:
+        rows = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout.splitlines()
+    except (OSError, subprocess.SubprocessError):
+        return []
+    return [_Card(*fields) for row in rows if len(fields := row.split(", ")) == len(_Card._fields)]
+
+
+def _cpu() -> str:
+    with suppress(OSError):  # `platform` knows only the architecture on Linux
+        if found := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
+            return found[1]
+    return platform.processor() or platform.machine()
+
+
+# MERGED What a notebook has measured and skipped, and its JSON form in cell outputs and in results.json.
+
+
+MIME_TYPE = "application/vnd.labkit.ledger.v1+json"
+
+NO_METRIC = "no metric was recorded, so nothing was checked"
+
+_OPTIONAL_NUMBERS = ("at_most", "at_least", "tolerance", "spread")
+
+
+@dataclass(frozen=True)
+class Metric:
+    value: float
+    at_most: float | None = None
+    at_least: float | None = None
+    unit: str | None = None
+    better: str | None = None
+    tolerance: float | None = None
+    spread: float | None = None  # of a timing, as is the method
+    method: str | None = None
+
+    @property
+    def direction(self) -> str | None:
+        """Which way is better. A single bound says so too."""
+        by_bounds = {(True, False): "lower", (False, True): "higher"}
+        return self.better or by_bounds.get((self.at_most is not None, self.at_least is not None))
+
+    @property
+    def passed(self) -> bool | None:
+        """None when there is no bound to hold."""
+        if self.at_most is None and self.at_least is None:
+            return None
+        lowest = -math.inf if self.at_least is None else self.at_least
+        highest = math.inf if self.at_most is None else self.at_most
+        return math.isfinite(self.value) and lowest <= self.value <= highest
+
+    @property
+    def failed(self) -> bool:
+        return self.passed is False or not math.isfinite(self.value)
+
+    @property
+    def value_text(self) -> str:
+        return f"{self._number_text(self.value)} {self.unit or ''}".rstrip()
+
+    @property
+    def bound_text(self) -> str:
+        bounds = {"at least": self.at_least, "at most": self.at_most}
+        return ", ".join(f"{word} {self._number_text(bound)}" for word, bound in bounds.items() if bound is not None)
+
+    @property
+    def expectation(self) -> str:
+        """What a failed value should have been."""
+        return self.bound_text or "a finite number"
+
+    def _number_text(self, number: float) -> str:
+        # Rounding must not make a failure read "1, at most 1".
+        bounds = [_short(bound) for bound in (self.at_least, self.at_most) if bound is not None]
+        return repr(number) if self.failed and _short(self.value) in bounds else _short(number)
+
+    def to_json(self) -> dict[str, Any]:
+        data = {**json_safe(asdict(self)), "passed": self.passed}
+        return {key: item for key, item in data.items() if self.method or key not in ("spread", "method")}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Metric":
+        numbers = {name: _number(data[name]) for name in _OPTIONAL_NUMBERS if data.get(name) is not None}
+        words = {name: str(data[name]) for name in ("unit", "better", "method") if data.get(name) is not None}
+        fields: dict[str, Any] = numbers | words
+        return cls(_number(data["value"]), **fields)
+
+
+@dataclass(frozen=True)
+class Ledger:
+    metrics: dict[str, Metric] = field(default_factory=dict)
+    skipped: tuple[str, ...] = ()
+    finished: bool = False
+    machine: dict[str, str] = field(default_factory=dict)  # this and the seeds are noted by `finish()`
+    seeds: dict[str, int] = field(default_factory=dict)
+
+    @classmethod
+    def merge(cls, ledgers: Iterable["Ledger"]) -> "Ledger":
+        """A name keeps its last value, unless an earlier one failed: a loop must not bury a failure."""
+        metrics: dict[str, Metric] = {}
+        skipped: list[str] = []
+        finish = cls()
+        for ledger in ledgers:
+            for name, metric in ledger.metrics.items():
+                if name not in metrics or not metrics[name].failed:
+                    metrics[name] = metric
+            skipped += ledger.skipped
+            finish = ledger if ledger.finished else finish
+        return replace(finish, metrics=metrics, skipped=tuple(dict.fromkeys(skipped)))
+
+    @property
+    def failure(self) -> str | None:
+        """One line that names every metric that failed."""
+        failures = [
+            f"{name} is {metric.value_text}, expected {metric.expectation}"
+            for name, metric in self.metrics.items()
+            if metric.failed
+        ]
+        return "; ".join(failures) or None
+
+    @property
+    def bounds_held(self) -> list[bool]:
+        return [metric.passed for metric in self.metrics.values() if metric.passed is not None]
+
+    @property
+    def summary(self) -> str:
+        verdicts = self.bounds_held
+        parts = [counted(len(self.metrics), "metric")]
+        if verdicts:
+            parts.append(f"{sum(verdicts)} of {counted(len(verdicts), 'bound')} held")
+        elif self.metrics:
+            parts.append("no bound")
+        if self.skipped:
+            parts.append(f"{counted(len(self.skipped), 'part')} skipped")
+        return ", ".join(parts)
+
+    def to_json(self) -> dict[str, Any]:
+        metrics = {name: metric.to_json() for name, metric in self.metrics.items()}
+        origin = {"machine": self.machine, "seeds": self.seeds}
+        return {"metrics": metrics, "skipped": list(self.skipped), "finished": self.finished, **origin}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Ledger":
+        metrics = {name: Metric.from_json(metric) for name, metric in data["metrics"].items()}
+        origin = dict(data.get("machine", {})), dict(data.get("seeds", {}))
+        return cls(metrics, tuple(data.get("skipped", ())), data.get("finished", False), *origin)
+
+
+def json_safe(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they travel as the strings "nan", "inf" and "-inf"."""
+    if isinstance(value, dict):
+        return {key: json_safe(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [json_safe(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    return value
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def _number(stored: Any) -> float:
+    number = float(stored)  # raises on an integer that no float can hold
+    return stored if isinstance(stored, int) else number
+
+
+def _short(number: float) -> str:
+    if isinstance(number, int) or 1e4 <= abs(number) < 1e9:
+        return f"{round(number):,}"
+    return f"{number:.4g}"

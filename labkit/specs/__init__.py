@@ -1,1 +1,0 @@
-"""What a call asks for, as checked records. The reference and every back end start from the same ones."""

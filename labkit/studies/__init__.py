@@ -1,1 +1,0 @@
-"""The experiments that the notebooks and the recorder share. Notebooks reach them through `labkit.notebook`."""

@@ -1,0 +1,230 @@
+"""The general plots. Numbers come as lists, arrays or tensors on any device."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator, NullLocator
+
+from ..analysis.layers import ErrorBudget
+from ..records import Histogram, Sweep
+from .style import GREY, Picture, colour, dashes, label_ticks, marker, number, render
+
+# MERGED What a format costs: an error budget as a waterfall, and error against latency.
+
+
+_SMALLEST_SHOWN = 1e-9
+
+
+def waterfall(budget: ErrorBudget, *, title: str, basis: str) -> Picture:
+    """Each step's own error as a bar, and the error of all the steps so far as a line."""
+    shown = {row: step for row, step in enumerate(budget.steps) if _SMALLEST_SHOWN < step.median_row < math.inf}
+    left = min((step.median_row for step in shown.values()), default=1e-3) / 30
+    right = max((max(step.so_far, step.median_row) for step in shown.values()), default=1.0) * 3
+
+    def draw(axes: Axes) -> None:
+        for row, step in enumerate(budget.steps):
+            text = step.note or f"{number(step.median_row, percent=True)}, {step.median_row_db:.1f} dB"
+            look: Any = {"color": "white", "fontweight": "bold"} if row in shown else {"color": GREY}
+            axes.annotate(text, (left, row), (8, 0), textcoords="offset points", va="center", **look)
+        for row, step in shown.items():
+            axes.barh(row, step.median_row - left, 0.55, left, color=colour(step is not budget.kernel))
+            text = number(step.so_far, percent=True)
+            axes.annotate(text, (step.so_far, row), (9, 0), textcoords="offset points", va="center")
+        totals = [step.so_far for step in shown.values()]
+        axes.plot(totals, list(shown), color="black", marker="D", linewidth=1, label="all steps\nso far")
+        axes.set_yticks(range(len(budget.steps)), [step.name for step in budget.steps])
+        axes.set(xscale="log", xlim=(left, right), ylim=(len(budget.steps) - 0.5, -0.5))
+        axes.set_xlabel("relative L2 of the median token, each bar against the step before")
+        axes.grid(False, axis="y")
+        label_ticks(axes.xaxis, percent=True)
+
+    return render(draw, title, f"{budget.verdict} dB is signal over error. {basis}", 3.2)
+
+
+def tradeoff(
+    sweep: Sweep, errors: Mapping[str, float], tokens: int, *, title: str, basis: str, front: Sequence[str] = ()
+) -> Picture:
+    """Each series' error against its time at that count of tokens. A line joins the series in `front`.
+
+    `basis` is that of the errors; the sweep brings its own.
+    """
+    times = {name: sweep.median_us(name, tokens) for name in sweep.series if name in errors}
+    timed = sorted((name for name in times if not math.isnan(times[name])), key=lambda name: -errors[name])
+    lossy = [name for name in errors if errors[name]]  # so that a format looks the same beside any sweep
+
+    def look_of(name: str) -> dict[str, Any]:
+        if name not in lossy:
+            return {"marker": "*", "color": GREY, "markersize": 15}
+        return {"marker": marker(lossy.index(name)), "color": colour(lossy.index(name)), "markersize": 9}
+
+    def draw(axes: Axes) -> None:
+        for name in timed:
+            label = f"{name}: {number(errors[name], percent=True)}, {number(times[name])} µs"
+            axes.plot(times[name], errors[name], ls="", mec="white", clip_on=False, label=label, **look_of(name))
+        if len(front) > 1:
+            line = [times[name] for name in front], [errors[name] for name in front]
+            axes.plot(*line, "--", color=GREY, linewidth=1, zorder=1, label="none is better at both")
+        axes.set_xlim(0, 1.1 * max((times[name] for name in timed), default=1))
+        axes.set_ylim(bottom=0)
+        axes.set_xlabel(f"time of the layer on {tokens:,} token{'s' * (tokens != 1)} (µs)")
+        axes.set_ylabel("relative L2 of the median token")
+        axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+        label_ticks(axes.xaxis)
+        label_ticks(axes.yaxis, percent=True)
+
+    bases = f"ERRORS. {basis} TIMES. {sweep.basis} Timing: {sweep.method}."
+    if wrong := [name for name in times if name not in timed]:
+        bases += f" Wrong output, so not timed: {', '.join(wrong)}."
+    if absent := [name for name in errors if name not in times]:
+        bases += f" No time for {', '.join(absent)}."
+    return render(draw, title, bases, 4.3)
+
+
+# MERGED The general plots. Numbers come as lists, arrays or tensors on any device.
+
+
+_MOST_MARKED_POINTS = 16
+_ROW_INCHES = 0.24
+
+
+def lines(
+    series: Mapping[str, Any],
+    *,
+    title: str,
+    basis: str,
+    xlabel: str,
+    ylabel: str,
+    x: Any = None,
+    log: str = "",
+    percent: bool = False,
+    joined: bool = True,
+    levels: Mapping[str, float] | None = None,
+) -> Picture:
+    """Each series against `x`, or against its index. `log` is "x", "y" or "xy"; `levels` are named horizontal lines."""
+
+    def draw(axes: Axes) -> None:
+        for index, (name, values) in enumerate(series.items()):
+            heights = _array(values)
+            few = len(heights) <= _MOST_MARKED_POINTS
+            axes.plot(
+                np.arange(len(heights)) if x is None else _array(x)[: len(heights)],
+                heights,
+                label=name,
+                color=colour(index),
+                linestyle=dashes(index) if joined else "",
+                marker=marker(index) if few or not joined else "",
+                markersize=5 if few else 4 if len(heights) <= 128 else 2.5,
+            )
+        _draw_levels(axes, levels)
+        if "x" in log:
+            axes.set_xscale("log")
+        else:
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
+        lowest, highest = axes.dataLim.intervaly
+        if "y" in log and highest > 0:
+            axes.set_yscale("log", nonpositive="mask")
+        elif lowest >= 0:
+            axes.set_ylim(0, 1.08 * highest if highest > 0 else 1)
+        axes.set(xlabel=xlabel, ylabel=ylabel)
+        label_ticks(axes.xaxis)
+        label_ticks(axes.yaxis, percent)
+
+    return render(draw, title, basis)
+
+
+def columns(
+    values: Any, *, title: str, basis: str, xlabel: str, ylabel: str, levels: Mapping[str, float] | None = None
+) -> Picture:
+    """One column for each index, such as each expert."""
+
+    def draw(axes: Axes) -> None:
+        heights = _array(values)
+        axes.bar(np.arange(len(heights)), heights, color=colour(0))
+        _draw_levels(axes, levels)
+        axes.set(xlabel=xlabel, ylabel=ylabel)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
+        axes.grid(False, axis="x")
+        label_ticks(axes.yaxis)
+
+    return render(draw, title, basis, 3.3)
+
+
+def bars(
+    series: Mapping[str, Mapping[str, float]], *, title: str, basis: str, xlabel: str, percent: bool = False
+) -> Picture:
+    """Labelled bars from {series: {row: value}}. A lone series may be named ""."""
+    rows = list(dict.fromkeys(row for values in series.values() for row in values))
+    thickness = 0.8 / len(series)
+
+    def draw(axes: Axes) -> None:
+        for index, (name, values) in enumerate(series.items()):
+            places = [rows.index(row) - 0.4 + (index + 0.5) * thickness for row in values]
+            lengths = _array([float(value) for value in values.values()])
+            finite = np.nan_to_num(lengths, posinf=0, neginf=0)
+            hatch = ("", "////", "....", "xxxx")[index % 4]
+            drawn = axes.barh(places, finite, thickness, label=name, color=colour(index), hatch=hatch, ec="white")
+            axes.bar_label(drawn, [number(length, percent) for length in lengths], padding=3, fontsize=8.5)
+        axes.set_yticks(range(len(rows)), rows)
+        axes.invert_yaxis()
+        axes.margins(x=0.12)
+        axes.set_xlabel(xlabel)
+        axes.grid(False, axis="y")
+        label_ticks(axes.xaxis, percent)
+
+    return render(draw, title, basis, 1.5 + _ROW_INCHES * len(rows) * (0.6 * len(series) + 0.6))
+
+
+def histograms(
+    series: Mapping[str, Histogram], *, title: str, basis: str, xlabel: str, of: str, percent: bool = False
+) -> Picture:
+    """`of` names what was counted, such as "tokens". The shares are on a log axis, so that tails show."""
+
+    def draw(axes: Axes) -> None:
+        filled = {name: each for name, each in series.items() if any(each.shares)}
+        lowest = min((share for each in filled.values() for share in each.shares if share), default=1.0) / 2
+        for index, (name, each) in enumerate(filled.items()):
+            shares = np.maximum(each.shares, lowest)
+            axes.stairs(shares, each.edges, baseline=lowest, fill=True, color=colour(index), alpha=0.13)
+            axes.stairs(shares, each.edges, baseline=lowest, label=name, color=colour(index), ls=dashes(index), lw=1.5)
+        if any(each.log for each in filled.values()):
+            axes.set_xscale("log")
+        axes.set(xlabel=xlabel, ylabel=f"share of {of}", yscale="log", ylim=(1.05 * lowest, None))
+        axes.yaxis.set_minor_locator(NullLocator())
+        label_ticks(axes.xaxis, percent)
+        label_ticks(axes.yaxis, percent=True)
+
+    return render(draw, title, basis)
+
+
+def rounding(series: Mapping[str, Any], grids: Any, *, group_size: int, title: str, basis: str) -> Picture:
+    """A piece of a row of weights. `grids` is [groups, levels]: the values that each group can hold."""
+
+    def draw(axes: Axes) -> None:
+        length = 0
+        for index, (name, values) in enumerate(series.items()):
+            look: Any = {"markersize": 3.5} if index == 0 else {"markersize": 7, "markerfacecolor": "none"}
+            axes.plot(_array(values), "o", label=name, color=colour(index), **look)
+            length = len(values)
+        starts = range(0, length, group_size)
+        for start, levels in zip(starts, _array(grids), strict=False):
+            end = min(start + group_size, length)
+            label = "" if start else "what its group\ncan hold"
+            axes.hlines(levels, start - 0.2, end - 0.8, label=label, color="#c4c8cd", linewidth=0.7, zorder=0)
+        axes.set(xlabel="column", ylabel="value of the weight", xticks=[*starts, length])
+        axes.grid(False)
+        label_ticks(axes.yaxis)
+
+    return render(draw, title, basis, 4.1)
+
+
+def _draw_levels(axes: Axes, levels: Mapping[str, float] | None) -> None:
+    for index, (name, level) in enumerate((levels or {}).items()):
+        axes.axhline(float(level), label=name, color=GREY, linestyle=dashes(index + 1), linewidth=1.2)
+
+
+def _array(values: Any) -> np.ndarray:
+    # `tolist` brings a tensor of any dtype from any device, and needs no import of torch.
+    return np.array(values.tolist() if hasattr(values, "tolist") else list(values), dtype=float)
