@@ -21,10 +21,11 @@ from ..errors import LabkitError
 from ..kernels import why_not_triton
 from ..kernels.interpreter import interpreter_lock, run_interpreted
 
-# MERGED Mends for what Triton's interpreter gets silently wrong.
+# MERGED
+# Mends for what Triton's interpreter gets silently wrong.
 #
-# numpy has neither bfloat16 nor FP8, so the interpreter holds them as integers, computes on those raw bits, and misrounds
-# when it converts. Here every such operation widens to float32, and torch rounds the result.
+# numpy has neither bfloat16 nor FP8, so the interpreter holds them as integers, computes on those raw bits, and
+# misrounds when it converts. Here every such operation widens to float32, and torch rounds the result.
 
 
 Method = Callable[..., Any]
@@ -173,7 +174,8 @@ def _refuse_dot_scaled(*_args: Any, **_kwargs: Any) -> None:
     raise NotImplementedError("tl.dot_scaled needs a GPU: the interpreter lacks it, or misreads NVFP4's scales")
 
 
-# MERGED Sends launches on CPU tensors to the interpreter, and keeps them inside their arguments.
+# MERGED
+# Sends launches on CPU tensors to the interpreter, and keeps them inside their arguments.
 
 
 _MASK_POSITIONS = {"create_masked_load": (0, 1), "create_masked_store": (0, 2), "create_atomic_rmw": (1, 3)}
@@ -255,7 +257,8 @@ def _fenced(tensors: list[Tensor]) -> Iterator[None]:
         yield
 
 
-# MERGED `interpret`: the user's own Triton kernels on CPU tensors. Triton is imported only once it is entered.
+# MERGED
+# `interpret`: the user's own Triton kernels on CPU tensors. Triton is imported only once it is entered.
 
 
 _depth = 0

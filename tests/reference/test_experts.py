@@ -137,7 +137,7 @@ def test_a_bad_token_shows_a_zero_token_gives_zeros_and_no_other_row_changes(ops
 
 @both
 def test_long_inputs_go_in_chunks(ops, monkeypatch):
-    monkeypatch.setattr(_experts, "TOKENS_AT_ONCE", 2)
+    monkeypatch.setattr(_experts, "_TOKENS_AT_ONCE", 2)
     monkeypatch.setattr(torch_backend, "_SCRATCH_VALUES", 2 * 3 * 32)
     gate, up, down = matrices()
     assert_close(ops.fused_experts(X, (gate, up), down, WEIGHTS, IDS), oracle.experts(X, gate, up, down, WEIGHTS, IDS))
