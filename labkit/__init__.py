@@ -40,6 +40,7 @@ _HOMES = {
     "interpret": "diagnosis.interpreter",
     "record": "runs.metrics",
     "skip": "runs.metrics",
+    "summarize": "runs.metrics",
     "finish": "runs.metrics",
 }
 

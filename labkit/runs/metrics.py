@@ -10,13 +10,14 @@ import re
 import symtable
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from html import escape
 from typing import Any, Literal, SupportsFloat
 
+from ..display import Table
 from ..errors import LabkitError
 from ..records import Timing
-from .run_log import MIME_TYPE, NO_METRIC, Ledger, Metric, describe_machine
+from .run_log import MIME_TYPE, NO_METRIC, Ledger, Metric, describe_machine, json_safe
 
 # MERGED Which of a kernel's results still stand, where cells are run again, out of order, or after one has failed.
 #
@@ -265,6 +266,28 @@ def skip(reason: str) -> None:
     ledger = Ledger(skipped=(reason,))
     session.keep(ledger)
     _show(ledger, "○", "Skipped", reason)
+
+
+def summarize(
+    *, model: str | None = None, layer: int | str | None = None, device: str | None = None, table: Table | None = None
+) -> None:
+    """Tell the report's first screen what was checked, and where. The first value given for each stands.
+
+    `table` is the notebook's answer as `labkit.views.table` makes it, and is also shown here.
+    """
+    if table is not None and not isinstance(table, Table):
+        raise LabkitError(f"summarize: table must come from labkit.views.table, got {type(table).__name__}")
+    given = {"model": model, "layer": layer, "device": device}
+    summary: dict[str, Any] = {name: str(value) for name, value in given.items() if value is not None}
+    ledger = Ledger(summary_=summary | ({"table": json_safe(asdict(table))} if table else {}))
+    session.keep(ledger)
+    if kernel_shell():
+        from IPython.display import display
+
+        shown = {"text/html": table._repr_html_(), "text/plain": repr(table)} if table else {"text/plain": ""}
+        display({MIME_TYPE: ledger.to_json(), **shown}, raw=True)
+    elif table:
+        print(table)
 
 
 def finish() -> None:

@@ -151,6 +151,7 @@ class Ledger:
     finished: bool = False
     machine: dict[str, str] = field(default_factory=dict)  # this and the seeds are noted by `finish()`
     seeds: dict[str, int] = field(default_factory=dict)
+    summary_: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def merge(cls, ledgers: Iterable["Ledger"]) -> "Ledger":
@@ -194,7 +195,7 @@ class Ledger:
 
     def to_json(self) -> dict[str, Any]:
         metrics = {name: metric.to_json() for name, metric in self.metrics.items()}
-        origin = {"machine": self.machine, "seeds": self.seeds}
+        origin = {"machine": self.machine, "seeds": self.seeds, "summary": self.summary_}
         return {"metrics": metrics, "skipped": list(self.skipped), "finished": self.finished, **origin}
 
     @classmethod
