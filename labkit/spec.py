@@ -34,7 +34,7 @@ class MoESpec:
     `kept_groups` best of `groups` equal runs of experts, where a group is worth the sum of its two best. The `top_k`
     chosen scores, divided by their sum if `renormalize`, and times `scaling`, weight the experts' outputs.
 
-    MoESpec. With c the `swiglu_limit`, and up always clamped to [-c, c]:
+    Activation. With c the `swiglu_limit`, and up always clamped to [-c, c]:
 
         swiglu, clamp before    silu(min(gate, c)) * up
         swiglu, clamp after     min(silu(gate), c) * up

@@ -1,4 +1,4 @@
-"""A layer's MoE block: finding it among the keys, and sorting its tensors into matrices."""
+"""A layer's MoE block: finding it among the keys, sorting its tensors into matrices, and reading its router."""
 
 import math
 import re
@@ -19,12 +19,11 @@ from .config import CONFIG, TensorError
 from .families import EXPERT_COUNT_FIELDS, PROJ_NAMES, W_NAMES, find_family, is_hash_layer
 from .schemes import Detected, detect
 
-# MERGED A layer's MoE block: finding it among the keys, and sorting its tensors into matrices.
-
-
 ROLES = ("gate", "up", "down")
 ROUTER = "router"
 SHARED_GATE = "shared_expert_gate"
+SELECTION_BIAS = "e_score_correction_bias"
+HASH_TABLE = "tid2eid"
 
 _BLOCK_KEY = re.compile(r"(?P<block>(?:.*\.)?layers\.(?P<layer>[0-9]{1,6})\.(?P<name>\w+))\.(?P<rest>.+)")
 _OTHER_TOWER = re.compile(r"(^|\.)(mtp|visual|vision|audio)[^.]*\.")
@@ -323,13 +322,6 @@ def spans(numbers: Iterable[int]) -> str:
     """[0, 1, 2, 5] as "0..2, 5"."""
     runs = [[number for _, number in run] for _, run in groupby(enumerate(sorted(numbers)), lambda at: at[1] - at[0])]
     return ", ".join(f"{run[0]}..{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs) or "none"
-
-
-# MERGED A block's router: its matrix, and the rule that turns its logits into experts.
-
-
-SELECTION_BIAS = "e_score_correction_bias"
-HASH_TABLE = "tid2eid"
 
 
 def detect_router(block: Block) -> Detected:

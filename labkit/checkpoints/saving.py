@@ -28,9 +28,6 @@ from .quantization import MIXED_METHOD, SIDE_FILES, WHOLE_ROW, kind_of
 from .sources import INDEX, SHARD_SUFFIX, SINGLE_SHARD, UNREAD_WEIGHTS, Folder, os_errors, read_header, visible_files
 from .writers import matrix_tensors, on_cpu, quantization_config, write_shard
 
-# MERGED What save_moe may replace: its own earlier save of the same layer, and nothing else.
-
-
 _LOCK = ".save_moe.lock"
 _LAYER_KEY = re.compile(r"model\.layers\.[0-9]{1,6}\.\w+\.")
 
@@ -39,94 +36,28 @@ _ROUNDING = {"fp8": 0.05, "int8": 0.05, "int4": 0.3, "nvfp4": 0.15, "mxfp4": 0.2
 _ROUNDING_OF_FLOATS = 0.005
 
 
-@contextmanager
-def alone_in(folder: Path) -> Iterator[None]:
-    """Ranks that save at the same moment would each find the folder empty."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / _LOCK):
-        try:
-            yield
-        finally:
-            (folder / _LOCK).unlink(missing_ok=True)
+@printable_errors()
+def save_moe(layer: MoELayer, folder: Location, *, overwrite: bool = False) -> None:
+    """Write config.json and model.safetensors, from which `load_moe(folder)` gives a layer with the same output.
 
-
-def refuse_another_layer(folder: Path, layer: MoELayer) -> None:
-    advice = "give each layer a folder of its own, or pass overwrite=True"
-    try:
-        saved = load_moe(folder, activations="none")
-    except LabkitError as error:
-        raise LabkitError(f"{folder} holds a save that cannot be read ({error}): {advice}") from None
-    if saved._origin.layer_index != layer._origin.layer_index or not _places(saved).keys() <= _places(layer).keys():
-        held = f"layer {saved._origin.layer_index} with experts {spans(_places(saved))}"
-    elif not _has_weights_of(layer, saved):
-        held = "a layer with other weights"
-    else:
-        return
-    raise LabkitError(f"{folder} holds {held}, which this save would replace: {advice}")
-
-
-def _places(layer: MoELayer) -> dict[int, int]:
-    """Each expert's place in the layer's matrices."""
-    held = layer._origin.held
-    return {expert: place for place, expert in enumerate(range(layer.num_experts) if held is None else held)}
-
-
-def _has_weights_of(layer: MoELayer | None, saved: MoELayer | None) -> bool:
-    """Layers may share a router, or have none, so only the experts tell them apart."""
-    if layer is None or saved is None:
-        return saved is None
-    places = _places(layer)
-    pairs = (
-        (as_quantized(role, getattr(layer, role))[places[expert]], as_quantized(role, getattr(saved, role))[place])
-        for expert, place in _places(saved).items()
-        for role in ROLES
-    )
-    return (
-        torch.equal(layer.router.cpu().float(), saved.router.float())
-        and all(_is_same_matrix(*pair) for pair in pairs)
-        and _has_weights_of(layer.shared_expert, saved.shared_expert)
-    )
-
-
-def _is_same_matrix(new: QuantizedTensor, old: QuantizedTensor) -> bool:
-    """Equal, or if they are stored in different ways, no further apart than their rounding explains."""
-    if new.shape != old.shape:
-        return False
-    ours, theirs = new.dequantize().cpu(), old.dequantize()
-    if _storage(new) == _storage(old):
-        return torch.equal(ours.nan_to_num(), theirs.nan_to_num())
-    allowed = sum(_ROUNDING.get(each.format.partition("-")[0], _ROUNDING_OF_FLOATS) for each in (new, old))
-    return bool((ours - theirs).norm() <= allowed * theirs.norm())
-
-
-def _storage(matrix: QuantizedTensor) -> tuple[str, dict[str, torch.Size]]:
-    """The parts' shapes tell groups and blocks of different sizes apart."""
-    return matrix.format, {name: part.shape for name, part in view_parts(matrix).items() if torch.is_tensor(part)}
-
-
-def refuse_foreign_files(folder: Path) -> None:
-    for file in visible_files(folder):
-        if _is_foreign(Folder(folder), file):
-            raise LabkitError(f"{folder} holds {file.name}, which save_moe did not write: choose another folder")
-
-
-def _is_foreign(source: Folder, file: Path) -> bool:
-    """Whether the file is part of some other checkpoint. Notes and files of inputs are not."""
-    try:
-        if file.name.lower() == CONFIG:
-            return not read_additions(source.read_config(file.name)).has("matrices")
-        if file.name.lower() == SINGLE_SHARD:
-            entries, metadata = read_header(source, file.name)
-            return ADDITIONS not in metadata or not all(map(_LAYER_KEY.match, entries))
-        if file.suffix.lower() == SHARD_SUFFIX:
-            return any("layers." in key for key in read_header(source, file.name).entries)
-    except LabkitError:
-        return True
-    is_weights = file.suffix.lower() in UNREAD_WEIGHTS and file.suffix.lower() != ".pt"  # which is as often inputs
-    return is_weights or file.name in (INDEX, *SIDE_FILES)
-
-
-# MERGED save_moe: one layer as a checkpoint, with a tensor for each matrix of each expert.
+    A folder holds one layer. An earlier save of the same weights, in any format, is replaced. One of another layer or
+    another shard is replaced only with `overwrite`, and a file that save_moe did not write never is.
+    """
+    if not isinstance(layer, MoELayer):
+        raise LabkitError(f"layer is a {type(layer).__name__}: expected an MoELayer")
+    if layer.shared_expert is not None and layer.shared_expert.shared_expert is not None:
+        raise LabkitError("no checkpoint can hold a shared expert that has a shared expert of its own")
+    target = read_path("folder", folder)
+    config, tensors = _lay_out(layer)
+    with os_errors(f"cannot save to {target}"), _alone_in(target):
+        _refuse_foreign_files(target)
+        if (target / SINGLE_SHARD).exists() and not overwrite:
+            _refuse_another_layer(target, layer)
+        with replacing(target / CONFIG) as new_config, replacing(target / SINGLE_SHARD) as new_shard:
+            new_config.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+            write_shard(new_shard, tensors, {ADDITIONS: str(ADDITIONS_FORMAT)})
+            # Two files cannot move in one step, and the new weights must never be read with the old config.
+            (target / CONFIG).unlink(missing_ok=True)
 
 
 @dataclass(frozen=True)
@@ -158,11 +89,11 @@ class _Stack:
         return self.owner.activations, self.owner.input_scales is not None
 
     def tensors(self) -> dict[str, Tensor]:
-        traits = self.owner._origin
+        origin = self.owner._origin
         scales = self.owner.input_scales
         input_scale = None if scales is None else scales[self.role == "down"]
         tensors: dict[str, Tensor] = {}
-        for place, expert in enumerate(range(len(self.weight)) if traits.held is None else traits.held):
+        for place, expert in enumerate(range(len(self.weight)) if origin.held is None else origin.held):
             module = self.modules.replace("*", str(expert))
             tensors |= matrix_tensors(module, self.weight[place], input_scale)
             if self.role in self.owner._biases:
@@ -172,30 +103,6 @@ class _Stack:
     def note(self) -> dict[str, Any]:
         activations, static = self.act_quant
         return {"format": self.form.format, "block": self.form.block, "activations": activations, "static": static}
-
-
-@printable_errors()
-def save_moe(layer: MoELayer, folder: Location, *, overwrite: bool = False) -> None:
-    """Write config.json and model.safetensors, from which `load_moe(folder)` gives a layer with the same output.
-
-    A folder holds one layer. An earlier save of the same weights, in any format, is replaced. One of another layer or
-    another shard is replaced only with `overwrite`, and a file that save_moe did not write never is.
-    """
-    if not isinstance(layer, MoELayer):
-        raise LabkitError(f"layer is a {type(layer).__name__}: expected an MoELayer")
-    if layer.shared_expert is not None and layer.shared_expert.shared_expert is not None:
-        raise LabkitError("no checkpoint can hold a shared expert that has a shared expert of its own")
-    target = read_path("folder", folder)
-    config, tensors = _lay_out(layer)
-    with os_errors(f"cannot save to {target}"), alone_in(target):
-        refuse_foreign_files(target)
-        if (target / SINGLE_SHARD).exists() and not overwrite:
-            refuse_another_layer(target, layer)
-        with replacing(target / CONFIG) as new_config, replacing(target / SINGLE_SHARD) as new_shard:
-            new_config.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-            write_shard(new_shard, tensors, {ADDITIONS: str(ADDITIONS_FORMAT)})
-            # Two files cannot move in one step, and the new weights must never be read with the old config.
-            (target / CONFIG).unlink(missing_ok=True)
 
 
 def _lay_out(layer: MoELayer) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -301,3 +208,93 @@ def _unsaid(layer: MoELayer, said: MoESpec) -> dict[str, Any]:
 
 def _has_gate(shared: MoELayer) -> bool:
     return shared.spec.score != "softmax" or bool(shared.router.any())
+
+
+# What save_moe may replace: its own earlier save of the same layer, and nothing else.
+
+
+@contextmanager
+def _alone_in(folder: Path) -> Iterator[None]:
+    """Ranks that save at the same moment would each find the folder empty."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / _LOCK):
+        try:
+            yield
+        finally:
+            (folder / _LOCK).unlink(missing_ok=True)
+
+
+def _refuse_another_layer(folder: Path, layer: MoELayer) -> None:
+    advice = "give each layer a folder of its own, or pass overwrite=True"
+    try:
+        saved = load_moe(folder, activations="none")
+    except LabkitError as error:
+        raise LabkitError(f"{folder} holds a save that cannot be read ({error}): {advice}") from None
+    if saved._origin.layer_index != layer._origin.layer_index or not _places(saved).keys() <= _places(layer).keys():
+        held = f"layer {saved._origin.layer_index} with experts {spans(_places(saved))}"
+    elif not _has_weights_of(layer, saved):
+        held = "a layer with other weights"
+    else:
+        return
+    raise LabkitError(f"{folder} holds {held}, which this save would replace: {advice}")
+
+
+def _places(layer: MoELayer) -> dict[int, int]:
+    """Each expert's place in the layer's matrices."""
+    held = layer._origin.held
+    return {expert: place for place, expert in enumerate(range(layer.num_experts) if held is None else held)}
+
+
+def _has_weights_of(layer: MoELayer | None, saved: MoELayer | None) -> bool:
+    """Layers may share a router, or have none, so only the experts tell them apart."""
+    if layer is None or saved is None:
+        return saved is None
+    places = _places(layer)
+    pairs = (
+        (as_quantized(role, getattr(layer, role))[places[expert]], as_quantized(role, getattr(saved, role))[place])
+        for expert, place in _places(saved).items()
+        for role in ROLES
+    )
+    return (
+        torch.equal(layer.router.cpu().float(), saved.router.float())
+        and all(_is_same_matrix(*pair) for pair in pairs)
+        and _has_weights_of(layer.shared_expert, saved.shared_expert)
+    )
+
+
+def _is_same_matrix(new: QuantizedTensor, old: QuantizedTensor) -> bool:
+    """Equal, or if they are stored in different ways, no further apart than their rounding explains."""
+    if new.shape != old.shape:
+        return False
+    ours, theirs = new.dequantize().cpu(), old.dequantize()
+    if _storage(new) == _storage(old):
+        return torch.equal(ours.nan_to_num(), theirs.nan_to_num())
+    allowed = sum(_ROUNDING.get(each.format.partition("-")[0], _ROUNDING_OF_FLOATS) for each in (new, old))
+    return bool((ours - theirs).norm() <= allowed * theirs.norm())
+
+
+def _storage(matrix: QuantizedTensor) -> tuple[str, dict[str, torch.Size]]:
+    """The parts' shapes tell groups and blocks of different sizes apart."""
+    return matrix.format, {name: part.shape for name, part in view_parts(matrix).items() if torch.is_tensor(part)}
+
+
+def _refuse_foreign_files(folder: Path) -> None:
+    for file in visible_files(folder):
+        if _is_foreign(Folder(folder), file):
+            raise LabkitError(f"{folder} holds {file.name}, which save_moe did not write: choose another folder")
+
+
+def _is_foreign(source: Folder, file: Path) -> bool:
+    """Whether the file is part of some other checkpoint. Notes and files of inputs are not."""
+    try:
+        if file.name.lower() == CONFIG:
+            return not read_additions(source.read_config(file.name)).has("matrices")
+        if file.name.lower() == SINGLE_SHARD:
+            entries, metadata = read_header(source, file.name)
+            return ADDITIONS not in metadata or not all(map(_LAYER_KEY.match, entries))
+        if file.suffix.lower() == SHARD_SUFFIX:
+            return any("layers." in key for key in read_header(source, file.name).entries)
+    except LabkitError:
+        return True
+    is_weights = file.suffix.lower() in UNREAD_WEIGHTS and file.suffix.lower() != ".pt"  # which is as often inputs
+    return is_weights or file.name in (INDEX, *SIDE_FILES)
