@@ -165,8 +165,15 @@ def choose_act_quant(stack: Encoding, activations: str, static_scale: Scale | No
     if activations == "none":
         return ActQuant()
     if activations == "nvfp4":
-        require_multiple("rounding activations to nvfp4", stack.shape[2], nvfp4.BLOCK)
+        require_multiple("quantizing activations to nvfp4", stack.shape[2], nvfp4.BLOCK)
         return ActQuant("nvfp4", static_scale=static_scale)
+    if activations == "int8":
+        return ActQuant("int8", static_scale=static_scale)
+    if activations in ("mxfp4", "mxfp8"):
+        require_multiple(f"quantizing activations to {activations}", stack.shape[2], mxfp4.BLOCK)
+        if static_scale is not None:
+            raise LabkitError(f'activations="{activations}" takes no input_scales: each block of 32 finds its own')
+        return ActQuant(activations, mxfp4.BLOCK, power_of_two=True)
     group_size = PER_TOKEN
     if isinstance(stack, fp8.Fp8) and stack.name == "fp8-block":
         group_size = stack.block[1]

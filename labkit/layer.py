@@ -27,6 +27,7 @@ from .arguments import (
 )
 from .errors import LabkitError
 from .formats import QuantizedTensor, fp8, nvfp4
+from .formats.act_quant import int8_scale_for
 from .formats.checks import FLOATS, choose, read_floats, require_finite, require_shape, require_tensor
 from .formats.tensor import as_quantized, merge_global_scales, quantize, read_device
 from .kernels import pick_backend, should_check_ids
@@ -38,7 +39,7 @@ _ROUTER_EXTRAS = tuple(field.name for field in dataclasses.fields(Router) if fie
 _EXTRAS = (*_ROUTER_EXTRAS, *(f"{role}_bias" for role in ROLES))
 _SPEC_FIELDS = tuple(field.name for field in dataclasses.fields(MoESpec))
 _ALSO_IN_SHARED_EXPERT = ("act_fn", "swiglu_limit", "clamp", "activations")
-_SCALE_FOR = {"fp8": fp8.scale_for, "nvfp4": nvfp4.global_scale_for}
+_SCALE_FOR = {"fp8": fp8.scale_for, "nvfp4": nvfp4.global_scale_for, "int8": int8_scale_for}
 
 
 @dataclass(frozen=True)
@@ -213,7 +214,7 @@ class MoELayer:
         if calibrate is None:
             return layer
         if activations.strip().lower() == "checkpoint":
-            raise LabkitError('activations="checkpoint" has no scales to calibrate: use "fp8" or "nvfp4"')
+            raise LabkitError('activations="checkpoint" has no scales to calibrate: use "fp8", "nvfp4" or "int8"')
         return _calibrated(layer, calibrate, input_ids, routing)
 
     def merge_global_scales(self) -> "MoELayer":
@@ -401,8 +402,8 @@ def _reference_engine(intermediate: torch.dtype | None = None) -> _Engine:
 def _calibrated(layer: MoELayer, batch: Tensor, input_ids: Tensor | None, routing: Routing | None) -> MoELayer:
     """Under "auto" the routed or the shared experts may round nothing. Those are left without scales."""
     shared = layer.shared_expert
-    if not any(rounded_to(part) for part in (layer, shared) if part is not None):
-        raise LabkitError(f'activations={layer.activations!r} has no scales to calibrate here: use "fp8" or "nvfp4"')
+    if not any(rounded_to(part) in _SCALE_FOR for part in (layer, shared) if part is not None):
+        raise LabkitError(f'activations={layer.activations!r} has no scales to calibrate: use "fp8", "nvfp4" or "int8"')
     scales = None
     if format := rounded_to(layer):
         scales = [_SCALE_FOR[format](amax) for amax in _largest_inputs(layer, batch, input_ids, routing)]

@@ -22,7 +22,7 @@ CHOICES = {
     "score": ("softmax", "sigmoid", "sqrtsoftplus"),
     "act_fn": ("swiglu", "gpt-oss"),
     "clamp": ("before", "after"),
-    "activations": ("auto", "none", "fp8", "fp8-ue8m0", "nvfp4"),
+    "activations": ("auto", "none", "fp8", "fp8-ue8m0", "nvfp4", "mxfp4", "mxfp8", "int8"),
 }
 
 

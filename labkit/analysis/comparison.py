@@ -19,6 +19,7 @@ FEWEST_ROWS_FOR_A_MEDIAN = 16
 # Relative L2 of the whole output, and of the worst row.
 _BY_DTYPE = {torch.float32: (1e-5, 1e-4), torch.float16: (1e-3, 3e-3), torch.bfloat16: (6e-3, 2e-2)}
 _BY_ROUNDING = {"fp8": (2e-2, 0.15), "fp8-ue8m0": (2e-2, 0.15), "nvfp4": (4e-2, 0.3)}
+_BY_ROUNDING |= {"mxfp8": _BY_ROUNDING["fp8"], "int8": _BY_ROUNDING["fp8"], "mxfp4": _BY_ROUNDING["nvfp4"]}
 _WHOLE_FOR_INTEGERS_IN_BFLOAT16 = 8e-3  # code times scale does not fit bfloat16's 8 bits
 _MEDIAN_WHEN_ROUNDED = 6e-3  # a rounding that flips one code moves one row a lot, and leaves the median alone
 _TORCH_ALLOWANCE = 2.5  # that back end may round to 16 bits between steps

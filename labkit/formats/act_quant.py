@@ -1,19 +1,21 @@
-"""How the input of a GEMM is rounded to FP8 or NVFP4, which unlike a weight happens at every call."""
+"""Activation quantization: the format of a GEMM's input, which unlike a weight is quantized at every call."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from . import fp8, nvfp4
+from . import fp8, mxfp4, mxfp8, nvfp4
+from .elements import AMAX_FLOOR, divide
 from .encoding import Encoding
 
 PER_TOKEN = -1
+INT8_MAX = 127.0
 
 
 @dataclass(frozen=True, eq=False)
 class ActQuant:
-    format: str = "none"  # none, fp8 or nvfp4
+    format: str = "none"  # none, fp8, nvfp4, mxfp4, mxfp8 or int8
     group_size: int = PER_TOKEN  # how many of a token's values share a dynamic FP8 scale
     static_scale: float | Tensor | None = None  # one scale for all tokens; without it each token takes its own
     power_of_two: bool = False  # round dynamic FP8 scales up, as checkpoints with `scale_fmt: ue8m0` ask
@@ -45,7 +47,7 @@ class ActQuant:
         return (1, self.group_size), "fp8-block"
 
     def encode(self, tokens: Tensor) -> Encoding:
-        """Tokens [T, K] as a stack of one matrix."""
+        """Tokens [T, K] in FP8 or NVFP4, as a stack of one matrix."""
         values = tokens[None]
         # The result keeps the scale, so it takes a copy that the caller cannot edit.
         static = None if self.static_scale is None else self.scale_on(values.device).clone()
@@ -60,4 +62,20 @@ class ActQuant:
 
     def apply(self, tokens: Tensor) -> Tensor:
         """The values that the GEMM sees, as float32."""
-        return tokens.float() if self.format == "none" else self.encode(tokens).dequantize()[0]
+        match self.format:
+            case "none":
+                return tokens.float()
+            case "mxfp4":
+                return mxfp4.quantize(tokens[None]).dequantize()[0]
+            case "mxfp8":
+                return mxfp8.quantize(tokens[None]).dequantize()[0]
+            case "int8":
+                dynamic = self.static_scale is None
+                scale = int8_scale_for(tokens.abs().amax(1, keepdim=True)) if dynamic else self.scale_on(tokens.device)
+                levels = tokens.float() / scale
+                return levels.round().clamp(-INT8_MAX - 1, INT8_MAX).where(levels.isfinite(), torch.nan) * scale
+        return self.encode(tokens).dequantize()[0]
+
+
+def int8_scale_for(amax: Tensor) -> Tensor:
+    return divide(amax.float().clamp(min=AMAX_FLOOR), INT8_MAX)

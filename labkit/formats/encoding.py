@@ -58,7 +58,7 @@ class Encoding(ABC):
 class Packed(Encoding):
     """An encoding in the kernels' order. All else is answered by unpacking it."""
 
-    words: Tensor  # int32 codes, in the order of fragments.py
+    words: Tensor  # int32 codes, in the order of packing.py
     rows: int  # N and K before padding
     columns: int
 

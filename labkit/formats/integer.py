@@ -29,25 +29,12 @@ from .checks import (
 )
 from .elements import AMAX_FLOOR, divide
 from .encoding import Encoding, Packed, Shape
+from .packing import WORD_BITS, join_fields, split_words
 
-WORD_BITS = 32
 _EXPONENT_BITS = 0x7F80_0000  # of a float32
 _BOOSTED = 2.0**127
 _FP16_TOP_EXPONENT = 14
 _SMALLEST_LEFT_OVER = 2.0**-64  # a token's scale multiplies it, within float32
-
-
-def split_words(words: Tensor, bits: int) -> Tensor:
-    """int32 [..., C] to their uint8 fields [..., C * 32 / bits]."""
-    as_bytes = words.flatten().contiguous().view(torch.uint8).view(*words.shape[:-1], 4 * words.shape[-1])
-    return as_bytes if bits == 8 else torch.stack([as_bytes & 0xF, as_bytes >> 4], -1).flatten(-2)
-
-
-def join_fields(fields: Tensor, bits: int) -> Tensor:
-    """The inverse of `split_words`. The last word is padded with zeros."""
-    padded = torch.nn.functional.pad(fields.to(torch.uint8), (0, -fields.shape[-1] % (WORD_BITS // bits)))
-    as_bytes = padded if bits == 8 else padded[..., 0::2] | padded[..., 1::2] << 4
-    return as_bytes.flatten().contiguous().view(torch.int32).view(*fields.shape[:-1], as_bytes.shape[-1] // 4)
 
 
 def _plain_groups(columns: int, group_size: int, device: torch.device) -> Tensor:
@@ -98,10 +85,7 @@ class Integer(Encoding):
         if self.g_idx is not None:
             order = self.g_idx.argsort(dim=1, stable=True).int()
             fields = _take_columns(fields, order)
-        # A word's low half has its pairs' even columns and its high half the odd ones, so one mask takes a pair.
-        pairs_per_word = WORD_BITS // self.bits // 2
-        halves = [packing.to_lanes(fields[..., odd::2]).unflatten(5, (-1, pairs_per_word)) for odd in (0, 1)]
-        codes = (join_fields(torch.cat(halves, -1), self.bits).squeeze(-1), rows, columns)
+        codes = (packing.pack_fields(fields, self.bits), rows, columns)
         grouping = (order, self.bits, self.group_size)
         symmetric_int4 = self.bits == 4 and self.zeros is None and rows > 0
         if symmetric_int4 and self.scales.dtype == torch.bfloat16 and self.group_size % packing.TILE == 0:
@@ -129,9 +113,7 @@ class PackedIntegerCodes(Packed):
     group_size: int
 
     def _unpacked_with(self, scales: Tensor, zeros: Tensor | None) -> Integer:
-        halves = split_words(self.words[..., None], self.bits).chunk(2, -1)
-        even, odd = (packing.from_lanes(half.flatten(5), self.rows, self.columns) for half in halves)
-        fields = torch.stack([even, odd], -1).flatten(2)
+        fields = packing.unpack_fields(self.words, self.bits, self.rows, self.columns)
         g_idx = None
         if self.order is not None:
             position = self.order.argsort(dim=1)

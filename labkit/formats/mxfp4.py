@@ -36,19 +36,9 @@ class Mxfp4(Encoding):
         return blocks.mul_(decode_e8m0(self.scales)[..., None]).flatten(2)
 
     def packed(self) -> "PackedMxfp4":
-        in_use = _blocks_in_use(self.codes)
-        largest = (self.scales * in_use).amax((1, 2))
-        exponents = self.scales.int() + in_use * (_TOP_EXPONENT - largest[:, None, None].int())
-        first, second = packing.to_tiles(exponents << _BF16_MANTISSA_BITS, _SCALES_PER_TILE).unbind(-1)
-        _, rows, columns = self.shape
-        return PackedMxfp4(
-            words=packing.pack_e2m1(self.codes),
-            rows=rows,
-            columns=columns,
-            scale_words=(first | second << 16).contiguous(),
-            largest=largest,
-            left_over=decode_e8m0(largest) / 2,
-        )
+        scale_words, largest = pack_scales(self.scales, _blocks_in_use(self.codes))
+        words = packing.pack_e2m1(self.codes)
+        return PackedMxfp4(words, *self.shape[1:], scale_words, largest, left_over=decode_e8m0(largest) / 2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,11 +48,22 @@ class PackedMxfp4(Packed):
     left_over: Tensor  # float32 [E]: what turns code times factor into the weight
 
     def unpacked(self) -> Mxfp4:
-        tiles = torch.stack([self.scale_words & 0xFFFF, self.scale_words >> 16], -1)
-        exponents = packing.from_tiles(tiles, self.rows, self.columns // BLOCK) >> _BF16_MANTISSA_BITS
         codes = packing.unpack_e2m1(self.words, self.rows, self.columns)
-        scales = exponents - _blocks_in_use(codes) * (_TOP_EXPONENT - self.largest[:, None, None].int())
-        return Mxfp4(codes, scales.to(torch.uint8))
+        return Mxfp4(codes, unpack_scales(self.scale_words, self.largest, _blocks_in_use(codes)))
+
+
+def pack_scales(scales: Tensor, in_use: Tensor) -> tuple[Tensor, Tensor]:
+    """The scale words, and each matrix's largest scale byte."""
+    largest = (scales * in_use).amax((1, 2))
+    exponents = scales.int() + in_use * (_TOP_EXPONENT - largest[:, None, None].int())
+    first, second = packing.to_tiles(exponents << _BF16_MANTISSA_BITS, _SCALES_PER_TILE).unbind(-1)
+    return (first | second << 16).contiguous(), largest
+
+
+def unpack_scales(scale_words: Tensor, largest: Tensor, in_use: Tensor) -> Tensor:
+    tiles = torch.stack([scale_words & 0xFFFF, scale_words >> 16], -1)
+    exponents = packing.from_tiles(tiles, *in_use.shape[1:]) >> _BF16_MANTISSA_BITS
+    return (exponents - in_use * (_TOP_EXPONENT - largest[:, None, None].int())).to(torch.uint8)
 
 
 def _blocks_in_use(codes: Tensor) -> Tensor:
@@ -73,16 +74,24 @@ def from_parts(*, codes: Tensor, scales: Tensor) -> Mxfp4:
     codes = require_tensor("codes", codes, [torch.uint8, torch.int8]).view(torch.uint8)
     lead, rows, pairs = split_shape("codes", codes)
     require_multiple("mxfp4", 2 * pairs, BLOCK)
+    return Mxfp4(as_stack(codes, lead), read_scales(scales, lead, rows, 2 * pairs))
+
+
+def read_scales(scales: Tensor, lead: tuple[int, ...], rows: int, columns: int) -> Tensor:
     scales = require_tensor("scales", scales, [torch.uint8, torch.float8_e8m0fnu]).view(torch.uint8)
-    require_shape("scales", scales, (*lead, rows, 2 * pairs // BLOCK))
+    require_shape("scales", scales, (*lead, rows, columns // BLOCK))
     require_scales("scales", scales, decode_e8m0)
-    return Mxfp4(as_stack(codes, lead), as_stack(scales, lead))
+    return as_stack(scales, lead)
 
 
 def quantize(values: Tensor, /) -> Mxfp4:
-    """Each block takes the smallest power of two under which nothing is clipped."""
     require_multiple("mxfp4", values.shape[2], BLOCK)
+    scaled, scales = scale_blocks(values, E2M1_MAX)
+    return Mxfp4(encode_e2m1(scaled), scales)
+
+
+def scale_blocks(values: Tensor, largest_code: float) -> tuple[Tensor, Tensor]:
+    """The values over their scales, and those. A block takes the smallest power of two that clips nothing."""
     blocks = values.float().unflatten(2, (-1, BLOCK))
-    scales = encode_e8m0(divide(blocks.abs().amax(3).clamp(min=AMAX_FLOOR), E2M1_MAX))
-    scaled = blocks / decode_e8m0(scales)[..., None]
-    return Mxfp4(encode_e2m1(scaled.flatten(2)), scales)
+    scales = encode_e8m0(divide(blocks.abs().amax(3).clamp(min=AMAX_FLOOR), largest_code))
+    return (blocks / decode_e8m0(scales)[..., None]).flatten(2), scales

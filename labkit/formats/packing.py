@@ -11,10 +11,24 @@ from itertools import chain
 import torch
 from torch import Tensor
 
+WORD_BITS = 32
 TILE = 64
 LANES = 4
 PAIRS = 8
 ROWS_APART = 8  # of the two rows that a lane holds in every 16
+
+
+def split_words(words: Tensor, bits: int) -> Tensor:
+    """int32 [..., C] to their uint8 fields [..., C * 32 / bits]."""
+    as_bytes = words.flatten().contiguous().view(torch.uint8).view(*words.shape[:-1], 4 * words.shape[-1])
+    return as_bytes if bits == 8 else torch.stack([as_bytes & 0xF, as_bytes >> 4], -1).flatten(-2)
+
+
+def join_fields(fields: Tensor, bits: int) -> Tensor:
+    """The inverse of `split_words`. The last word is padded with zeros."""
+    padded = torch.nn.functional.pad(fields.to(torch.uint8), (0, -fields.shape[-1] % (WORD_BITS // bits)))
+    as_bytes = padded if bits == 8 else padded[..., 0::2] | padded[..., 1::2] << 4
+    return as_bytes.flatten().contiguous().view(torch.int32).view(*fields.shape[:-1], as_bytes.shape[-1] // 4)
 
 
 def to_tiles(matrix: Tensor, width: int) -> Tensor:
@@ -37,6 +51,22 @@ def to_lanes(pairs: Tensor) -> Tensor:
 def from_lanes(lanes: Tensor, rows: int, columns: int) -> Tensor:
     """The inverse of `to_lanes`, for a matrix of `rows` by `columns`."""
     return from_tiles(lanes.transpose(4, 5).flatten(4), rows, columns // 2)
+
+
+def pack_fields(fields: Tensor, bits: int) -> Tensor:
+    """4-bit or 8-bit codes, uint8 [E, N, K], to words [E, N/64, K/64, 64, lane, bits / 2].
+
+    A word's low half has its pairs' even columns and its high half the odd ones, so one mask takes a pair.
+    """
+    pairs_per_word = WORD_BITS // bits // 2
+    halves = [to_lanes(fields[..., odd::2]).unflatten(5, (-1, pairs_per_word)) for odd in (0, 1)]
+    return join_fields(torch.cat(halves, -1), bits).squeeze(-1)
+
+
+def unpack_fields(words: Tensor, bits: int, rows: int, columns: int) -> Tensor:
+    """The inverse of `pack_fields`."""
+    halves = split_words(words[..., None], bits).chunk(2, -1)
+    return torch.stack([from_lanes(half.flatten(5), rows, columns) for half in halves], -1).flatten(2)
 
 
 # A kernel wants each FP4 code where BF16 has its sign (bit 15) and its two lowest exponent bits and top mantissa

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..errors import LabkitError
-from . import fp8, integer, mxfp4, nvfp4, plain
+from . import fp8, integer, mxfp4, mxfp8, nvfp4, plain
 from .checks import (
     FLOATS,
     as_python,
@@ -40,6 +40,7 @@ FORMATS = {
     "fp8-tensor": Format(fp8.quantize_tensors, fp8.from_tensor_parts),
     "nvfp4": Format(nvfp4.quantize, nvfp4.from_parts),
     "mxfp4": Format(mxfp4.quantize, mxfp4.from_parts),
+    "mxfp8": Format(mxfp8.quantize, mxfp8.from_parts),
     "int4": Format(partial(integer.quantize, 4), partial(integer.from_parts, 4)),
     "int8": Format(partial(integer.quantize, 8), partial(integer.from_parts, 8)),
 }
@@ -123,8 +124,8 @@ class _NoSuchExpert(LabkitError, IndexError):
 def quantize(tensor: Tensor | QuantizedTensor, format: str, **format_options: Any) -> QuantizedTensor:
     """Round a matrix [N, K], or each matrix of a stack [E, N, K], to a format.
 
-    Formats and their options: bf16, fp16, fp32; fp8-block (block=(128, 128)), fp8-channel, fp8-tensor; nvfp4, mxfp4;
-    int4, int8 (group_size=128 or -1 for whole rows, symmetric=True, g_idx=None as [K] or [E, K]).
+    Formats and their options: bf16, fp16, fp32; fp8-block (block=(128, 128)), fp8-channel, fp8-tensor; nvfp4, mxfp4,
+    mxfp8; int4, int8 (group_size=128 or -1 for whole rows, symmetric=True, g_idx=None as [K] or [E, K]).
     """
     format = choose("format", format, FORMATS)
     encode = FORMATS[format].quantize
