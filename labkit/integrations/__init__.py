@@ -1,1 +1,1 @@
-"""labkit beside other libraries. Each module imports its library only when it is called."""
+"""labkit with transformers, which is imported only when it is needed, and with torch.distributed."""

@@ -1,8 +1,13 @@
-"""Making `experts_implementation="labkit"` known to transformers, and binding. It imports neither that nor torch."""
+"""Making `experts_implementation="labkit"` known to transformers, and refusing a model that would run without it.
 
+transformers accepts any registered name for any model, and only the modules in its experts interface ever read it.
+`import labkit` runs this file, so it imports neither transformers nor torch until a model asks.
+"""
+
+import re
 import sys
 import traceback
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cache, wraps
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
@@ -11,7 +16,7 @@ from typing import Any
 
 from ..errors import LabkitError
 
-NAME = "labkit"
+_NAME = "labkit"
 
 # Quantized experts have a registry of their own. We are in it so that they are refused with a reason.
 _REGISTRIES = {
@@ -21,6 +26,10 @@ _REGISTRIES = {
 _MODELS = "transformers.modeling_utils"
 _EXTENDED = (*_REGISTRIES, _MODELS)
 
+# Outside the interface nothing marks routed experts but their names.
+_CLASS_OF_EXPERTS = re.compile(r"(experts|moe|moeblock|moelayer)$", re.IGNORECASE)
+_SHARED = re.compile(r"shared?_?expert", re.IGNORECASE)
+
 
 def register_experts() -> None:
     """Make `experts_implementation="labkit"` known to transformers now.
@@ -29,7 +38,7 @@ def register_experts() -> None:
     """
     from .pretrained import import_transformers
 
-    import_transformers(f'experts_implementation="{NAME}"')
+    import_transformers(f'experts_implementation="{_NAME}"')
     for name in _EXTENDED:
         _register_in(import_module(name))
 
@@ -42,13 +51,32 @@ def register_on_import() -> None:
     sys.meta_path.insert(0, _Finder())
 
 
+class _Finder:
+    """Finds a module that we extend where Python would, and registers once it has run. It leaves all others alone."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path, target) if name in _EXTENDED else None
+        if spec is not None and spec.loader is not None:
+            spec.loader.exec_module = _then_register(spec.loader.exec_module)  # type: ignore[method-assign, assignment]
+        return spec
+
+
+def _then_register(execute: Callable[[ModuleType], None]) -> Callable[[ModuleType], None]:
+    def execute_and_register(module: ModuleType) -> None:
+        execute(module)
+        if module.__name__ in _EXTENDED:  # a zip file's loader serves all of its modules
+            _register_in(module)
+
+    return execute_and_register
+
+
 def _register_in(module: ModuleType) -> None:
     # Whoever has a transformers too old for this must still be able to import it.
     if module.__name__ == _MODELS:
         if hasattr(base := getattr(module, "PreTrainedModel", None), "set_experts_implementation"):
             _check_each_request(base)
     elif registry := getattr(module, _REGISTRIES[module.__name__], None):
-        registry.register(NAME, _forward)
+        registry.register(_NAME, _forward)
 
 
 def _forward(module: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -86,7 +114,7 @@ def _check_each_request(base: Any) -> None:
         switch(self, experts_implementation)
         # The request is read, not the configs: transformers drops it in silence for a model outside the interface.
         request = experts_implementation if isinstance(experts_implementation, dict) else {"": experts_implementation}
-        named = [getattr(self.config, key, None) if key else self.config for key in request if request[key] == NAME]
+        named = [getattr(self.config, key, None) if key else self.config for key in request if request[key] == _NAME]
         try:
             if named:
                 _require_coverage(self, [part for part in parts if any(part.config is each for each in named)])
@@ -101,7 +129,7 @@ def _check_each_request(base: Any) -> None:
 
 
 def _names_us(config: Any) -> bool:
-    return getattr(config, "_experts_implementation", None) == NAME
+    return getattr(config, "_experts_implementation", None) == _NAME
 
 
 def _is_under_construction_in_another(model: Any, base: type) -> bool:
@@ -112,25 +140,48 @@ def _is_under_construction_in_another(model: Any, base: type) -> bool:
 
 
 def _require_coverage(model: Any, asked: Collection[Any]) -> None:
-    from .coverage import require_coverage
+    """`asked` are the model, or those of its sub-models, for which labkit was named."""
+    from .experts import is_experts, prepare
 
-    require_coverage(model, asked, NAME)
+    refusal = f'{type(model).__name__} cannot run with experts_implementation="{_NAME}"'
+    found = dict(pair for name, part in model.named_modules() if part in asked for pair in _routed_experts(name, part))
+    if not found:
+        raise LabkitError(f"{refusal}: it has no MoE layer in transformers' experts interface, so labkit would not run")
+    causes = {name: cause for name, module in found.items() if (cause := _why_not_ours(module))}
+    if causes:
+        name, cause = next(iter(causes.items()))
+        raise LabkitError(
+            f"{refusal}: labkit would not run {len(causes)} of its {len(found)} experts modules. "
+            f"{name} is a {type(found[name]).__name__}, {cause}"
+        )
+    for module in filter(is_experts, found.values()):
+        prepare(module)
 
 
-class _Finder:
-    """Finds a module that we extend where Python would, and registers once it has run. It leaves all others alone."""
+def _routed_experts(name: str, module: Any) -> Iterator[tuple[str, Any]]:
+    """The innermost modules that hold routed experts, by their names in the model."""
+    from .experts import QuantizedExperts, is_experts
 
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path, target) if name in _EXTENDED else None
-        if spec is not None and spec.loader is not None:
-            spec.loader.exec_module = _then_register(spec.loader.exec_module)  # type: ignore[method-assign, assignment]
-        return spec
+    if is_experts(module) or isinstance(module, QuantizedExperts):
+        yield name, module
+        return
+    field, kind = name.rpartition(".")[2], type(module).__name__
+    if _SHARED.search(f"{field} {kind}"):
+        return
+    children = ((f"{name}.{key}".lstrip("."), child) for key, child in module.named_children())
+    if inner := [pair for child in children for pair in _routed_experts(*child)]:
+        yield from inner
+    elif field == "experts" or _CLASS_OF_EXPERTS.search(kind):
+        yield name, module
 
 
-def _then_register(execute: Callable[[ModuleType], None]) -> Callable[[ModuleType], None]:
-    def execute_and_register(module: ModuleType) -> None:
-        execute(module)
-        if module.__name__ in _EXTENDED:  # a zip file's loader serves all of its modules
-            _register_in(module)
+def _why_not_ours(module: Any) -> str:
+    from .experts import QuantizedExperts, is_experts
 
-    return execute_and_register
+    if isinstance(module, QuantizedExperts):
+        return ""
+    if not is_experts(module):
+        return "which is outside transformers' experts interface and always runs its own code"
+    actual = module.config._experts_implementation
+    advice = "Name the implementation when you load the model"
+    return "" if actual == _NAME else f"whose config transformers left at {actual!r}. {advice}"

@@ -73,19 +73,18 @@ def _empty_block(layer: MoELayer, implementation: str) -> torch.nn.Module:
 
 
 def _require_expressible(layer: MoELayer) -> None:
-    traits = layer._origin
-    rule = layer._router()
+    router = layer._router()
     experts = layer._experts()
     rounds = any(each.act_quant.format != "none" for each in (experts.gate, experts.up, experts.down))
     obstacles = {
         "a shared expert": layer.shared_expert is not None,
-        "only some of its experts": traits.held is not None,
-        "routing other than a plain softmax": rule.spec.score != "softmax"
-        or rule.spec.scaling != 1
-        or bool(rule.tensors()),
+        "only some of its experts": layer._origin.held is not None,
+        "routing other than a plain softmax": layer.spec.score != "softmax"
+        or layer.spec.scaling != 1
+        or bool(router.tensors()),
         "biases": bool(layer._biases),
         "a clamped activation": layer.swiglu_limit is not None or layer.spec.act_fn != "swiglu",
-        'rounded activations (with_activations("none") turns them off)': rounds,
+        'quantized activations (with_activations("none") turns them off)': rounds,
     }
     if found := [obstacle for obstacle, present in obstacles.items() if present]:
         raise LabkitError(f"transformers' Qwen3 and Mixtral blocks cannot express a layer with {', '.join(found)}")

@@ -156,13 +156,15 @@ def test_granite_on_its_own_activations():
         if "from the hub" not in str(error):
             raise
         pytest.skip(str(error))
-    x, input_ids = labkit.capture(GRANITE, TEXT, 5)
+    x, input_ids = labkit.capture(GRANITE, TEXT, 1)
     assert (x.dtype, x.shape) == (torch.bfloat16, (len(input_ids), 1024))
-    model = transformers.AutoModel.from_pretrained(GRANITE, num_hidden_layers=6, experts_implementation="eager")
-    want = model.layers[5].block_sparse_moe.float()(x.float()[None])[0]
-    got = labkit.load_moe(GRANITE, 5).reference(x)
-    # Row by row, because the first token holds nearly all of this layer's energy.
-    assert max(map(relative_error, got, want)) < 1e-5
+    model = transformers.AutoModel.from_pretrained(GRANITE, num_hidden_layers=2, experts_implementation="eager")
+    block, seen = model.layers[1].block_sparse_moe, []
+    with block.register_forward_pre_hook(lambda block, inputs: seen.append(inputs[0][0])):
+        model(input_ids[None])
+    assert labkit.compare(x, seen[0]).median_row < 2**-6  # both ran a layer in bfloat16, and summed in other orders
+    got, want = labkit.load_moe(GRANITE, 1).reference(x), block.float()(x.float()[None])[0]
+    assert max(map(relative_error, got, want)) < 1e-5  # row by row, because a few tokens can hold all the energy
 
 
 def test_of_a_huge_prompt_little_more_is_tokenized_than_is_used(tiny, tmp_path, monkeypatch):

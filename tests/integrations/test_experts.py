@@ -79,12 +79,13 @@ def test_the_kernels_take_each_layout(family, monkeypatch):
 @pytest.mark.parametrize(("family", "format"), [("qwen3_moe", None), ("gpt_oss", None), ("gpt_oss", "mxfp4")])
 def test_the_experts_compile_into_one_graph_and_still_have_no_gradient(family, format):
     model = labkit.quantize_experts(tiny_model(family), format) if format else with_labkit(tiny_model(family))
-    module, (x, ids, weights) = experts_of(model)[0], arguments()
-    want = module(x, ids, weights)
+    module, (x, ids, weights) = experts_of(model.bfloat16())[0], arguments(dtype=torch.bfloat16)
     torch.compiler.reset()
     compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
     with torch.no_grad():
-        assert torch.equal(compiled(x, ids, weights), want)
+        first = compiled(x, ids, weights)  # before any eager call has read the module's layout
+    want = module(x, ids, weights)
+    assert torch.equal(first, want)
     got = compiled(x.requires_grad_(), ids, weights)
     assert torch.equal(got, want)
     with pytest.raises(labkit.LabkitError, match="inference only"):
@@ -210,7 +211,7 @@ def test_each_layer_can_have_its_own_format_and_keeps_it(tmp_path):
     [
         ("int3", {}, "unknown format"),
         ("int4", {"group": 32}, "no option 'group'"),
-        ("int4", {"activations": "int8"}, "unknown activations"),
+        ("int4", {"activations": "int3"}, "unknown activations"),
         ("int4", {"layers": [1, 0]}, r"layers has 0: .* 1\.\.2"),
         ("int4", {"layers": 1}, "expected layer numbers"),
         ("int4", {"layers": torch.tensor(1)}, "expected layer numbers"),

@@ -8,7 +8,6 @@ import torch
 from torch.nn.functional import silu
 
 import labkit
-from labkit.integrations import experts
 from tests.golden.cases import relative_error
 from tests.integrations.tiny_models import INPUT_IDS, tiny_model, transformers
 
@@ -188,26 +187,23 @@ def test_a_change_to_what_the_kernels_cannot_compute_is_refused(family, edit, ca
 def test_an_unchanged_module_is_not_probed_again_nor_kept_alive(monkeypatch):
     model = tiny_model()
     model.set_experts_implementation("labkit")
-    monkeypatch.delattr(experts, "read_layout")
+    monkeypatch.delattr(torch, "meshgrid")  # which only the probe of an activation calls
     model(INPUT_IDS)
     module = weakref.ref(first_experts(model))
     del model.model.layers[1].mlp.experts
     assert module() is None
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
-def test_the_layout_is_traced_whole_and_follows_a_change(family):
-    model = tiny_model(family)
+@torch.no_grad()
+def test_a_compiled_module_follows_a_change():
+    model = tiny_model("gpt_oss")
     model.set_experts_implementation("labkit")
-    module = first_experts(model.bfloat16())
-
-    def limited(x):
-        limit = experts.current_layout(module).limit
-        return x.clamp(max=limit), experts.matrices_of(module)
-
-    x = torch.tensor(100.0)
-    assert torch.compile(limited, backend="eager", fullgraph=True)(x)[0] == getattr(module, "limit", x)
-    compiled = torch.compile(limited, backend="eager")
-    for limit in (2.0, 3.0, 4.0) if family == "gpt_oss" else ():
+    module = first_experts(model)
+    compiled = torch.compile(module, backend="eager")
+    before = compiled(*arguments())
+    for limit in (2.0, 3.0):
         module.limit = limit
-        assert compiled(x)[0] == compiled(x)[0] == limit
+        got = compiled(*arguments())
+        assert torch.equal(got, module(*arguments()))
+        assert not torch.equal(got, before)
+        before = got

@@ -45,7 +45,7 @@ def test_a_hand_built_layer_of_an_odd_size():
         ("deepseek-v3-bf16", {}, "routing other than"),
         ("gpt-oss-mxfp4", {}, "biases, a clamped activation"),
         ("qwen3-bf16", {"experts": [1]}, "only some of its experts"),
-        ("qwen3-fp8-block", {"activations": "auto"}, "rounded activations"),
+        ("qwen3-fp8-block", {"activations": "auto"}, "quantized activations"),
     ],
 )
 def test_layers_that_it_cannot_express(name, options, cause):
