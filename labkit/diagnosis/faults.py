@@ -1,98 +1,25 @@
 """The mistakes that can be made inside an expert. A new one is a small function and an entry in MISTAKES."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cache, cached_property, partial
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..arguments import Experts, Projection
-from ..formats.act_quant import ActQuant
 from ..formats.encoding import Encoding
-from ..formats.fp8 import Fp8
 from ..formats.integer import Integer, join_fields
 from ..formats.mxfp4 import Mxfp4
 from ..formats.nvfp4 import Nvfp4, under_one_global_scale
 from ..formats.plain import Plain
-from ..layer import MoELayer
-from ..reference import activate, product
-from ..spec import GPT_OSS_ALPHA, MoESpec
-
-# MERGED One expert, taken apart so that a mistake can be made in it. Its variants share whatever they leave alone.
-
-
-Misreading = Callable[["Matrix"], Encoding | None]  # None where the format does not allow it
-
-
-class Matrix:
-    """A stack of one matrix, as a checkpoint stores it. It is dequantized once, and so is each misreading."""
-
-    def __init__(self, stored: Encoding) -> None:
-        self.stored = stored
-        self._misread: dict[Misreading, Matrix | None] = {}
-
-    @cached_property
-    def values(self) -> Tensor:
-        return self.stored.dequantize()[0]
-
-    @property
-    def global_scale(self) -> Tensor | None:
-        """The one scale over all its blocks, as [1]; or [N] where each row has its own."""
-        if isinstance(self.stored, Nvfp4):
-            return self.stored.global_scale.flatten()
-        if isinstance(self.stored, Fp8) and self.stored.name == "fp8-tensor":
-            return self.stored.scales.flatten()
-        return None
-
-    def misread(self, how: Misreading) -> "Matrix | None":
-        if how not in self._misread:
-            stored = how(self)
-            self._misread[how] = None if stored is None else Matrix(stored)
-        return self._misread[how]
-
-
-class Linear(NamedTuple):
-    """tokens @ matrix.T * factor + bias, kept within the bounds if it has any"""
-
-    matrix: Matrix
-    factor: Tensor | float
-    bias: Tensor | float
-    bounds: tuple[float, float] | tuple[()] = ()
-
-
-class Expert(NamedTuple):
-    gate: Linear
-    up: Linear
-    down: Linear
-    spec: MoESpec
-
-
-def take_expert(experts: Experts, place: int) -> Expert:
-    """A layer's gate and up are stacks of their own, so each projection is a whole matrix."""
-
-    def linear(projection: Projection) -> Linear:
-        stored = projection.stack.select(slice(place, place + 1)).unpacked()
-        return Linear(Matrix(stored), 1.0, 0.0 if projection.bias is None else projection.bias[place].float())
-
-    return Expert(linear(experts.gate), linear(experts.up), linear(experts.down), experts.spec)
-
-
-# MERGED The mistakes that can be made inside an expert. A new one is a small function and an entry in MISTAKES.
-
+from ..spec import GPT_OSS_ALPHA
+from .replay import Expert, Linear, Matrix, Misreading, Mistake
 
 Change = Callable[[Linear], Linear | None]
 
 _STEPS_TO_A_FIXED_POINT = 16
-
-
-class Mistake(NamedTuple):
-    fault: str
-    words: str
-    make: Callable[[Expert], Expert | None]  # None where this expert does not allow it
-    typical: bool = True  # the form in which it is planted, to prove that a pass means something
 
 
 def _swap_gate_and_up(expert: Expert) -> Expert:
@@ -331,126 +258,3 @@ MISTAKES = (
     *_in_any_matrices("gain", "the global scale is dropped", partial(_global_scale_to_the, 0), typical=False),
     *_in_any_matrices("gain", "the global scale is inverted", partial(_global_scale_to_the, -1), typical=False),
 )
-
-
-# MERGED The reference, run one expert at a time with many mistakes at once.
-#
-# A replay is [S, R, H]: for each of S dtypes of the intermediates, a row for each of the R honest routings.
-
-
-class Use(NamedTuple):
-    """Where one expert is named, and what it rightly gives."""
-
-    place: int  # in the layer's matrices
-    tokens: Tensor  # [n], each once
-    rows: Tensor  # [pairs]
-    slots: Tensor  # [pairs]
-    positions: Tensor  # [pairs]: in `tokens`
-    result: Tensor  # [S, n, H], unweighted
-
-
-class Arithmetic(NamedTuple):
-    intermediates: Sequence[torch.dtype]  # each gives a replay of its own
-    operands: torch.dtype
-    first_outputs: torch.dtype
-
-
-class Runner:
-    """Runs variants of one expert on its tokens. Each first GEMM is done once, however many variants have it."""
-
-    def __init__(self, experts: Experts, tokens: Tensor, arithmetic: Arithmetic) -> None:
-        self._experts = experts
-        self._intermediates, self._operands, self._first_outputs = arithmetic
-        self._rounded = cache(lambda act_quant: act_quant.apply(tokens))
-        self._products: dict[tuple[Matrix, ActQuant], Tensor] = {}
-
-    def gate_and_up(self, expert: Expert) -> tuple[Tensor, Tensor]:
-        return self._first(expert.gate, self._experts.gate.act_quant), self._first(
-            expert.up, self._experts.up.act_quant
-        )
-
-    def __call__(self, expert: Expert) -> Tensor:
-        gate, up = self.gate_and_up(expert)
-        hidden = torch.stack([activate(gate, up, expert.spec, dtype) for dtype in self._intermediates])
-        return self.down(expert, hidden)
-
-    def down(self, expert: Expert, hidden: Tensor) -> Tensor:
-        """[S, n, I] to [S, n, H]."""
-        result = self._product(self._experts.down.act_quant.apply(hidden.flatten(0, 1)), expert.down) + expert.down.bias
-        return result.unflatten(0, hidden.shape[:2])
-
-    def _first(self, linear: Linear, act_quant: ActQuant) -> Tensor:
-        if self._operands != torch.float32:  # the factor is then rounded with the weights, so nothing can be shared
-            result = self._product(self._rounded(act_quant), linear) + linear.bias
-        else:
-            key = linear.matrix, act_quant
-            if key not in self._products:
-                self._products[key] = product(self._rounded(act_quant), linear.matrix.values)
-            result = self._products[key] * linear.factor + linear.bias
-        result = result.to(self._first_outputs).float()
-        return result.clamp(*linear.bounds) if linear.bounds else result
-
-    def _product(self, tokens: Tensor, linear: Linear) -> Tensor:
-        if self._operands == torch.float32:
-            return product(tokens, linear.matrix.values) * linear.factor
-        matrix = (linear.matrix.values.T * linear.factor).T
-        return product(tokens.to(self._operands).float(), matrix.to(self._operands).float())
-
-
-class Part:
-    """The routed experts or the shared one. `token` [R] is each row's token, and `ids` and `weights` are [R, k]."""
-
-    def __init__(
-        self,
-        layer: MoELayer,
-        x: Tensor,
-        token: Tensor,
-        ids: Tensor,
-        weights: Tensor,
-        arithmetic: Arithmetic,
-    ) -> None:
-        self.experts = layer._experts()
-        self.weights = weights
-        self._x = x
-        self.arithmetic = arithmetic
-        self.uses: dict[int, Use] = {}  # by the expert's id
-        clamped = torch.zeros(2, dtype=torch.int64, device=x.device)
-        limit = self.experts.spec.limit
-        named = ids[layer._held_ids(ids) >= 0].unique()
-        for number, place in zip(named.tolist(), layer._held_ids(named).tolist(), strict=True):
-            rows, slots = torch.where(ids == number)
-            tokens, positions = token[rows].unique(return_inverse=True)
-            expert = take_expert(self.experts, place)
-            run = Runner(self.experts, x[tokens], arithmetic)
-            self.uses[number] = Use(place, tokens, rows, slots, positions, run(expert))
-            gate, up = run.gate_and_up(expert)
-            clamped += torch.stack([(gate > limit).sum(), (up.abs() > limit).sum()])
-        self.clamped_gates, self.clamped_ups = clamped.tolist()
-        self.right = self.total(weights)
-
-    def total(self, weights: Tensor, without: Collection[int] = ()) -> Tensor:
-        styles = len(self.arithmetic.intermediates)
-        out = self._x.new_zeros(styles, len(weights), self._x.shape[1], dtype=torch.float32)
-        for number, use in self.uses.items():
-            if number not in without:
-                out.index_add_(1, use.rows, weighted(use, use.result, weights))
-        return out
-
-    def replay(self, mistakes: Sequence[Mistake]) -> dict[Mistake, Tensor]:
-        """Those of the mistakes that some expert in use allows."""
-        replays: dict[Mistake, Tensor] = {}
-        for use in self.uses.values():
-            expert = take_expert(self.experts, use.place)
-            run = Runner(self.experts, self._x[use.tokens], self.arithmetic)
-            for mistake in mistakes:
-                if (mistaken := mistake.make(expert)) is None:
-                    continue
-                if mistake not in replays:
-                    replays[mistake] = self.right.clone()
-                replays[mistake].index_add_(1, use.rows, weighted(use, run(mistaken) - use.result, self.weights))
-        return replays
-
-
-def weighted(use: Use, result: Tensor, weights: Tensor) -> Tensor:
-    """An expert's share of each row that names it, as [S, pairs, H]."""
-    return result[:, use.positions] * weights[use.rows, use.slots, None]

@@ -1,7 +1,4 @@
-"""Calls in a separate process, which is started again after a crash or a hang.
-
-multiprocessing would not do: a fork cannot use CUDA, and a spawn runs the user's script a second time.
-"""
+"""Calls of the user's kernel, with whatever it raises kept as a result: in this process, or in another one."""
 
 import faulthandler
 import functools
@@ -34,6 +31,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 
 from ..bench import timing
 from ..errors import LabkitError
+from ..files import replacing
 from ..formats.checks import FLOATS
 from ..formats.plain import Plain
 from ..formats.tensor import as_quantized
@@ -41,9 +39,6 @@ from ..layer import MoELayer
 from ..records import Timing
 from .cases import Case
 from .interpreter import interpret, interpreted_launches, is_interpreting
-
-# MERGED Calls of the user's function, with whatever it raises kept as a result.
-
 
 _LONGEST_MESSAGE = 300
 _LIBRARIES = frozenset({"labkit", "torch", "triton", "numpy", *sys.stdlib_module_names})
@@ -133,7 +128,7 @@ class InThisProcess(NamedTuple):
         return outcome
 
 
-def shortened(message: str) -> str:
+def _shortened(message: str) -> str:
     """Both ends are kept, since a compiler quotes the source first and gives its reason last."""
     line = " ".join(message.split())
     half = _LONGEST_MESSAGE // 2
@@ -148,9 +143,9 @@ def _as_given(layer: MoELayer, role: str) -> Any:
 
 def _raised(error: BaseException) -> Outcome:
     message = f"{type(error).__name__}: {error}".removesuffix(": ")
-    problem = shortened(message)
+    problem = _shortened(message)
     if place := _users_line(error):
-        problem += f" ({shortened(place)})"
+        problem += f" ({_shortened(place)})"
     if any(sign in message for sign in _SIGNS_OF_TRITON_WITHOUT_A_GPU):
         problem += ". To run Triton kernels on CPU tensors, check them inside `with labkit.interpret():`."
     return Outcome("raised", problem)
@@ -172,7 +167,145 @@ def _wait(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
-# MERGED Sends a function and its tensors to another process of the same user, also if it was defined in a notebook.
+# `isolate=True`: a separate process, which is started again after a crash or a hang. multiprocessing would not do: a
+# fork cannot use CUDA, and a spawn runs the user's script a second time.
+
+
+_START_SECONDS = 300  # for imports and weights, which the kernel's own time limit should not pay for
+_POLL_SECONDS = 0.01
+_TIMING_CALLS = 10  # a slow call is made about this often in order to time it
+_SIGN_OF_AN_UNREGISTERED_OPERATOR = "'_OpNamespace'"
+_FOLDERS = re.compile(r'(?<=^File ").*[/\\]')
+
+
+class _InAnotherProcess:
+    def __init__(self, folder: Path, timeout: float) -> None:
+        self._folder = folder
+        self._timeout = timeout
+        self._log = folder / "log"
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def run(self, index: int) -> Outcome:
+        return self._ask(f"run {index}", self._timeout)
+
+    def time(self, index: int) -> Outcome:
+        return self._ask(f"time {index}", _TIMING_CALLS * self._timeout)
+
+    def stop(self) -> None:
+        if self._process is None:
+            return
+        process, self._process = self._process, None
+        if process.poll() is None:
+            with suppress(psutil.Error):
+                for child in psutil.Process(process.pid).children(recursive=True):
+                    child.kill()
+        process.kill()
+        process.communicate()
+        (self._folder / _ANSWER).unlink(missing_ok=True)  # one that came too late must not pass for the next
+
+    def _ask(self, request: str, seconds: float) -> Outcome:
+        process = self._process or self._start()
+        assert process.stdin is not None
+        self._log.write_bytes(b"")
+        with suppress(OSError):  # if it has died, waiting will say how
+            process.stdin.write(f"{request}\n".encode())
+        return _with_advice(self._wait(process, seconds))
+
+    def _start(self) -> "subprocess.Popen[bytes]":
+        command = [sys.executable, "-u", "-m", __name__, str(self._folder)]
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        with self._log.open("ab") as log:
+            process = subprocess.Popen(command, 0, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment)
+        self._process = process
+        if failure := self._wait(process, _START_SECONDS):
+            problem = _with_advice(failure).problem
+            raise LabkitError(f"isolate=True: fn could not be loaded in another process: {problem}")
+        return process
+
+    def _wait(self, process: "subprocess.Popen[bytes]", seconds: float) -> Outcome:
+        answer = self._folder / _ANSWER
+        deadline = time.monotonic() + seconds
+        while not answer.exists():
+            if (code := process.poll()) is not None:
+                self.stop()
+                return Outcome("crashed", _shortened(f"{_describe_exit(code)} {self._last_words()}"))
+            if time.monotonic() > deadline:
+                self.stop()
+                return Outcome("timed-out", f"no result within {seconds:g} s")
+            time.sleep(_POLL_SECONDS)
+        outcome, device_works = _read(answer)
+        answer.unlink()
+        if device_works:
+            return outcome
+        self.stop()
+        return outcome._replace(status="crashed")
+
+    def _last_words(self) -> str:
+        """The innermost frame of a fatal signal's traceback, or else the last line that it printed."""
+        lines = [line.strip() for line in self._log.read_text(errors="replace").splitlines() if line.strip()]
+        for header, frame in pairwise(lines):
+            if header.startswith("Current thread"):
+                return _FOLDERS.sub("", frame)  # it goes into a summary that is made to be shared
+        return lines[-1] if lines else ""
+
+
+@contextmanager
+def isolated(calls: Calls, timeout: float) -> Iterator[_InAnotherProcess]:
+    with TemporaryDirectory(prefix="labkit-") as name:
+        folder = Path(name)
+        try:
+            _write((calls, is_interpreting()), folder / _JOB)
+        except Exception as error:  # pickling runs the user's own code, which may raise anything
+            advice = "create what it cannot take along inside fn"
+            raise LabkitError(f"isolate=True: fn cannot be sent to another process ({error}): {advice}") from None
+        caller = _InAnotherProcess(folder, timeout)
+        try:
+            yield caller
+        finally:
+            caller.stop()
+
+
+def _with_advice(outcome: Outcome) -> Outcome:
+    if _SIGN_OF_AN_UNREGISTERED_OPERATOR not in outcome.problem:
+        return outcome
+    advice = "The other process has only what fn refers to: inside fn, import or load what registers that operator."
+    return outcome._replace(problem=f"{outcome.problem}. {advice}")
+
+
+def _describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"the process exited with status {code}."
+    return f"the process died: {signal.strsignal(-code) or f'signal {-code}'}."
+
+
+# The other process. It takes a request from each line of its input, and answers in a file.
+
+
+_JOB = "job"
+_ANSWER = "answer"
+
+
+def _listen(requests: "SimpleQueue[str]", descriptor: int) -> None:
+    """The input ends when the parent does, however that died. A hung kernel must not outlive it."""
+    for line in os.fdopen(descriptor):
+        requests.put(line)
+    os._exit(0)
+
+
+def _serve(folder: Path) -> None:
+    faulthandler.enable()
+    requests: SimpleQueue[str] = SimpleQueue()
+    threading.Thread(target=_listen, args=(requests, os.dup(sys.stdin.fileno())), daemon=True).start()
+    calls, interpreting = _read(folder / _JOB)
+    _write((None, True), folder / _ANSWER)
+    with interpret() if interpreting else nullcontext():
+        while True:
+            action, index = requests.get().split()
+            outcome = getattr(calls, action)(int(index))
+            _write((outcome, calls.device_works()), folder / _ANSWER)
+
+
+# Sending a function and its tensors there, also if it was defined in a notebook.
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -223,156 +356,16 @@ def _jit_again(kind: type, function: FunctionType, source: list[str], options: d
     return kind(function, **options)
 
 
-def write(value: object, path: Path) -> None:
+def _write(value: object, path: Path) -> None:
     """Through torch, since plain pickle cannot load FP8 tensors. The file appears whole, or not at all."""
     pickler: Any = SimpleNamespace(__name__="cloudpickle", Pickler=_Pickler, dump=pickle.dump)
-    partial = path.with_suffix(".partial")
-    torch.save(value, partial, pickle_module=pickler, pickle_protocol=pickle.HIGHEST_PROTOCOL)
-    partial.replace(path)
+    with replacing(path) as draft, draft.open("wb") as file:
+        torch.save(value, file, pickle_module=pickler, pickle_protocol=pickle.HIGHEST_PROTOCOL)
 
 
-def read(path: Path) -> Any:
-    """Only for what `write` has just put in a private folder."""
+def _read(path: Path) -> Any:
+    """Only for what `_write` has just put in a private folder."""
     return torch.load(path, weights_only=False)
-
-
-# MERGED The separate process of `isolate=True`. It takes a request from each line of its input, and answers in a file.
-
-
-JOB = "job"
-ANSWER = "answer"
-
-
-def _listen(requests: "SimpleQueue[str]", descriptor: int) -> None:
-    """The input ends when the parent does, however that died. A hung kernel must not outlive it."""
-    for line in os.fdopen(descriptor):
-        requests.put(line)
-    os._exit(0)
-
-
-def _serve(folder: Path) -> None:
-    faulthandler.enable()
-    requests: SimpleQueue[str] = SimpleQueue()
-    threading.Thread(target=_listen, args=(requests, os.dup(sys.stdin.fileno())), daemon=True).start()
-    calls, interpreting = read(folder / JOB)
-    write((None, True), folder / ANSWER)
-    with interpret() if interpreting else nullcontext():
-        while True:
-            action, index = requests.get().split()
-            outcome = getattr(calls, action)(int(index))
-            write((outcome, calls.device_works()), folder / ANSWER)
-
-
-# MERGED Calls in a separate process, which is started again after a crash or a hang.
-#
-# multiprocessing would not do: a fork cannot use CUDA, and a spawn runs the user's script a second time.
-
-
-_START_SECONDS = 300  # for imports and weights, which the kernel's own time limit should not pay for
-_POLL_SECONDS = 0.01
-_TIMING_CALLS = 10  # a slow call is made about this often in order to time it
-_SIGN_OF_AN_UNREGISTERED_OPERATOR = "'_OpNamespace'"
-_FOLDERS = re.compile(r'(?<=^File ").*[/\\]')
-
-
-class _InAnotherProcess:
-    def __init__(self, folder: Path, timeout: float) -> None:
-        self._folder = folder
-        self._timeout = timeout
-        self._log = folder / "log"
-        self._process: subprocess.Popen[bytes] | None = None
-
-    def run(self, index: int) -> Outcome:
-        return self._ask(f"run {index}", self._timeout)
-
-    def time(self, index: int) -> Outcome:
-        return self._ask(f"time {index}", _TIMING_CALLS * self._timeout)
-
-    def stop(self) -> None:
-        if self._process is None:
-            return
-        process, self._process = self._process, None
-        if process.poll() is None:
-            with suppress(psutil.Error):
-                for child in psutil.Process(process.pid).children(recursive=True):
-                    child.kill()
-        process.kill()
-        process.communicate()
-        (self._folder / ANSWER).unlink(missing_ok=True)  # one that came too late must not pass for the next
-
-    def _ask(self, request: str, seconds: float) -> Outcome:
-        process = self._process or self._start()
-        assert process.stdin is not None
-        self._log.write_bytes(b"")
-        with suppress(OSError):  # if it has died, waiting will say how
-            process.stdin.write(f"{request}\n".encode())
-        return _with_advice(self._wait(process, seconds))
-
-    def _start(self) -> "subprocess.Popen[bytes]":
-        command = [sys.executable, "-u", "-m", __name__, str(self._folder)]
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-        with self._log.open("ab") as log:
-            process = subprocess.Popen(command, 0, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment)
-        self._process = process
-        if failure := self._wait(process, _START_SECONDS):
-            problem = _with_advice(failure).problem
-            raise LabkitError(f"isolate=True: fn could not be loaded in another process: {problem}")
-        return process
-
-    def _wait(self, process: "subprocess.Popen[bytes]", seconds: float) -> Outcome:
-        answer = self._folder / ANSWER
-        deadline = time.monotonic() + seconds
-        while not answer.exists():
-            if (code := process.poll()) is not None:
-                self.stop()
-                return Outcome("crashed", shortened(f"{_describe_exit(code)} {self._last_words()}"))
-            if time.monotonic() > deadline:
-                self.stop()
-                return Outcome("timed-out", f"no result within {seconds:g} s")
-            time.sleep(_POLL_SECONDS)
-        outcome, device_works = read(answer)
-        answer.unlink()
-        if device_works:
-            return outcome
-        self.stop()
-        return outcome._replace(status="crashed")
-
-    def _last_words(self) -> str:
-        """The innermost frame of a fatal signal's traceback, or else the last line that it printed."""
-        lines = [line.strip() for line in self._log.read_text(errors="replace").splitlines() if line.strip()]
-        for header, frame in pairwise(lines):
-            if header.startswith("Current thread"):
-                return _FOLDERS.sub("", frame)  # it goes into a summary that is made to be shared
-        return lines[-1] if lines else ""
-
-
-@contextmanager
-def isolated(calls: Calls, timeout: float) -> Iterator[_InAnotherProcess]:
-    with TemporaryDirectory(prefix="labkit-") as name:
-        folder = Path(name)
-        try:
-            write((calls, is_interpreting()), folder / JOB)
-        except Exception as error:  # pickling runs the user's own code, which may raise anything
-            advice = "create what it cannot take along inside fn"
-            raise LabkitError(f"isolate=True: fn cannot be sent to another process ({error}): {advice}") from None
-        caller = _InAnotherProcess(folder, timeout)
-        try:
-            yield caller
-        finally:
-            caller.stop()
-
-
-def _with_advice(outcome: Outcome) -> Outcome:
-    if _SIGN_OF_AN_UNREGISTERED_OPERATOR not in outcome.problem:
-        return outcome
-    advice = "The other process has only what fn refers to: inside fn, import or load what registers that operator."
-    return outcome._replace(problem=f"{outcome.problem}. {advice}")
-
-
-def _describe_exit(code: int) -> str:
-    if code >= 0:
-        return f"the process exited with status {code}."
-    return f"the process died: {signal.strsignal(-code) or f'signal {-code}'}."
 
 
 if __name__ == "__main__":

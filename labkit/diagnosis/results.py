@@ -1,4 +1,4 @@
-"""What `diagnose` returns."""
+"""What `diagnose` and `check_kernel` return, shown as text in a terminal and as HTML in a notebook."""
 
 import textwrap
 from collections.abc import Mapping, Sequence
@@ -7,16 +7,13 @@ from html import escape
 from pathlib import Path
 
 from ..analysis.comparison import Comparison
+from ..display import Table
 from ..errors import LabkitError, printable
 from ..records import METHODS, Timing
-
-# MERGED One description of a result, shown as text in a terminal and as HTML in a notebook.
-
 
 _MOST_NAMED = 8
 _TEXT_WIDTH = 110
 _COLOURS = {"good": "#0072b2", "doubtful": "#e69f00", "bad": "#d55e00"}  # the headline says the same in words
-_CELL = "text-align: left; vertical-align: top"
 
 
 @dataclass(frozen=True)
@@ -45,17 +42,11 @@ class Card:
         return "\n".join(map(printable, "\n".join(lines).split("\n")))
 
     def html(self) -> str:
-        grid = [_row(row, len(row) if index == 0 else 0) for index, row in enumerate(self.grid)]
-        facts = [_row(fact, 1) for fact in self.facts if fact[1]]
-        tables = "".join(f'<table style="margin: 6px 0">{"".join(rows)}</table>' for rows in (grid, facts) if rows)
+        facts = [fact for fact in self.facts if fact[1]]
+        grid = Table(self.grid[0], self.grid[1:])._repr_html_() if self.grid else ""
+        tables = grid + (Table((), facts)._repr_html_() if facts else "")
         style = f"border-left: 4px solid {_COLOURS[self.mood]}; padding-left: 10px; max-width: 760px"
         return f'<div style="{style}"><b>{escape(self.headline)}</b>{tables}</div>'
-
-
-def _row(cells: Sequence[str], headers: int) -> str:
-    labels = "".join(f'<th style="{_CELL}; white-space: nowrap">{escape(cell)}</th>' for cell in cells[:headers])
-    values = "".join(f'<td style="{_CELL}">{escape(cell)}</td>' for cell in cells[headers:])
-    return f"<tr>{labels}{values}</tr>"
 
 
 def named(noun: str, numbers: Sequence[int]) -> str:
@@ -78,9 +69,6 @@ def either(names: Sequence[str]) -> str:
 
 def percent(share: float) -> str:
     return f"{100 * share:,.0f}%" if 1 <= share < 1e4 else f"{100 * share:.3g}%"
-
-
-# MERGED What `diagnose` returns.
 
 
 _PARTS = {"routed": "the routed experts", "shared": "the shared expert", "both": "the routed and the shared experts"}
@@ -148,9 +136,6 @@ class Diagnosis:
         facts.append(("cannot show", ", ".join(self.missed)))
         mood = "bad" if self.fault else "doubtful" if self.weak or self._doubt else "good"
         return Card(self._headline, mood, facts)
-
-
-# MERGED What `check_kernel` returns.
 
 
 @dataclass(frozen=True, eq=False)

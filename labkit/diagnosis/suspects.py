@@ -2,223 +2,16 @@
 
 import math
 from collections.abc import Collection, Container, Iterator, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..analysis.comparison import Comparison, Limits, compare, limits_for
-from ..formats.integer import Integer, PackedIntegerCodes
 from ..reference import activate
 from ..spec import MoESpec
-from .faults import CLAMP_MISTAKES, MISTAKES, Arithmetic, Expert, Mistake, Part, Runner, take_expert, weighted
+from .faults import CLAMP_MISTAKES, MISTAKES
+from .replay import Expert, Fit, Judge, Mistake, Runner, take_expert, weighted
 from .results import named
-from .trial import Trial, honest_routings
-
-# MERGED The honest replays of a trial, and how well any replay fits its output.
-
-
-# With rounded activations, a kernel that keeps some intermediates in 16 bits and not others flips other codes than
-# any replay does. It lands about as far away as the replays are from each other.
-_ALLOWANCE_WHEN_ROUNDED = 1.5  # times the limit for the whole output
-_SPREADS_IN_THE_MEDIAN = 2
-
-# A row other than the reference's own must be clearly nearer, or chance alone would report it.
-_HANDICAP = 1.03
-_HANDICAP_OF_A_FLIP = 1.2
-
-
-class Fit(NamedTuple):
-    style: Tensor  # [T]: each token's place in `intermediates`
-    row: Tensor  # [T]: its routing
-    want: Tensor  # [T, H]
-    comparison: Comparison
-    used: float  # of what honest rounding allows: above 1 it does not fit
-
-
-class Judge:
-    def __init__(self, trial: Trial) -> None:
-        self.trial = trial
-        self.routings = routings = honest_routings(trial)
-        layer, x, token = trial.layer, trial.x, routings.token
-        # The shared expert may be in a coarser format than the routed ones, or in a finer one.
-        self.finest, self.strict = _limits(trial, "triton")
-        rounded = trial.rounds_activations
-        # Unless their product is quantized, 16-bit intermediates are just a little more noise.
-        self.intermediates = list(dict.fromkeys([torch.float32, torch.bfloat16, trial.dtype][: 3 if rounded else 1]))
-        arithmetic = Arithmetic(self.intermediates, trial.operands, trial.first_outputs)
-        self.routed = Part(layer, x, token, routings.ids, routings.weights, arithmetic)
-        self.shared = None
-        self.right = self.routed.right
-        if shared := layer.shared_expert:
-            weights, ids = shared.reference.route(x)
-            self.shared = Part(shared, x, token, ids[token], weights[token], arithmetic)
-            self.right = self.right + self.shared.right
-        self.reference = self.own_rows(self.right)
-        self.limits = self._allowed_when_rounded() if rounded else _limits(trial, "torch")[1]
-        self._output = trial.output[token]
-        self._size = self._output.abs().amax(1, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny)
-
-    def own_rows(self, replay: Tensor) -> Tensor:
-        """[T, H]: in float32 throughout, and on the reference's own routing."""
-        return replay[0, : len(self.trial.x)]
-
-    def fit(self, replay: Tensor) -> Fit:
-        style, row = self.nearest(replay)
-        want = replay[style, row]
-        comparison = compare(self.trial.output, want)
-        return Fit(style, row, want, comparison, share_used(comparison, self.limits))
-
-    def nearest(self, replay: Tensor) -> tuple[Tensor, Tensor]:
-        """For each token, the style and the row of the replay that come closest to the output."""
-        routings = self.routings
-        # Dividing first keeps the squares of a wildly wrong output finite.
-        distances = ((replay - self._output) / self._size).norm(dim=2).nan_to_num(nan=torch.inf)
-        distances[1:] *= _HANDICAP
-        distance, style = distances.min(0)
-        distance = distance * _HANDICAP**routings.narrow * _HANDICAP_OF_A_FLIP**routings.flipped
-        count = len(distance)
-        is_least = distance == self.least_by_token(distance)[routings.token]
-        row = self.least_by_token(torch.arange(count, device=distance.device).where(is_least, count))
-        return style[row], row
-
-    def least_by_token(self, values: Tensor) -> Tensor:
-        """[R] to [T]."""
-        return values[: len(self.trial.x)].scatter_reduce(0, self.routings.token, values, "amin")
-
-    def visibility(self, output: Tensor) -> float:
-        """The share of the limit that an output [T, H] would use: above 1 it would be caught."""
-        return share_used(compare(output, self.reference), self.limits)
-
-    def _allowed_when_rounded(self) -> Limits:
-        strict = self.strict
-        assert strict.median_row is not None
-        spread = compare(self.own_rows(self.right[1:]), self.reference).median_row
-        whole = _ALLOWANCE_WHEN_ROUNDED * strict.whole
-        median = min(whole, max(strict.median_row, _SPREADS_IN_THE_MEDIAN * spread))
-        return replace(strict, whole=whole, median_row=median)
-
-
-def share_used(comparison: Comparison, limits: Limits) -> float:
-    return max(criterion.used for criterion in comparison.criteria(limits))
-
-
-def _limits(trial: Trial, backend: str) -> tuple[Limits, Limits]:
-    """The tightest and the loosest among the layer's matrices."""
-    parts = [part._experts() for part in (trial.layer, trial.layer.shared_expert) if part is not None]
-    found = [
-        limits_for(
-            trial.dtype,
-            activations=projection.act_quant.format,
-            integer_weights=isinstance(projection.stack, Integer | PackedIntegerCodes),
-            backend=backend,
-        )
-        for experts in parts
-        for projection in (experts.gate, experts.up, experts.down)
-    ]
-    return min(found, key=lambda limits: limits.whole), max(found, key=lambda limits: limits.whole)
-
-
-# MERGED Mistakes in the clamp that stay within tolerance, told by the output's last bits.
-#
-# At a limit of 10, clamping after SiLU moves a value by 4.5e-5, a hundredth of a step of bfloat16. No input makes that
-# larger. But it tips one rounding in a hundred, and a kernel whose roundings are all known can be replayed bit for bit.
-
-
-_MOST_TOKENS = 128
-_FEWEST_TOKENS = 8  # that must tell two replays apart, since one flipped code moves a whole row
-_MARGIN = 4  # times as many mismatches. The order of a float32 sum leaves some even in the replay that is right
-
-
-class BitwiseFinding(NamedTuple):
-    mistake: Mistake | None  # whose replay the output reproduces
-    tokens: tuple[int, ...]  # that show it
-    evidence: str
-    ruled_out: frozenset[str]  # the faults that would have shown in this way
-
-
-def read_last_bits(judge: Judge, hidden: Collection[str]) -> BitwiseFinding:
-    """`hidden` are the faults that the tolerance would let through on this input."""
-    nothing = BitwiseFinding(None, (), "", frozenset())
-    routed = judge.routed
-    # Engines differ in where they round the sum with a shared expert.
-    if judge.shared is not None or not routed.clamped_gates + routed.clamped_ups:
-        return nothing
-    if not any(mistake.fault in hidden for mistake in CLAMP_MISTAKES):
-        return nothing
-    # A rarer form is never tried on an output that is within tolerance, so it is hidden too.
-    mistakes = [each for each in CLAMP_MISTAKES if each.fault in hidden or not each.typical]
-    counts = _mismatches(judge, mistakes)
-    if not counts:  # the first tokens reach none of a shard's experts
-        return nothing
-    honest, mismatches = counts[None], {mistake: counts[mistake] for mistake in mistakes if mistake in counts}
-    if matched := [mistake for mistake, own in mismatches.items() if _is_clearly_nearer(own, honest)]:
-        mistake = min(matched, key=lambda each: int(mismatches[each].sum()))
-        own = mismatches[mistake]
-        evidence = (
-            f"The error is within tolerance, and shows in the last bits: of {len(own) * judge.trial.x.shape[1]:,} "
-            f"values, {int(own.sum()):,} differ from that mistake's replay and {int(honest.sum()):,} from a right one."
-        )
-        return BitwiseFinding(
-            mistake, tuple(judge.trial.numbers[: len(own)][own < honest].tolist()), evidence, frozenset()
-        )
-    open_faults = {mistake.fault for mistake, own in mismatches.items() if not _is_clearly_nearer(honest, own)}
-    return nothing._replace(ruled_out=frozenset({mistake.fault for mistake in mismatches} - open_faults))
-
-
-def _is_clearly_nearer(one: Tensor, other: Tensor) -> bool:
-    return bool(_MARGIN * one.sum() <= other.sum() and (one < other).sum() >= _FEWEST_TOKENS)
-
-
-def _mismatches(judge: Judge, mistakes: list[Mistake]) -> dict[Mistake | None, Tensor]:
-    """How many of each token's values differ from the output, in the arithmetic that comes nearest. None is right."""
-    trial, routed = judge.trial, judge.routed
-    dtype = torch.bfloat16 if trial.dtype == torch.float32 else trial.dtype  # float32's own last bits are noise
-    output = trial.output[:_MOST_TOKENS]
-    sums: dict[Mistake | None, Tensor] = {}
-    for use in routed.uses.values():
-        kept = use.rows < len(output)
-        rows = use.rows[kept]
-        if not len(rows):
-            continue
-        weights = routed.weights[rows, use.slots[kept], None]
-        expert = take_expert(routed.experts, use.place)
-        run = Runner(routed.experts, trial.x[rows], routed.arithmetic)
-        variants: dict[Mistake | None, Expert | None] = {None: expert, **{each: each.make(expert) for each in mistakes}}
-        for mistake, variant in variants.items():
-            if variant is None:
-                continue
-            hidden = torch.stack(list(_activations(*run.gate_and_up(variant), variant.spec, dtype)))
-            results = run.down(variant, hidden)
-            # A kernel may store each expert's result in 16 bits, before or after the routing weight.
-            shares = torch.cat(
-                [results * weights, _rounded(results, dtype) * weights, _rounded(results * weights, dtype)]
-            )
-            if mistake not in sums:
-                sums[mistake] = output.new_zeros(len(shares), *output.shape)
-            sums[mistake].index_add_(1, rows, shares)
-    counts = {mistake: (replays.to(dtype) != output.to(dtype)).sum(2) for mistake, replays in sums.items()}
-    return {mistake: each[each.sum(1).argmin()] for mistake, each in counts.items()}
-
-
-def _activations(gate: Tensor, up: Tensor, activation: MoESpec, dtype: torch.dtype) -> Iterator[Tensor]:
-    """With each step that a kernel may round. One that rounds SiLU(10) has 10, like the mistake, and is right."""
-    exact = activate(gate, up, activation)
-    linear = up.clamp(-activation.limit, activation.limit) + (activation.act_fn == "gpt-oss")
-    from_rounded_silu = _rounded((exact / linear).where(linear != 0, 0.0), dtype) * linear
-    for product in (exact, from_rounded_silu):
-        yield product
-        yield _rounded(product, dtype)
-    yield activate(gate, up, activation, dtype)
-
-
-def _rounded(values: Tensor, dtype: torch.dtype) -> Tensor:
-    return values.to(dtype).float()
-
-
-# MERGED Every explanation that is tried: a fault, where it was made, and the replay that follows from it.
-
 
 _VALUES_AT_ONCE = 2**28  # in the replays of one pass over the experts
 _ROUNDS = 3  # of a search whose steps depend on each other
@@ -450,3 +243,100 @@ def _votes_for_loss(judge: Judge) -> Tensor:
     # A share that is lost in its row's rounding reads as anything, and must not outvote one that shows.
     certainty = (sizes / (judge.strict.whole * output.norm(dim=1, keepdim=True))).clamp(max=1)
     return (certainty * (1 - 2 * kept.clamp(0, 1))).nan_to_num(0.0)
+
+
+# Mistakes in the clamp that stay within tolerance, told by the output's last bits.
+#
+# At a limit of 10, clamping after SiLU moves a value by 4.5e-5, a hundredth of a step of bfloat16. No input makes that
+# larger. But it tips one rounding in a hundred, and a kernel whose roundings are all known can be replayed bit for bit.
+
+
+_MOST_TOKENS = 128
+_FEWEST_TOKENS = 8  # that must tell two replays apart, since one flipped code moves a whole row
+_MARGIN = 4  # times as many mismatches. The order of a float32 sum leaves some even in the replay that is right
+
+
+class BitwiseFinding(NamedTuple):
+    mistake: Mistake | None  # whose replay the output reproduces
+    tokens: tuple[int, ...]  # that show it
+    evidence: str
+    ruled_out: frozenset[str]  # the faults that would have shown in this way
+
+
+def read_last_bits(judge: Judge, hidden: Collection[str]) -> BitwiseFinding:
+    """`hidden` are the faults that the tolerance would let through on this input."""
+    nothing = BitwiseFinding(None, (), "", frozenset())
+    routed = judge.routed
+    # Engines differ in where they round the sum with a shared expert.
+    if judge.shared is not None or not routed.clamped_gates + routed.clamped_ups:
+        return nothing
+    if not any(mistake.fault in hidden for mistake in CLAMP_MISTAKES):
+        return nothing
+    # A rarer form is never tried on an output that is within tolerance, so it is hidden too.
+    mistakes = [each for each in CLAMP_MISTAKES if each.fault in hidden or not each.typical]
+    counts = _mismatches(judge, mistakes)
+    if not counts:  # the first tokens reach none of a shard's experts
+        return nothing
+    honest, mismatches = counts[None], {mistake: counts[mistake] for mistake in mistakes if mistake in counts}
+    if matched := [mistake for mistake, own in mismatches.items() if _is_clearly_nearer(own, honest)]:
+        mistake = min(matched, key=lambda each: int(mismatches[each].sum()))
+        own = mismatches[mistake]
+        evidence = (
+            f"The error is within tolerance, and shows in the last bits: of {len(own) * judge.trial.x.shape[1]:,} "
+            f"values, {int(own.sum()):,} differ from that mistake's replay and {int(honest.sum()):,} from a right one."
+        )
+        return BitwiseFinding(
+            mistake, tuple(judge.trial.numbers[: len(own)][own < honest].tolist()), evidence, frozenset()
+        )
+    open_faults = {mistake.fault for mistake, own in mismatches.items() if not _is_clearly_nearer(honest, own)}
+    return nothing._replace(ruled_out=frozenset({mistake.fault for mistake in mismatches} - open_faults))
+
+
+def _is_clearly_nearer(one: Tensor, other: Tensor) -> bool:
+    return bool(_MARGIN * one.sum() <= other.sum() and (one < other).sum() >= _FEWEST_TOKENS)
+
+
+def _mismatches(judge: Judge, mistakes: list[Mistake]) -> dict[Mistake | None, Tensor]:
+    """How many of each token's values differ from the output, in the arithmetic that comes nearest. None is right."""
+    trial, routed = judge.trial, judge.routed
+    dtype = torch.bfloat16 if trial.dtype == torch.float32 else trial.dtype  # float32's own last bits are noise
+    output = trial.output[:_MOST_TOKENS]
+    sums: dict[Mistake | None, Tensor] = {}
+    for use in routed.uses.values():
+        kept = use.rows < len(output)
+        rows = use.rows[kept]
+        if not len(rows):
+            continue
+        weights = routed.weights[rows, use.slots[kept], None]
+        expert = take_expert(routed.experts, use.place)
+        run = Runner(routed.experts, trial.x[rows], routed.arithmetic)
+        variants: dict[Mistake | None, Expert | None] = {None: expert, **{each: each.make(expert) for each in mistakes}}
+        for mistake, variant in variants.items():
+            if variant is None:
+                continue
+            hidden = torch.stack(list(_activations(*run.gate_and_up(variant), variant.spec, dtype)))
+            results = run.down(variant, hidden)
+            # A kernel may store each expert's result in 16 bits, before or after the routing weight.
+            shares = torch.cat(
+                [results * weights, _rounded(results, dtype) * weights, _rounded(results * weights, dtype)]
+            )
+            if mistake not in sums:
+                sums[mistake] = output.new_zeros(len(shares), *output.shape)
+            sums[mistake].index_add_(1, rows, shares)
+    counts = {mistake: (replays.to(dtype) != output.to(dtype)).sum(2) for mistake, replays in sums.items()}
+    return {mistake: each[each.sum(1).argmin()] for mistake, each in counts.items()}
+
+
+def _activations(gate: Tensor, up: Tensor, activation: MoESpec, dtype: torch.dtype) -> Iterator[Tensor]:
+    """With each step that a kernel may round. One that rounds SiLU(10) has 10, like the mistake, and is right."""
+    exact = activate(gate, up, activation)
+    linear = up.clamp(-activation.limit, activation.limit) + (activation.act_fn == "gpt-oss")
+    from_rounded_silu = _rounded((exact / linear).where(linear != 0, 0.0), dtype) * linear
+    for product in (exact, from_rounded_silu):
+        yield product
+        yield _rounded(product, dtype)
+    yield activate(gate, up, activation, dtype)
+
+
+def _rounded(values: Tensor, dtype: torch.dtype) -> Tensor:
+    return values.to(dtype).float()

@@ -1,4 +1,4 @@
-"""What is being judged: a layer, its tokens and someone's output for them, once they are known to fit together."""
+"""What is being judged: a layer, its tokens and someone's output for them, and the routings that rounding allows."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -15,9 +15,6 @@ from ..formats.checks import dtype_name, read_floats, require_shape
 from ..layer import MoELayer, Routing
 from ..reference import choose_experts, ranking, router_logits
 from .results import named
-
-# MERGED What is being judged: a layer, its tokens and someone's output for them, once they are known to fit together.
-
 
 _COARSEST_FIRST = (torch.bfloat16, torch.float16, torch.float32)
 _FEWEST_VALUES_TO_TELL_A_DTYPE = 16
@@ -139,8 +136,6 @@ def _working_dtype(x: Tensor, output: Tensor) -> torch.dtype:
     return next(dtype for dtype in _COARSEST_FIRST if dtype in (x.dtype, output.dtype) or (telling and holds(dtype)))
 
 
-# MERGED Every routing that an honest router could have given each token.
-#
 # An output says nothing of its routing, and a near tie that falls the other way changes a whole row. So each token gets
 # one row for each routing that rounding allows, and is later held to the nearest.
 

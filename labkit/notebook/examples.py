@@ -1,7 +1,4 @@
-"""Outputs with a fault planted in them, for showing `diagnose` at work.
-
-They are made by the layer's own back end from altered weights and routing, and share nothing with its replays.
-"""
+"""Material for the notebooks: a damaged checkpoint, a layer's weights to look at, and outputs with planted faults."""
 
 import re
 import shutil
@@ -27,7 +24,7 @@ from ..formats.tensor import as_quantized, quantize
 from ..layer import MoELayer, Routing
 from .lab import Lab
 
-# MERGED A checkpoint with known defects, to show a check-up at work.
+# A checkpoint with known defects, to show a check-up at work.
 
 
 _E4M3_NAN = 0x7F
@@ -75,7 +72,7 @@ def _empty_folder(folder: Location) -> Path:
     return path
 
 
-# MERGED Looking at a layer's weights, and regrouping them.
+# Looking at a layer's weights, and regrouping them.
 
 
 def describe_files(
@@ -116,7 +113,7 @@ def with_act_order(layer: MoELayer, format: str, *, group_size: int) -> MoELayer
     return layer.replace(**matrices, shared_expert=shared)
 
 
-# MERGED A piece of a layer's work that is small enough for Triton's interpreter.
+# A piece of a layer's work that is small enough for Triton's interpreter.
 
 
 _TOKENS = 16  # the fewest whose median row is held to a limit
@@ -151,7 +148,7 @@ def _expert_size(layer: MoELayer) -> int:
     return 3 * layer.gate.shape[1] * layer.hidden_size
 
 
-# MERGED Outputs with a fault planted in them, for showing `diagnose` at work.
+# Outputs with a fault planted in them, for showing `diagnose` at work.
 #
 # They are made by the layer's own back end from altered weights and routing, and share nothing with its replays.
 

@@ -1,0 +1,309 @@
+"""What goes with a verdict: where the error sits, the first bad stage, and what had to be allowed for."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from statistics import median
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..analysis.comparison import Comparison, compare, limits_for
+from ..errors import LabkitError
+from ..formats.checks import choose, dtype_name, read_floats
+from ..layer import MoELayer
+from ..reference import activate, routed_product, router_logits
+from .replay import Fit, Judge, share_used
+from .results import named, percent
+from .trial import Trial, honest_routings, roundings_of
+
+MOST_FROM_ROUNDING = 0.3  # in the median row
+
+_STEEP = 4  # a fall in energy from one channel to the next
+_NOTHING = 1e-12
+_NEARLY_ALL = 0.9
+
+
+class Place(NamedTuple):
+    tokens: tuple[int, ...]
+    experts: tuple[int, ...]
+    channels: tuple[int, ...]
+    words: str
+
+
+def wrong_tokens(judge: Judge, fit: Fit) -> Tensor:
+    """A mask [T]. With rounded activations a flipped code moves a row, so beside a gross error more is excused."""
+    errors = fit.comparison.row_errors.float().to(fit.row.device)
+    limits = judge.limits
+    if limits.median_row is not None and errors.median() > limits.median_row:
+        return errors > limits.median_row
+    over = ~(errors <= limits.whole)
+    return over if limits.median_row is None or not (errors > limits.worst_row).any() else errors > 2 * limits.whole
+
+
+def locate(judge: Judge, fit: Fit) -> Place:
+    trial = judge.trial
+    wrong = wrong_tokens(judge, fit)
+    tokens = trial.numbered(wrong)
+    if not tokens:
+        return Place((), (), (), "")
+    experts = _experts_to_blame(judge.routings.ids[fit.row], wrong)
+    got, want = trial.output[wrong], fit.want[wrong]
+    channels = _channels_to_blame(got, want)
+    everywhere = len(tokens) == len(wrong)
+    words = ["Every token is wrong." if everywhere else f"Wrong: {named('token', tokens)}, of {len(wrong):,}."]
+    if experts:
+        words.append(f"They are the tokens of {named('expert', experts)}.")
+    if channels:
+        words.append(f"Over {percent(_NEARLY_ALL)} of the error is in {named('channel', channels)}.")
+    elif _only_lengths_differ(got, want, judge.limits.whole):
+        words.append("Each is right but for a factor of its own: look at the routing weights and per-token scales.")
+    elif everywhere and median(fit.comparison.row_errors.tolist()) <= MOST_FROM_ROUNDING:
+        words.append("No channel stands out. Does the layer round its activations as the kernel does?")
+    elif everywhere:
+        words.append("No channel stands out, and it is too much for rounding.")
+        words.append("Are the weights this layer's, is x taken after the norm, and the output before the residual?")
+    return Place(tokens, experts, channels, " ".join(words))
+
+
+def _experts_to_blame(ids: Tensor, wrong: Tensor) -> tuple[int, ...]:
+    """A few experts that no right token uses, and that between them reach all the wrong ones."""
+    if wrong.all():
+        return ()
+    cleared = set(ids[~wrong].flatten().tolist()) | {-1}
+    unexplained = [set(row) - cleared for row in ids[wrong].tolist()]
+    if not all(unexplained):
+        return ()
+    blamed = []
+    while unexplained:
+        blamed.append(
+            max(sorted(set.union(*unexplained)), key=lambda number: sum(number in row for row in unexplained))
+        )
+        unexplained = [row for row in unexplained if blamed[-1] not in row]
+    # With an expert for each token, that would only say the same thing again.
+    return tuple(sorted(blamed)) if 2 * len(blamed) <= int(wrong.sum()) else ()
+
+
+def _channels_to_blame(got: Tensor, want: Tensor) -> tuple[int, ...]:
+    """With the channels in order of their error, those before its steepest fall."""
+    miss = got - want
+    energy, order = (miss / miss.abs().amax(1, keepdim=True)).square().sum(0).sort(descending=True)
+    fall = energy / energy.roll(-1).clamp(min=_NOTHING * energy[0])
+    fall[energy.cumsum(0) < _NEARLY_ALL * energy.sum()] = 0
+    fall[int(_NEARLY_ALL * len(fall)) :] = 0  # chance leaves the last few far quieter than the rest
+    last = int(fall.argmax())
+    return tuple(sorted(order[: last + 1].tolist())) if fall[last] > _STEEP else ()
+
+
+def _only_lengths_differ(got: Tensor, want: Tensor, limit: float) -> bool:
+    directions = [torch.nn.functional.normalize(each, dim=1, eps=1e-30) for each in (got, want)]
+    return bool(((directions[0] - directions[1]).norm(dim=1) <= limit).all())
+
+
+# Intermediate tensors against the reference's, in the order in which they are computed.
+
+
+_FOR_EACH_SLOT = ("gate_out", "up_out", "activation", "down_out")
+STAGES = ("router_logits", *_FOR_EACH_SLOT, "shared_out")
+_AFTER_A_QUANTIZER = ("down_out", "shared_out")
+
+
+def read_stages(stages: object, trial: Trial, tokens: int) -> dict[str, Tensor]:
+    """Each as [T, N] or [T, k, N]. `tokens` counts all of the caller's."""
+    if not isinstance(stages, Mapping):
+        raise LabkitError(f"stages is a {type(stages).__name__}: expected a mapping from {', '.join(STAGES)}")
+    layer = trial.layer
+    widths = {"router_logits": layer.num_experts, "down_out": layer.hidden_size, "shared_out": layer.hidden_size}
+    read = {}
+    for typed, value in stages.items():
+        name = choose("stage", typed, STAGES)
+        tensor = read_floats(f"stage {name}", value)
+        shape = [tokens, widths.get(name, layer.gate.shape[1])]
+        if name in _FOR_EACH_SLOT:
+            if trial.routing is None:
+                raise LabkitError(f"stage {name} is in the order of topk_ids: give the routing too")
+            shape.insert(1, trial.routing[1].shape[1])
+        if name == "shared_out" and layer.shared_expert is None:
+            raise LabkitError("stage shared_out was given, but the layer has no shared expert")
+        if tensor.shape[-1:] != (shape[-1],) or tensor.numel() != torch.Size(shape).numel():
+            raise LabkitError(f"stage {name} has shape {list(tensor.shape)}: expected {shape}")
+        read[name] = tensor.to(layer.device).reshape(shape)[trial.numbers]
+    return read
+
+
+def first_bad_stage(judge: Judge, stages: Mapping[str, Tensor]) -> tuple[str, float] | None:
+    """Its name and its relative L2."""
+    trial = judge.trial
+    held = trial.layer._held_ids(judge.routings.ids[: len(trial.x)])
+    for name, wants in _references(judge, held):
+        if name not in stages:
+            continue
+        got = stages[name]
+        if name in _FOR_EACH_SLOT:  # a slot that names no expert may hold anything
+            got, wants = got[held >= 0], [want[held >= 0] for want in wants]
+        limits = limits_for(trial.dtype if got.dtype == torch.float32 else got.dtype, backend="torch")
+        if name in _AFTER_A_QUANTIZER and judge.limits.whole > limits.whole:
+            limits = replace(judge.limits, median_row=None)
+        comparisons = [compare(got, want) for want in wants]
+        if got.numel() and all(share_used(each, limits) > 1 for each in comparisons):
+            return name, comparisons[0].rel_l2
+    return None
+
+
+def _references(judge: Judge, held: Tensor) -> Iterator[tuple[str, list[Tensor]]]:
+    """Each stage with its honest forms. It is lazy, so nothing after a bad stage is computed."""
+    trial, experts = judge.trial, judge.routed.experts
+    logits = router_logits(trial.x, trial.layer.router.detach())
+    bias = trial.layer._router().logit_bias
+    yield "router_logits", [logits] if bias is None else [logits + bias, logits]
+    gate = routed_product(trial.x, experts.gate, held)
+    yield "gate_out", [gate]
+    up = routed_product(trial.x, experts.up, held)
+    yield "up_out", [up]
+    hidden = [activate(gate, up, experts.spec, dtype) for dtype in judge.intermediates]
+    yield "activation", hidden
+    downs = [routed_product(each.flatten(0, 1), experts.down, held.reshape(-1, 1)) for each in hidden]
+    downs = [each.view(*held.shape, -1) for each in downs]
+    weights = judge.routings.weights[: len(held), :, None]
+    yield "down_out", [*downs, *(each * weights for each in downs)]  # many kernels apply the weight in this GEMM
+    if judge.shared is not None:
+        yield "shared_out", list(judge.shared.right[:, : len(held)])
+
+
+# The sentences that go with a verdict.
+
+
+_SAME_WEIGHTS = 0.05  # well above what 16-bit logits do to them
+_ROUNDINGS = ("none", "checkpoint", "fp8", "fp8-ue8m0", "nvfp4")
+_FEW_TOKENS = 3
+_SOME_GAIN = 0.8  # of their error, which a rounding must get under to be tried on all tokens
+
+
+def describe_error(judge: Judge, error: Comparison) -> str:
+    limits = judge.limits
+    figures = (
+        ("Median row", error.median_row, limits.median_row),
+        ("whole output", error.rel_l2, limits.whole),
+        ("worst row", error.row_errors.max().item(), limits.worst_row),
+    )
+    words = (
+        f"{name} {percent(value)}" + (f" (limit {percent(most)})" if most else "") for name, value, most in figures
+    )
+    dominance = "" if judge.trial.left_out else error.dominance  # it would number the rows wrongly
+    return f"{', '.join(words)}. {dominance}".strip()
+
+
+def describe_rounding(judge: Judge, fit: Fit) -> str:
+    """What had to be allowed for the replay to fit."""
+    words = []
+    common = int(fit.style.bincount().argmax())
+    if judge.trial.operands != torch.float32:
+        words.append(
+            f"It dequantizes weights and activations to {dtype_name(judge.trial.operands)}, as an emulation does."
+        )
+    if judge.trial.first_outputs != torch.float32:
+        words.append(f"It rounds gate and up to {dtype_name(judge.trial.first_outputs)}.")
+    elif common:
+        words.append(f"It rounds gate, up, SiLU and their product to {dtype_name(judge.intermediates[common])}.")
+    if judge.trial.routing is None and 2 * int(judge.routings.narrow[fit.row].sum()) > len(fit.row):
+        words.append("Its router's logits are in 16 bits.")
+    if (used := share_used(fit.comparison, judge.strict)) > 1:
+        words.append(
+            f"It is at {used:.2g} times the limit for a fused kernel, as one that rounds between steps can be."
+        )
+    return " ".join(words)
+
+
+def describe_other_rounding(trial: Trial, error: Comparison) -> str:
+    """The commonest reason for an error that no fault explains: the layer does not round as the kernel does."""
+    tried = [roundings_of(trial.layer)]
+    few = error.row_errors.argsort()[-_FEW_TOKENS:]
+    for activations in _ROUNDINGS if error.median_row <= MOST_FROM_ROUNDING else ():
+        try:
+            layer = trial.layer.with_activations(activations)
+        except LabkitError:
+            continue  # its sizes or its file do not allow that rounding
+        if roundings_of(layer) in tried:
+            continue
+        tried.append(roundings_of(layer))
+        other = replace(trial, layer=layer)
+        if _honest_fit(other.on_tokens(few)).comparison.median_row > error.row_errors[few].median() * _SOME_GAIN:
+            continue
+        fit = _honest_fit(other)
+        if fit.used <= 1 and fit.comparison.median_row <= error.median_row / 2:
+            left = percent(fit.comparison.median_row)
+            return (
+                f'It is right for layer.with_activations("{activations}"), which leaves {left} in the median row. '
+                "If the kernel is meant to round that way, give that layer."
+            )
+    return ""
+
+
+def _honest_fit(trial: Trial) -> Fit:
+    judge = Judge(trial)
+    return judge.fit(judge.right)
+
+
+def describe_flips(flips: tuple[int, ...], ties: tuple[int, ...]) -> str:
+    words = []
+    if flips:
+        words.append(f"A near tie fell the other way for {named('token', flips)}.")
+    if ties:
+        words.append(f"A tie fell the other way for {named('token', ties)}.")
+    return " ".join([*words, "That is no fault: each is judged on the experts that it took."]) if words else ""
+
+
+def review_given_routing(trial: Trial) -> tuple[Tensor, str] | None:
+    """The tokens that went elsewhere over a near tie, as a mask, and what no rounding of the router explains."""
+    if trial.routing is None or not trial.has_router:
+        return None
+    weights, ids = trial.routing
+    layer = trial.layer
+    if lacks_token_ids(trial):
+        return None
+    honest = honest_routings(replace(trial, routing=None))
+    given_used, given = _by_expert(layer, weights, ids)
+    honest_used, wanted = _by_expert(layer, honest.weights, honest.ids)
+    matches = (given_used[honest.token] == honest_used).all(1)
+    same = matches[: len(ids)]
+    allowed = torch.zeros_like(same).index_fill(0, honest.token[matches], True)
+    words = []
+    if not allowed.all():
+        words.append(f"The layer's router picks other experts for {named('token', trial.numbered(~allowed))}.")
+    error = compare(given[same], wanted[: len(ids)][same])
+    # One token may be as far off as a step of its largest logit allows, which the median token is not.
+    step = torch.finfo(torch.bfloat16).eps * router_logits(trial.x[same], layer.router.detach()).abs().amax(1)
+    off = same.masked_scatter(same, error.row_errors.float().to(same.device) > _SAME_WEIGHTS + 2 * step)
+    if error.median_row > _SAME_WEIGHTS and abs(error.gain - 1) > error.median_row / 2:
+        words.append(f"The weights are {error.gain:.3g} times the router's: check their renormalization and scaling.")
+    elif error.median_row > _SAME_WEIGHTS or off.any():
+        tokens = named("token", trial.numbered(off if off.any() else same))
+        words.append(f"The weights of {tokens} are not the router's: check that they are in the order of the ids.")
+    return allowed & ~same, " ".join(["The given routing is taken as right.", *words]) if words else ""
+
+
+def lacks_token_ids(trial: Trial) -> bool:
+    """Then a hash layer's given routing cannot be held to its table."""
+    return trial.has_router and trial.layer._router().hash_table is not None and trial.input_ids is None
+
+
+def _by_expert(layer: MoELayer, weights: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """How often each row names each expert, and with what weight. Those that a shard does not hold do not count."""
+    columns = layer._held_ids(ids) + 1
+    zeros = weights.new_zeros(len(ids), layer.gate.shape[0] + 1)
+    counts, sums = (zeros.scatter_add(1, columns, each) for each in (torch.ones_like(weights), weights))
+    return counts[:, 1:], sums[:, 1:]
+
+
+def describe_coverage(judge: Judge) -> str:
+    trial = judge.trial
+    held = trial.layer._origin.held or range(trial.layer.num_experts)
+    used = set(torch.unique(judge.routings.ids[: len(trial.x)]).tolist())
+    idle = sorted(set(held) - used)
+    words = f"{len(held) - len(idle)} of {len(held)} experts" + (f" (not {named('expert', idle)})." if idle else ".")
+    parts = [part for part in (judge.routed, judge.shared) if part and part.experts.spec.limit != math.inf]
+    if parts:
+        gates, ups = sum(part.clamped_gates for part in parts), sum(part.clamped_ups for part in parts)
+        words += f" The clamp cut {gates:,} values of gate and {ups:,} of up."
+    return words
