@@ -18,7 +18,6 @@ from .errors import LabkitError
 
 _DEEPEST = 100  # levels of JSON. What copies, cleans or writes a document recurses, a few frames for each
 
-
 Document = TypeVar("Document")
 
 
@@ -31,11 +30,18 @@ def bundled(name: Literal["notebooks", "data"]) -> Path:
 
 def read_model(path: Path, model: type[Document], kind: str) -> Document:
     """A JSON file as a pydantic model or a dataclass. `kind` names it in errors, as in "results file"."""
-    document = read_json(path, kind)
+    return as_model(read_json(path, kind), model, path, kind)
+
+
+def as_model(document: Any, model: type[Document], path: Path, kind: str) -> Document:
+    """For JSON that has been read from `path`. A model names the formats that it reads as `format: Literal[1]`."""
     try:
         return TypeAdapter(model).validate_python(document)
     except ValidationError as error:
         first = error.errors()[0]
+        if (first["loc"], first["type"]) == (("format",), "literal_error"):
+            found, known = first["input"], first["ctx"]["expected"]
+            raise LabkitError(f"{path} has format {found!r}, and this labkit reads format {known}") from None
         place = ".".join(map(str, first["loc"])) or "the document"
         raise LabkitError(f"{path} is not a {kind}: {place}: {first['msg']}") from None
 
@@ -60,24 +66,6 @@ def read_json(path: Path, kind: str) -> Any:
 
 def _too_deep(path: Path, kind: str) -> LabkitError:
     return LabkitError(f"{path} is not a {kind}: it is nested more than {_DEEPEST} levels deep")
-
-
-@contextmanager
-def parsing(path: Path, kind: str) -> Iterator[None]:
-    """Whatever is wrong with the shape of a document becomes one error that names its file."""
-    try:
-        yield
-    except LabkitError:
-        raise
-    except KeyError as error:
-        raise LabkitError(f"{path} is not a {kind}: it lacks the key {error}") from error
-    except (AttributeError, OverflowError, TypeError, ValueError) as error:
-        raise LabkitError(f"{path} is not a {kind}: {error}") from error
-
-
-def require_format(path: Path, document: dict[str, Any], known: int) -> None:
-    if document["format"] != known:
-        raise LabkitError(f"{path} has format {document['format']!r}, and this labkit reads format {known}")
 
 
 def make_folder(folder: Path) -> None:

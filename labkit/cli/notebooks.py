@@ -1,6 +1,7 @@
 """The commands that work on notebooks."""
 
 import os
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,7 +12,6 @@ from ..errors import LabkitError
 
 commands = typer.Typer()
 
-_JOINT = "\0"  # the one character that no argument can hold
 _PAIRS = {"-p": "-p layer 0", "--sweep": "--sweep layer 0..47"}  # options of two values, each with an example
 _WORDS = "labkit.words"
 
@@ -27,26 +27,22 @@ _Baseline = Annotated[
 class _ReportingCommand(TyperCommand):
     """Keeps the words as they were typed, for the report to quote.
 
-    Typer cannot repeat an option of two values, so `-p NAME VALUE` is joined into one before it parses.
+    Typer cannot repeat an option of two values, so it is given `-p NAME VALUE` as `-p NAME -p VALUE`.
     """
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         ctx.meta[_WORDS] = ["labkit", self.name, *args]
-        joined: list[str] = []
-        rest = list(args)
-        while rest:
-            joined.append(rest.pop(0))
-            if joined[-1] in _PAIRS:
-                joined.append(_JOINT.join(rest[:2]))
-                del rest[:2]
-        return super().parse_args(ctx, joined)
+        words, spelled = iter(args), []
+        for word in words:
+            pair = islice(words, 2 if word in _PAIRS else 0)
+            spelled += [part for value in pair for part in (word, value)] or [word]
+        return super().parse_args(ctx, spelled)
 
 
-def _split_pairs(option: str, pairs: list[str] | None) -> dict[str, str]:
+def _by_name(option: str, words: list[str]) -> dict[str, str]:
     found = {}
-    for pair in pairs or []:
-        name, joint, value = pair.partition(_JOINT)
-        if not joint or "=" in name:
+    for name, value in zip_longest(words[::2], words[1::2]):
+        if value is None or "=" in name:
             raise LabkitError(f"{option} takes a name and a value, as in `{_PAIRS[option]}`; got {name!r}")
         if option == "--sweep" and name in found:
             raise LabkitError(f"--sweep {name} is given twice: list all its values in one")
@@ -93,7 +89,7 @@ def run(
 
     Exits 0 when the runs pass, 1 when they do not, and 2 on bad usage.
     """
-    from ..runs.commands import Reporting, run_notebooks
+    from ..runs.batch import Reporting, run_notebooks
     from ..runs.plan import plan_jobs
     from ..runs.privacy import shareable_command
 
@@ -104,7 +100,7 @@ def run(
     if update_baseline and baseline is None:
         raise LabkitError("--update-baseline needs --baseline FILE, the file to write")
     out, baseline = _expand(out), baseline and _expand(baseline)
-    planned = plan_jobs(notebooks or [], _split_pairs("-p", pairs), _split_pairs("--sweep", sweeps), out)
+    planned = plan_jobs(notebooks or [], _by_name("-p", pairs or []), _by_name("--sweep", sweeps or []), out)
 
     command = shareable_command(context.meta[_WORDS], [job.parameters for job in planned])
     reporting = Reporting(command, out, strict, compare_with=None if update_baseline else baseline)
@@ -127,7 +123,7 @@ def report(
 
     Exits as `labkit run` does.
     """
-    from ..runs.commands import Reporting, report_runs
+    from ..runs.batch import Reporting, report_runs
     from ..runs.privacy import shareable_command
 
     command = shareable_command(context.meta[_WORDS], [])

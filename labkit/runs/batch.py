@@ -1,12 +1,13 @@
-"""Running jobs, one to a seat, and saving each as it ends."""
+"""What `labkit run` and `labkit report` do: run or gather a batch, show its progress, and write its report."""
 
 import os
 import signal
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
@@ -17,40 +18,187 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from ..errors import printable
-from .baselines import Baseline
-from .execution import Interruption, Seat, awaited, execute
-from .folder import begin_batch, save_run
+from ..errors import LabkitError, printable
+from .baselines import Baseline, check_update, read_baseline, update_baseline
+from .execution import GpuSlot, Interruption, awaited, execute, find_slots, unstarted
+from .folder import REPORT, SUMMARIES, begin_batch, claim, copy_runs, end_batch, gather_runs, read_executed, save_run
 from .plan import Job
-from .results import Results, Run, Status, Verdict, tally
-
-# MERGED What `labkit run` prints: a live bar on a terminal, and plain lines everywhere.
-
+from .privacy import shareable
+from .results import Ending, Results, Run, Status, Verdict, tally
 
 _STYLES = {Status.PASSED: "bold green", Status.SKIPPED: "bold yellow"}
 _STATUS_WIDTH = max(map(len, Status)) + 2
 
 
-class _Outlet:
-    """Standard output, whose faults must not cost the runs: a closed pipe or terminal, or a narrow encoding."""
+@dataclass(frozen=True)
+class Reporting:
+    """The options that both commands have."""
 
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
+    command: str  # as it was typed, but fit to be shared
+    out: Path
+    strict: bool
+    compare_with: Path | None
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
+    def refuse_to_replace(self, baseline: Path | None) -> None:
+        """Or a regression would raise one alarm, and then be the baseline."""
+        if baseline and baseline.resolve() in [(self.out / name).resolve() for name in SUMMARIES]:
+            raise LabkitError(f"the report would replace the baseline {baseline}: copy it, or choose another --out")
 
-    def write(self, text: str) -> None:
-        encoding = self._stream.encoding or "utf-8"
-        try:
-            self._stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
-            self._stream.flush()
-        except OSError:
-            with open(os.devnull, "w") as nowhere:  # Python flushes once more as it exits
-                os.dup2(nowhere.fileno(), self._stream.fileno())
+    def options(self, timeout: float | None = None) -> dict[str, Any]:
+        """Those that bear on a run's verdict. With --out or --update-baseline, a repeat would replace stored files."""
+        options = {
+            "baseline": self.compare_with and shareable(str(self.compare_with), {}),
+            "strict": self.strict,
+            "timeout": timeout and str(timeout).removesuffix(".0"),
+        }
+        return {name: value for name, value in options.items() if value}
+
+    def publish(self, runs: list[Run], started: datetime, terminal: "Terminal") -> Results:
+        results = Results(format=1, strict=self.strict, started=started, command=self.command, runs=runs)
+        end_batch(results, self.out, terminal.note)
+        terminal.conclude(results, self.out / REPORT)
+        return results
+
+
+def run_notebooks(
+    jobs: list[Job], reporting: Reporting, at_once: int, timeout: float | None, update: Path | None
+) -> bool:
+    """Whether the runs passed. Under torchrun one rank says so, and the others return True."""
+    rank = None
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        from .ranks import become_rank  # Windows lacks its locks
+
+        rank = become_rank(reporting.out)
+    reporting.refuse_to_replace(reporting.compare_with or update)
+    notebooks = [job.source.stem for job in jobs]
+    baseline = read_baseline(reporting.compare_with, notebooks) if reporting.compare_with else None
+    if update:
+        check_update(update, [job.source for job in jobs])
+
+    terminal = Terminal([job.output.stem for job in jobs], bars=rank is None)
+    wanted = min(at_once, len(jobs))
+    batch = _Batch(jobs, reporting.out, find_slots(wanted), timeout, baseline, reporting.options(timeout), terminal)
+    if len(batch.slots) < wanted:
+        terminal.note(f"Running {len(batch.slots)} at a time, since runs never share a GPU.")
+    started = datetime.now(UTC)
+
+    def conclude(runs: list[Run]) -> bool:
+        passed = reporting.publish(runs, started, terminal).passed
+        if update and passed:
+            update_baseline(update, runs)
+            terminal.note(f"Baseline updated: {update}")
+        elif update:
+            terminal.note("The baseline is left as it was, since the runs did not pass.")
+        return passed
+
+    # No rank touches a result until all have arrived, and rank 0 arrives only once the folder is theirs.
+    folder = nullcontext() if rank and rank.number else claim(reporting.out, terminal.note)
+    with catch_interrupts() as interruption, folder:
+        if rank is None:
+            return conclude(batch.run(jobs, interruption))
+        with rank.join(interruption):
+            share = jobs[rank.number :: rank.world_size]
+            batch.run(share, rank.with_grace(interruption), lambda run: rank.mark(run.output).touch())
+            with rank.merging() as merges:
+                if not merges:
+                    return True
+                runs = []
+                for index, job in enumerate(jobs):
+                    if (owner := rank.owner_of(index)).mark(job.output.name).exists():
+                        runs.append(read_executed(job.output).replace(folder=job.source.parent))
+                    else:
+                        cause = f"rank {owner.number} died before this run ended"
+                        runs.append(batch.keep(unstarted(job, Ending(status=Status.CRASHED, message=cause))))
+                return conclude(runs)
+
+
+def report_runs(paths: list[Path], reporting: Reporting) -> bool:
+    reporting.refuse_to_replace(reporting.compare_with)
+    runs = [run.with_options(reporting.options()) for run in gather_runs(paths)]
+    if reporting.compare_with:
+        baseline = read_baseline(reporting.compare_with, [run.notebook for run in runs])
+        runs = [baseline.compare(run) for run in runs]
+
+    notes: list[str] = []  # the terminal needs the runs' names, which depend on what the folder holds
+    with claim(reporting.out, notes.append):
+        runs = copy_runs(runs, reporting.out)
+        terminal = Terminal([run.name for run in runs])
+        for note in notes:
+            terminal.note(note)
+        for run in runs:
+            terminal.finish(run)
+        return reporting.publish(runs, _first_start(runs), terminal).passed
+
+
+def _first_start(runs: list[Run]) -> datetime:
+    """Now, if no notebook says when it ran."""
+    stamps = [run.executed.metadata.get("papermill", {}).get("start_time") for run in runs]
+    return min((datetime.fromisoformat(stamp).astimezone(UTC) for stamp in stamps if stamp), default=datetime.now(UTC))
+
+
+@dataclass(frozen=True)
+class _Batch:
+    jobs: list[Job]  # of all ranks
+    out: Path
+    slots: list[GpuSlot]
+    timeout: float | None
+    baseline: Baseline | None
+    options: dict[str, Any]  # what the command to repeat a run needs beside its parameters
+    terminal: "Terminal"
+
+    def run(
+        self, own: list[Job], interruption: Interruption, on_kept: Callable[[Run], None] = lambda run: None
+    ) -> list[Run]:
+        """Each is saved as it ends. The runs come back in the order of the jobs."""
+        begin_batch(
+            [awaited(job).with_options(self.options) for job in self.jobs], [job.output for job in own], self.out
+        )
+        free: SimpleQueue[GpuSlot] = SimpleQueue()
+        for slot in self.slots:
+            free.put(slot)
+
+        def work(job: Job) -> Run:
+            slot = free.get()
+            try:
+                if not interruption():
+                    self.terminal.start(job.output.stem)
+                on_progress = partial(self.terminal.advance, job.output.stem)
+                run = self.keep(execute(job, slot, self.timeout, interruption, on_progress))
+            finally:
+                free.put(slot)
+            on_kept(run)
+            return run
+
+        with self.terminal, ThreadPoolExecutor(len(self.slots)) as pool:
+            return list(pool.map(work, own))
+
+    def keep(self, run: Run) -> Run:
+        run = run.with_options(self.options)
+        if self.baseline:
+            run = self.baseline.compare(run)
+        save_run(run, self.out, self.terminal.note)
+        self.terminal.finish(run)
+        return run
+
+
+@contextmanager
+def catch_interrupts() -> Iterator[Interruption]:
+    """Ctrl-C sets an event instead of raising, so kernels are stopped in order and the report is still written."""
+    interrupted = Event()
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup has it ignored
+        numbers.append(signal.SIGHUP)
+    previous = {number: signal.signal(number, lambda *_: interrupted.set()) for number in numbers}
+    try:
+        yield lambda: "interrupted" if interrupted.is_set() else ""
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
 
 
 class Terminal:
+    """A live bar on a terminal, and plain lines everywhere."""
+
     def __init__(self, names: list[str], *, bars: bool = True) -> None:
         outlet = cast(TextIO, _Outlet(sys.stdout))
         # Without wrapping or markup, paths and messages can be copied as they are.
@@ -91,7 +239,7 @@ class Terminal:
     def finish(self, run: Run) -> None:
         if run.name in self._tasks:
             self._progress.remove_task(self._tasks.pop(run.name))
-        facts = f"{run.name:<{self._name_width}}  {run.seconds:5.1f} s  {run.ledger.summary}"
+        facts = f"{run.name:<{self._name_width}}  {run.seconds:5.1f} s  {run.tally}"
         with self._lock:
             self._line(run.status, _STYLES.get(run.status, "bold red"), facts)
             for detail in _details(run):
@@ -102,7 +250,7 @@ class Terminal:
 
     def conclude(self, results: Results, report: Path) -> None:
         verdict = ("Passed", "bold green") if results.passed else ("Not passed", "bold red")
-        self._console.print(Text.assemble("\n", verdict, f": {results.summary}"))
+        self._console.print(Text.assemble("\n", verdict, f": {results.tally}"))
         if results.comparisons:
             self.note(f"Against the baseline: {tally(results.comparisons)}")
         self.note(f"Report: {report.resolve()}")
@@ -119,77 +267,30 @@ def _printable(text: str) -> str:
 def _details(run: Run) -> Iterator[str]:
     if run.message and run.status != Status.SKIPPED:
         yield run.message
-    for reason in run.ledger.skipped:
+    for reason in run.skipped:
         yield f"skipped: {reason}"
-    if run.comparison and run.comparison.findings:
-        if run.comparison.changes:
-            yield f"changed: {'; '.join(run.comparison.changes)}"
-        yield f"against the baseline: {run.comparison.summary}"
-        for name, finding in run.comparison.named(Verdict.BETTER).items():
-            yield f"better: {name} is {run.ledger.metrics[name].value_text} ({finding.detail})"
+    if run.baseline and run.baseline.metrics:
+        if run.baseline.changes:
+            yield f"changed: {'; '.join(run.baseline.changes)}"
+        yield f"against the baseline: {run.baseline.tally}"
+        for name, finding in run.baseline.named(Verdict.BETTER).items():
+            yield f"better: {name} is {run.metrics[name].value_text} ({finding.detail})"
 
 
-# MERGED Running jobs, one to a seat, and saving each as it ends.
+class _Outlet:
+    """Standard output, whose faults must not cost the runs: a closed pipe or terminal, or a narrow encoding."""
 
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
 
-@dataclass(frozen=True)
-class Batch:
-    jobs: list[Job]
-    out: Path
-    seats: list[Seat]
-    timeout: float | None
-    baseline: Baseline | None
-    options: dict[str, Any]  # what the command to repeat a run needs beside its parameters
-    terminal: Terminal
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
-    def clear(self, all_jobs: list[Job]) -> None:
-        """If this process is killed outright, an earlier pass must not be taken for its verdict.
-
-        Under torchrun, `all_jobs` has the other ranks' too.
-        """
-        roster = [awaited(job).with_options(self.options) for job in all_jobs]
-        begin_batch(roster, [job.output for job in self.jobs], self.out)
-
-    def run(self, interruption: Interruption, on_kept: Callable[[Run], None] = lambda run: None) -> list[Run]:
-        """The runs come back in the order of the jobs, whichever ends first."""
-        free: SimpleQueue[Seat] = SimpleQueue()
-        for seat in self.seats:
-            free.put(seat)
-
-        def work(job: Job) -> Run:
-            seat = free.get()
-            try:
-                if not interruption():
-                    self.terminal.start(job.output.stem)
-                on_progress = partial(self.terminal.advance, job.output.stem)
-                run = self.keep(execute(job, seat, self.timeout, interruption, on_progress))
-            finally:
-                free.put(seat)
-            on_kept(run)
-            return run
-
-        with self.terminal, ThreadPoolExecutor(len(self.seats)) as pool:
-            return list(pool.map(work, self.jobs))
-
-    def keep(self, run: Run) -> Run:
-        run = run.with_options(self.options)
-        if self.baseline:
-            run = self.baseline.compare(run)
-        save_run(run, self.out, self.terminal.note)
-        self.terminal.finish(run)
-        return run
-
-
-@contextmanager
-def catch_interrupts() -> Iterator[Interruption]:
-    """Ctrl-C sets an event instead of raising, so kernels are stopped in order and the report is still written."""
-    interrupted = Event()
-    numbers = [signal.SIGINT, signal.SIGTERM]
-    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup has it ignored
-        numbers.append(signal.SIGHUP)
-    previous = {number: signal.signal(number, lambda *_: interrupted.set()) for number in numbers}
-    try:
-        yield lambda: "interrupted" if interrupted.is_set() else ""
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+    def write(self, text: str) -> None:
+        encoding = self._stream.encoding or "utf-8"
+        try:
+            self._stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+            self._stream.flush()
+        except OSError:
+            with open(os.devnull, "w") as nowhere:  # Python flushes once more as it exits
+                os.dup2(nowhere.fileno(), self._stream.fileno())

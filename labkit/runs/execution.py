@@ -1,4 +1,4 @@
-"""Executing one job with papermill."""
+"""Executing one job with papermill, in a kernel of the calling interpreter that is gone when the job ends."""
 
 import asyncio
 import logging
@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from subprocess import Popen
 from tempfile import TemporaryDirectory
@@ -25,21 +25,140 @@ from nbformat import NotebookNode, ValidationError, from_dict
 from papermill.clientwrap import PapermillNotebookClient
 from papermill.engines import NotebookExecutionManager
 
-from .outputs import join_streams
-from .plan import Job
+from .plan import Job, typed_name
 from .privacy import shareable
-from .results import Ending, Run, Status, judge
+from .results import Ending, Run, Status, join_streams
 from .run_log import describe_machine, visible_gpus
-from .sources import typed_name
 
-# MERGED One Jupyter kernel of the calling interpreter, which is gone when its block ends.
+GpuSlot = dict[str, str]  # the environment variables that keep a run to its part of the machine
+Interruption = Callable[[], str]  # why runs must stop now; empty for as long as they may go on
+Progress = Callable[[float], None]
 
-
+# The libraries log what a run's status and message already say.
+_SILENT = logging.Logger("labkit.silent", logging.CRITICAL)
 _LONGEST_SOCKET_PATH = 100  # the system's limit is 104 or 108 bytes, and the manager appends "-1" to "-5"
 
 
+def find_slots(wanted: int) -> list[GpuSlot]:
+    """Any notebook may time something, so no two share a GPU: there may be fewer slots than wanted."""
+    gpus = visible_gpus()
+    count = min(wanted, len(gpus) or wanted)
+    if count == 1:
+        return [{}]
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, cores // count)))}
+    return [threads | {"CUDA_VISIBLE_DEVICES": gpu} for gpu in gpus[:count]] or [threads] * count
+
+
+def execute(job: Job, slot: GpuSlot, timeout: float | None, interruption: Interruption, on_progress: Progress) -> Run:
+    """Whatever the notebook does, this returns a run with the outputs made so far."""
+    if reason := interruption():
+        return unstarted(job, Ending(status=Status.INCOMPLETE, message=reason))
+    started = time.monotonic()
+    notebook = _prepare(job)
+    ending = _run_cells(notebook, job, slot, timeout, interruption, on_progress)
+    return _as_run(job, notebook, ending, time.monotonic() - started)
+
+
+def unstarted(job: Job, ending: Ending) -> Run:
+    return _as_run(job, _prepare(job), ending, 0.0)
+
+
+def awaited(job: Job) -> Run:
+    """What stands for a run until it is saved. It has the title alone, which spares preparing the notebook."""
+    prose = [cell for cell in job.notebook.cells if cell.cell_type == "markdown"]
+    outline = from_dict({"cells": prose, "metadata": {"papermill": {"parameters": job.parameters}}})
+    return _as_run(
+        job, outline, Ending(status=Status.INCOMPLETE, message="labkit was stopped before this run ended"), 0.0
+    )
+
+
+def _as_run(job: Job, notebook: NotebookNode, ending: Ending | None, seconds: float) -> Run:
+    """Secrets go first, since judging cuts long messages."""
+    notebook, source = shareable([notebook, typed_name(job.source)], job.parameters)
+    run = Run.of(notebook, source, ending and ending.replace(message=shareable(ending.message, job.parameters)))
+    return run.replace(
+        notebook=job.source.stem,
+        seconds=round(seconds, 3),
+        swept=job.swept,
+        output=job.output.name,
+        folder=job.source.parent,
+        machine=run.machine or describe_machine(),  # only `finish()` says where it ran
+    )
+
+
+def _prepare(job: Job) -> NotebookNode:
+    """A copy with the parameters injected, and with nothing left of an earlier execution."""
+    notebook = deepcopy(job.notebook)
+    notebook.cells = [cell for cell in notebook.cells if not _left_by_papermill(cell)]
+    for cell in notebook.cells:
+        if cell.cell_type == "code":
+            cell.update(outputs=[], execution_count=None)
+    for key in ("papermill", "widgets", "labkit"):
+        notebook.metadata.pop(key, None)
+    notebook.metadata["kernelspec"] = {"name": "python3", "display_name": "Python 3", "language": "python"}
+
+    # Papermill's own check of names misreads some valid cells, and the plan has made a better one.
+    logging.getLogger("papermill").setLevel(logging.ERROR)
+    notebook = papermill.execute_notebook(notebook, None, job.parameters, prepare_only=True)
+    notebook.metadata.papermill.update(
+        input_path=job.source.name, output_path=job.output.name, parameters=job.parameters
+    )
+    return notebook
+
+
+def _left_by_papermill(cell: NotebookNode) -> bool:
+    return not {"injected-parameters", "papermill-error-cell-tag"}.isdisjoint(cell.metadata.get("tags", []))
+
+
+def _run_cells(
+    notebook: NotebookNode,
+    job: Job,
+    slot: GpuSlot,
+    timeout: float | None,
+    interruption: Interruption,
+    on_progress: Progress,
+) -> Ending | None:
+    """None if the kernel lived."""
+    deadline = time.monotonic() + (timeout or math.inf)
+
+    def should_stop() -> bool:
+        return bool(interruption()) or time.monotonic() > deadline
+
+    bookkeeper = NotebookExecutionManager(notebook, progress_bar=False, autosave_cell_every=0)
+    with _start_kernel(job.source.resolve().parent, slot, should_stop) as kernel:
+        client = PapermillNotebookClient(
+            bookkeeper,
+            km=kernel.manager,
+            log=_SILENT,
+            raise_on_iopub_timeout=False,
+            iopub_timeout=60,  # output that arrives later than this after its cell ends is lost
+            store_widget_state=False,  # with the state stored, viewers prefer a dead widget to its picture
+            on_cell_start=lambda cell, cell_index: on_progress(cell_index / len(notebook.cells)),
+        )
+        # What an Output widget would swallow, such as the plot of `interact`, goes to its cell instead.
+        client.comm_open_handlers.clear()
+        bookkeeper.notebook_start()
+        try:
+            client.execute(cleanup_kc=True)
+        except RuntimeError:  # how nbclient reports a dead kernel, at its start or later
+            if not kernel.was_stopped:
+                return Ending(status=Status.CRASHED, message=kernel.cause_of_death())
+            if reason := interruption():
+                return Ending(status=Status.INCOMPLETE, message=reason)
+            return Ending(status=Status.TIMED_OUT, message=f"stopped after {timeout:g} s")
+        except ValidationError as error:
+            return Ending(
+                status=Status.FAILED, message=f"a cell's output cannot be stored in a notebook: {error.message}"
+            )
+        finally:
+            bookkeeper.notebook_complete()
+            join_streams(notebook)
+    return None
+
+
 @dataclass
-class Kernel:
+class _Kernel:
     manager: AsyncKernelManager
     process: Popen
     log: Path
@@ -62,7 +181,7 @@ class Kernel:
 
 
 @contextmanager
-def start_kernel(import_from: Path, variables: dict[str, str], should_stop: Callable[[], bool]) -> Iterator[Kernel]:
+def _start_kernel(import_from: Path, variables: dict[str, str], should_stop: Callable[[], bool]) -> Iterator[_Kernel]:
     """Kills the kernel as soon as `should_stop()`: unlike an interrupt, that also ends a call stuck in native code."""
     # Jupyter's blocking calls make an event loop for the thread, and never close it.
     with closing(ensure_event_loop()), TemporaryDirectory(prefix="labkit-") as folder:
@@ -96,7 +215,7 @@ async def _cancel_leftover_tasks() -> None:
     await asyncio.gather(*tasks, return_exceptions=True)
 
 
-def _launch(folder: Path, import_from: Path, variables: dict[str, str]) -> Kernel:
+def _launch(folder: Path, import_from: Path, variables: dict[str, str]) -> _Kernel:
     manager = AsyncKernelManager(
         kernel_name="python3",
         # With no folders to search, no installed "python3" can stand in for this interpreter.
@@ -122,135 +241,4 @@ def _launch(folder: Path, import_from: Path, variables: dict[str, str]) -> Kerne
     with log.open("wb") as stream:
         run_sync(manager.start_kernel)(extra_arguments=arguments, env=environment, stdout=stream, stderr=stream)
     process = cast(LocalProvisioner, manager.provisioner).process
-    return Kernel(manager, cast(Popen, process), log)
-
-
-# MERGED Where runs go that happen at once. Any notebook may time something, so no two share a GPU.
-
-
-Seat = dict[str, str]  # the environment variables that keep a run to its part of the machine
-
-
-def find_seats(wanted: int) -> list[Seat]:
-    """Fewer than wanted, if there are GPUs but not that many."""
-    gpus = visible_gpus()
-    count = min(wanted, len(gpus) or wanted)
-    if count == 1:
-        return [{}]
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, cores // count)))}
-    return [threads | {"CUDA_VISIBLE_DEVICES": gpu} for gpu in gpus[:count]] or [threads] * count
-
-
-# MERGED Executing one job with papermill.
-
-
-Interruption = Callable[[], str]  # why runs must stop now; empty for as long as they may go on
-Progress = Callable[[float], None]
-
-# The libraries log what a run's status and message already say.
-_SILENT = logging.Logger("labkit.silent", logging.CRITICAL)
-
-
-def execute(job: Job, seat: Seat, timeout: float | None, interruption: Interruption, on_progress: Progress) -> Run:
-    """Whatever the notebook does, this returns a run with the outputs made so far."""
-    if reason := interruption():
-        return unstarted(job, Ending(Status.INCOMPLETE, reason))
-    started = time.monotonic()
-    notebook = _prepare(job)
-    ending = _run_cells(notebook, job, seat, timeout, interruption, on_progress)
-    return _as_run(job, notebook, ending, time.monotonic() - started)
-
-
-def unstarted(job: Job, ending: Ending) -> Run:
-    return _as_run(job, _prepare(job), ending, 0.0)
-
-
-def awaited(job: Job) -> Run:
-    """What stands for a run until it is saved. It has the title alone, which spares preparing the notebook."""
-    prose = [cell for cell in job.notebook.cells if cell.cell_type == "markdown"]
-    outline = from_dict({"cells": prose, "metadata": {"papermill": {"parameters": job.parameters}}})
-    return _as_run(job, outline, Ending(Status.INCOMPLETE, "labkit was stopped before this run ended"), 0.0)
-
-
-def _as_run(job: Job, notebook: NotebookNode, ending: Ending | None, seconds: float) -> Run:
-    """Without an ending, the cells decide. Secrets go first, since judging cuts long messages."""
-    notebook, source = shareable([notebook, typed_name(job.source)], job.parameters)
-    ending = replace(ending, message=shareable(ending.message, job.parameters)) if ending else judge(notebook)
-    run = Run.of(notebook, source, ending).on_machine(describe_machine())
-    return replace(
-        run,
-        notebook=job.source.stem,
-        seconds=seconds,
-        swept=job.swept,
-        output=job.output.name,
-        folder=job.source.parent,
-    )
-
-
-def _prepare(job: Job) -> NotebookNode:
-    """A copy with the parameters injected, and with nothing left of an earlier execution."""
-    notebook = deepcopy(job.notebook)
-    notebook.cells = [cell for cell in notebook.cells if not _left_by_papermill(cell)]
-    for cell in notebook.cells:
-        if cell.cell_type == "code":
-            cell.update(outputs=[], execution_count=None)
-    for key in ("papermill", "widgets", "labkit"):
-        notebook.metadata.pop(key, None)
-    notebook.metadata["kernelspec"] = {"name": "python3", "display_name": "Python 3", "language": "python"}
-
-    # Papermill's own check of names misreads some valid cells, and the plan has made a better one.
-    logging.getLogger("papermill").setLevel(logging.ERROR)
-    notebook = papermill.execute_notebook(notebook, None, job.parameters, prepare_only=True)
-    notebook.metadata.papermill.update(
-        input_path=job.source.name, output_path=job.output.name, parameters=job.parameters
-    )
-    return notebook
-
-
-def _left_by_papermill(cell: NotebookNode) -> bool:
-    return not {"injected-parameters", "papermill-error-cell-tag"}.isdisjoint(cell.metadata.get("tags", []))
-
-
-def _run_cells(
-    notebook: NotebookNode,
-    job: Job,
-    seat: Seat,
-    timeout: float | None,
-    interruption: Interruption,
-    on_progress: Progress,
-) -> Ending | None:
-    """None if the kernel lived."""
-    deadline = time.monotonic() + (timeout or math.inf)
-
-    def should_stop() -> bool:
-        return bool(interruption()) or time.monotonic() > deadline
-
-    bookkeeper = NotebookExecutionManager(notebook, progress_bar=False, autosave_cell_every=0)
-    with start_kernel(job.source.resolve().parent, seat, should_stop) as kernel:
-        client = PapermillNotebookClient(
-            bookkeeper,
-            km=kernel.manager,
-            log=_SILENT,
-            raise_on_iopub_timeout=False,
-            iopub_timeout=60,  # output that arrives later than this after its cell ends is lost
-            store_widget_state=False,  # with the state stored, viewers prefer a dead widget to its picture
-            on_cell_start=lambda cell, cell_index: on_progress(cell_index / len(notebook.cells)),
-        )
-        # What an Output widget would swallow, such as the plot of `interact`, goes to its cell instead.
-        client.comm_open_handlers.clear()
-        bookkeeper.notebook_start()
-        try:
-            client.execute(cleanup_kc=True)
-        except RuntimeError:  # how nbclient reports a dead kernel, at its start or later
-            if not kernel.was_stopped:
-                return Ending(Status.CRASHED, kernel.cause_of_death())
-            if reason := interruption():
-                return Ending(Status.INCOMPLETE, reason)
-            return Ending(Status.TIMED_OUT, f"stopped after {timeout:g} s")
-        except ValidationError as error:
-            return Ending(Status.FAILED, f"a cell's output cannot be stored in a notebook: {error.message}")
-        finally:
-            bookkeeper.notebook_complete()
-            join_streams(notebook)
-    return None
+    return _Kernel(manager, cast(Popen, process), log)

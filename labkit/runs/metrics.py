@@ -1,6 +1,6 @@
-"""`record`, `skip` and `finish`: how a notebook states its verdict.
+"""`record`, `skip`, `summarize` and `finish`: how a notebook states its verdict.
 
-Each call leaves a ledger in its cell's output, so an executed notebook holds all that a report needs.
+Each call leaves a run log in its cell's output, so an executed notebook holds all that a report needs.
 """
 
 import ast
@@ -10,36 +10,191 @@ import re
 import symtable
 import sys
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field
 from html import escape
 from typing import Any, Literal, SupportsFloat
 
 from ..display import Table
 from ..errors import LabkitError
 from ..records import Timing
-from .run_log import MIME_TYPE, NO_METRIC, Ledger, Metric, describe_machine, json_safe
+from .run_log import MIME_TYPE, NO_METRIC, Metric, RunLog, Summary, describe_machine
 
-# MERGED Which of a kernel's results still stand, where cells are run again, out of order, or after one has failed.
-#
-# A kernel never sees the notebook. It is told only the running cell's id and the ids of deleted cells, and only by an
-# editor. So the order of a pass through the notebook is taken to be the order in which its cells were run.
-
+# These read well on JupyterLab's light and dark themes alike.
+_COLOURS = {"✓": "#1f9d55", "✗": "#e5484d", "○": "#c28410", "•": "#8b949e"}
 
 # A cell that only imports, shows values and calls these leaves what later cells computed as it was.
-_INERT_CALLS = {"record", "record_error", "record_times", "skip", "finish", "print", "display"}
+_INERT_CALLS = {"record", "record_error", "record_times", "skip", "summarize", "finish", "print", "display"}
+
+
+def record(
+    name: str,
+    value: SupportsFloat | Timing,
+    *,
+    at_most: SupportsFloat | None = None,
+    at_least: SupportsFloat | None = None,
+    unit: str | None = None,
+    better: Literal["lower", "higher"] | None = None,
+    tolerance: SupportsFloat | None = None,
+) -> None:
+    """Show a number and keep it for the report. A bound that fails raises at `finish()`, so the notebook goes on.
+
+    Bounds include their ends. NaN or an infinity fails, with or without a bound.
+    Against a baseline, `better` says which way is better, and `tolerance` what share of its value is noise.
+    What `labkit.time` returns is kept in µs with its spread and its method, which make that comparison sounder.
+    """
+    if not isinstance(name, str) or not name.strip():
+        raise LabkitError(f"record: name must be a non-empty string, got {name!r}")
+    if unit is not None and not isinstance(unit, str):
+        raise LabkitError(f"record({name!r}): unit must be a string, got {unit!r}")
+    if better not in (None, "lower", "higher"):
+        raise LabkitError(f"record({name!r}): better must be 'lower' or 'higher', got {better!r}")
+    metric = Metric(
+        value=_number(value.median_us if isinstance(value, Timing) else value, f"record({name!r}): value"),
+        at_most=_limit(at_most, f"record({name!r}): at_most"),
+        at_least=_limit(at_least, f"record({name!r}): at_least"),
+        tolerance=_limit(tolerance, f"record({name!r}): tolerance"),
+        unit=unit,
+        better=better,
+    )
+    if isinstance(value, Timing):
+        if unit not in (None, "µs", "μs", "us"):
+            raise LabkitError(f"record({name!r}): a timing is kept in µs, so unit cannot be {unit!r}")
+        metric = metric.replace(unit="µs", better=better or "lower", spread=value.spread_us, method=value.method)
+    if metric.tolerance is not None and metric.tolerance < 0:
+        raise LabkitError(f"record({name!r}): tolerance must not be negative, got {metric.tolerance}")
+
+    log = RunLog(metrics={name: metric})
+    session.keep(log)
+    mark = "✗" if metric.failed else "✓" if metric.passed else "•"
+    detail = metric.bound_text or (f"expected {metric.expectation}" if metric.failed else "")
+    _show(log, mark, f"{name} = {metric.value_text}", detail)
+
+
+def skip(reason: str) -> None:
+    """Note a part of the notebook that cannot run here, and return."""
+    if not isinstance(reason, str) or not reason.strip():
+        raise LabkitError(f"skip: reason must be a non-empty string, got {reason!r}")
+    log = RunLog(skipped=(reason,))
+    session.keep(log)
+    _show(log, "○", "Skipped", reason)
+
+
+def summarize(
+    *, model: str | None = None, layer: int | str | None = None, device: str | None = None, table: Table | None = None
+) -> None:
+    """Tell the report's first screen what was checked, and where. The first value given for each stands.
+
+    `table` is the notebook's answer as `labkit.views.table` makes it, and is also shown here.
+    """
+    if table is not None and not isinstance(table, Table):
+        raise LabkitError(f"summarize: table must come from labkit.views.table, got {type(table).__name__}")
+    facts = {"model": model, "layer": layer, "device": device}
+    log = RunLog(summary=Summary(table=table, **{name: str(each) for name, each in facts.items() if each is not None}))
+    session.keep(log)
+    if _kernel_shell():
+        _display(log, {"text/html": table._repr_html_(), "text/plain": repr(table)} if table else {"text/plain": ""})
+    elif table:
+        print(table)
+
+
+def finish() -> None:
+    """The last cell. Raises unless the notebook passed or was skipped, so that plain papermill exits non-zero too.
+
+    It has not passed if a metric failed, if it recorded nothing, if a cell raised and was not run again, or if a metric
+    is left from an earlier pass.
+    """
+    recorded, doubts = session.conclude()
+    # The whole log is shown again, because a cell may have cleared or captured its own output.
+    log = recorded.replace(finished=not doubts, machine=describe_machine(), seeds=_seeds())
+
+    if causes := [*filter(None, [log.failure]), *doubts]:
+        _show(log, "✗", "Failed" if log.failure else "Not passed", "; ".join(doubts) or log.tally)
+        raise LabkitError("; ".join(causes))
+    if log.metrics:
+        _show(log, "✓", "Passed", log.tally)
+    elif log.skipped:
+        _show(log, "○", "Skipped", log.tally)
+    else:
+        _show(log, "✗", "Not passed", NO_METRIC)
+        raise LabkitError(NO_METRIC)
+
+
+def _seeds() -> dict[str, int]:
+    """The notebook's variables that are named as seeds, and what `torch.manual_seed` was given."""
+    shell = _kernel_shell()
+    variables = shell.user_ns.items() if shell else ()
+    seeds = {name: value for name, value in variables if type(value) is int and re.search("seed$", name, re.IGNORECASE)}
+    if "torch" in sys.modules and (seed := sys.modules["torch"].initial_seed()) < 2**32:  # unasked, it takes a long one
+        seeds["torch.manual_seed"] = seed
+    return seeds
+
+
+def _number(value: Any, what: str) -> float:
+    # NumPy's and torch's scalars are known by their methods, so that neither is imported.
+    is_single_element = hasattr(value, "item") and math.prod(value.shape) == 1
+    number = value.item() if is_single_element else value
+    if isinstance(number, numbers.Integral):
+        return int(number)
+    if isinstance(number, numbers.Real):
+        return float(number)
+    found = f"shape {list(number.shape)}" if hasattr(number, "shape") else repr(number)
+    raise LabkitError(f"{what} must be one real number, got {found}")
+
+
+def _limit(value: Any, what: str) -> float | None:
+    if value is None:
+        return None
+    number = _number(value, what)
+    if math.isnan(number):
+        raise LabkitError(f"{what} must not be NaN")
+    return number
+
+
+def _show(log: RunLog, mark: str, headline: str, detail: str) -> None:
+    line = _line(mark, headline, detail)
+    if _kernel_shell() is None:
+        print(line["text/plain"])
+        return
+    shown = _display(log, line)
+    if log.finished:
+        outdated = _line("○", "Out of date", "other cells have run since: run this one again")
+        session.on_change(lambda: shown.update(outdated, raw=True))
+
+
+def _display(log: RunLog, bundle: dict[str, str]) -> Any:
+    from IPython.display import display
+
+    return display({MIME_TYPE: log.to_json(), **bundle}, raw=True, display_id=log.finished or None)
+
+
+def _line(mark: str, headline: str, detail: str) -> dict[str, str]:
+    text = f"{mark} {headline} ({detail})" if detail else f"{mark} {headline}"
+    colour = _COLOURS[mark]
+    html = (
+        f'<div style="border-left: 3px solid {colour}; padding: 2px 10px; margin: 2px 0">'
+        f'<span style="color: {colour}">{mark}</span> <b>{escape(headline)}</b>'
+        f'<span style="opacity: 0.7; margin-left: 1em">{escape(detail)}</span></div>'
+    )
+    return {"text/html": html, "text/plain": text}
 
 
 @dataclass
 class _Cell:
     """What its last execution left."""
 
-    ledger: Ledger = field(default_factory=Ledger)
+    log: RunLog = field(default_factory=RunLog)
     error: str | None = None
     binds: dict[str, bool] = field(default_factory=dict)  # its variables: True if assigned, False if only imported
     stale: bool = False  # a cell that ran before it has been run again, or it read a variable of a stale cell
 
 
 class Session:
+    """Which of a kernel's results still stand, where cells are run again, out of order, or after one has failed.
+
+    A kernel never sees the notebook. It is told only the running cell's id and the ids of deleted cells, and only by an
+    editor. So the order of a pass through the notebook is taken to be the order in which its cells were run.
+    """
+
     def __init__(self) -> None:
         # In the order of their last execution. Under papermill and in a script, all code is the one cell None.
         self._cells: dict[str | None, _Cell] = {}
@@ -50,7 +205,7 @@ class Session:
 
     def watch(self) -> None:
         """Inside a Jupyter kernel, follow its cells from now on."""
-        if (shell := kernel_shell()) is None:
+        if (shell := _kernel_shell()) is None:
             return
         shell.events.register("pre_run_cell", self._before_cell)
         shell.events.register("post_run_cell", self._after_cell)
@@ -68,11 +223,11 @@ class Session:
                 self._unnamed[code] = error and _describe_error(count, error["ename"], error["evalue"])
         self._forget_unnamed(importing)
 
-    def keep(self, ledger: Ledger) -> None:
+    def keep(self, log: RunLog) -> None:
         cell = self._running_cell()
-        cell.ledger = Ledger.merge([cell.ledger, ledger])
+        cell.log = RunLog.merge([cell.log, log])
 
-    def conclude(self) -> tuple[Ledger, list[str]]:
+    def conclude(self) -> tuple[RunLog, list[str]]:
         """All that was recorded, and why it cannot be trusted. A script then starts afresh."""
         self._concluded = True
         cells = list(self._cells.values())
@@ -81,10 +236,10 @@ class Session:
         remedy = "run that cell again or delete it" if _cell_id() else "run the notebook again"
         doubts = [f"{cell.error} ({remedy})" for cell in cells if cell.error]
         doubts += [f"{error} (restart the kernel and run all cells)" for error in self._unnamed.values() if error]
-        stale = Ledger.merge(cell.ledger for cell in cells if cell.stale)
+        stale = RunLog.merge(cell.log for cell in cells if cell.stale)
         if names := [*stale.metrics, *stale.skipped]:
             doubts.append(f"left from an earlier pass: {', '.join(map(repr, names))} (run all cells again)")
-        return Ledger.merge(cell.ledger for cell in cells), doubts
+        return RunLog.merge(cell.log for cell in cells), doubts
 
     def on_change(self, retract: Callable[[], None]) -> None:
         """Called once, when a later cell in an editor makes the present verdict out of date."""
@@ -130,12 +285,12 @@ class Session:
         outdated = [] if _is_inert(result.info.raw_cell) else self._downstream
         for later in outdated:
             later.stale = True
-        if cell.error or outdated or cell.ledger != Ledger():
+        if cell.error or outdated or cell.log != RunLog():
             while self._retractions:
                 self._retractions.pop()()
 
 
-def kernel_shell() -> Any:
+def _kernel_shell() -> Any:
     """IPython's shell inside a Jupyter kernel, else None."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     return shell if hasattr(shell, "kernel") else None
@@ -143,7 +298,7 @@ def kernel_shell() -> Any:
 
 def _request() -> dict[str, Any]:
     """What the editor sent along with the running cell."""
-    shell = kernel_shell()
+    shell = _kernel_shell()
     return (shell.get_parent() or {}).get("metadata", {}) if shell else {}
 
 
@@ -181,7 +336,7 @@ def _resembles(source: str, earlier: str) -> bool:
 def _symbols(source: str) -> list[symtable.Symbol]:
     """The global names that a cell uses outside its functions."""
     try:
-        return symtable.symtable(kernel_shell().transform_cell(source), "<cell>", "exec").get_symbols()
+        return symtable.symtable(_kernel_shell().transform_cell(source), "<cell>", "exec").get_symbols()
     except (SyntaxError, ValueError):  # running it will say so
         return []
 
@@ -204,164 +359,3 @@ def _is_inert_statement(statement: ast.stmt) -> bool:
 
 
 session = Session()
-
-
-# MERGED `record`, `skip` and `finish`: how a notebook states its verdict.
-#
-# Each call leaves a ledger in its cell's output, so an executed notebook holds all that a report needs.
-
-
-# These read well on JupyterLab's light and dark themes alike.
-_COLOURS = {"✓": "#1f9d55", "✗": "#e5484d", "○": "#c28410", "•": "#8b949e"}
-
-
-def record(
-    name: str,
-    value: SupportsFloat | Timing,
-    *,
-    at_most: SupportsFloat | None = None,
-    at_least: SupportsFloat | None = None,
-    unit: str | None = None,
-    better: Literal["lower", "higher"] | None = None,
-    tolerance: SupportsFloat | None = None,
-) -> None:
-    """Show a number and keep it for the report. A bound that fails raises at `finish()`, so the notebook goes on.
-
-    Bounds include their ends. NaN or an infinity fails, with or without a bound.
-    Against a baseline, `better` says which way is better, and `tolerance` what share of its value is noise.
-    What `labkit.time` returns is kept in µs with its spread and its method, which make that comparison sounder.
-    """
-    if not isinstance(name, str) or not name.strip():
-        raise LabkitError(f"record: name must be a non-empty string, got {name!r}")
-    if unit is not None and not isinstance(unit, str):
-        raise LabkitError(f"record({name!r}): unit must be a string, got {unit!r}")
-    if better not in (None, "lower", "higher"):
-        raise LabkitError(f"record({name!r}): better must be 'lower' or 'higher', got {better!r}")
-    metric = Metric(
-        value=_number(value.median_us if isinstance(value, Timing) else value, f"record({name!r}): value"),
-        at_most=_limit(at_most, f"record({name!r}): at_most"),
-        at_least=_limit(at_least, f"record({name!r}): at_least"),
-        tolerance=_limit(tolerance, f"record({name!r}): tolerance"),
-        unit=unit,
-        better=better,
-    )
-    if isinstance(value, Timing):
-        if unit not in (None, "µs", "μs", "us"):
-            raise LabkitError(f"record({name!r}): a timing is kept in µs, so unit cannot be {unit!r}")
-        metric = replace(metric, unit="µs", better=better or "lower", spread=value.spread_us, method=value.method)
-    if metric.tolerance is not None and metric.tolerance < 0:
-        raise LabkitError(f"record({name!r}): tolerance must not be negative, got {metric.tolerance}")
-
-    ledger = Ledger(metrics={name: metric})
-    session.keep(ledger)
-    mark = "✗" if metric.failed else "✓" if metric.passed else "•"
-    detail = metric.bound_text or (f"expected {metric.expectation}" if metric.failed else "")
-    _show(ledger, mark, f"{name} = {metric.value_text}", detail)
-
-
-def skip(reason: str) -> None:
-    """Note a part of the notebook that cannot run here, and return."""
-    if not isinstance(reason, str) or not reason.strip():
-        raise LabkitError(f"skip: reason must be a non-empty string, got {reason!r}")
-    ledger = Ledger(skipped=(reason,))
-    session.keep(ledger)
-    _show(ledger, "○", "Skipped", reason)
-
-
-def summarize(
-    *, model: str | None = None, layer: int | str | None = None, device: str | None = None, table: Table | None = None
-) -> None:
-    """Tell the report's first screen what was checked, and where. The first value given for each stands.
-
-    `table` is the notebook's answer as `labkit.views.table` makes it, and is also shown here.
-    """
-    if table is not None and not isinstance(table, Table):
-        raise LabkitError(f"summarize: table must come from labkit.views.table, got {type(table).__name__}")
-    given = {"model": model, "layer": layer, "device": device}
-    summary: dict[str, Any] = {name: str(value) for name, value in given.items() if value is not None}
-    ledger = Ledger(summary_=summary | ({"table": json_safe(asdict(table))} if table else {}))
-    session.keep(ledger)
-    if kernel_shell():
-        from IPython.display import display
-
-        shown = {"text/html": table._repr_html_(), "text/plain": repr(table)} if table else {"text/plain": ""}
-        display({MIME_TYPE: ledger.to_json(), **shown}, raw=True)
-    elif table:
-        print(table)
-
-
-def finish() -> None:
-    """The last cell. Raises unless the notebook passed or was skipped, so that plain papermill exits non-zero too.
-
-    It has not passed if a metric failed, if it recorded nothing, if a cell raised and was not run again, or if a metric
-    is left from an earlier pass.
-    """
-    recorded, doubts = session.conclude()
-    # The whole ledger is shown again, because a cell may have cleared or captured its own output.
-    ledger = replace(recorded, finished=not doubts, machine=describe_machine(), seeds=_seeds())
-
-    if causes := [*filter(None, [ledger.failure]), *doubts]:
-        _show(ledger, "✗", "Failed" if ledger.failure else "Not passed", "; ".join(doubts) or ledger.summary)
-        raise LabkitError("; ".join(causes))
-    if ledger.metrics:
-        _show(ledger, "✓", "Passed", ledger.summary)
-    elif ledger.skipped:
-        _show(ledger, "○", "Skipped", ledger.summary)
-    else:
-        _show(ledger, "✗", "Not passed", NO_METRIC)
-        raise LabkitError(NO_METRIC)
-
-
-def _seeds() -> dict[str, int]:
-    """The notebook's variables that are named as seeds, and what `torch.manual_seed` was given."""
-    shell = kernel_shell()
-    variables = shell.user_ns.items() if shell else ()
-    seeds = {name: value for name, value in variables if type(value) is int and re.search("seed$", name, re.IGNORECASE)}
-    if "torch" in sys.modules and (seed := sys.modules["torch"].initial_seed()) < 2**32:  # unasked, it takes a long one
-        seeds["torch.manual_seed"] = seed
-    return seeds
-
-
-def _number(value: Any, what: str) -> float:
-    # NumPy's and torch's scalars are known by their methods, so that neither is imported.
-    is_single_element = hasattr(value, "item") and math.prod(value.shape) == 1
-    number = value.item() if is_single_element else value
-    if isinstance(number, numbers.Integral):
-        return int(number)
-    if isinstance(number, numbers.Real):
-        return float(number)
-    found = f"shape {list(number.shape)}" if hasattr(number, "shape") else repr(number)
-    raise LabkitError(f"{what} must be one real number, got {found}")
-
-
-def _limit(value: Any, what: str) -> float | None:
-    if value is None:
-        return None
-    number = _number(value, what)
-    if math.isnan(number):
-        raise LabkitError(f"{what} must not be NaN")
-    return number
-
-
-def _show(ledger: Ledger, mark: str, headline: str, detail: str) -> None:
-    bundle = _bundle(ledger, mark, headline, detail)
-    if kernel_shell() is None:
-        print(bundle["text/plain"])
-        return
-    from IPython.display import display
-
-    shown = display(bundle, raw=True, display_id=ledger.finished or None)
-    if ledger.finished:
-        outdated = _bundle(Ledger(), "○", "Out of date", "other cells have run since: run this one again")
-        session.on_change(lambda: shown.update(outdated, raw=True))
-
-
-def _bundle(ledger: Ledger, mark: str, headline: str, detail: str) -> dict[str, Any]:
-    text = f"{mark} {headline} ({detail})" if detail else f"{mark} {headline}"
-    colour = _COLOURS[mark]
-    html = (
-        f'<div style="border-left: 3px solid {colour}; padding: 2px 10px; margin: 2px 0">'
-        f'<span style="color: {colour}">{mark}</span> <b>{escape(headline)}</b>'
-        f'<span style="opacity: 0.7; margin-left: 1em">{escape(detail)}</span></div>'
-    )
-    return {MIME_TYPE: ledger.to_json(), "text/html": html, "text/plain": text}

@@ -9,19 +9,14 @@ import math
 import os
 import shutil
 import time
-from collections.abc import Callable
-from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import LabkitError
 from ..files import make_folder
-from .batch import Batch
-from .commands import read_executed
-from .execution import Interruption, unstarted
-from .folder import claim
-from .plan import Job
-from .results import Ending, Run, Status
+from .execution import Interruption
 from .run_log import count_cards, visible_gpus
 
 _ARRIVAL_SECONDS = 120
@@ -43,11 +38,91 @@ _VARIABLES = (
 
 @dataclass(frozen=True)
 class Rank:
+    """One rank, and the files through which it shows the others how far it is."""
+
     number: int
     world_size: int
+    out: Path
+
+    @contextmanager
+    def join(self, interruption: Interruption) -> Iterator[None]:
+        """Begins once all ranks have arrived. Within the block this one counts as alive."""
+        make_folder(self.out)
+        if self._is_alive():
+            raise LabkitError(f"another torchrun is writing to {self.out}")
+        shutil.rmtree(self._folder, ignore_errors=True)
+        self._folder.mkdir(parents=True)
+        with (self._folder / "alive").open("w") as alive:
+            fcntl.flock(alive, fcntl.LOCK_EX)
+            self._await_arrivals(interruption)
+            yield
+
+    def owner_of(self, index: int) -> "Rank":
+        return Rank(index % self.world_size, self.world_size, self.out)
+
+    def mark(self, output: str) -> Path:
+        """Exists once this rank has saved that run."""
+        return self._folder / f"{output}.saved"
+
+    @contextmanager
+    def merging(self) -> Iterator[bool]:
+        """Waits until all ranks are done or dead, and gives True to one of them."""
+        with (self._folder.parent / "merging").open("w") as lock:
+            (self._folder / "done").touch()
+            while any(rank._is_alive() and not (rank._folder / "done").exists() for rank in self._all):
+                time.sleep(_POLL_SECONDS)
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            is_first = (self._folder / "done").exists()  # the rank that merges clears up
+            yield is_first
+            if is_first:
+                shutil.rmtree(self._folder.parent, ignore_errors=True)
+
+    def with_grace(self, interruption: Interruption) -> Interruption:
+        """Ctrl-C stops a rank at once. If the signal came because another rank died, it uses the time that is left."""
+        reason, deadline = "", math.inf
+
+        def check() -> str:
+            nonlocal reason, deadline
+            if not reason and interruption():
+                dead = [rank.number for rank in self._all if not rank._is_alive()]
+                deadline = time.monotonic() + (_GRACE_SECONDS if dead else 0)
+                reason = f"torchrun stopped this rank, because rank {dead[0]} died" if dead else interruption()
+            return reason if time.monotonic() >= deadline else ""
+
+        return check
+
+    @property
+    def _all(self) -> list["Rank"]:
+        return [self.owner_of(number) for number in range(self.world_size)]
+
+    @property
+    def _folder(self) -> Path:
+        return self.out / ".ranks" / str(self.number)
+
+    def _is_alive(self) -> bool:
+        try:
+            with (self._folder / "alive").open() as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except FileNotFoundError:
+            pass
+        return False
+
+    def _await_arrivals(self, interruption: Interruption) -> None:
+        """Only a rank that was seen alive belongs to this launch. Other files may be left from one that was killed."""
+        deadline = time.monotonic() + _ARRIVAL_SECONDS
+        absent = self._all
+        while absent := [rank for rank in absent if not rank._is_alive()]:
+            late = f"rank {absent[0].number}"
+            if interruption():
+                raise LabkitError(f"stopped before {late} arrived, so nothing was run")
+            if time.monotonic() > deadline:
+                raise LabkitError(f"{late} did not arrive. --out must be one folder that all ranks can see and lock")
+            time.sleep(_POLL_SECONDS)
 
 
-def become_rank() -> Rank:
+def become_rank(out: Path) -> Rank:
     """From here on, this process and its kernels see one GPU, and nothing of torchrun."""
     given = {name: os.environ.pop(name) for name in _VARIABLES}
     if gpus := visible_gpus():
@@ -58,102 +133,4 @@ def become_rank() -> Rank:
         if place >= most:
             raise LabkitError(f"runs never share a GPU, so --nproc-per-node can be at most {most} here")
         os.environ["CUDA_VISIBLE_DEVICES"] = gpus[place]
-    return Rank(int(given["RANK"]), int(given["WORLD_SIZE"]))
-
-
-@dataclass(frozen=True)
-class _Desk:
-    """What one rank shows the others."""
-
-    number: int
-    folder: Path
-
-    def is_alive(self) -> bool:
-        try:
-            with (self.folder / "alive").open() as file:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-        except FileNotFoundError:
-            pass
-        return False
-
-    def is_working(self) -> bool:
-        return self.is_alive() and not (self.folder / "done").exists()
-
-    def mark(self, output: str) -> Path:
-        return self.folder / f"{output}.saved"
-
-
-def run_share(batch: Batch, rank: Rank, interruption: Interruption, conclude: Callable[[list[Run]], bool]) -> bool:
-    """One rank gives all the runs to `conclude` and returns its verdict. The others return True."""
-    make_folder(batch.out)
-    # No rank touches a result until all have arrived, and rank 0 arrives only once the folder is theirs.
-    with claim(batch.out, batch.terminal.note) if rank.number == 0 else nullcontext():
-        return _run_share(batch, rank, interruption, conclude)
-
-
-def _run_share(batch: Batch, rank: Rank, interruption: Interruption, conclude: Callable[[list[Run]], bool]) -> bool:
-    office = batch.out / ".ranks"
-    desks = [_Desk(number, office / str(number)) for number in range(rank.world_size)]
-    own = desks[rank.number]
-    if own.is_alive():
-        raise LabkitError(f"another torchrun is writing to {batch.out}")
-    shutil.rmtree(own.folder, ignore_errors=True)
-    own.folder.mkdir(parents=True)
-
-    with (own.folder / "alive").open("w") as alive, (office / "merging").open("w") as merging:
-        fcntl.flock(alive, fcntl.LOCK_EX)
-        _await_arrivals(desks, interruption)
-
-        share = replace(batch, jobs=batch.jobs[rank.number :: rank.world_size])
-        share.clear(batch.jobs)
-        share.run(_with_grace(interruption, desks), lambda run: own.mark(run.output).touch())
-        (own.folder / "done").touch()
-        while any(desk.is_working() for desk in desks):
-            time.sleep(_POLL_SECONDS)
-
-        fcntl.flock(merging, fcntl.LOCK_EX)
-        if not (own.folder / "done").exists():  # the rank that merged has cleared up
-            return True
-        owners = (desks[index % rank.world_size] for index in range(len(batch.jobs)))
-        passed = conclude([_fetch(batch, job, desk) for job, desk in zip(batch.jobs, owners, strict=True)])
-        shutil.rmtree(office, ignore_errors=True)
-        return passed
-
-
-def _await_arrivals(desks: list[_Desk], interruption: Interruption) -> None:
-    """Only a desk that was seen alive belongs to this launch. Any other may be left from one that was killed."""
-    deadline = time.monotonic() + _ARRIVAL_SECONDS
-    present: set[_Desk] = set()
-    while True:
-        present |= {desk for desk in desks if desk.is_alive()}
-        if len(present) == len(desks):
-            return
-        absent = min(desk.number for desk in set(desks) - present)
-        if interruption():
-            raise LabkitError(f"stopped before rank {absent} arrived, so nothing was run")
-        if time.monotonic() > deadline:
-            raise LabkitError(f"rank {absent} did not arrive. --out must be one folder that all ranks can see and lock")
-        time.sleep(_POLL_SECONDS)
-
-
-def _with_grace(interruption: Interruption, desks: list[_Desk]) -> Interruption:
-    """Ctrl-C stops a rank at once. If the signal came because another rank died, it uses the time that it has left."""
-    reason, deadline = "", math.inf
-
-    def check() -> str:
-        nonlocal reason, deadline
-        if not reason and interruption():
-            dead = [desk.number for desk in desks if not desk.is_alive()]
-            deadline = time.monotonic() + (_GRACE_SECONDS if dead else 0)
-            reason = f"torchrun stopped this rank, because rank {dead[0]} died" if dead else interruption()
-        return reason if time.monotonic() >= deadline else ""
-
-    return check
-
-
-def _fetch(batch: Batch, job: Job, desk: _Desk) -> Run:
-    if desk.mark(job.output.name).exists():
-        return replace(read_executed(job.output), folder=job.source.parent)
-    return batch.keep(unstarted(job, Ending(Status.CRASHED, f"rank {desk.number} died before this run ended")))
+    return Rank(int(given["RANK"]), int(given["WORLD_SIZE"]), out)

@@ -1,4 +1,4 @@
-"""What a notebook has measured and skipped, and its JSON form in cell outputs and in results.json."""
+"""The run log: what a notebook has measured and skipped, and on which machine. It needs no torch."""
 
 import math
 import os
@@ -7,92 +7,50 @@ import re
 import subprocess
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
+from operator import not_
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, Self
 
-# MERGED The hardware and software that a run has, found without torch.
+from pydantic import BaseModel, Field, WrapValidator, computed_field
 
+from ..display import Table
 
+MIME_TYPE = "application/vnd.labkit.ledger.v1+json"  # of a run log among a cell's outputs
+NO_METRIC = "no metric was recorded, so nothing was checked"
 PACKAGES = ("labkit", "torch", "triton", "transformers")
 
 
-class _Card(NamedTuple):
-    number: str
-    uuid: str
-    name: str
-    driver: str
+def _keep_integer(stored: Any, as_float: Any) -> float:
+    number = as_float(stored)  # reads "nan" and "inf", and refuses an integer that no float can hold
+    return stored if type(stored) is int else number
 
 
-def visible_gpus() -> list[str]:
-    """Each as CUDA_VISIBLE_DEVICES would name it."""
-    if "CUDA_VISIBLE_DEVICES" not in os.environ:
-        return [card.number for card in _cards()]
-    named = (name.strip() for name in os.environ["CUDA_VISIBLE_DEVICES"].split(","))
-    return list(dict.fromkeys(name for name in named if name not in ("", "-1")))
+Number = Annotated[float, WrapValidator(_keep_integer)]
 
 
-def count_cards() -> int:
-    """Visible or not."""
-    return len(_cards())
+class Stored(BaseModel, frozen=True):
+    """A part of one of labkit's JSON files. Keys that a later release has added are ignored."""
+
+    def replace(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+    def to_json(self, **options: Any) -> dict[str, Any]:
+        return json_safe(self.model_dump(**options))
 
 
-def describe_machine() -> dict[str, str]:
-    facts = {**_describe_gpus(), "cpu": _cpu(), "platform": platform.platform(), "python": platform.python_version()}
-    for package in PACKAGES:
-        with suppress(PackageNotFoundError):
-            facts[package] = version(package)
-    return facts
-
-
-def _describe_gpus() -> dict[str, str]:
-    visible = tuple(visible_gpus())
-    if not visible or not _cards():
-        return {}
-    # A slice of a card has a name of its own, which is in no card's row.
-    cards = [card for card in _cards() if card.number in visible or card.uuid.startswith(visible)] or _cards()
-    return {"card": " and ".join(sorted({card.name for card in cards})), "driver": cards[0].driver}
-
-
-@cache
-def _cards() -> list[_Card]:
-    command = ["nvidia-smi", "--query-gpu=index,uuid,name,driver_version", "--format=csv,noheader"]
-    try:
-        rows = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout.splitlines()
-    except (OSError, subprocess.SubprocessError):
-        return []
-    return [_Card(*fields) for row in rows if len(fields := row.split(", ")) == len(_Card._fields)]
-
-
-def _cpu() -> str:
-    with suppress(OSError):  # `platform` knows only the architecture on Linux
-        if found := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
-            return found[1]
-    return platform.processor() or platform.machine()
-
-
-# MERGED What a notebook has measured and skipped, and its JSON form in cell outputs and in results.json.
-
-
-MIME_TYPE = "application/vnd.labkit.ledger.v1+json"
-
-NO_METRIC = "no metric was recorded, so nothing was checked"
-
-_OPTIONAL_NUMBERS = ("at_most", "at_least", "tolerance", "spread")
-
-
-@dataclass(frozen=True)
-class Metric:
-    value: float
-    at_most: float | None = None
-    at_least: float | None = None
+class Metric(Stored, frozen=True):
+    value: Number
+    at_most: Number | None = None
+    at_least: Number | None = None
     unit: str | None = None
     better: str | None = None
-    tolerance: float | None = None
-    spread: float | None = None  # of a timing, as is the method
-    method: str | None = None
+    tolerance: Number | None = None
+    spread: Number | None = Field(
+        default=None, exclude_if=lambda spread: spread is None
+    )  # of a timing, as is the method
+    method: str | None = Field(default=None, exclude_if=not_)
 
     @property
     def direction(self) -> str | None:
@@ -100,6 +58,7 @@ class Metric:
         by_bounds = {(True, False): "lower", (False, True): "higher"}
         return self.better or by_bounds.get((self.at_most is not None, self.at_least is not None))
 
+    @computed_field  # type: ignore[prop-decorator]
     @property
     def passed(self) -> bool | None:
         """None when there is no bound to hold."""
@@ -132,40 +91,27 @@ class Metric:
         bounds = [_short(bound) for bound in (self.at_least, self.at_most) if bound is not None]
         return repr(number) if self.failed and _short(self.value) in bounds else _short(number)
 
-    def to_json(self) -> dict[str, Any]:
-        data = {**json_safe(asdict(self)), "passed": self.passed}
-        return {key: item for key, item in data.items() if self.method or key not in ("spread", "method")}
 
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Metric":
-        numbers = {name: _number(data[name]) for name in _OPTIONAL_NUMBERS if data.get(name) is not None}
-        words = {name: str(data[name]) for name in ("unit", "better", "method") if data.get(name) is not None}
-        fields: dict[str, Any] = numbers | words
-        return cls(_number(data["value"]), **fields)
+class Summary(Stored, frozen=True):
+    """What `labkit.summarize` was given."""
+
+    model: str | None = None
+    layer: str | None = None
+    device: str | None = None
+    table: Table | None = None
+
+    def __bool__(self) -> bool:
+        return any(value is not None for _, value in self)
 
 
-@dataclass(frozen=True)
-class Ledger:
-    metrics: dict[str, Metric] = field(default_factory=dict)
+class Recorded(Stored, frozen=True):
+    """What a run log and a run in results.json have in common."""
+
+    metrics: dict[str, Metric] = {}
     skipped: tuple[str, ...] = ()
-    finished: bool = False
-    machine: dict[str, str] = field(default_factory=dict)  # this and the seeds are noted by `finish()`
-    seeds: dict[str, int] = field(default_factory=dict)
-    summary_: dict[str, Any] = field(default_factory=dict)
-
-    @classmethod
-    def merge(cls, ledgers: Iterable["Ledger"]) -> "Ledger":
-        """A name keeps its last value, unless an earlier one failed: a loop must not bury a failure."""
-        metrics: dict[str, Metric] = {}
-        skipped: list[str] = []
-        finish = cls()
-        for ledger in ledgers:
-            for name, metric in ledger.metrics.items():
-                if name not in metrics or not metrics[name].failed:
-                    metrics[name] = metric
-            skipped += ledger.skipped
-            finish = ledger if ledger.finished else finish
-        return replace(finish, metrics=metrics, skipped=tuple(dict.fromkeys(skipped)))
+    summary: Summary = Field(default=Summary(), exclude_if=not_)
+    machine: dict[str, str] = {}  # this and the seeds are noted by `finish()`
+    seeds: dict[str, int] = {}
 
     @property
     def failure(self) -> str | None:
@@ -182,7 +128,7 @@ class Ledger:
         return [metric.passed for metric in self.metrics.values() if metric.passed is not None]
 
     @property
-    def summary(self) -> str:
+    def tally(self) -> str:
         verdicts = self.bounds_held
         parts = [counted(len(self.metrics), "metric")]
         if verdicts:
@@ -193,16 +139,25 @@ class Ledger:
             parts.append(f"{counted(len(self.skipped), 'part')} skipped")
         return ", ".join(parts)
 
-    def to_json(self) -> dict[str, Any]:
-        metrics = {name: metric.to_json() for name, metric in self.metrics.items()}
-        origin = {"machine": self.machine, "seeds": self.seeds, "summary": self.summary_}
-        return {"metrics": metrics, "skipped": list(self.skipped), "finished": self.finished, **origin}
+
+class RunLog(Recorded, frozen=True):
+    finished: bool = False
 
     @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Ledger":
-        metrics = {name: Metric.from_json(metric) for name, metric in data["metrics"].items()}
-        origin = dict(data.get("machine", {})), dict(data.get("seeds", {}))
-        return cls(metrics, tuple(data.get("skipped", ())), data.get("finished", False), *origin)
+    def merge(cls, logs: Iterable["RunLog"]) -> "RunLog":
+        """A name keeps its last value, unless an earlier one failed: a loop must not bury a failure."""
+        metrics: dict[str, Metric] = {}
+        skipped: list[str] = []
+        facts: dict[str, Any] = {}
+        finish = cls()
+        for log in logs:
+            for name, metric in log.metrics.items():
+                if name not in metrics or not metrics[name].failed:
+                    metrics[name] = metric
+            skipped += log.skipped
+            facts = {name: value for name, value in log.summary if value is not None} | facts
+            finish = log if log.finished else finish
+        return finish.replace(metrics=metrics, skipped=tuple(dict.fromkeys(skipped)), summary=Summary(**facts))
 
 
 def json_safe(value: Any) -> Any:
@@ -220,12 +175,61 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
-def _number(stored: Any) -> float:
-    number = float(stored)  # raises on an integer that no float can hold
-    return stored if isinstance(stored, int) else number
-
-
 def _short(number: float) -> str:
     if isinstance(number, int) or 1e4 <= abs(number) < 1e9:
         return f"{round(number):,}"
     return f"{number:.4g}"
+
+
+def describe_machine() -> dict[str, str]:
+    facts = {**_describe_gpus(), "cpu": _cpu(), "platform": platform.platform(), "python": platform.python_version()}
+    for package in PACKAGES:
+        with suppress(PackageNotFoundError):
+            facts[package] = version(package)
+    return facts
+
+
+def visible_gpus() -> list[str]:
+    """Each as CUDA_VISIBLE_DEVICES would name it."""
+    if "CUDA_VISIBLE_DEVICES" not in os.environ:
+        return [card.number for card in _cards()]
+    named = (name.strip() for name in os.environ["CUDA_VISIBLE_DEVICES"].split(","))
+    return list(dict.fromkeys(name for name in named if name not in ("", "-1")))
+
+
+def count_cards() -> int:
+    """Visible or not."""
+    return len(_cards())
+
+
+class _Card(NamedTuple):
+    number: str
+    uuid: str
+    name: str
+    driver: str
+
+
+def _describe_gpus() -> dict[str, str]:
+    visible = tuple(visible_gpus())
+    if not visible or not _cards():
+        return {}
+    # A slice of a card has a name of its own, which is in no card's row.
+    cards = [card for card in _cards() if card.number in visible or card.uuid.startswith(visible)] or _cards()
+    return {"card": " and ".join(sorted({card.name for card in cards})), "driver": cards[0].driver}
+
+
+@cache
+def _cards() -> list[_Card]:
+    command = ["nvidia-smi", "--query-gpu=index,uuid,name,driver_version", "--format=csv,noheader"]
+    try:
+        rows = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout.splitlines()
+    except (OSError, subprocess.SubprocessError):
+        return []
+    return [_Card(*fields) for row in rows if len(fields := row.split(", ")) == len(_Card._fields)]
+
+
+def _cpu() -> str:
+    with suppress(OSError):  # `platform` knows only the architecture on Linux
+        if found := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
+            return found[1]
+    return platform.processor() or platform.machine()

@@ -23,7 +23,7 @@ from tempfile import TemporaryDirectory
 import nbformat
 
 from labkit.cli import app
-from labkit.runs.sources import find_notebooks
+from labkit.runs.plan import find_notebooks
 
 SHORT = ["-p", "formats", "nvfp4", "-p", "tokens", "1,704"]
 UNCHANGED = [f"unchanged-{number}" for number in range(1, 6)]

@@ -10,9 +10,11 @@ from pathlib import Path
 import nbformat
 import pytest
 from bs4 import BeautifulSoup
-from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
+from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
 
 from labkit.cli import main
+
+RUN_LOG = "application/vnd.labkit.ledger.v1+json"
 
 
 @dataclass
@@ -28,6 +30,22 @@ class Workspace:
         path.parent.mkdir(parents=True, exist_ok=True)
         nbformat.write(new_notebook(cells=[_cell(cell) for cell in cells]), path)
         return path
+
+    def executed(self, name, metrics, parameters=None, *, outputs=(), source="a", **log):
+        """As plain papermill leaves a notebook of one cell. A metric is its JSON, or a value that may be at most 1."""
+        metrics = {
+            key: each if isinstance(each, dict) else {"value": each, "at_most": 1} for key, each in metrics.items()
+        }
+        shown = new_output("display_data", {RUN_LOG: {"metrics": metrics, "finished": True, **log}})
+        cell = new_code_cell("work()", execution_count=1, outputs=[shown, *outputs])
+        papermill = {"parameters": parameters or {}, "input_path": f"{source}.ipynb"}
+        nbformat.write(
+            new_notebook(cells=[cell], metadata={"papermill": papermill}), path := self.folder / f"{name}.ipynb"
+        )
+        return path
+
+    def report(self, *arguments):
+        return self.labkit("report", *arguments, "--out", self.out)
 
     def start(self, *arguments, **environment):
         return subprocess.Popen(

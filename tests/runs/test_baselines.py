@@ -3,23 +3,39 @@ import math
 import os
 import shlex
 import shutil
-from dataclasses import replace
-from datetime import UTC, datetime
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-
-from labkit import LabkitError
-from labkit.runs.baselines import read_baseline, update_baseline
-from labkit.runs.results import Ending, Results, Run, Status, compare_ledgers
-from labkit.runs.run_log import Ledger, Metric
 
 RELEASED = Path(__file__).parent / "released"
 STORED = Path(__file__).parent / "stored"  # an earlier release wrote these too: never regenerate them
 H200 = {"card": "NVIDIA H200", "cpu": "Xeon", "driver": "580", "torch": "2.11"}
 LOWER = {"better": "lower"}
 GRAPH = {"unit": "µs", "better": "lower", "method": "cuda-graph", "spread": 0.05}
+
+
+def error(value):
+    return {"error": {"value": value, **LOWER}}
+
+
+def store(workspace, metrics, **others):
+    entry = {"notebook": "a", "parameters": {}, "swept": [], "machine": H200, "metrics": metrics, **others}
+    (path := workspace.folder / "b.json").write_text(
+        json.dumps({"kind": "labkit baseline", "format": 1, "runs": [entry]})
+    )
+    return path
+
+
+def judged(workspace, now, before, parameters=None, machine=H200, **log):
+    """The entry in results.json of a run that has these metrics now, and had those before on an H200."""
+    source = workspace.executed("a", now, parameters, machine=machine, **log)
+    workspace.report(source, "--baseline", store(workspace, before))
+    return workspace.runs["a"]
+
+
+def verdicts(run):
+    return {name: finding["verdict"] for name, finding in run["baseline"]["metrics"].items()}
 
 
 def test_a_regression_inside_the_bounds_fails_and_is_named(workspace):
@@ -70,11 +86,11 @@ def test_a_regression_still_fails_when_merged_with_a_run_of_other_parameters(wor
     assert json.loads((workspace.folder / "again" / "results.json").read_text())["runs"] == workspace.results["runs"]
 
 
-def test_merged_runs_serve_as_a_baseline_each_for_its_own_parameters(tmp_path):
-    merged = Results([a_run(layer, layer=layer) for layer in (1, 2)], False, datetime.now(UTC), "")
-    path = tmp_path / "results.json"
-    path.write_text(json.dumps(merged.to_json()))
-    assert read_baseline(path, ["a"]).compare(a_run(9, layer=2)).comparison.findings["error"].before == 2
+def test_merged_runs_serve_as_a_baseline_each_for_its_own_parameters(workspace):
+    merged = [workspace.executed(layer, error(layer), {"layer": layer}) for layer in (1, 2)]
+    workspace.labkit("report", *merged, "--out", "merged")
+    workspace.report(workspace.executed("a", error(9), {"layer": 2}), "--baseline", "merged/results.json")
+    assert workspace.runs["a"]["baseline"]["metrics"]["error"]["before"] == 2
 
 
 @pytest.mark.parametrize("command", [["run", RELEASED / "my_kernel.ipynb"], ["report", RELEASED]])
@@ -85,137 +101,107 @@ def test_a_report_never_replaces_the_baseline(workspace, command):
     assert "would replace the baseline" in done.stdout
 
 
-@pytest.mark.parametrize(
-    ("before", "now", "options", "verdict"),
-    [
-        (1, 1.04, LOWER, "within noise"),
-        (1, 1.06, LOWER, "worse"),
-        (1, 0.9, LOWER, "better"),
-        (-1, -1.1, {"better": "higher"}, "worse"),
-        (1, 0.9, {"at_least": 0}, "worse"),
-        (1, 1.1, {**LOWER, "tolerance": 0.1}, "within noise"),
-        (1, 1.001, {**LOWER, "tolerance": 0}, "worse"),
-        (1, 2, {}, "not comparable"),
-        (0, 2, {**LOWER, "tolerance": math.inf}, "not comparable"),
-        (1, 0.5, {"tolerance": 0.1}, "worse"),
-        (0, 1, {"at_most": 5}, "worse"),
-        (0, 9e-9, {"at_most": 1e-5}, "within noise"),
-        (1, math.nan, LOWER, "worse"),
-        (1, math.inf, {"better": "higher"}, "worse"),
-        (math.nan, math.nan, LOWER, "not comparable"),
-        (math.nan, 1, LOWER, "not comparable"),
-        (100, 105, GRAPH, "within noise"),
-        (100, 120 / 1.05, GRAPH, "worse"),  # 20% slower, beside a baseline that was itself 5% slow
-        (14, 14 * 1.12, GRAPH, "within noise"),
-        (14, 14 * 1.2, GRAPH, "worse"),
-        (100, 80, GRAPH, "better"),
-        (100, 120, {**GRAPH, "spread": 8}, "within noise"),
-        (100, 130, {**GRAPH, "method": "eager"}, "within noise"),
-        (100, 160, {**GRAPH, "method": "eager"}, "worse"),
-        (100, 300, {**GRAPH, "method": "wall-clock"}, "not comparable"),
-        (100, 300, {**GRAPH, "method": "wall-clock", "tolerance": 1}, "worse"),
-        (1, 1.08, {**LOWER, "unit": "ms"}, "within noise"),
-        (1, 1.2, {**LOWER, "unit": "ms"}, "worse"),
-    ],
-)
-def test_the_noise_rule(before, now, options, verdict):
-    now, before = (Ledger({"m": Metric(value, **options)}, machine=H200) for value in (now, before))
-    assert compare_ledgers(now, before)["m"].verdict == verdict
+NOISE_RULE = [  # before, now, what else `record` was given, the verdict
+    (1, 1.04, LOWER, "within noise"),
+    (1, 1.06, LOWER, "worse"),
+    (1, 0.9, LOWER, "better"),
+    (-1, -1.1, {"better": "higher"}, "worse"),
+    (1, 0.9, {"at_least": 0}, "worse"),
+    (1, 1.1, {**LOWER, "tolerance": 0.1}, "within noise"),
+    (1, 1.001, {**LOWER, "tolerance": 0}, "worse"),
+    (1, 2, {}, "not comparable"),
+    (0, 2, {**LOWER, "tolerance": "inf"}, "not comparable"),
+    (1, 0.5, {"tolerance": 0.1}, "worse"),
+    (0, 1, {"at_most": 5}, "worse"),
+    (0, 9e-9, {"at_most": 1e-5}, "within noise"),
+    (1, math.nan, LOWER, "worse"),
+    (1, math.inf, {"better": "higher"}, "worse"),
+    (math.nan, math.nan, LOWER, "not comparable"),
+    (math.nan, 1, LOWER, "not comparable"),
+    (100, 105, GRAPH, "within noise"),
+    (100, 120 / 1.05, GRAPH, "worse"),  # 20% slower, beside a baseline that was itself 5% slow
+    (14, 14 * 1.12, GRAPH, "within noise"),
+    (14, 14 * 1.2, GRAPH, "worse"),
+    (100, 80, GRAPH, "better"),
+    (100, 120, {**GRAPH, "spread": 8}, "within noise"),
+    (100, 130, {**GRAPH, "method": "eager"}, "within noise"),
+    (100, 160, {**GRAPH, "method": "eager"}, "worse"),
+    (100, 300, {**GRAPH, "method": "wall-clock"}, "not comparable"),
+    (100, 300, {**GRAPH, "method": "wall-clock", "tolerance": 1}, "worse"),
+    (1, 1.08, {**LOWER, "unit": "ms"}, "within noise"),
+    (1, 1.2, {**LOWER, "unit": "ms"}, "worse"),
+]
+
+
+def test_the_noise_rule(workspace):
+    before, now = ({repr(case): {"value": str(case[side]), **case[2]} for case in NOISE_RULE} for side in (0, 1))
+    assert verdicts(judged(workspace, now, before)) == {repr(case): case[3] for case in NOISE_RULE}
 
 
 @pytest.mark.parametrize("machine", [{**H200, "card": "NVIDIA H100"}, {"cpu": "Xeon"}, {}])
-@pytest.mark.parametrize(
-    ("unit", "is_time"),
-    [
-        ("µs", True),
-        ("us", True),
-        ("tokens/s", True),
-        ("ms/token", True),
-        ("TFLOPS", True),
-        ("msec", True),
-        ("ms / token", True),
-        ("tokens per second", True),
-        ("TOPS", True),
-        ("bits per weight", False),
-        ("bits", False),
-        (None, False),
-    ],
-)
-def test_times_are_compared_only_on_the_same_kind_of_card(machine, unit, is_time):
-    now = Ledger({"m": Metric(2, unit=unit, **LOWER)}, machine=machine)
-    before = Ledger({"m": Metric(1, unit=unit, **LOWER)}, machine=H200)
-    assert compare_ledgers(now, before)["m"].verdict == ("not comparable" if is_time else "worse")
+def test_times_are_compared_only_on_the_same_kind_of_card(workspace, machine):
+    times = ["µs", "us", "tokens/s", "ms/token", "TFLOPS", "msec", "ms / token", "tokens per second", "TOPS"]
+    expected = dict.fromkeys(times, "not comparable") | dict.fromkeys(["bits per weight", "bits", ""], "worse")
+    now, before = ({unit: {"value": value, "unit": unit or None, **LOWER} for unit in expected} for value in (2, 1))
+    assert verdicts(judged(workspace, now, before, machine=machine)) == expected
 
 
-@pytest.mark.parametrize("change", [{"unit": "ms"}, {"method": "eager"}])
-def test_nor_across_units_or_methods(change):
-    now, before = (Ledger({"m": each}, machine=H200) for each in (Metric(500, **GRAPH | change), Metric(1, **GRAPH)))
-    assert compare_ledgers(now, before)["m"].verdict == "not comparable"
+def test_nor_across_units_or_methods(workspace):
+    now = {"unit": {"value": 500, **GRAPH, "unit": "ms"}, "method": {"value": 500, **GRAPH, "method": "eager"}}
+    run = judged(workspace, now, {name: {"value": 1, **GRAPH} for name in now})
+    assert verdicts(run) == dict.fromkeys(now, "not comparable")
 
 
-def a_run(error, notebook="a", swept=(), machine=H200, **parameters):
-    ledger = Ledger({"error": Metric(error, **LOWER)}, machine=machine)
-    return Run(notebook, "a.ipynb", "", parameters, Ending(Status.PASSED), ledger, None, None, 0, "", swept)
+def test_what_changed_is_listed(workspace):
+    now = workspace.executed(
+        "a", error(2), {"layer": 3, "model": "y"}, machine=H200 | {"driver": "590", "torch": "2.13"}
+    )
+    workspace.report(now, "--baseline", store(workspace, error(1), parameters={"model": "x"}))
+    changes = ["driver: 580 → 590", "torch: 2.11 → 2.13", "model: x → y", "layer: its default → 3"]
+    assert (workspace.runs["a"]["status"], workspace.runs["a"]["baseline"]["changes"]) == ("failed", changes)
 
 
-def store(path, *runs):
-    update_baseline(path, Results(list(runs), False, datetime.now(UTC), ""))
-    return read_baseline(path, [run.notebook for run in runs])
+@pytest.mark.parametrize("rest", [{}, {"other": 1}])
+def test_skipping_what_the_baseline_has_is_incomplete(workspace, rest):
+    run = judged(workspace, rest, error(1), skipped=["no GPU"])
+    assert (run["status"], run["message"]) == ("incomplete", "the baseline has metrics that this run lacks: 'error'")
 
 
-def test_what_changed_is_listed(tmp_path):
-    baseline = store(tmp_path / "b.json", a_run(1, model="x"))
-    run = baseline.compare(a_run(2, machine={**H200, "driver": "590", "torch": "2.13"}, model="y", layer=3))
-    changes = ("driver: 580 → 590", "torch: 2.11 → 2.13", "model: x → y", "layer: its default → 3")
-    assert (run.status, run.comparison.changes) == ("failed", changes)
+def test_each_point_of_a_sweep_has_its_own_entry_and_an_update_keeps_the_rest(workspace):
+    cell = "labkit.record('error', layer + shift, better='lower'); labkit.finish()"
+    source = workspace.notebook("a", cell, parameters="layer = 0\nshift = 0")
+    update = ["--baseline", store(workspace, error(9), notebook="other"), "--update-baseline"]
+    workspace.run(source, "--sweep", "layer", "1,2", *update)
+    workspace.run(source, "-p", "layer", 2, "-p", "shift", 3, *update)
 
+    points = [workspace.executed(layer, error(0), {"layer": layer}) for layer in (1, 2, 3)]
+    others = [workspace.executed(name, error(0), source=name) for name in ("other", "unknown")]
+    off = workspace.executed("off", {}, source="off", skipped=["no GPU"])
+    done = workspace.report(*points, *others, off, *update[:2])
+    *runs, skipped = workspace.results["runs"]
+    assert [run["baseline"]["metrics"]["error"]["before"] for run in runs] == [1, 5, "nan", 9, "nan"]
 
-@pytest.mark.parametrize("ending", [Ending(Status.PASSED), Ending(Status.SKIPPED, "no GPU")])
-def test_skipping_what_the_baseline_has_is_incomplete(tmp_path, ending):
-    baseline = store(tmp_path / "b.json", a_run(1))
-    run = baseline.compare(replace(a_run(1), own_ending=ending, ledger=Ledger(skipped=("no GPU",))))
-    assert (run.status, run.message) == ("incomplete", "the baseline has metrics that this run lacks: 'error'")
-
-
-def test_each_point_of_a_sweep_has_its_own_entry_and_an_update_keeps_the_rest(tmp_path):
-    path = tmp_path / "b.json"
-    store(path, a_run(9, "other"), *[a_run(layer, swept=("layer",), layer=layer) for layer in (1, 2)])
-    baseline = store(path, a_run(5, layer=2), a_run(7, layer=3))
-
-    runs = [a_run(0, "other"), *[a_run(0, layer=layer) for layer in (1, 2, 3, 4)], a_run(0)]
-    before = [baseline.compare(run).comparison.findings["error"].before for run in runs]
-    assert repr(before) == "[9, 1, 5, 7, nan, nan]"
-
-
-@pytest.mark.parametrize(
-    ("run", "lack"), [(a_run(1, swept=("layer",), layer=0), "a with this layer"), (a_run(1, "other"), "other")]
-)
-def test_a_run_that_the_baseline_lacks_has_not_passed(tmp_path, run, lack):
-    run = store(tmp_path / "b.json", a_run(1)).compare(run)
-    message = f"nothing was compared with the baseline: the baseline has no run of {lack}"
-    assert (run.status, run.message) == ("incomplete", message)
-    assert run.comparison.summary == "1 not comparable, so nothing was compared"
-
-
-def test_but_one_that_skipped_itself_is_still_skipped(tmp_path):
-    skipped = replace(a_run(1, "other"), own_ending=Ending(Status.SKIPPED, "off"), ledger=Ledger(skipped=("off",)))
-    assert store(tmp_path / "b.json", a_run(1)).compare(skipped).status == "skipped"
+    # A run that the baseline lacks has not passed, but one that skipped itself is still skipped.
+    for run, lack in [(runs[2], "a with this layer"), (runs[4], "unknown")]:
+        message = f"nothing was compared with the baseline: the baseline has no run of {lack}"
+        assert (run["status"], run["message"]) == ("incomplete", message)
+    assert "1 not comparable, so nothing was compared" in done.stdout
+    assert skipped["status"] == "skipped"
 
 
 @pytest.mark.parametrize(
     ("before", "now", "card"),
     [
-        (Metric(1, **GRAPH), Metric(1, **GRAPH), "NVIDIA H100"),
-        (Metric(1, unit="ms"), Metric(1, unit="s"), "NVIDIA H200"),
-        (Metric(1), Metric(9), "NVIDIA H200"),
-        (Metric(1), Metric(1, at_most=2, tolerance=math.inf), "NVIDIA H200"),
+        (GRAPH, GRAPH, "NVIDIA H100"),
+        ({"unit": "ms"}, {"unit": "s"}, "NVIDIA H200"),
+        ({}, {"value": 9}, "NVIDIA H200"),
+        ({}, {"at_most": 2, "tolerance": "inf"}, "NVIDIA H200"),
     ],
 )
-def test_a_run_passes_only_if_some_metric_was_compared(tmp_path, before, now, card):
-    for others, status in [({}, "incomplete"), ({"error": Metric(1)}, "passed")]:
-        baseline = store(tmp_path / "b.json", replace(a_run(1), ledger=Ledger({"m": before, **others}, machine=H200)))
-        run = replace(a_run(1), ledger=Ledger({"m": now, **others}, machine={"card": card}))
-        assert baseline.compare(run).status == status
+def test_a_run_passes_only_if_some_metric_was_compared(workspace, before, now, card):
+    for others, status in [({}, "incomplete"), (error(1), "passed")]:
+        metrics = [{"m": {"value": 1, **each}, **others} for each in (now, before)]
+        assert judged(workspace, *metrics, machine={"card": card})["status"] == status
 
 
 def test_the_command_to_repeat_a_run_gives_the_same_verdict(workspace):
@@ -236,34 +222,26 @@ def test_the_command_to_repeat_a_run_gives_the_same_verdict(workspace):
     assert workspace.runs["a"]["status"] == "failed"
 
 
-def test_an_update_that_fails_midway_leaves_the_baseline_whole(tmp_path, monkeypatch):
-    path = tmp_path / "b.json"
-    store(path, a_run(1))
+def test_an_update_that_fails_midway_leaves_the_baseline_whole(workspace, monkeypatch):
+    path, sync = store(workspace, error(1)), os.fsync
     stored = path.read_bytes()
 
     def full(descriptor):
-        raise OSError(28, "No space left on device")
+        if (workspace.out / "report.html").exists():  # the baseline is written after it
+            raise OSError(28, "No space left on device")
+        sync(descriptor)
 
     monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(LabkitError, match=r"cannot write .*b\.json: No space"):
-        store(path, a_run(2))
-    assert (list(tmp_path.iterdir()), path.read_bytes()) == ([path], stored)
+    source = workspace.notebook("a", "labkit.record('error', 2); labkit.finish()")
+    assert "b.json: No space" in workspace.run(source, "--baseline", path, "--update-baseline").stdout
+    assert (list(workspace.folder.glob(".*")), path.read_bytes()) == ([], stored)
 
 
-def test_format_1_of_a_baseline_opens_with_a_bom_and_crlf(tmp_path):
-    entry = {
-        "notebook": "a",
-        "parameters": {},
-        "swept": [],
-        "machine": H200,
-        "metrics": {"error": {"value": 1, **LOWER}},
-    }
-    document = {"kind": "labkit baseline", "format": 1, "runs": [entry]}
-    path = tmp_path / "b.json"
-    store(path, a_run(1))
-    assert json.loads(path.read_text()) == document
-    path.write_text(json.dumps(document, indent=1), encoding="utf-8-sig", newline="\r\n")
-    assert read_baseline(path, ["a"]).compare(a_run(2)).status == "failed"
+def test_a_baseline_opens_with_a_bom_and_crlf(workspace):
+    path = store(workspace, error(1))
+    path.write_text(json.dumps(json.loads(path.read_text()), indent=1), encoding="utf-8-sig", newline="\r\n")
+    workspace.report(workspace.executed("a", error(2)), "--baseline", path)
+    assert verdicts(workspace.runs["a"]) == {"error": "worse"}
 
 
 @pytest.mark.parametrize(
@@ -271,46 +249,50 @@ def test_format_1_of_a_baseline_opens_with_a_bom_and_crlf(tmp_path):
     [
         ("}", "", "it is not JSON"),
         ('"format": 1', '"format": 2', "has format 2, and this labkit reads format 1"),
-        ('"value": 1', '"value": "one"', "could not convert"),
-        ('"value": 1', f'"value": {10**400}', "too large"),
-        ('"metrics"', '"metric"', "lacks the key 'metrics'"),
+        ('"value": 1', '"value": "one"', "runs.0.metrics.error.value: Input should be a valid number"),
+        ('"value": 1', f'"value": {10**400}', "value: Input should be a valid number"),
+        ('"metrics"', '"metric"', "runs.0.metrics: Field required"),
         ('"notebook": "a"', '"notebook": "b"', "has none of these notebooks. It has: b"),
     ],
+    ids=lambda text: text[:20],
 )
-def test_a_baseline_that_cannot_serve_is_named(tmp_path, old, new, cause):
-    path = tmp_path / "b.json"
-    store(path, a_run(1))
+def test_a_baseline_that_cannot_serve_is_named(workspace, old, new, cause):
+    path = store(workspace, error(1))
     path.write_text(path.read_text().replace(old, new))
-    with pytest.raises(LabkitError, match=rf"b\.json.*{cause}"):
-        read_baseline(path, ["a"])
+    done = workspace.report(workspace.executed("a", error(1)), "--baseline", path)
+    assert done.returncode == 2
+    assert "b.json" in done.stdout and cause in done.stdout
 
 
-def test_a_results_json_of_the_first_release_opens_as_a_report(workspace):
+def test_a_results_json_of_format_1_opens_whole(workspace):
     assert workspace.labkit("report", RELEASED, "--out", workspace.out).returncode == 1
     old, new = json.loads((RELEASED / "results.json").read_text()), workspace.results
-    assert all(now.items() >= then.items() for now, then in zip(new.pop("runs"), old.pop("runs"), strict=True))
-    assert new.items() >= old.items()
+    assert new["runs"] == old["runs"]
+    assert [new[key] for key in ("platform", "versions")] == [old["platform"], old["versions"]]
     assert [name.text for name in workspace.page.select("#notebooks summary b")] == ["my_kernel"]
 
 
-def test_and_as_a_baseline_whose_card_is_unknown(workspace):
+def test_and_serves_as_a_baseline_that_is_never_updated(workspace):
     path = Path(shutil.copy(RELEASED / "results.json", workspace.folder))
-    done = workspace.run(RELEASED / "my_kernel.ipynb", "-p", "error", "0.003", "--baseline", path)
-    findings = workspace.runs["my_kernel"]["baseline"]["metrics"]
-    verdicts = {"kernel error": "worse", "latency": "not comparable", "gain": "not comparable"}
-    assert (done.returncode, {name: each["verdict"] for name, each in findings.items()}) == (1, verdicts)
+    workspace.report(workspace.executed("a", {"kernel error": 0.003}, source="my_kernel"), "--baseline", path)
+    assert verdicts(workspace.runs["a"]) == {"kernel error": "worse", "latency": "missing", "gain": "missing"}
     assert workspace.run(RELEASED / "my_kernel.ipynb", "--baseline", path, "--update-baseline").returncode == 2
 
 
-def test_a_baseline_of_format_1_opens_whole():
-    entries = read_baseline(STORED / "baseline-1.json", ["mine"]).entries
-    assert [entry.to_json() for entry in entries] == json.loads((STORED / "baseline-1.json").read_bytes())["runs"]
+def test_a_baseline_of_format_1_stays_whole_through_an_update(workspace):
+    path = Path(shutil.copy(STORED / "baseline-1.json", workspace.folder))
+    source = workspace.notebook("a", "labkit.record('error', 1, better='lower'); labkit.finish()")
+    workspace.run(source, "--baseline", path, "--update-baseline")
+    updated = json.loads(path.read_text())
+    added = {"notebook": "a", "parameters": {}, "swept": [], "machine": workspace.runs["a"]["machine"]}
+    assert updated["runs"].pop() == {**added, "metrics": error(1)}
+    assert updated == json.loads((STORED / "baseline-1.json").read_bytes())
 
 
-def test_a_roster_of_format_1_opens_whole(workspace):
-    roster = Path(shutil.copy(STORED / "roster-1.json", workspace.folder / ".roster.json"))
+def test_a_rank_assignment_of_format_1_opens_whole(workspace):
+    stored = Path(shutil.copy(STORED / "roster-1.json", workspace.folder / ".roster.json"))
     assert workspace.labkit("report", ".", "--out", workspace.out).returncode == 1
-    assert workspace.results["runs"] == json.loads(roster.read_bytes())["runs"]
+    assert workspace.results["runs"] == json.loads(stored.read_bytes())["runs"]
 
 
 @pytest.mark.parametrize(("source", "cause"), [(".", "there are no runs in ."), ("gone", "cannot read gone")])

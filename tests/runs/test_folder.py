@@ -6,24 +6,12 @@ from pathlib import Path
 
 import nbformat
 import pytest
-from nbformat.v4 import new_code_cell, new_notebook, new_output
+from nbformat.v4 import new_code_cell
 
-from labkit.runs.folder import SUMMARIES, claim
-from labkit.runs.run_log import MIME_TYPE, Ledger, Metric
+from labkit.runs.folder import claim
 
 RELEASED = Path(__file__).parent / "released"
 EXAMPLE = Path(__file__).parents[2] / "outputs" / "example"
-
-
-def executed(workspace, name, error):
-    ledger = Ledger({"error": Metric(error, at_most=1)}, finished=True).to_json()
-    cell = new_code_cell("work()", execution_count=1, outputs=[new_output("display_data", {MIME_TYPE: ledger})])
-    nbformat.write(new_notebook(cells=[cell]), path := workspace.folder / f"{name}.ipynb")
-    return path
-
-
-def report(workspace, *sources):
-    return workspace.labkit("report", *sources, "--out", workspace.out)
 
 
 def contents(folder):
@@ -46,7 +34,7 @@ def contents(folder):
 def test_a_file_that_labkit_did_not_write_is_refused_and_left(workspace, command, name, text):
     workspace.out.mkdir(parents=True)
     (workspace.out / name).write_text(text)
-    done = workspace.labkit(command, executed(workspace, "a", 0), "--out", workspace.out)
+    done = workspace.labkit(command, workspace.executed("a", {"error": 0}), "--out", workspace.out)
     assert (done.returncode, contents(workspace.out)) == (2, {name: text.encode()})
     assert name in done.stdout
 
@@ -61,8 +49,8 @@ def test_a_file_that_comes_during_the_run_is_moved_aside(workspace):
 
 def test_a_pass_is_replaced_and_a_failure_is_kept_whole(workspace):
     for _ in range(2):
-        assert report(workspace, executed(workspace, "a", 0)).returncode == 0
-    assert report(workspace, executed(workspace, "a", 2)).returncode == 1
+        assert workspace.report(workspace.executed("a", {"error": 0})).returncode == 0
+    assert workspace.report(workspace.executed("a", {"error": 2})).returncode == 1
     assert not (workspace.out / "earlier").exists()
     failure = contents(workspace.out)
 
@@ -72,23 +60,23 @@ def test_a_pass_is_replaced_and_a_failure_is_kept_whole(workspace):
     assert f"did not pass, so it is kept in {kept.relative_to(workspace.folder)}" in done.stdout
 
 
-@pytest.mark.parametrize("name", SUMMARIES)
+@pytest.mark.parametrize("name", ["results.json", "junit.xml", "report.html"])
 def test_a_pass_that_was_edited_is_kept(workspace, name):
-    report(workspace, source := executed(workspace, "a", 0))
+    workspace.report(source := workspace.executed("a", {"error": 0}))
     (workspace.out / name).write_text(edited := (workspace.out / name).read_text().replace("error", "my note"))
-    assert report(workspace, source).returncode == 0
+    assert workspace.report(source).returncode == 0
     assert [path.read_text() for path in workspace.out.glob(f"earlier/*/{name}")] == [edited]
 
 
 @pytest.mark.parametrize("stored", [RELEASED, EXAMPLE])
 def test_a_folder_of_an_earlier_release_is_known_as_labkits(workspace, stored):
     shutil.copytree(stored, workspace.out)
-    assert report(workspace, executed(workspace, "a", 0)).returncode == 0
+    assert workspace.report(workspace.executed("a", {"error": 0})).returncode == 0
 
 
 @pytest.mark.parametrize("command", ["run", "report"])
 def test_a_folder_in_use_is_refused(workspace, command):
-    source = executed(workspace, "a", 0)
+    source = workspace.executed("a", {"error": 0})
     with claim(workspace.out, print):
         done = workspace.labkit(command, source, "--out", workspace.out)
     assert (done.returncode, contents(workspace.out)) == (2, {})
@@ -101,26 +89,26 @@ def test_deeply_nested_json_is_named(workspace, name, depth):
     text = (RELEASED / ("my_kernel.ipynb" if name == "a.ipynb" else "results.json")).read_text()
     deep = text.replace('"parameters": {', f'"parameters": {{"x": {"[" * depth}{"]" * depth}}}, "rest": {{')
     (workspace.folder / name).write_text(deep)
-    done = report(workspace, *([RELEASED, "--baseline", name] if name == "baseline" else ["."]))
+    done = workspace.report(*([RELEASED, "--baseline", name] if name == "baseline" else ["."]))
     assert done.returncode == 2
     assert name in done.stdout and "nested more than 100 levels deep" in done.stdout
 
 
 @pytest.mark.parametrize(("metrics", "cause"), [({}, "no metric"), ({"error": {"value": "nan"}}, "error is nan")])
 def test_a_stored_pass_that_checked_nothing_is_no_pass(workspace, metrics, cause):
-    report(workspace, executed(workspace, "a", 0))
+    workspace.report(workspace.executed("a", {"error": 0}))
     stored = workspace.results
     stored["runs"][0]["metrics"] = metrics
     (workspace.folder / "old.json").write_text(json.dumps(stored))
-    assert report(workspace, "old.json").returncode == 1
+    assert workspace.report("old.json").returncode == 1
     assert f"stored as passed, but {cause}" in workspace.page.select_one(".objection").text
 
 
 @pytest.mark.parametrize(("count", "cause"), [(None, "was never run: load()"), (2, "was not run before")])
 def test_a_saved_verdict_covers_only_the_cells_that_ran_before_it(workspace, count, cause):
-    notebook = nbformat.read(path := executed(workspace, "a", 0), 4)
+    notebook = nbformat.read(path := workspace.executed("a", {"error": 0}), 4)
     notebook.cells.insert(0, new_code_cell("load()", execution_count=count))
     nbformat.write(notebook, path)
-    done = report(workspace, path)
+    done = workspace.report(path)
     assert (done.returncode, workspace.runs["a"]["status"]) == (1, "incomplete")
     assert cause in done.stdout

@@ -10,12 +10,10 @@ import torch
 
 import labkit
 from labkit.records import Timing
-from labkit.runs.metrics import session
-from labkit.runs.run_log import Ledger, Metric
 
 
 @pytest.fixture(autouse=True)
-def fresh_ledger():
+def fresh_log():
     with contextlib.suppress(labkit.LabkitError):
         labkit.finish()
 
@@ -33,17 +31,13 @@ def fresh_ledger():
         (math.nan, {"at_least": 0}, False),
         (math.inf, {"at_least": 0}, False),
         (-math.inf, {"at_most": 0}, False),
-        (math.nan, {}, None),
+        (math.nan, {}, False),
+        (1, {}, None),
     ],
 )
-def test_bounds(value, bounds, passed):
-    assert Metric(value, **bounds).passed is passed
-
-
-def test_non_finite_numbers_survive_json():
-    data = Ledger({"a": Metric(-math.inf, at_most=math.inf)}).to_json()
-    assert (data["metrics"]["a"]["value"], data["metrics"]["a"]["at_most"]) == ("-inf", "inf")
-    assert Ledger.from_json(data).metrics["a"] == Metric(-math.inf, at_most=math.inf)
+def test_bounds(value, bounds, passed, capsys):
+    labkit.record("a", value, **bounds)
+    assert capsys.readouterr().out[0] == {True: "✓", False: "✗", None: "•"}[passed]
 
 
 @pytest.mark.parametrize(
@@ -73,10 +67,12 @@ def test_bad_arguments_are_named(arguments, cause):
         labkit.record(**{"name": "a", "value": 1, **arguments})
 
 
-def test_a_timing_keeps_its_spread_and_method():
-    labkit.record("latency", Timing(30.0, 0.2, "cuda-graph"))
-    stored = Ledger.from_json(session.conclude()[0].to_json())
-    assert stored.metrics["latency"] == Metric(30.0, unit="µs", better="lower", spread=0.2, method="cuda-graph")
+def test_a_timing_keeps_its_spread_and_method_and_infinities_survive_json(workspace):
+    cells = ["from labkit.records import Timing; labkit.record('t', Timing(30.0, 0.2, 'cuda-graph'))"]
+    workspace.run(workspace.notebook("a", *cells, "labkit.record('a', -1e999, at_most=1e999)"))
+    time, infinite = workspace.runs["a"]["metrics"].values()
+    assert time.items() >= {"value": 30, "unit": "µs", "better": "lower", "spread": 0.2, "method": "cuda-graph"}.items()
+    assert (infinite["value"], infinite["at_most"]) == ("-inf", "inf")
 
 
 def test_finish_names_every_failure_and_then_starts_afresh():

@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from labkit.runs.batch import Terminal, catch_interrupts
-from labkit.runs.copies import write_copy
 from labkit.runs.execution import unstarted
+from labkit.runs.folder import save_run
 from labkit.runs.plan import plan_jobs
 from labkit.runs.results import Ending, Status
 
@@ -168,7 +168,7 @@ def test_what_a_killed_batch_leaves_is_no_pass(workspace):
     )
     workspace.out.mkdir(parents=True)
     for earlier in plan_jobs([str(source)], {}, {"n": "2,3"}, workspace.out):
-        write_copy(unstarted(earlier, Ending(Status.PASSED)), workspace.out)
+        save_run(unstarted(earlier, Ending(status=Status.PASSED)), workspace.out, print)
     workspace.start("run", source, "--sweep", "n", "1..2", "-p", "fatal", 2).communicate(timeout=120)
 
     assert workspace.labkit("report", workspace.out, "--out", workspace.out).returncode == 1

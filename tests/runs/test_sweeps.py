@@ -2,22 +2,16 @@ import base64
 import json
 import os
 import random
-from dataclasses import replace
-from datetime import UTC, datetime
 from io import BytesIO
 
-import nbformat
 import pytest
-from bs4 import BeautifulSoup
-from nbformat.v4 import new_code_cell, new_notebook, new_output
+from nbformat.v4 import new_output
 from PIL import Image
 
 from labkit.runs import report, run_log
-from labkit.runs.execution import find_seats
+from labkit.runs.execution import find_slots
 from labkit.runs.plan import plan_jobs
 from labkit.runs.report import plots
-from labkit.runs.results import Results, Run, judge
-from labkit.runs.run_log import MIME_TYPE, Ledger, Metric
 
 
 @pytest.mark.parametrize(
@@ -90,7 +84,7 @@ def two_cards(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("visible", "seats", "card"),
+    ("visible", "slots", "card"),
     [
         (None, ["0", "1"], "NVIDIA H100 and NVIDIA H200"),
         ("1", [None], "NVIDIA H200"),
@@ -99,28 +93,17 @@ def two_cards(tmp_path, monkeypatch):
         ("-1", [None] * 3, None),
     ],
 )
-def test_seats_and_the_card_follow_the_visible_gpus(two_cards, monkeypatch, visible, seats, card):
+def test_slots_and_the_card_follow_the_visible_gpus(two_cards, monkeypatch, visible, slots, card):
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert [seat.get("CUDA_VISIBLE_DEVICES") for seat in find_seats(3)] == seats
+    assert [slot.get("CUDA_VISIBLE_DEVICES") for slot in find_slots(3)] == slots
     assert run_log.describe_machine().get("card") == card
 
 
-def write_executed(path, parameters, value, picture=b"", **others):
-    """As plain papermill leaves it."""
-    ledger = Ledger({**others, "error": Metric(value, at_most=1)}, finished=True).to_json()
-    data = [{MIME_TYPE: ledger}, {"image/png": base64.b64encode(picture).decode()}]
-    cell = new_code_cell("work()", execution_count=1, outputs=[new_output("display_data", each) for each in data])
-    papermill = {"parameters": parameters, "input_path": "a.ipynb"}
-    nbformat.write(new_notebook(cells=[cell], metadata={"papermill": papermill}), path)
-
-
 def test_a_long_sweep_shows_the_first_run_and_as_many_failures_as_fit_in_10_mb(workspace):
-    picture = random.Random(0).randbytes(250_000)
+    picture = new_output("display_data", {"image/png": base64.b64encode(random.Random(0).randbytes(250_000)).decode()})
     for layer in range(48):
-        write_executed(
-            workspace.folder / f"{layer}.ipynb", {"layer": layer}, 0.5 if layer < 5 else 2, picture, gain=Metric(1)
-        )
+        workspace.executed(layer, {"gain": 1, "error": 0.5 if layer < 5 else 2}, {"layer": layer}, outputs=[picture])
     workspace.labkit("report", ".", "--out", workspace.out)
 
     assert 9e6 < (workspace.out / "report.html").stat().st_size < 10e6
@@ -132,9 +115,9 @@ def test_a_long_sweep_shows_the_first_run_and_as_many_failures_as_fit_in_10_mb(w
 
 
 def test_a_plot_has_a_line_for_each_value_of_the_other_parameter(workspace, monkeypatch):
-    points = {(256, "a"): 0.3, (1, "a"): 0.1, (16, "a"): 0.2, (1, "$b"): 0.4, (16, "$b"): 2, (256, "$b"): float("nan")}
+    points = {(256, "a"): 0.3, (1, "a"): 0.1, (16, "a"): 0.2, (1, "$b"): 0.4, (16, "$b"): 2, (256, "$b"): "nan"}
     for number, ((tokens, format), value) in enumerate(points.items()):
-        write_executed(workspace.folder / f"{number}.ipynb", {"format": format, "tokens": tokens}, value)
+        workspace.executed(number, {"error": value}, {"format": format, "tokens": tokens})
     drawn = []
     annotate = plots._annotate
     monkeypatch.setattr(plots, "_annotate", lambda axes, *rest: (drawn.append(axes), annotate(axes, *rest)))
@@ -166,34 +149,31 @@ def test_long_values_keep_labels_and_so_lines_of_their_own(labels):
     assert plots._labels(labels) == labels
 
 
-def test_many_metrics_and_long_texts_leave_the_failures_in_a_report_under_10_mb(monkeypatch):
+def test_many_metrics_and_long_texts_leave_the_failures_in_a_report_under_10_mb(workspace, monkeypatch):
     monkeypatch.setattr(report, "_MOST_PLOTS", 1)
-    long = "x" * 10**6
-    metrics = {f"{long[:2000]} {expert}": Metric(0, at_most=1) for expert in range(120)}
-    outputs = [new_output("stream", name="stdout", text=10 * long), new_output("error", ename="E", evalue=long)]
-    notebook = new_notebook(cells=[new_code_cell("work()", execution_count=1, outputs=outputs)])
-    first = replace(Run.of(notebook, "a.ipynb", judge(notebook)), conclusion=long, basis=long)
-    runs = [
-        replace(
-            first,
-            output=f"{layer}.ipynb",
-            parameters={"layer": layer},
-            ledger=Ledger({**metrics, "bad": Metric(layer, at_most=46)}),
-        )
-        for layer in range(48)
-    ]
-    html = report.render_report(Results(runs, False, datetime.now(UTC), ""))
+    long = "x" * 10**5
+    outputs = [new_output("stream", name="stdout", text=long), new_output("error", ename="E", evalue=long)]
+    workspace.labkit("report", workspace.executed("a", {"bad": 0}, outputs=outputs), "--out", ".")
+    results = json.loads((workspace.folder / "results.json").read_text())
+    [first] = results["runs"]
+    metrics = {f"{long[:2000]} {expert}": {"value": 0} for expert in range(80)}
+    for layer in range(1, 48):
+        bad = {"bad": {"value": layer, "at_most": 46}}
+        own = {"output": f"{layer}.ipynb", "parameters": {"layer": layer}, "metrics": metrics | bad}
+        results["runs"].append(first | own | {"conclusion": long, "basis": long})
+    (workspace.folder / "results.json").write_text(json.dumps(results))
+    workspace.report(".")
 
-    page = BeautifulSoup(html, "html.parser")
-    assert len(html.encode()) < 10e6
+    page = workspace.page
+    assert (workspace.out / "report.html").stat().st_size < 10e6
     assert [row.td.text for row in page.select(".metrics tbody tr")] == ["bad"]
-    assert "9,960,000 characters left out" in page.select_one("#notebooks .stdout").text
-    assert "998,003 characters left out" in first.message
+    assert "60,000 characters left out" in page.select_one("#notebooks .stdout").text
+    assert "98,003 characters left out" in first["message"]
 
 
 def test_a_folder_stands_for_its_notebooks_in_any_letter_case(workspace):
-    write_executed(workspace.folder / "good.ipynb", {}, 0.5)
-    write_executed(workspace.folder / "BAD.IPYNB", {}, 2)
+    workspace.executed("good", {"error": 0.5})
+    workspace.executed("BAD", {"error": 2}).rename(workspace.folder / "BAD.IPYNB")
     (workspace.folder / "._good.ipynb").write_bytes(b"\0\5\26\7")
     assert workspace.labkit("report", ".", "--out", workspace.out).returncode == 1
     assert {name: run["status"] for name, run in workspace.runs.items()} == {"BAD": "failed", "good": "passed"}

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from labkit.runs import commands, ranks, run_log
+from labkit.runs import batch, ranks, run_log
 
 CELLS = [
     """
@@ -116,7 +116,7 @@ def test_rank_0_guards_the_folder_and_no_other_rank_writes_without_it(workspace,
     workspace.out.mkdir(parents=True)
     (mine := workspace.out / "report.html").write_text("mine")
     assert "was not written by labkit" in as_a_rank(workspace, CUDA_VISIBLE_DEVICES="").stdout
-    monkeypatch.setattr(commands, "catch_interrupts", lambda: nullcontext(lambda: "interrupted"))  # by torchrun
+    monkeypatch.setattr(batch, "catch_interrupts", lambda: nullcontext(lambda: "interrupted"))  # by torchrun
     assert "before rank 0 arrived" in as_a_rank(workspace, RANK="1", CUDA_VISIBLE_DEVICES="").stdout
     assert (list(workspace.out.glob("[!.]*")), mine.read_text()) == ([mine], "mine")
 
@@ -124,7 +124,7 @@ def test_rank_0_guards_the_folder_and_no_other_rank_writes_without_it(workspace,
 def test_a_survivor_stops_before_torchrun_would_kill_it(tmp_path, monkeypatch):
     now = 0
     monkeypatch.setattr(ranks, "time", SimpleNamespace(monotonic=lambda: now))
-    check = ranks._with_grace(lambda: "interrupted", [ranks._Desk(1, tmp_path)])
+    check = ranks.Rank(1, 2, tmp_path).with_grace(lambda: "interrupted")
     assert check() == ""
     now = 20
-    assert check() == "torchrun stopped this rank, because rank 1 died"
+    assert check() == "torchrun stopped this rank, because rank 0 died"

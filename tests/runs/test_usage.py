@@ -5,8 +5,7 @@ import nbformat
 import pytest
 
 from labkit import LabkitError
-from labkit.runs import sources
-from labkit.runs.outputs import read_key_plots
+from labkit.runs import plan
 from labkit.runs.plan import plan_jobs
 
 FINISH = "labkit.record('error', 0); labkit.finish()"
@@ -58,12 +57,12 @@ def test_a_file_that_is_no_notebook_is_named(tmp_path, content):
 
 
 def test_bundled_notebooks_by_name_and_prefix(workspace, monkeypatch):
-    monkeypatch.setattr(sources, "bundled", lambda name: workspace.folder)
+    monkeypatch.setattr(plan, "bundled", lambda name: workspace.folder)
     load, fused, *_ = map(workspace.notebook, ["01_load", "02_fused", "02_fused-Copy1", "Untitled"])
-    assert sources.find_notebooks([]) == [load, fused]
-    assert sources.find_notebooks(["02", "01_LOAD", "02_fused.ipynb"]) == [fused, load]
+    assert plan.find_notebooks([]) == [load, fused]
+    assert plan.find_notebooks(["02", "01_LOAD", "02_fused.ipynb"]) == [fused, load]
     with pytest.raises(LabkitError, match="Did you mean '02_fused'"):
-        sources.find_notebooks(["fused"])
+        plan.find_notebooks(["fused"])
 
 
 def test_a_bom_crlf_and_a_rival_kernel_change_nothing(workspace):
@@ -87,7 +86,7 @@ def test_plots_show_despite_an_output_widget_or_the_shells_backend(workspace):
         ("key-plot", "ipywidgets.interact(lambda top=2: plt.plot([1, top]))"),
     )
     workspace.run(source, MPLBACKEND="Agg")
-    assert len(read_key_plots(nbformat.read(workspace.out / "a.ipynb", 4))) == 2
+    assert len(workspace.page.select("#key-plots img")) == 2
 
 
 def test_download_bars_are_off_unless_the_user_says_otherwise(workspace, monkeypatch):

@@ -113,7 +113,7 @@ def _draw_line(axes: Axes, points: list[tuple[float, Run]], metric: str, label: 
 
 
 def _annotate(axes: Axes, runs: list[Run], name: str) -> None:
-    metrics = [run.ledger.metrics[name] for run in runs if name in run.ledger.metrics]
+    metrics = [run.metrics[name] for run in runs if name in run.metrics]
     axes.set_title(textwrap.fill(name, 60, max_lines=2), loc="left", fontsize=9.5, fontweight="bold")
     axes.set_ylabel(metrics[0].unit or "")
 
@@ -138,11 +138,11 @@ def _annotate(axes: Axes, runs: list[Run], name: str) -> None:
 
 
 def _value(run: Run, metric: str) -> float:
-    return run.ledger.metrics[metric].value if metric in run.ledger.metrics else math.nan
+    return run.metrics[metric].value if metric in run.metrics else math.nan
 
 
 def _before(run: Run, metric: str) -> float:
-    findings = run.comparison.findings if run.comparison else {}
+    findings = run.baseline.metrics if run.baseline else {}
     return findings[metric].before if metric in findings else math.nan
 
 
