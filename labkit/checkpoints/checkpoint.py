@@ -1,4 +1,7 @@
-"""A checkpoint: its config, and its tensors by key. A shard is looked at only when a tensor in it is asked for."""
+"""A checkpoint: its config, its tensors by key, and the pieces of them that make up one matrix.
+
+A shard is looked at only when a tensor in it is asked for.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -16,7 +19,7 @@ from .families import language_model_config
 from .quantization import SIDE_FILES, Quantization, read_quantization
 from .sources import DTYPES, INDEX, SHARD_SUFFIX, Entry, Source, Span, mentions, read_header, stays_inside
 
-# MERGED A checkpoint: its config, and its tensors by key. A shard is looked at only when a tensor in it is asked for.
+FLOAT_DTYPES = ("BF16", "F16", "F32")
 
 
 class Checkpoint:
@@ -107,13 +110,6 @@ class Checkpoint:
         return dict(weight_map.values)
 
 
-# MERGED The tensors on disk that make up one matrix.
-
-
-FLOAT_DTYPES = ("BF16", "F16", "F32")
-ALL_ROWS = slice(None)
-
-
 @dataclass(eq=False, slots=True)  # not frozen, which would triple the cost of making one
 class Piece:
     """A tensor on disk, or the share of a fused one that belongs to one matrix."""
@@ -189,7 +185,7 @@ class Piece:
 
     def read_into(self, out: Tensor) -> None:
         """`out` is contiguous. Rows that follow each other on disk go straight into it."""
-        rows = self.rows or ALL_ROWS
+        rows = self.rows or slice(None)
         if self.transposed or rows.step:
             uncut = Piece(self.source, self.entry, self.expert).read()
             out.copy_((uncut.T if self.transposed else uncut)[rows])
@@ -225,10 +221,7 @@ class Matrix:
         return self.pieces[suffix]
 
     def any_of(self, *suffixes: str) -> Piece | None:
-        for suffix in suffixes:
-            if suffix in self.pieces:
-                return self.pieces[suffix]
-        return None
+        return next((self.pieces[suffix] for suffix in suffixes if suffix in self.pieces), None)
 
 
 class Form(NamedTuple):
@@ -236,7 +229,3 @@ class Form(NamedTuple):
 
     format: str
     block: tuple[int, int] | None = None  # the rows and columns under one scale, where the format leaves that open
-
-
-# One matrix's arguments to `from_parts`. A Piece needs no conversion, so it can be read straight into its stack.
-Parts = dict[str, Tensor | Piece]

@@ -1,4 +1,4 @@
-"""A checkpoint's JSON, read so that a wrong value is named together with its file."""
+"""A checkpoint's JSON, read so that a wrong value is named together with its file, and the kinds of refusal."""
 
 import json
 import reprlib
@@ -9,46 +9,6 @@ from typing import Any
 
 from ..errors import LabkitError, printable
 from ..formats.checks import is_integer
-
-# MERGED Refusals that a caller tells apart, and how a checkpoint's own strings appear in any of them.
-
-
-class TensorError(LabkitError):
-    """Knows which tensor it is about, so that the check-up can list it and go on. `kind` is a finding's."""
-
-    def __init__(self, message: str, key: str = "", kind: str = "") -> None:
-        super().__init__(message)
-        self.key = key
-        self.kind = kind
-
-
-class UnknownFormat(TensorError):
-    """A family, a quantizer or a layout that labkit does not read. The checkpoint may be healthy."""
-
-
-class UnusableRounding(LabkitError):
-    """The weights can be read, but the activations cannot be rounded as the checkpoint asks."""
-
-    def __init__(self, message: str, problem: str = "") -> None:
-        super().__init__(message)
-        self.problem = problem  # without the checkpoint's path or the way out
-
-
-@contextmanager
-def printable_errors() -> Iterator[None]:
-    """For each way into a checkpoint. A traceback also prints an error's causes, so those are escaped too."""
-    try:
-        yield
-    except LabkitError as error:
-        link: BaseException | None = error
-        while link is not None:
-            link.args = tuple(printable(each) if isinstance(each, str) else each for each in link.args)
-            link = link.__cause__ or link.__context__
-        raise
-
-
-# MERGED A checkpoint's JSON, read so that a wrong value is named together with its file.
-
 
 CONFIG = "config.json"
 LARGEST_JSON = 100_000_000  # bytes; safetensors' own limit for a header
@@ -120,7 +80,7 @@ class Config:
     def refusal(self, name: str, expected: str) -> LabkitError:
         return LabkitError(f"{self.where}: {name} is {reprlib.repr(self.values.get(name))}: expected {expected}")
 
-    def unknown(self, name: str, expected: str) -> UnknownFormat:
+    def unknown(self, name: str, expected: str) -> "UnknownFormat":
         """For a value that other readers may know."""
         return UnknownFormat(str(self.refusal(name, expected)))
 
@@ -164,3 +124,37 @@ def _counts(value: Any, least: int) -> bool:
 
 def _is_number(value: Any) -> bool:
     return (is_integer(value) or isinstance(value, float)) and 0 <= value < _LARGEST_NUMBER
+
+
+class TensorError(LabkitError):
+    """Knows which tensor it is about, so that the check-up can list it and go on. `kind` is a finding's."""
+
+    def __init__(self, message: str, key: str = "", kind: str = "") -> None:
+        super().__init__(message)
+        self.key = key
+        self.kind = kind
+
+
+class UnknownFormat(TensorError):
+    """A family, a quantizer or a layout that labkit does not read. The checkpoint may be healthy."""
+
+
+class UnusableRounding(LabkitError):
+    """The weights can be read, but the activations cannot be quantized as the checkpoint asks."""
+
+    def __init__(self, message: str, problem: str = "") -> None:
+        super().__init__(message)
+        self.problem = problem  # without the checkpoint's path or the way out
+
+
+@contextmanager
+def printable_errors() -> Iterator[None]:
+    """For each way into a checkpoint. A traceback also prints an error's causes, so those are escaped too."""
+    try:
+        yield
+    except LabkitError as error:
+        link: BaseException | None = error
+        while link is not None:
+            link.args = tuple(printable(each) if isinstance(each, str) else each for each in link.args)
+            link = link.__cause__ or link.__context__
+        raise

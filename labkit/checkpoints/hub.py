@@ -1,4 +1,9 @@
-"""A checkpoint on the Hugging Face hub. Small files come whole, and shards by the byte ranges that are read."""
+"""A checkpoint on the Hugging Face hub. Small files come whole, and shards by the byte ranges that are read.
+
+`Hub` is the source, `_Remote` makes every request, and `Ranges` keeps what came. It cuts a file into cells, each a
+folder, in which an entry is named START-STOP-CRC32 and holds just those bytes. Entries appear in one step and never
+change, so readers need no lock.
+"""
 
 import hashlib
 import json
@@ -14,9 +19,10 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from http import HTTPStatus
-from io import RawIOBase
+from io import SEEK_SET, RawIOBase
 from pathlib import Path
 from tempfile import NamedTemporaryFile
+from typing import Any
 
 from huggingface_hub import (
     HfFileMetadata,
@@ -33,24 +39,201 @@ from huggingface_hub.utils import WeakFileLock, build_hf_headers, hf_raise_for_s
 from ..errors import LabkitError, printable
 from ..files import replacing
 from .config import CONFIG
-from .sources import INDEX, SHARD_SUFFIX, Source, Span, Window, os_errors, require_safetensors
+from .sources import INDEX, SHARD_SUFFIX, Source, Span, os_errors, require_safetensors
 
-# MERGED Every request to the Hugging Face hub, and its refusals in plain words.
+# A reader that comes back this often without a prefetch is walking through the model, and is given whole cells.
+_MOST_EXACT_READS = 16
+_SOUND = "sound"  # beside a shard's ranges, once safetensors has accepted it
+
+CELL = 8 * 2**20  # bytes: the most that one request asks for, and so the most that a dropped connection wastes
+
+_FORMAT = 2
+_CONNECTIONS = 8
+_BRIDGED_GAP = 256  # bytes, fewer than another request's headers
+_ENTRY = re.compile(r"([0-9]+)-([0-9]+)-([0-9a-f]{8})")
+_CHECKED_AT_ONCE = 2**18  # bytes
+
+_Download = Callable[[range], bytes]
 
 
-class NoSuchFile(LabkitError):
+class Hub(Source):
+    def __init__(self, repository: str, revision: str = "main") -> None:
+        self.label = self.location = repository if revision == "main" else f"{repository}@{revision}"
+        self._remote = _Remote(repository, revision, self.location)
+        self.pinned = f"{repository}@{self._remote.commit}"  # names these files even after the branch has moved
+        # huggingface_hub sets this folder aside for other libraries.
+        self._folder = Path(constants.HF_ASSETS_CACHE, "labkit", f"ranges-{_FORMAT}", repository.replace("/", "--"))
+        self._stores: dict[str, Path | Ranges] = {}
+        self._probed: set[str] = set()
+        self._misses: Counter[str] = Counter()
+
+    def first_of(self, *names: str) -> str | None:
+        for name in sorted(names, key=self.is_at_hand, reverse=True):
+            with suppress(_NoSuchFile):
+                self._store(name)
+                return name
+        return None
+
+    def weight_files(self) -> list[str]:
+        try:
+            return super().weight_files()
+        except _Unreachable:
+            if self.is_at_hand(INDEX):  # as in transformers, which then goes by what the cache holds
+                return [INDEX]
+            raise
+
+    def fetch(self, name: str) -> Path:
+        store = self._stores.get(name)
+        if not isinstance(store, Path):
+            store = self._stores[name] = self._in_hub_cache(name) or self._remote.download(name)
+        return store
+
+    def is_at_hand(self, name: str) -> bool:
+        return os.path.isfile(self._remote.snapshot / name) or os.path.isfile(self._record(name))
+
+    def size(self, name: str) -> int:
+        store = self._store(name)
+        return store.size if isinstance(store, Ranges) else super().size(name)
+
+    def open(self, name: str) -> RawIOBase:
+        return _Window(self, name) if isinstance(self._store(name), Ranges) else super().open(name)
+
+    def ask_safetensors(self, shard: str, header_bytes: int) -> None:
+        """Of a shard that comes in ranges it is shown a sparse file, in which the tensors are a hole."""
+        store = self._store(shard)
+        if not isinstance(store, Ranges):
+            return super().ask_safetensors(shard, header_bytes)
+        if os.path.isfile(store.folder / _SOUND):
+            return
+        with os_errors(f"cannot check {self.where(shard)} in a temporary file"), NamedTemporaryFile() as outline:
+            outline.write(self.read(shard, 0, header_bytes))
+            outline.truncate(store.size)
+            outline.flush()
+            require_safetensors(Path(outline.name), self.where(shard))
+        _remember(store.folder / _SOUND)
+
+    def prefetch(self, spans: Iterable[Span]) -> None:
+        wanted = defaultdict(list)
+        for name, start, stop in spans:
+            wanted[name].append(range(start, stop))
+        requests = []
+        for name, ranges in wanted.items():
+            store = self._store(name)
+            if isinstance(store, Ranges) and (gaps := store.missing(ranges)) and self._comes_in_ranges(name):
+                requests += [(store, gap, partial(self._remote.read, name)) for gap in gaps]
+        if requests:
+            fill_all(self.label, requests)
+
+    def read_into(self, name: str, start: int, buffer: memoryview) -> None:
+        if self._read_kept(name, start, buffer):
+            return
+        stop = start + buffer.nbytes
+        size = self.size(name)
+        if stop > size:
+            raise LabkitError(f"{self.where(name)} is truncated: it ends before byte {stop:,}")
+        self._misses[name] += 1
+        step = CELL if self._misses[name] > _MOST_EXACT_READS else 1
+        self.prefetch([Span(name, start - start % step, min(stop + -stop % step, size))])
+        if not self._read_kept(name, start, buffer):
+            raise LabkitError(f"the cache at {self._folder} was emptied while {self.where(name)} was read: try again")
+
+    def _read_kept(self, name: str, start: int, buffer: memoryview) -> bool:
+        store = self._store(name)
+        if isinstance(store, Ranges):
+            return store.read_into(start, buffer)
+        super().read_into(name, start, buffer)
+        return True
+
+    def _store(self, name: str) -> "Path | Ranges":
+        """Where the file's bytes are kept. The hub's own cache comes first."""
+        if name not in self._stores:
+            whole = not name.endswith(SHARD_SUFFIX) or self._in_hub_cache(name)
+            self._stores[name] = self.fetch(name) if whole else self._open_shard(name)
+        return self._stores[name]
+
+    def _in_hub_cache(self, name: str) -> Path | None:
+        cached = try_to_load_from_cache(self._remote.repository, name, revision=self._remote.commit)
+        if cached is not None and not isinstance(cached, str):  # the cache also remembers what does not exist
+            raise _no_such_file(self.location, name)
+        return Path(cached) if cached else None
+
+    def _open_shard(self, name: str) -> "Path | Ranges":
+        """Bytes are kept under the file's ETag, so a commit that leaves it alone costs no download."""
+        record = self._record(name)
+        absent = record.with_suffix(".absent")
+        with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):  # absent or damaged, it is made again
+            known = json.loads(record.read_bytes())
+            return Ranges(self._folder / _digest(known["etag"], known["size"]), int(known["size"]))
+        if os.path.isfile(absent):
+            raise _no_such_file(self.location, name)
+        try:
+            described = self._remote.describe(name)
+        except _NoSuchFile:
+            _remember(absent)
+            raise
+        if not described.etag or not described.size:
+            return self.fetch(name)
+        if os.path.isfile(self._remote.snapshot.parents[1] / "blobs" / described.etag):
+            return self.fetch(name)  # downloaded for another commit, so it is only linked
+        with _cache_errors(self._folder):
+            record.parent.mkdir(parents=True, exist_ok=True)
+            _write_whole(record, json.dumps({"etag": described.etag, "size": described.size}).encode())
+        return Ranges(self._folder / _digest(described.etag, described.size), described.size)
+
+    def _record(self, name: str) -> Path:
+        """What the hub said of a shard at this commit, for use offline."""
+        return self._folder / "commits" / self._remote.commit / f"{name}.json"
+
+    def _comes_in_ranges(self, name: str) -> bool:
+        """If not, the whole file is here once this returns."""
+        if name not in self._probed:
+            if not self._remote.serves_ranges(name):
+                message = f"the server does not send byte ranges, so all of {self.where(name)} is downloaded"
+                warnings.warn(printable(message), stacklevel=2)
+                self.fetch(name)
+            self._probed.add(name)
+        return isinstance(self._stores[name], Ranges)
+
+
+def _remember(marker: Path) -> None:
+    with suppress(OSError):  # it only spares work, and a read-only cache must go on serving
+        marker.parent.mkdir(parents=True, exist_ok=True)
+        marker.touch()
+
+
+def _digest(etag: str, size: int) -> str:
+    """A server's words are no name for a folder."""
+    return hashlib.sha256(f"{etag} {size}".encode()).hexdigest()[:32]
+
+
+class _Window(RawIOBase):
+    """A file of a source that does not have it whole."""
+
+    def __init__(self, source: Source, name: str) -> None:
+        self._source = source
+        self._name = name
+        self._at = 0
+
+    def seek(self, offset: int, whence: int = SEEK_SET) -> int:
+        self._at = offset
+        return offset
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")
+        self._source.read_into(self._name, self._at, view)
+        self._at += view.nbytes
+        return view.nbytes
+
+
+class _NoSuchFile(LabkitError):
     """The model is there, but without this file."""
 
-    @classmethod
-    def of(cls, location: str, name: str) -> "NoSuchFile":
-        return cls(f"{location} on the hub has no file {name} (HTTP 404)")
 
-
-class Unreachable(LabkitError):
+class _Unreachable(LabkitError):
     """The hub gave no answer, or offline mode kept it from being asked."""
 
 
-class Remote:
+class _Remote:
     """A repository at the commit that its revision names now, so that files of two commits never mix."""
 
     def __init__(self, repository: str, revision: str, location: str) -> None:
@@ -118,14 +301,18 @@ class Remote:
         except Exception as error:
             # A mirror may not say what it did not find, but once the config has come it cannot be the model.
             if _status(error) == HTTPStatus.NOT_FOUND:
-                self._failures[name] = NoSuchFile.of(self._location, name)
+                self._failures[name] = _no_such_file(self._location, name)
             else:
-                kind = Unreachable if _status(error) is None else LabkitError
+                kind = _Unreachable if _status(error) is None else LabkitError
                 self._failures[name] = kind(str(self._refusal(name, _cause(error))))
             raise self._failures[name] from error
 
     def _refusal(self, name: str, cause: str) -> LabkitError:
         return LabkitError(f"cannot get {name} of {self._location} from the hub: {cause}")
+
+
+def _no_such_file(location: str, name: str) -> _NoSuchFile:
+    return _NoSuchFile(f"{location} on the hub has no file {name} (HTTP 404)")
 
 
 def _root(error: BaseException) -> BaseException:
@@ -161,29 +348,7 @@ def _cause(error: BaseException) -> str:
     return f"the server answered HTTP {status}"
 
 
-# MERGED The cache of byte ranges: those parts of a remote file that have been read.
-#
-# A file is cut into cells, each a folder. An entry in it is named START-STOP-CRC32 and holds just those bytes.
-# Entries appear in one step and never change, so readers need no lock.
-
-
-CELL = 8 * 2**20  # bytes: the most that one request asks for, and so the most that a dropped connection wastes
-
-_FORMAT = 2
-_CONNECTIONS = 8
-_BRIDGED_GAP = 256  # bytes, fewer than another request's headers
-_ENTRY = re.compile(r"([0-9]+)-([0-9]+)-([0-9a-f]{8})")
-_CHECKED_AT_ONCE = 2**18  # bytes
-
-Download = Callable[[range], bytes]
-
-
-def cache_folder(repository: str) -> Path:
-    """Under the folder that huggingface_hub sets aside for other libraries."""
-    return Path(constants.HF_ASSETS_CACHE, "labkit", f"ranges-{_FORMAT}", repository.replace("/", "--"))
-
-
-def cache_errors(folder: Path) -> AbstractContextManager[None]:
+def _cache_errors(folder: Path) -> AbstractContextManager[None]:
     return os_errors(f"cannot use the cache at {folder} (HF_ASSETS_CACHE moves it)")
 
 
@@ -197,22 +362,22 @@ class Ranges:
 
     def missing(self, wanted: Iterable[range]) -> list[range]:
         """The requests that would bring the rest of these bytes."""
-        with cache_errors(self.folder):
+        with _cache_errors(self.folder):
             return [gap for run in _merged(wanted) for part in _by_cell(run) for gap in self._gaps(part)]
 
-    def fill(self, gap: range, download: Download) -> None:
+    def fill(self, gap: range, download: _Download) -> None:
         cell = self._cell(gap)
-        with cache_errors(self.folder):
+        with _cache_errors(self.folder):
             cell.mkdir(parents=True, exist_ok=True)
             with WeakFileLock(cell / ".lock"):
                 for rest in self._gaps(gap):  # another process may have brought it meanwhile
                     data = download(rest)
-                    write_whole(cell / f"{rest.start}-{rest.stop}-{zlib.crc32(data):08x}", data)
+                    _write_whole(cell / f"{rest.start}-{rest.stop}-{zlib.crc32(data):08x}", data)
 
     def read_into(self, start: int, buffer: memoryview) -> bool:
         """False if some of it is missing."""
         at = start
-        with cache_errors(self.folder):
+        with _cache_errors(self.folder):
             for part in _by_cell(range(start, start + buffer.nbytes)):
                 for held, path in self._entries(part):
                     if at in held:
@@ -251,7 +416,7 @@ class Ranges:
         return list(filter(None, [*gaps, range(at, part.stop)]))
 
 
-def fill_all(label: str, requests: Sequence[tuple[Ranges, range, Download]]) -> None:
+def fill_all(label: str, requests: Sequence[tuple[Ranges, range, _Download]]) -> None:
     """Several at once, under one progress bar. What has arrived stays, whatever becomes of the rest."""
     total = sum(len(gap) for _, gap, _ in requests)
     _require_disk(label, total, requests[0][0].folder)
@@ -270,7 +435,7 @@ def fill_all(label: str, requests: Sequence[tuple[Ranges, range, Download]]) -> 
         pool.shutdown()
 
 
-def write_whole(path: Path, data: bytes) -> None:
+def _write_whole(path: Path, data: bytes) -> None:
     with replacing(path) as draft, draft.open("wb") as file:
         file.write(data)
         file.flush()
@@ -286,7 +451,7 @@ def _crc32(path: Path) -> int:
 
 
 def _require_disk(label: str, nbytes: int, folder: Path) -> None:
-    with cache_errors(folder):
+    with _cache_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
         free = shutil.disk_usage(folder).free
     if nbytes > free:
@@ -307,160 +472,3 @@ def _merged(wanted: Iterable[range]) -> list[range]:
 def _by_cell(run: range) -> Iterator[range]:
     for start in range(run.start // CELL * CELL, run.stop, CELL):
         yield range(max(start, run.start), min(start + CELL, run.stop))
-
-
-# MERGED A checkpoint on the Hugging Face hub. Small files come whole, and shards by the byte ranges that are read.
-
-
-# A reader that comes back this often without a prefetch is walking through the model, and is given whole cells.
-_MOST_EXACT_READS = 16
-_SOUND = "sound"  # beside a shard's ranges, once safetensors has accepted it
-
-
-class Hub(Source):
-    def __init__(self, repository: str, revision: str = "main") -> None:
-        self.label = self.location = repository if revision == "main" else f"{repository}@{revision}"
-        self._remote = Remote(repository, revision, self.location)
-        self.pinned = f"{repository}@{self._remote.commit}"  # names these files even after the branch has moved
-        self._folder = cache_folder(repository)
-        self._stores: dict[str, Path | Ranges] = {}
-        self._probed: set[str] = set()
-        self._misses: Counter[str] = Counter()
-
-    def first_of(self, *names: str) -> str | None:
-        for name in sorted(names, key=self.is_at_hand, reverse=True):
-            with suppress(NoSuchFile):
-                self._store(name)
-                return name
-        return None
-
-    def weight_files(self) -> list[str]:
-        try:
-            return super().weight_files()
-        except Unreachable:
-            if self.is_at_hand(INDEX):  # as in transformers, which then goes by what the cache holds
-                return [INDEX]
-            raise
-
-    def fetch(self, name: str) -> Path:
-        store = self._stores.get(name)
-        if not isinstance(store, Path):
-            store = self._stores[name] = self._in_hub_cache(name) or self._remote.download(name)
-        return store
-
-    def is_at_hand(self, name: str) -> bool:
-        return os.path.isfile(self._remote.snapshot / name) or os.path.isfile(self._record(name))
-
-    def size(self, name: str) -> int:
-        store = self._store(name)
-        return store.size if isinstance(store, Ranges) else super().size(name)
-
-    def open(self, name: str) -> RawIOBase:
-        return Window(self, name) if isinstance(self._store(name), Ranges) else super().open(name)
-
-    def ask_safetensors(self, shard: str, header_bytes: int) -> None:
-        """Of a shard that comes in ranges it is shown a sparse file, in which the tensors are a hole."""
-        store = self._store(shard)
-        if not isinstance(store, Ranges):
-            return super().ask_safetensors(shard, header_bytes)
-        if os.path.isfile(store.folder / _SOUND):
-            return
-        with os_errors(f"cannot check {self.where(shard)} in a temporary file"), NamedTemporaryFile() as outline:
-            outline.write(self.read(shard, 0, header_bytes))
-            outline.truncate(store.size)
-            outline.flush()
-            require_safetensors(Path(outline.name), self.where(shard))
-        _remember(store.folder / _SOUND)
-
-    def prefetch(self, spans: Iterable[Span]) -> None:
-        wanted = defaultdict(list)
-        for name, start, stop in spans:
-            wanted[name].append(range(start, stop))
-        requests = []
-        for name, ranges in wanted.items():
-            store = self._store(name)
-            if isinstance(store, Ranges) and (gaps := store.missing(ranges)) and self._comes_in_ranges(name):
-                requests += [(store, gap, partial(self._remote.read, name)) for gap in gaps]
-        if requests:
-            fill_all(self.label, requests)
-
-    def read_into(self, name: str, start: int, buffer: memoryview) -> None:
-        if self._read_kept(name, start, buffer):
-            return
-        stop = start + buffer.nbytes
-        size = self.size(name)
-        if stop > size:
-            raise LabkitError(f"{self.where(name)} is truncated: it ends before byte {stop:,}")
-        self._misses[name] += 1
-        step = CELL if self._misses[name] > _MOST_EXACT_READS else 1
-        self.prefetch([Span(name, start - start % step, min(stop + -stop % step, size))])
-        if not self._read_kept(name, start, buffer):
-            raise LabkitError(f"the cache at {self._folder} was emptied while {self.where(name)} was read: try again")
-
-    def _read_kept(self, name: str, start: int, buffer: memoryview) -> bool:
-        store = self._store(name)
-        if isinstance(store, Ranges):
-            return store.read_into(start, buffer)
-        super().read_into(name, start, buffer)
-        return True
-
-    def _store(self, name: str) -> Path | Ranges:
-        """Where the file's bytes are kept. The hub's own cache comes first."""
-        if name not in self._stores:
-            whole = not name.endswith(SHARD_SUFFIX) or self._in_hub_cache(name)
-            self._stores[name] = self.fetch(name) if whole else self._open_shard(name)
-        return self._stores[name]
-
-    def _in_hub_cache(self, name: str) -> Path | None:
-        cached = try_to_load_from_cache(self._remote.repository, name, revision=self._remote.commit)
-        if cached is not None and not isinstance(cached, str):  # the cache also remembers what does not exist
-            raise NoSuchFile.of(self.location, name)
-        return Path(cached) if cached else None
-
-    def _open_shard(self, name: str) -> Path | Ranges:
-        """Bytes are kept under the file's ETag, so a commit that leaves it alone costs no download."""
-        record = self._record(name)
-        absent = record.with_suffix(".absent")
-        with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):  # absent or damaged, it is made again
-            known = json.loads(record.read_bytes())
-            return Ranges(self._folder / _digest(known["etag"], known["size"]), int(known["size"]))
-        if os.path.isfile(absent):
-            raise NoSuchFile.of(self.location, name)
-        try:
-            described = self._remote.describe(name)
-        except NoSuchFile:
-            _remember(absent)
-            raise
-        if not described.etag or not described.size:
-            return self.fetch(name)
-        if os.path.isfile(self._remote.snapshot.parents[1] / "blobs" / described.etag):
-            return self.fetch(name)  # downloaded for another commit, so it is only linked
-        with cache_errors(self._folder):
-            record.parent.mkdir(parents=True, exist_ok=True)
-            write_whole(record, json.dumps({"etag": described.etag, "size": described.size}).encode())
-        return Ranges(self._folder / _digest(described.etag, described.size), described.size)
-
-    def _record(self, name: str) -> Path:
-        """What the hub said of a shard at this commit, for use offline."""
-        return self._folder / "commits" / self._remote.commit / f"{name}.json"
-
-    def _comes_in_ranges(self, name: str) -> bool:
-        """If not, the whole file is here once this returns."""
-        if name not in self._probed:
-            if not self._remote.serves_ranges(name):
-                message = f"the server does not send byte ranges, so all of {self.where(name)} is downloaded"
-                warnings.warn(printable(message), stacklevel=2)
-                self.fetch(name)
-            self._probed.add(name)
-        return isinstance(self._stores[name], Ranges)
-
-
-def _remember(marker: Path) -> None:
-    with suppress(OSError):  # it only spares work, and a read-only cache must go on serving
-        marker.parent.mkdir(parents=True, exist_ok=True)
-        marker.touch()
-
-
-def _digest(etag: str, size: int) -> str:
-    """A server's words are no name for a folder."""
-    return hashlib.sha256(f"{etag} {size}".encode()).hexdigest()[:32]

@@ -1,4 +1,7 @@
-"""Format detection: the ways in which writers put a matrix on disk. A new one is one row of SCHEMES."""
+"""The ways in which writers put a matrix on disk: telling them apart, and reading each.
+
+A new one is a row of `_SCHEMES`, at the end, with a function that checks the headers and one that reads the parts.
+"""
 
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -15,27 +18,177 @@ from ..formats.checks import require_all, require_finite, require_scales
 from ..formats.elements import decode_e8m0
 from ..formats.integer import WORD_BITS, join_fields, read_g_idx, split_words
 from ..formats.tensor import adopt
-from .checkpoint import FLOAT_DTYPES, Form, Matrix, Parts, Piece
+from .checkpoint import FLOAT_DTYPES, Form, Matrix, Piece
 from .config import TensorError, UnknownFormat
 from .quantization import WHOLE_ROW, Rule, kind_of
 
-# MERGED Reading plain, FP8, NVFP4 and MXFP4 matrices: for each, a check of the headers and then the parts.
-
+INPUT_SCALES = ("input_scale", "activation_scale", "input_global_scale")
+_BESIDE_ANY_WEIGHT = {*INPUT_SCALES, "bias"}
 
 _E8M0_DTYPES = ("F8_E8M0", "U8")
 _SWIZZLED_TILE = (128, 4)  # rows and columns of FP4 block scales
 _USUAL_FP8_BLOCK = (128, 128)
 
+_PACKED_EXTRAS = ("weight_shape", "weight_zero_point", "weight_g_idx")
 
-def plain_form(matrix: Matrix) -> Form:
+_BITS = {"int4": 4, "int8": 8}
+_ONE_IN_EACH_FIELD = {4: 0x1111_1111, 8: 0x0101_0101}
+_AWQ_FIELD_OF_OUTPUT = (0, 4, 1, 5, 2, 6, 3, 7)  # a word's fields hold the outputs 0, 2, 4, 6, 1, 3, 5, 7
+_INDEX_DTYPES = ("I32", "I64")
+
+_Parts = dict[str, Tensor | Piece]  # for `from_parts`. A Piece is read straight into its stack
+_Shapes = dict[str, tuple[int, ...]]  # by suffix
+
+
+class Scheme(NamedTuple):
+    writer: str
+    codes: str  # the tensor that holds the codes, and its possible dtypes
+    dtypes: Collection[str]
+    others: Collection[str]  # the tensors that must come with it
+    form: Callable[[Matrix], Form]  # checks the headers
+    parts: Callable[[Matrix, Form], _Parts]  # reads the bytes, as `from_parts` wants them
+    optional: Collection[str] = ()
+    method: str = ""  # the config's quant_method, where the tensors alone cannot tell
+
+    def has_its_codes(self, matrix: Matrix) -> bool:
+        return self.codes in matrix.pieces and matrix[self.codes].entry.dtype in self.dtypes
+
+    def fits(self, matrix: Matrix) -> bool:
+        return (
+            self.has_its_codes(matrix)
+            and (matrix.pieces.keys() - _BESIDE_ANY_WEIGHT).difference(self.optional) == {self.codes, *self.others}
+            and (not self.method or self.method == matrix.checkpoint.quantization.method)
+        )
+
+
+@dataclass(eq=False, slots=True)
+class Detected:
+    """A matrix whose headers make sense."""
+
+    matrix: Matrix
+    scheme: Scheme
+    form: Form
+
+    def __str__(self) -> str:
+        return ", ".join(filter(None, (self.form.format, self.scheme.writer)))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(piece.nbytes for suffix, piece in self.matrix.pieces.items() if suffix not in INPUT_SCALES)
+
+    def parts(self) -> _Parts:
+        return self.scheme.parts(self.matrix, self.form)
+
+
+def detect(matrix: Matrix) -> Detected:
+    scheme = next((scheme for scheme in _SCHEMES if scheme.fits(matrix)), None)
+    if scheme is None:
+        raise _unknown(matrix)
+    if bias := matrix.any_of("bias"):
+        bias.expect(FLOAT_DTYPES, [matrix.rows])
+    for suffix in matrix.pieces.keys() & INPUT_SCALES:
+        matrix[suffix].expect(FLOAT_DTYPES)
+    return Detected(matrix, scheme, scheme.form(matrix))
+
+
+def _unknown(matrix: Matrix) -> TensorError:
+    present = matrix.pieces.keys() - _BESIDE_ANY_WEIGHT
+    found = ", ".join(f"{suffix} ({piece.entry.dtype})" for suffix, piece in sorted(matrix.pieces.items()))
+    shard = next(iter(matrix.pieces.values())).entry.shard
+    opening = f"{matrix.module} in {shard} has {found}, which is no format that labkit reads"
+
+    def differences(scheme: Scheme) -> list[tuple[str, str]]:
+        needed = {scheme.codes, *scheme.others}
+        missing = [(f"{matrix.module}.{suffix}", "missing") for suffix in sorted(needed - present)]
+        extra = [(matrix[suffix].entry.key, "unknown") for suffix in sorted(present - needed - set(scheme.optional))]
+        return missing + extra
+
+    has_codes = any(scheme.codes in present for scheme in _SCHEMES)
+    near = [differences(scheme) for scheme in _SCHEMES if scheme.has_its_codes(matrix) or not has_codes]
+    nearest = min(near, key=len, default=[])
+    if not nearest:
+        return UnknownFormat(opening, kind="unknown-format")
+    listed = ", ".join(f"{key} is {state}" for key, state in nearest)
+    key, state = nearest[0]
+    refusal = TensorError if all(state == "missing" for _, state in nearest) else UnknownFormat
+    return refusal(f"{opening}: {listed}", key, f"{state}-tensor")
+
+
+def stack_bytes(matrices: Sequence[Detected]) -> int:
+    if can_stack(matrices):
+        return sum(each.nbytes for each in matrices)
+    return sum(each.matrix.rows * each.matrix.columns * torch.float32.itemsize for each in matrices)
+
+
+def read_stack(matrices: Sequence[Detected]) -> QuantizedTensor:
+    """[E, N, K] on the CPU."""
+    if can_stack(matrices):
+        return _read_as_stored(matrices)
+    first = matrices[0].matrix
+    forms = " and ".join(dict.fromkeys(map(str, matrices)))
+    message = f"{printable(first.module)} and its like in the other experts ({forms}) cannot share one packed stack"
+    warnings.warn(f"{message}, so they are held as float32: the values are exact, but not the timings", stacklevel=2)
+    values = torch.empty(len(matrices), first.rows, first.columns, dtype=torch.float32, device="cpu")
+    for place, each in enumerate(matrices):
+        values[place] = read_values(each)
+    return adopt("fp32", codes=values)
+
+
+def read_values(detected: Detected) -> Tensor:
+    """One matrix as a plain tensor: as stored, or float32 if it is stored quantized."""
+    if kind_of(detected.form.format) == "plain":
+        return detected.matrix["weight"].read()
+    if _fills_its_words(detected.form, detected.matrix.columns):
+        return _read_as_stored([detected]).dequantize()[0]
+    parts = {name: part.read() if isinstance(part, Piece) else part for name, part in detected.parts().items()}
+    return _decode_ragged(detected.form, parts)
+
+
+def read_biases(matrices: Sequence[Detected], *, required: bool) -> Tensor | None:
+    """[E, N]"""
+    pieces = [each.matrix.any_of("bias") for each in matrices]
+    if not required and not any(pieces):
+        return None
+    for each in matrices:
+        if "bias" not in each.matrix.pieces:
+            raise LabkitError(f"{each.matrix.checkpoint.source.location} has no bias for {each.matrix.module}")
+    biases = torch.stack([piece.read() for piece in pieces if piece])
+    return biases if required or biases.any() else None  # old GPTQ writers give every matrix a bias of zeros
+
+
+def can_stack(matrices: Sequence[Detected]) -> bool:
+    return all(each.form == matrices[0].form and _fills_its_words(each.form, each.matrix.columns) for each in matrices)
+
+
+def _read_as_stored(matrices: Sequence[Detected]) -> QuantizedTensor:
+    stacks: dict[str, Tensor] = {}
+    for place, each in enumerate(matrices):
+        for name, part in each.parts().items():
+            if name not in stacks:
+                stacks[name] = torch.empty(len(matrices), *part.shape, dtype=part.dtype, device="cpu")
+            if part.dtype != stacks[name].dtype and part.dtype.is_floating_point:
+                stacks[name] = stacks[name].float()  # so that no expert's scales are rounded to another's dtype
+            if isinstance(part, Piece):
+                part.read_into(stacks[name][place])
+            else:
+                stacks[name][place] = part
+    form = matrices[0].form
+    is_integer = kind_of(form.format) == "int"
+    parts: dict[str, Any] = _without_idle_parts(form, stacks) if is_integer else stacks
+    if is_integer or form.format == "fp8-block":
+        parts["block"] = form.block
+    return adopt(form.format, **parts)
+
+
+def _plain_form(matrix: Matrix) -> Form:
     return Form(plain.NAMES[matrix["weight"].expect(FLOAT_DTYPES, [matrix.rows, matrix.columns]).dtype])
 
 
-def plain_parts(matrix: Matrix, form: Form) -> Parts:
+def _plain_parts(matrix: Matrix, form: Form) -> _Parts:
     return {"codes": matrix["weight"]}
 
 
-def fp8_form(matrix: Matrix) -> Form:
+def _fp8_form(matrix: Matrix) -> Form:
     rows, columns = matrix.rows, matrix.columns
     codes = matrix["weight"].expect(["F8_E4M3"], [rows, columns])
     scales = _fp8_scales(matrix).expect([*FLOAT_DTYPES, *_E8M0_DTYPES])
@@ -58,13 +211,13 @@ def fp8_form(matrix: Matrix) -> Form:
     raise scales.wrong_shape(f"{list(_grid(matrix, block))} for blocks of {list(block)}, [{rows}, 1] or one number")
 
 
-def fp8_parts(matrix: Matrix, form: Form) -> Parts:
+def _fp8_parts(matrix: Matrix, form: Form) -> _Parts:
     shape = _grid(matrix, form.block) if form.block else (matrix.rows, 1) if form.format == "fp8-channel" else ()
     scales = _as_float(_fp8_scales(matrix).read_checked(_require_scales))
     return {"codes": matrix["weight"], "scales": scales.reshape(shape)}
 
 
-def nvfp4_form(matrix: Matrix) -> Form:
+def _nvfp4_form(matrix: Matrix) -> Form:
     rows, columns = matrix.rows, matrix.columns
     _require_blocks(matrix, nvfp4.BLOCK)
     _one_of(matrix, "weight", "weight_packed").expect(["U8"], [rows, columns // 2])
@@ -73,7 +226,7 @@ def nvfp4_form(matrix: Matrix) -> Form:
     return Form("nvfp4", (1, columns) if len(global_scale.shape) == 2 else None)
 
 
-def nvfp4_parts(matrix: Matrix, form: Form) -> Parts:
+def _nvfp4_parts(matrix: Matrix, form: Form) -> _Parts:
     if "weight_scale_2" in matrix.pieces:
         global_scale = matrix["weight_scale_2"].read_checked(require_scales).float()
     else:
@@ -85,7 +238,7 @@ def nvfp4_parts(matrix: Matrix, form: Form) -> Parts:
     }
 
 
-def mxfp4_form(matrix: Matrix) -> Form:
+def _mxfp4_form(matrix: Matrix) -> Form:
     rows, columns = matrix.rows, matrix.columns
     _require_blocks(matrix, mxfp4.BLOCK)
     grid = (rows, columns // mxfp4.BLOCK)
@@ -95,7 +248,7 @@ def mxfp4_form(matrix: Matrix) -> Form:
     return Form("mxfp4")
 
 
-def mxfp4_parts(matrix: Matrix, form: Form) -> Parts:
+def _mxfp4_parts(matrix: Matrix, form: Form) -> _Parts:
     scales = _one_of(matrix, "scale", "scales").read_checked(_require_scales)
     codes = matrix.any_of("weight") or matrix["blocks"].read().flatten(1)
     return {"codes": codes, "scales": scales.view(torch.uint8)}
@@ -142,23 +295,10 @@ def _require_divisor(name: str, scale: Tensor) -> None:
     require_all(name, values, values.isfinite() & (values > 0) & (1 / values).isfinite(), "a positive, finite scale")
 
 
-# MERGED Reading GPTQ, AWQ and compressed-tensors integers. All three end in compressed-tensors' layout.
-
-
-PACKED_EXTRAS = ("weight_shape", "weight_zero_point", "weight_g_idx")
-
-_BITS = {"int4": 4, "int8": 8}
-_ONE_IN_EACH_FIELD = {4: 0x1111_1111, 8: 0x0101_0101}
-_AWQ_FIELD_OF_OUTPUT = (0, 4, 1, 5, 2, 6, 3, 7)  # a word's fields hold the outputs 0, 2, 4, 6, 1, 3, 5, 7
-_INDEX_DTYPES = ("I32", "I64")
-
-Shapes = dict[str, tuple[int, ...]]  # by suffix
-
-
-def gptq_form(matrix: Matrix) -> Form:
+def _gptq_form(matrix: Matrix) -> Form:
     rows, columns = matrix.rows, matrix.columns
 
-    def shapes(bits: int, groups: int) -> Shapes:
+    def shapes(bits: int, groups: int) -> _Shapes:
         return {
             "qweight": (_words(columns, bits), rows),
             "scales": (groups, rows),
@@ -169,7 +309,7 @@ def gptq_form(matrix: Matrix) -> Form:
     return _fit(matrix, shapes)
 
 
-def gptq_parts(matrix: Matrix, form: Form) -> Parts:
+def _gptq_parts(matrix: Matrix, form: Form) -> _Parts:
     zeros = matrix["qzeros"].read()
     if matrix.checkpoint.quantization.zeros_minus_one:
         # To the whole word, because a zero point of 0 borrowed from the next field when it was written.
@@ -182,7 +322,7 @@ def gptq_parts(matrix: Matrix, form: Form) -> Parts:
     }
 
 
-def awq_form(matrix: Matrix) -> Form:
+def _awq_form(matrix: Matrix) -> Form:
     rows, columns = matrix.rows, matrix.columns
     words = _words(rows, 4)
     return _fit(
@@ -192,7 +332,7 @@ def awq_form(matrix: Matrix) -> Form:
     )
 
 
-def awq_parts(matrix: Matrix, form: Form) -> Parts:
+def _awq_parts(matrix: Matrix, form: Form) -> _Parts:
     def outputs(suffix: str) -> Iterator[Tensor]:
         """Each word's first output, then its second, and so on: unpacked whole, they take too much memory."""
         words = matrix[suffix].read().view(torch.uint8).unflatten(1, (-1, 4))
@@ -208,10 +348,10 @@ def awq_parts(matrix: Matrix, form: Form) -> Parts:
     }
 
 
-def packed_form(matrix: Matrix) -> Form:
+def _packed_form(matrix: Matrix) -> Form:
     rows, columns = matrix.rows, matrix.columns
 
-    def shapes(bits: int, groups: int) -> Shapes:
+    def shapes(bits: int, groups: int) -> _Shapes:
         return {
             "weight_packed": (rows, _words(columns, bits)),
             "weight_scale": (rows, groups),
@@ -223,7 +363,7 @@ def packed_form(matrix: Matrix) -> Form:
     return _fit(matrix, shapes)
 
 
-def packed_parts(matrix: Matrix, form: Form) -> Parts:
+def _packed_parts(matrix: Matrix, form: Form) -> _Parts:
     shape = matrix.any_of("weight_shape")
     if shape and shape.read().tolist() != [matrix.rows, matrix.columns]:
         raise LabkitError(f"{shape} holds {shape.read().tolist()}: expected {[matrix.rows, matrix.columns]}")
@@ -238,7 +378,7 @@ def packed_parts(matrix: Matrix, form: Form) -> Parts:
     }
 
 
-def without_idle_parts(form: Form, parts: dict[str, Tensor]) -> dict[str, Tensor]:
+def _without_idle_parts(form: Form, parts: dict[str, Tensor]) -> dict[str, Tensor]:
     """Drop a stack's zero points and g_idx if they say nothing, since either costs a kernel time."""
     assert form.block is not None
     idle = {
@@ -248,11 +388,11 @@ def without_idle_parts(form: Form, parts: dict[str, Tensor]) -> dict[str, Tensor
     return {name: part for name, part in parts.items() if name not in idle or not (part == idle[name]).all()}
 
 
-def fills_its_words(form: Form, columns: int) -> bool:
+def _fills_its_words(form: Form, columns: int) -> bool:
     return form.format not in _BITS or columns * _BITS[form.format] % WORD_BITS == 0
 
 
-def decode_ragged(form: Form, parts: dict[str, Tensor]) -> Tensor:
+def _decode_ragged(form: Form, parts: dict[str, Tensor]) -> Tensor:
     """The values of a matrix whose rows end inside a word, which a QuantizedTensor cannot hold."""
     bits = _BITS[form.format]
     groups = parts["g_idx"].long()
@@ -261,7 +401,7 @@ def decode_ragged(form: Form, parts: dict[str, Tensor]) -> Tensor:
     return (codes.float() - zeros[:, groups]) * parts["scales"].float()[:, groups]
 
 
-def _fit(matrix: Matrix, shapes: Callable[[int, int], Shapes], allowed_bits: tuple[int, ...] = (4, 8)) -> Form:
+def _fit(matrix: Matrix, shapes: Callable[[int, int], _Shapes], allowed_bits: tuple[int, ...] = (4, 8)) -> Form:
     """The first of the config's rules under which the tensors have the right shapes."""
     quantization = matrix.checkpoint.quantization
     rules = quantization.rules_for(matrix.module, "int")
@@ -318,44 +458,16 @@ def _middle_word(bits: int) -> Tensor:
     return join_fields(torch.full((WORD_BITS // bits,), 2 ** (bits - 1), device="cpu"), bits)
 
 
-# MERGED Format detection: the ways in which writers put a matrix on disk. A new one is one row of SCHEMES.
-
-
-INPUT_SCALES = ("input_scale", "activation_scale", "input_global_scale")
-_BESIDE_ANY_WEIGHT = {*INPUT_SCALES, "bias"}
-
-
-class Scheme(NamedTuple):
-    writer: str
-    codes: str  # the tensor that holds the codes, and its possible dtypes
-    dtypes: Collection[str]
-    others: Collection[str]  # the tensors that must come with it
-    form: Callable[[Matrix], Form]  # checks the headers
-    parts: Callable[[Matrix, Form], Parts]  # reads the bytes, as `from_parts` wants them
-    optional: Collection[str] = ()
-    method: str = ""  # the config's quant_method, where the tensors alone cannot tell
-
-    def has_its_codes(self, matrix: Matrix) -> bool:
-        return self.codes in matrix.pieces and matrix[self.codes].entry.dtype in self.dtypes
-
-    def fits(self, matrix: Matrix) -> bool:
-        return (
-            self.has_its_codes(matrix)
-            and (matrix.pieces.keys() - _BESIDE_ANY_WEIGHT).difference(self.optional) == {self.codes, *self.others}
-            and (not self.method or self.method == matrix.checkpoint.quantization.method)
-        )
-
-
-_FP8 = (fp8_form, fp8_parts)
-_NVFP4 = (nvfp4_form, nvfp4_parts)
-_MXFP4 = (mxfp4_form, mxfp4_parts)
-_GPTQ = (gptq_form, gptq_parts)
-_AWQ = (awq_form, awq_parts)
-_PACKED = (packed_form, packed_parts)
+_FP8 = (_fp8_form, _fp8_parts)
+_NVFP4 = (_nvfp4_form, _nvfp4_parts)
+_MXFP4 = (_mxfp4_form, _mxfp4_parts)
+_GPTQ = (_gptq_form, _gptq_parts)
+_AWQ = (_awq_form, _awq_parts)
+_PACKED = (_packed_form, _packed_parts)
 _CT = "compressed-tensors"
 
-SCHEMES = (
-    Scheme("", "weight", FLOAT_DTYPES, [], plain_form, plain_parts),
+_SCHEMES = (
+    Scheme("", "weight", FLOAT_DTYPES, [], _plain_form, _plain_parts),
     Scheme("ModelOpt", "weight", ["U8"], ["weight_scale", "weight_scale_2"], *_NVFP4),
     Scheme(_CT, "weight_packed", ["U8"], ["weight_scale", "weight_global_scale"], *_NVFP4),
     Scheme("DeepSeek", "weight", ["F8_E4M3"], ["weight_scale_inv"], *_FP8),
@@ -366,129 +478,7 @@ SCHEMES = (
     Scheme("GPTQ", "qweight", ["I32"], ["qzeros", "scales", "g_idx"], *_GPTQ),
     Scheme("GPTQ", "qweight", ["I32"], ["qzeros", "scales"], *_GPTQ, method="gptq"),
     Scheme("AWQ", "qweight", ["I32"], ["qzeros", "scales"], *_AWQ),
-    Scheme(_CT, "weight_packed", ["I32"], ["weight_scale"], *_PACKED, PACKED_EXTRAS),
+    Scheme(_CT, "weight_packed", ["I32"], ["weight_scale"], *_PACKED, _PACKED_EXTRAS),
     Scheme("gpt-oss", "blocks", ["U8"], ["scales"], *_MXFP4),
     Scheme("DeepSeek", "weight", ["I8", "U8"], ["scale"], *_MXFP4),
 )
-
-
-@dataclass(eq=False, slots=True)
-class Detected:
-    """A matrix whose headers make sense."""
-
-    matrix: Matrix
-    scheme: Scheme
-    form: Form
-
-    def __str__(self) -> str:
-        return ", ".join(filter(None, (self.form.format, self.scheme.writer)))
-
-    @property
-    def nbytes(self) -> int:
-        return sum(piece.nbytes for suffix, piece in self.matrix.pieces.items() if suffix not in INPUT_SCALES)
-
-    def parts(self) -> Parts:
-        return self.scheme.parts(self.matrix, self.form)
-
-
-def detect(matrix: Matrix) -> Detected:
-    scheme = next((scheme for scheme in SCHEMES if scheme.fits(matrix)), None)
-    if scheme is None:
-        raise _unknown(matrix)
-    if bias := matrix.any_of("bias"):
-        bias.expect(FLOAT_DTYPES, [matrix.rows])
-    for suffix in matrix.pieces.keys() & INPUT_SCALES:
-        matrix[suffix].expect(FLOAT_DTYPES)
-    return Detected(matrix, scheme, scheme.form(matrix))
-
-
-def _unknown(matrix: Matrix) -> TensorError:
-    present = matrix.pieces.keys() - _BESIDE_ANY_WEIGHT
-    found = ", ".join(f"{suffix} ({piece.entry.dtype})" for suffix, piece in sorted(matrix.pieces.items()))
-    shard = next(iter(matrix.pieces.values())).entry.shard
-    opening = f"{matrix.module} in {shard} has {found}, which is no format that labkit reads"
-
-    def differences(scheme: Scheme) -> list[tuple[str, str]]:
-        needed = {scheme.codes, *scheme.others}
-        missing = [(f"{matrix.module}.{suffix}", "missing") for suffix in sorted(needed - present)]
-        extra = [(matrix[suffix].entry.key, "unknown") for suffix in sorted(present - needed - set(scheme.optional))]
-        return missing + extra
-
-    has_codes = any(scheme.codes in present for scheme in SCHEMES)
-    near = [differences(scheme) for scheme in SCHEMES if scheme.has_its_codes(matrix) or not has_codes]
-    nearest = min(near, key=len, default=[])
-    if not nearest:
-        return UnknownFormat(opening, kind="unknown-format")
-    listed = ", ".join(f"{key} is {state}" for key, state in nearest)
-    key, state = nearest[0]
-    refusal = TensorError if all(state == "missing" for _, state in nearest) else UnknownFormat
-    return refusal(f"{opening}: {listed}", key, f"{state}-tensor")
-
-
-# MERGED One role's matrices, such as every expert's gate, read into one QuantizedTensor.
-
-
-def stack_bytes(matrices: Sequence[Detected]) -> int:
-    if can_stack(matrices):
-        return sum(each.nbytes for each in matrices)
-    return sum(each.matrix.rows * each.matrix.columns * torch.float32.itemsize for each in matrices)
-
-
-def read_stack(matrices: Sequence[Detected]) -> QuantizedTensor:
-    """[E, N, K] on the CPU."""
-    if can_stack(matrices):
-        return _read_as_stored(matrices)
-    first = matrices[0].matrix
-    forms = " and ".join(dict.fromkeys(map(str, matrices)))
-    message = f"{printable(first.module)} and its like in the other experts ({forms}) cannot share one packed stack"
-    warnings.warn(f"{message}, so they are held as float32: the values are exact, but not the timings", stacklevel=2)
-    values = torch.empty(len(matrices), first.rows, first.columns, dtype=torch.float32, device="cpu")
-    for place, each in enumerate(matrices):
-        values[place] = read_values(each)
-    return adopt("fp32", codes=values)
-
-
-def read_values(detected: Detected) -> Tensor:
-    """One matrix as a plain tensor: as stored, or float32 if it is stored quantized."""
-    if kind_of(detected.form.format) == "plain":
-        return detected.matrix["weight"].read()
-    if fills_its_words(detected.form, detected.matrix.columns):
-        return _read_as_stored([detected]).dequantize()[0]
-    parts = {name: part.read() if isinstance(part, Piece) else part for name, part in detected.parts().items()}
-    return decode_ragged(detected.form, parts)
-
-
-def read_biases(matrices: Sequence[Detected], *, required: bool) -> Tensor | None:
-    """[E, N]"""
-    pieces = [each.matrix.any_of("bias") for each in matrices]
-    if not required and not any(pieces):
-        return None
-    for each in matrices:
-        if "bias" not in each.matrix.pieces:
-            raise LabkitError(f"{each.matrix.checkpoint.source.location} has no bias for {each.matrix.module}")
-    biases = torch.stack([piece.read() for piece in pieces if piece])
-    return biases if required or biases.any() else None  # old GPTQ writers give every matrix a bias of zeros
-
-
-def can_stack(matrices: Sequence[Detected]) -> bool:
-    return all(each.form == matrices[0].form and fills_its_words(each.form, each.matrix.columns) for each in matrices)
-
-
-def _read_as_stored(matrices: Sequence[Detected]) -> QuantizedTensor:
-    stacks: dict[str, Tensor] = {}
-    for place, each in enumerate(matrices):
-        for name, part in each.parts().items():
-            if name not in stacks:
-                stacks[name] = torch.empty(len(matrices), *part.shape, dtype=part.dtype, device="cpu")
-            if part.dtype != stacks[name].dtype and part.dtype.is_floating_point:
-                stacks[name] = stacks[name].float()  # so that no expert's scales are rounded to another's dtype
-            if isinstance(part, Piece):
-                part.read_into(stacks[name][place])
-            else:
-                stacks[name][place] = part
-    form = matrices[0].form
-    is_integer = kind_of(form.format) == "int"
-    parts: dict[str, Any] = without_idle_parts(form, stacks) if is_integer else stacks
-    if is_integer or form.format == "fp8-block":
-        parts["block"] = form.block
-    return adopt(form.format, **parts)

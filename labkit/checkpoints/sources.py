@@ -1,11 +1,15 @@
-"""Where a checkpoint's bytes come from. A source offers files by name, and byte ranges of them."""
+"""Where a checkpoint's bytes come from, and which of them each tensor has.
+
+A source offers files by name, and byte ranges of them. The safetensors library keeps a tensor's offsets to itself, so
+headers are parsed here.
+"""
 
 import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
-from io import SEEK_SET, FileIO, RawIOBase
+from io import FileIO, RawIOBase
 from math import prod
 from operator import attrgetter
 from pathlib import Path, PurePosixPath, PureWindowsPath
@@ -17,15 +21,30 @@ from safetensors import SafetensorError, safe_open
 from ..errors import LabkitError
 from .config import CONFIG, LARGEST_JSON, Config, TensorError, parse_config
 
-# MERGED Where a checkpoint's bytes come from. A source offers files by name, and byte ranges of them.
-
-
 INDEX = "model.safetensors.index.json"
 SINGLE_SHARD = "model.safetensors"
 SHARD_SUFFIX = ".safetensors"
 UNREAD_WEIGHTS = {".bin": "a pickle", ".pt": "a pickle", ".pth": "a pickle", ".gguf": "GGUF"}
 
 _LFS_POINTER = b"version https://git-lfs"
+
+DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+}
+
+_LENGTH_BYTES = 8
+_MOST_AXES = 8
+_LARGEST_COUNT = 2**63
 
 
 class Span(NamedTuple):
@@ -98,25 +117,6 @@ class Source(ABC):
     def refuse_lfs_pointer(self, name: str) -> None:
         if self.read(name, 0, min(self.size(name), len(_LFS_POINTER))) == _LFS_POINTER:
             raise LabkitError(f"{self.where(name)} is a Git LFS pointer, not the file itself: run `git lfs pull`")
-
-
-class Window(RawIOBase):
-    """A file of a source that does not have it whole."""
-
-    def __init__(self, source: Source, name: str) -> None:
-        self._source = source
-        self._name = name
-        self._at = 0
-
-    def seek(self, offset: int, whence: int = SEEK_SET) -> int:
-        self._at = offset
-        return offset
-
-    def readinto(self, buffer: Any) -> int:
-        view = memoryview(buffer).cast("B")
-        self._source.read_into(self._name, self._at, view)
-        self._at += view.nbytes
-        return view.nbytes
 
 
 class Folder(Source):
@@ -194,28 +194,6 @@ def os_errors(failure: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise LabkitError(f"{failure}: {error.strerror or error}") from error
-
-
-# MERGED A safetensors header: which bytes of the file each tensor has. The library's own reader keeps these to itself.
-
-
-DTYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E8M0": torch.float8_e8m0fnu,
-    "I64": torch.int64,
-    "I32": torch.int32,
-    "I16": torch.int16,
-    "I8": torch.int8,
-    "U8": torch.uint8,
-}
-
-_LENGTH_BYTES = 8
-_MOST_AXES = 8
-_LARGEST_COUNT = 2**63
 
 
 class Entry(NamedTuple):

@@ -20,7 +20,6 @@ from huggingface_hub.utils import _http
 import labkit
 from labkit.checkpoints import describe_layer
 from labkit.checkpoints import hub as hub_module
-from labkit.checkpoints import hub as ranges
 from labkit.checkpoints.hub import Hub
 from tests.checkpoints.standin import StandIn, commit_of
 from tests.golden.cases import GOLDEN, Case
@@ -53,7 +52,6 @@ def hub(tmp_path, monkeypatch):
 
 @pytest.fixture
 def small_cells(monkeypatch):
-    monkeypatch.setattr(ranges, "CELL", CELL)
     monkeypatch.setattr(hub_module, "CELL", CELL)
 
 
@@ -307,9 +305,9 @@ def test_ctrl_c_does_not_wait_for_a_stalled_request(tmp_path):
         ended.set()
         raise ConnectionError
 
-    kept = ranges.Ranges(tmp_path, 2 * ranges.CELL)
+    kept = hub_module.Ranges(tmp_path, 2 * hub_module.CELL)
     with pytest.raises(KeyboardInterrupt):
-        ranges.fill_all("model", [(kept, range(at, at + 1), download) for at in (0, ranges.CELL)])
+        hub_module.fill_all("model", [(kept, range(at, at + 1), download) for at in (0, hub_module.CELL)])
     assert not ended.is_set()
     released.set()
 

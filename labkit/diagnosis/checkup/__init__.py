@@ -1,4 +1,8 @@
-"""`checkup`: walk a checkpoint's layers, one matrix at a time."""
+"""`checkup`: what is wrong with a checkpoint's files, found by walking its layers one matrix at a time.
+
+headers finds each layer's matrices, whatever is broken. values checks their numbers, alone and against the rest of the
+layer, and originals against the unquantized model. findings says what was found.
+"""
 
 import math
 import operator
@@ -34,49 +38,6 @@ from .headers import (
 from .originals import compare_with_original
 from .values import ELEMENTS, Figures, Reader, ValueChecks, check_integers, check_neighbours
 
-# MERGED Which layers the user asked for.
-
-
-_SPAN = re.compile(r"([0-9]{1,6})(?:\s*(?:\.\.|-)\s*([0-9]{1,6}))?")
-
-
-def read_layers(layers: Any) -> set[int] | None:
-    """From a number, several, or text such as "0..3, 7", where a range includes both ends."""
-    if layers is None:
-        return None
-    try:
-        if isinstance(layers, str):
-            asked = {layer for part in layers.split(",") for layer in _span(part)}
-        else:
-            asked = set(map(operator.index, layers if isinstance(layers, Iterable) else [layers]))
-    except (TypeError, ValueError):
-        asked = set()
-    if not asked:
-        raise LabkitError(f"layers is {layers!r}: expected layer numbers, such as 5 or 0..3 or 0,7")
-    return asked
-
-
-def choose_layers(asked: set[int] | None, moe_layers: Collection[int], location: str) -> list[int]:
-    """Dense layers may lie inside a range, but no layer past the end may."""
-    if asked is None:
-        return sorted(moe_layers)
-    chosen = sorted(asked.intersection(moe_layers))
-    absent = [layer for layer in asked if not 0 <= layer <= max(moe_layers)] if chosen else asked
-    if absent:
-        raise LabkitError(f"{location} has no MoE layer {spans(absent)}. Its MoE layers are {spans(moe_layers)}")
-    return chosen
-
-
-def _span(text: str) -> range:
-    match = _SPAN.fullmatch(text.strip())
-    if match is None or int(match[2] or match[1]) < int(match[1]):
-        raise ValueError(text)
-    return range(int(match[1]), int(match[2] or match[1]) + 1)
-
-
-# MERGED `checkup`: walk a checkpoint's layers, one matrix at a time.
-
-
 _CPU = torch.device("cpu")
 _QUIET_SECONDS = 1.0  # a check-up that is over by then shows no bar
 _LAYER = re.compile(r"(?:^|\.)layers\.([0-9]{1,6})\.")
@@ -90,6 +51,8 @@ _WITH_AN_ORIGINAL = (
 
 Item = TypeVar("Item")
 
+_SPAN = re.compile(r"([0-9]{1,6})(?:\s*(?:\.\.|-)\s*([0-9]{1,6}))?")
+
 
 @printable_errors()
 def checkup(
@@ -101,7 +64,7 @@ def checkup(
     as "0..3". Each of the result's `.findings` has a `.severity`, `.kind`, `.tensor`, `.shard`, `.position` and
     `.message`, and `.ok` says that none would break a run and that no part is `.not_checked`.
     """
-    asked = read_layers(layers)
+    asked = _read_layers(layers)
     located = locate(source, _CPU)
     compared = None if original is None else Checkpoint(locate(original, _CPU))
     findings = Findings()
@@ -137,7 +100,7 @@ class _Survey:
         checkpoint = self._checkpoint
         if not self._blocks and not checkpoint.broken:
             Block(checkpoint, None, self._blocks)  # raises, in the loader's words
-        layers = choose_layers(asked, self._blocks, checkpoint.source.location) if self._blocks else []
+        layers = _choose_layers(asked, self._blocks, checkpoint.source.location) if self._blocks else []
         for layer in _with_progress(layers, "MoE layers"):
             self._findings.layer = layer
             block = TolerantBlock(checkpoint, layer, self._blocks, self._findings)
@@ -286,11 +249,35 @@ def _with_progress(items: Sequence[Item], description: str) -> Iterable[Item]:
     return tqdm(items, description, unit="", leave=False, disable=None, delay=_QUIET_SECONDS)
 
 
-# MERGED The check-up: what is wrong with a checkpoint's files.
-#
-# survey walks the layers. opening and inventory find each layer's matrices, whatever is broken. Four kinds of check
-# follow: declarations (the config against the tensors), values (each tensor's bits), neighbours (an expert against
-# its layer) and originals (a matrix against the unquantized one). results and wording say what was found.
+def _read_layers(layers: Any) -> set[int] | None:
+    """From a number, several, or text such as "0..3, 7", where a range includes both ends."""
+    if layers is None:
+        return None
+    try:
+        if isinstance(layers, str):
+            asked = {layer for part in layers.split(",") for layer in _span(part)}
+        else:
+            asked = set(map(operator.index, layers if isinstance(layers, Iterable) else [layers]))
+    except (TypeError, ValueError):
+        asked = set()
+    if not asked:
+        raise LabkitError(f"layers is {layers!r}: expected layer numbers, such as 5 or 0..3 or 0,7")
+    return asked
 
 
-__all__ = ["checkup"]
+def _choose_layers(asked: set[int] | None, moe_layers: Collection[int], location: str) -> list[int]:
+    """Dense layers may lie inside a range, but no layer past the end may."""
+    if asked is None:
+        return sorted(moe_layers)
+    chosen = sorted(asked.intersection(moe_layers))
+    absent = [layer for layer in asked if not 0 <= layer <= max(moe_layers)] if chosen else asked
+    if absent:
+        raise LabkitError(f"{location} has no MoE layer {spans(absent)}. Its MoE layers are {spans(moe_layers)}")
+    return chosen
+
+
+def _span(text: str) -> range:
+    match = _SPAN.fullmatch(text.strip())
+    if match is None or int(match[2] or match[1]) < int(match[1]):
+        raise ValueError(text)
+    return range(int(match[1]), int(match[2] or match[1]) + 1)

@@ -1,4 +1,7 @@
-"""A layer's matrices by their headers: which can be read, and what the others lack."""
+"""A layer's matrices by their headers: which can be read, what the others lack, and whether the config agrees.
+
+The loader's checkpoint and block are made to note what is broken, and go on.
+"""
 
 import fnmatch
 import re
@@ -29,11 +32,29 @@ from ...formats import mxfp4, nvfp4
 from ...spec import MoESpec
 from .findings import Findings, InBrokenShard, codes_of
 
-# MERGED The loader's checkpoint and block, made to note what is broken and go on.
-
-
 _NEVER_IN_AWQ = (".g_idx", ".weight_packed", ".weight_scale", ".weight_scale_inv")
 _NIBBLES_IN_A_WORD = 8
+
+_MOST_EXPERTS_PER_KEY = 4096  # fused tensors hold many experts; past this the config's count is absurd
+_OPTIONAL = ("g_idx", "weight_g_idx", "weight_zero_point", "bias", *INPUT_SCALES)  # the loader runs without them
+_SIZED_BY_RULES = ("fp8", "int")  # the config gives their blocks and bits
+
+_Layouts = dict[tuple[object, ...], Detected]
+
+_DENSE_MLP = re.compile(r"(?:model\.|language_model\.)*layers\.([0-9]{1,6})\.mlp\.down_proj\.q?weight(?:_packed)?")
+
+_SKIP_LISTS = ("ignore", "exclude_modules", "ignored_layers", "modules_to_not_convert")
+_MODELOPT_ALONE = ("ignore", "exclude_modules", "group_size", "config_groups")
+_MODELOPT_FIELDS = (*_MODELOPT_ALONE, "quant_algo", "moe_quant_algo", "quantized_layers")
+_METHODS_OF = {
+    "ModelOpt": ("modelopt", "fp8"),
+    "compressed-tensors": ("compressed-tensors",),
+    "GPTQ": ("gptq",),
+    "AWQ": ("awq",),
+    "gpt-oss": ("mxfp4",),
+}
+_FP4_BLOCKS = {"nvfp4": nvfp4.BLOCK, "mxfp4": mxfp4.BLOCK}
+_EXPERT_DTYPES = {"fp4": ("mxfp4", "nvfp4"), "fp8": ("fp8", "nvfp4")}  # NVIDIA's conversions keep DeepSeek's field
 
 
 class TolerantCheckpoint(Checkpoint):
@@ -121,22 +142,176 @@ class TolerantBlock(Block):
         return Piece(self.checkpoint.source, self.checkpoint.entry(key))
 
 
-# MERGED Checks of the config against the tensors. labkit's loader takes formats from the tensors,
-# engines from the config.
+class Slot(NamedTuple):
+    part: str  # router, experts, shared expert or shared gate
+    expert: int | None = None
+    role: str = ""
 
 
-_SKIP_LISTS = ("ignore", "exclude_modules", "ignored_layers", "modules_to_not_convert")
-_MODELOPT_ALONE = ("ignore", "exclude_modules", "group_size", "config_groups")
-_MODELOPT_FIELDS = (*_MODELOPT_ALONE, "quant_algo", "moe_quant_algo", "quantized_layers")
-_METHODS_OF = {
-    "ModelOpt": ("modelopt", "fp8"),
-    "compressed-tensors": ("compressed-tensors",),
-    "GPTQ": ("gptq",),
-    "AWQ": ("awq",),
-    "gpt-oss": ("mxfp4",),
-}
-_FP4_BLOCKS = {"nvfp4": nvfp4.BLOCK, "mxfp4": mxfp4.BLOCK}
-_EXPERT_DTYPES = {"fp4": ("mxfp4", "nvfp4"), "fp8": ("fp8", "nvfp4")}  # NVIDIA's conversions keep DeepSeek's field
+def matrix_at(block: Block, slot: Slot) -> Matrix:
+    if slot.expert is not None:
+        return block.expert(slot.expert, slot.role)
+    if slot.part == "shared expert":
+        return block.shared(slot.role)
+    matrix = block.router() if slot.part == "router" else block.shared_gate()
+    weight = {suffix: piece for suffix, piece in matrix.pieces.items() if suffix not in (SELECTION_BIAS, HASH_TABLE)}
+    if not weight:
+        raise TensorError(f"{matrix.module}.weight is missing", f"{matrix.module}.weight", "missing-tensor")
+    return replace(matrix, pieces=weight)
+
+
+def take_inventory(block: Block, findings: Findings) -> dict[Slot, Detected]:
+    """The matrices that can be read. Each of the others gets a finding."""
+    readable: dict[Slot, Detected] = {}
+    refused: list[tuple[Slot, Matrix | None, LabkitError]] = []
+    known: _Layouts = {}
+    for slot in _slots(block):
+        matrix = None
+        try:
+            matrix = matrix_at(block, slot)
+            readable[slot] = _detect_once(matrix, known)
+        except LabkitError as error:
+            refused.append((slot, matrix, error))
+    # One matrix of each layout. These tell what a missing tensor would have been called.
+    examples = list({(each.scheme.codes, *each.matrix.pieces): each for each in readable.values()}.values())
+    familiar = {(slot.part, slot.role) for slot in readable}
+    unchecked: dict[str, str] = {}
+    for slot, matrix, refusal in refused:
+        # One matrix that is unlike its readable siblings is damage: an engine stacks them.
+        reason = _why_unknown(matrix, refusal, alone=(slot.part, slot.role) not in familiar) if matrix else ""
+        if reason:
+            unchecked.setdefault(slot.part, reason)
+        elif matrix is None:
+            _explain_absence(block, slot, refusal, examples, findings)
+        else:
+            _explain(matrix, refusal, examples, findings)
+    findings.not_checked += [f"the {part} of layer {block.layer}: {reason}" for part, reason in unchecked.items()]
+    for role in ROLES:
+        _compare_tensors(
+            [each for slot, each in readable.items() if slot.part == "experts" and slot.role == role], findings
+        )
+    spec = with_additions(block.family.spec(block.checkpoint.config), block.checkpoint.additions.section("routed"))
+    for slot, each in readable.items() if spec.act_fn == "gpt-oss" else ():
+        if slot.part == "experts" and "bias" not in each.matrix.pieces:
+            findings.missing(each.matrix, "bias", "gpt-oss's experts need one")
+    _check_routing(block, spec, findings)
+    return readable
+
+
+def _why_unknown(matrix: Matrix, refusal: LabkitError, *, alone: bool) -> str:
+    """Empty if the matrix is damaged, and not merely in a format that labkit does not know."""
+    if not alone or isinstance(refusal, InBrokenShard):
+        return ""
+    with suppress(LabkitError):  # a side file that is broken has its own finding
+        if format := matrix.checkpoint.quantization.unread_format(matrix.module):
+            return f"the config gives {matrix.module} the format {format}, which labkit does not read"
+    return str(refusal) if isinstance(refusal, UnknownFormat) else ""
+
+
+def _detect_once(matrix: Matrix, known: _Layouts) -> Detected:
+    """Matrices with the same headers have the same form, unless the config's rules can tell them apart."""
+    pieces = [(suffix, piece.entry.dtype, piece.shape) for suffix, piece in matrix.pieces.items()]
+    layout = (matrix.rows, matrix.columns, *pieces)
+    if like := known.get(layout):
+        return Detected(matrix, like.scheme, like.form)
+    detected = detect(matrix)
+    kind = kind_of(detected.form.format)
+    if kind not in _SIZED_BY_RULES or len(matrix.checkpoint.quantization.rules_for(matrix.module, kind)) < 2:
+        known[layout] = detected
+    return detected
+
+
+def _slots(block: Block) -> Iterator[Slot]:
+    config = block.checkpoint.config
+    if block.num_experts > _MOST_EXPERTS_PER_KEY + len(block.keys):
+        raise LabkitError(f"{config.where} gives {block.num_experts:,} experts: {block.prefix} cannot hold that many")
+    yield Slot("router")
+    yield from (Slot("experts", expert, role) for expert in block.stored_experts for role in ROLES)
+    promised = block.family.shared_field and config.integer(block.family.shared_field, 0, least=0)
+    if promised or block.has_shared_expert or block.has_shared_gate:
+        yield from (Slot("shared expert", None, role) for role in ROLES)
+        spec = block.family.shared_spec(block.family.spec(config), block.has_shared_gate)
+        if (
+            block.has_shared_gate
+            or with_additions(spec, block.checkpoint.additions.section("shared")).score != "softmax"
+        ):
+            yield Slot("shared gate")
+
+
+def _explain_absence(
+    block: Block, slot: Slot, error: LabkitError, examples: list[Detected], findings: Findings
+) -> None:
+    if isinstance(error, TensorError) and error.key not in findings.shard_of and slot.role and examples:
+        error.key = re.sub(r"\.weight$", f".{examples[-1].scheme.codes}", error.key)  # as its siblings call it
+    first = block.keys[0]
+    findings.refused(error, "unknown-format", first, shard=findings.shard_of[first], expert=slot.expert)
+
+
+def _explain(matrix: Matrix, error: LabkitError, examples: list[Detected], findings: Findings) -> None:
+    for example in examples:
+        lacking = _lacking(matrix, example)
+        for suffix in lacking:
+            findings.missing(matrix, suffix, f"{example} weights need it")
+        if lacking:
+            return
+    codes = codes_of(matrix)
+    expert = matrix.expert if codes.expert is None else None
+    findings.refused(error, "unknown-format", codes.entry.key, shard=codes.entry.shard, expert=expert)
+
+
+def _lacking(matrix: Matrix, example: Detected) -> list[str]:
+    """What the matrix needs to be of the example's scheme, if that is all that tells them apart."""
+    theirs = example.matrix.pieces
+    for suffix, piece in matrix.pieces.items():
+        if suffix not in theirs or theirs[suffix].entry.dtype != piece.entry.dtype:
+            return []
+    return [suffix for suffix in (example.scheme.codes, *example.scheme.others) if suffix not in matrix.pieces]
+
+
+def _compare_tensors(siblings: list[Detected], findings: Findings) -> None:
+    """A tensor that most experts have was lost from the others, even if the loader could do without it."""
+    counts = Counter(suffix for each in siblings for suffix in each.matrix.pieces)
+    for suffix in _OPTIONAL:
+        if len(siblings) / 2 <= counts[suffix] < len(siblings):
+            having = {each.form for each in siblings if suffix in each.matrix.pieces}
+            for each in siblings:
+                if suffix not in each.matrix.pieces and each.form in having:
+                    findings.missing(each.matrix, suffix, "the other experts have one")
+
+
+def _check_routing(block: Block, spec: MoESpec, findings: Findings) -> None:
+    try:
+        router = block.router()
+    except LabkitError:
+        return  # the inventory has said so
+    extra = router.any_of(HASH_TABLE, SELECTION_BIAS, "bias") or codes_of(router)
+    with findings.catching("bad-routing", extra.entry.key, shard=extra.entry.shard):
+        rule = read_rule(block, spec)
+        with findings.catching("config-mismatch", codes_of(router).entry.key):
+            rule.check(block.num_experts)
+
+
+def check_block(block: Block, matrices: Mapping[Slot, Detected], findings: Findings) -> None:
+    with findings.catching("config-mismatch", "", shard=CONFIG):
+        block.require_declared()
+    with findings.catching("config-mismatch", "", shard=CONFIG):
+        block.require_biases_declared(each.matrix for slot, each in matrices.items() if slot.role)
+    with findings.catching("config-mismatch", "", shard=CONFIG):
+        if Slot("shared expert", None, "gate") in matrices:
+            block.require_shared_width_declared()
+    try:
+        block.require_built()
+    except LabkitError as error:  # the rest of the model runs without it
+        findings.add("config-mismatch", block.keys[0], f"{error}.", "warning")
+
+
+def check_dense_layers(config: Config, keys: Iterable[str], findings: Findings) -> None:
+    """`keys` are those outside the MoE blocks."""
+    family = find_family(config)
+    for match in filter(None, map(_DENSE_MLP.fullmatch, keys)):
+        findings.layer = layer = int(match[1])
+        if layer < config.integer("num_hidden_layers", layer + 1, least=0) and not family.why_dense(config, layer):
+            findings.add("config-mismatch", match[0], f"Layer {layer} is dense, but the config gives it experts.")
 
 
 class Declaration:
@@ -309,191 +484,3 @@ def _one_pattern(settings: Config, skipped: list[str]) -> re.Pattern[str] | None
 
 def _stated(settings: Config, field: str) -> bool | None:
     return settings.flag(field) if settings.has(field) else None
-
-
-# MERGED A layer's matrices by their headers: which can be read, and what the others lack.
-
-
-_MOST_EXPERTS_PER_KEY = 4096  # fused tensors hold many experts; past this the config's count is absurd
-_OPTIONAL = ("g_idx", "weight_g_idx", "weight_zero_point", "bias", *INPUT_SCALES)  # the loader runs without them
-_SIZED_BY_RULES = ("fp8", "int")  # the config gives their blocks and bits
-
-_Layouts = dict[tuple[object, ...], Detected]
-
-
-class Slot(NamedTuple):
-    part: str  # router, experts, shared expert or shared gate
-    expert: int | None = None
-    role: str = ""
-
-
-def matrix_at(block: Block, slot: Slot) -> Matrix:
-    if slot.expert is not None:
-        return block.expert(slot.expert, slot.role)
-    if slot.part == "shared expert":
-        return block.shared(slot.role)
-    matrix = block.router() if slot.part == "router" else block.shared_gate()
-    weight = {suffix: piece for suffix, piece in matrix.pieces.items() if suffix not in (SELECTION_BIAS, HASH_TABLE)}
-    if not weight:
-        raise TensorError(f"{matrix.module}.weight is missing", f"{matrix.module}.weight", "missing-tensor")
-    return replace(matrix, pieces=weight)
-
-
-def take_inventory(block: Block, findings: Findings) -> dict[Slot, Detected]:
-    """The matrices that can be read. Each of the others gets a finding."""
-    readable: dict[Slot, Detected] = {}
-    refused: list[tuple[Slot, Matrix | None, LabkitError]] = []
-    known: _Layouts = {}
-    for slot in _slots(block):
-        matrix = None
-        try:
-            matrix = matrix_at(block, slot)
-            readable[slot] = _detect_once(matrix, known)
-        except LabkitError as error:
-            refused.append((slot, matrix, error))
-    # One matrix of each layout. These tell what a missing tensor would have been called.
-    examples = list({(each.scheme.codes, *each.matrix.pieces): each for each in readable.values()}.values())
-    familiar = {(slot.part, slot.role) for slot in readable}
-    unchecked: dict[str, str] = {}
-    for slot, matrix, refusal in refused:
-        # One matrix that is unlike its readable siblings is damage: an engine stacks them.
-        reason = _why_unknown(matrix, refusal, alone=(slot.part, slot.role) not in familiar) if matrix else ""
-        if reason:
-            unchecked.setdefault(slot.part, reason)
-        elif matrix is None:
-            _explain_absence(block, slot, refusal, examples, findings)
-        else:
-            _explain(matrix, refusal, examples, findings)
-    findings.not_checked += [f"the {part} of layer {block.layer}: {reason}" for part, reason in unchecked.items()]
-    for role in ROLES:
-        _compare_tensors(
-            [each for slot, each in readable.items() if slot.part == "experts" and slot.role == role], findings
-        )
-    spec = with_additions(block.family.spec(block.checkpoint.config), block.checkpoint.additions.section("routed"))
-    for slot, each in readable.items() if spec.act_fn == "gpt-oss" else ():
-        if slot.part == "experts" and "bias" not in each.matrix.pieces:
-            findings.missing(each.matrix, "bias", "gpt-oss's experts need one")
-    _check_routing(block, spec, findings)
-    return readable
-
-
-def _why_unknown(matrix: Matrix, refusal: LabkitError, *, alone: bool) -> str:
-    """Empty if the matrix is damaged, and not merely in a format that labkit does not know."""
-    if not alone or isinstance(refusal, InBrokenShard):
-        return ""
-    with suppress(LabkitError):  # a side file that is broken has its own finding
-        if format := matrix.checkpoint.quantization.unread_format(matrix.module):
-            return f"the config gives {matrix.module} the format {format}, which labkit does not read"
-    return str(refusal) if isinstance(refusal, UnknownFormat) else ""
-
-
-def _detect_once(matrix: Matrix, known: _Layouts) -> Detected:
-    """Matrices with the same headers have the same form, unless the config's rules can tell them apart."""
-    pieces = [(suffix, piece.entry.dtype, piece.shape) for suffix, piece in matrix.pieces.items()]
-    layout = (matrix.rows, matrix.columns, *pieces)
-    if like := known.get(layout):
-        return Detected(matrix, like.scheme, like.form)
-    detected = detect(matrix)
-    kind = kind_of(detected.form.format)
-    if kind not in _SIZED_BY_RULES or len(matrix.checkpoint.quantization.rules_for(matrix.module, kind)) < 2:
-        known[layout] = detected
-    return detected
-
-
-def _slots(block: Block) -> Iterator[Slot]:
-    config = block.checkpoint.config
-    if block.num_experts > _MOST_EXPERTS_PER_KEY + len(block.keys):
-        raise LabkitError(f"{config.where} gives {block.num_experts:,} experts: {block.prefix} cannot hold that many")
-    yield Slot("router")
-    yield from (Slot("experts", expert, role) for expert in block.stored_experts for role in ROLES)
-    promised = block.family.shared_field and config.integer(block.family.shared_field, 0, least=0)
-    if promised or block.has_shared_expert or block.has_shared_gate:
-        yield from (Slot("shared expert", None, role) for role in ROLES)
-        spec = block.family.shared_spec(block.family.spec(config), block.has_shared_gate)
-        if (
-            block.has_shared_gate
-            or with_additions(spec, block.checkpoint.additions.section("shared")).score != "softmax"
-        ):
-            yield Slot("shared gate")
-
-
-def _explain_absence(
-    block: Block, slot: Slot, error: LabkitError, examples: list[Detected], findings: Findings
-) -> None:
-    if isinstance(error, TensorError) and error.key not in findings.shard_of and slot.role and examples:
-        error.key = re.sub(r"\.weight$", f".{examples[-1].scheme.codes}", error.key)  # as its siblings call it
-    first = block.keys[0]
-    findings.refused(error, "unknown-format", first, shard=findings.shard_of[first], expert=slot.expert)
-
-
-def _explain(matrix: Matrix, error: LabkitError, examples: list[Detected], findings: Findings) -> None:
-    for example in examples:
-        lacking = _lacking(matrix, example)
-        for suffix in lacking:
-            findings.missing(matrix, suffix, f"{example} weights need it")
-        if lacking:
-            return
-    codes = codes_of(matrix)
-    expert = matrix.expert if codes.expert is None else None
-    findings.refused(error, "unknown-format", codes.entry.key, shard=codes.entry.shard, expert=expert)
-
-
-def _lacking(matrix: Matrix, example: Detected) -> list[str]:
-    """What the matrix needs to be of the example's scheme, if that is all that tells them apart."""
-    theirs = example.matrix.pieces
-    for suffix, piece in matrix.pieces.items():
-        if suffix not in theirs or theirs[suffix].entry.dtype != piece.entry.dtype:
-            return []
-    return [suffix for suffix in (example.scheme.codes, *example.scheme.others) if suffix not in matrix.pieces]
-
-
-def _compare_tensors(siblings: list[Detected], findings: Findings) -> None:
-    """A tensor that most experts have was lost from the others, even if the loader could do without it."""
-    counts = Counter(suffix for each in siblings for suffix in each.matrix.pieces)
-    for suffix in _OPTIONAL:
-        if len(siblings) / 2 <= counts[suffix] < len(siblings):
-            having = {each.form for each in siblings if suffix in each.matrix.pieces}
-            for each in siblings:
-                if suffix not in each.matrix.pieces and each.form in having:
-                    findings.missing(each.matrix, suffix, "the other experts have one")
-
-
-def _check_routing(block: Block, spec: MoESpec, findings: Findings) -> None:
-    try:
-        router = block.router()
-    except LabkitError:
-        return  # the inventory has said so
-    extra = router.any_of(HASH_TABLE, SELECTION_BIAS, "bias") or codes_of(router)
-    with findings.catching("bad-routing", extra.entry.key, shard=extra.entry.shard):
-        rule = read_rule(block, spec)
-        with findings.catching("config-mismatch", codes_of(router).entry.key):
-            rule.check(block.num_experts)
-
-
-# MERGED Checks of the model that the config describes against the one in the files. Engines build it before they load.
-
-
-_DENSE_MLP = re.compile(r"(?:model\.|language_model\.)*layers\.([0-9]{1,6})\.mlp\.down_proj\.q?weight(?:_packed)?")
-
-
-def check_block(block: Block, matrices: Mapping[Slot, Detected], findings: Findings) -> None:
-    with findings.catching("config-mismatch", "", shard=CONFIG):
-        block.require_declared()
-    with findings.catching("config-mismatch", "", shard=CONFIG):
-        block.require_biases_declared(each.matrix for slot, each in matrices.items() if slot.role)
-    with findings.catching("config-mismatch", "", shard=CONFIG):
-        if Slot("shared expert", None, "gate") in matrices:
-            block.require_shared_width_declared()
-    try:
-        block.require_built()
-    except LabkitError as error:  # the rest of the model runs without it
-        findings.add("config-mismatch", block.keys[0], f"{error}.", "warning")
-
-
-def check_dense_layers(config: Config, keys: Iterable[str], findings: Findings) -> None:
-    """`keys` are those outside the MoE blocks."""
-    family = find_family(config)
-    for match in filter(None, map(_DENSE_MLP.fullmatch, keys)):
-        findings.layer = layer = int(match[1])
-        if layer < config.integer("num_hidden_layers", layer + 1, least=0) and not family.why_dense(config, layer):
-            findings.add("config-mismatch", match[0], f"Layer {layer} is dense, but the config gives it experts.")
