@@ -34,9 +34,12 @@ class Checkpoint:
     @cached_property
     def quantization(self) -> Quantization:
         name = None if self.config.has("quantization_config") else self.source.first_of(*SIDE_FILES)
-        if name is None:
-            return read_quantization(self.config.section("quantization_config"), self.additions)
-        return read_quantization(self.source.read_config(name), self.additions, SIDE_FILES[name])
+        settings = self.source.read_config(name) if name else self.config.section("quantization_config")
+        return read_quantization(settings, self.additions, SIDE_FILES.get(name or "", ""), self.expert_dtype)
+
+    @property
+    def expert_dtype(self) -> str:
+        return self.config.word("expert_dtype", self.config.section("quantization_config").word("expert_dtype", ""))
 
     def entry(self, key: str) -> Entry:
         if key not in self.shard_of:

@@ -20,16 +20,18 @@ from ..formats.integer import WORD_BITS, join_fields, read_g_idx, split_words
 from ..formats.tensor import adopt
 from .checkpoint import FLOAT_DTYPES, Form, Matrix, Piece
 from .config import TensorError, UnknownFormat
-from .quantization import WHOLE_ROW, Rule, kind_of
+from .declarations import require_as_declared
+from .quantization import WHOLE_ROW, ConfigGroup, kind_of
 
 INPUT_SCALES = ("input_scale", "activation_scale", "input_global_scale")
-_BESIDE_ANY_WEIGHT = {*INPUT_SCALES, "bias"}
+_BESIDE_ANY_WEIGHT = {*INPUT_SCALES, "input_zero_point", "bias"}
 
 _E8M0_DTYPES = ("F8_E8M0", "U8")
+_E4M3_NAN = 0x7F  # with either sign
 _SWIZZLED_TILE = (128, 4)  # rows and columns of FP4 block scales
 _USUAL_FP8_BLOCK = (128, 128)
 
-_PACKED_EXTRAS = ("weight_shape", "weight_zero_point", "weight_g_idx")
+_INTEGER_EXTRAS = ("weight_zero_point", "weight_g_idx")
 
 _BITS = {"int4": 4, "int8": 8}
 _ONE_IN_EACH_FIELD = {4: 0x1111_1111, 8: 0x0101_0101}
@@ -48,16 +50,22 @@ class Scheme(NamedTuple):
     form: Callable[[Matrix], Form]  # checks the headers
     parts: Callable[[Matrix, Form], _Parts]  # reads the bytes, as `from_parts` wants them
     optional: Collection[str] = ()
-    method: str = ""  # the config's quant_method, where the tensors alone cannot tell
+    packing: str = ""  # the config's, where the tensors alone cannot tell
+    scale_dtypes: Collection[str] = ()  # of weight_scale, where only that tells it from another with a tensor lost
 
     def has_its_codes(self, matrix: Matrix) -> bool:
-        return self.codes in matrix.pieces and matrix[self.codes].entry.dtype in self.dtypes
+        scales = matrix.any_of("weight_scale") if self.scale_dtypes else None
+        return (
+            self.codes in matrix.pieces
+            and matrix[self.codes].entry.dtype in self.dtypes
+            and (scales is None or scales.entry.dtype in self.scale_dtypes)
+        )
 
     def fits(self, matrix: Matrix) -> bool:
         return (
             self.has_its_codes(matrix)
             and (matrix.pieces.keys() - _BESIDE_ANY_WEIGHT).difference(self.optional) == {self.codes, *self.others}
-            and (not self.method or self.method == matrix.checkpoint.quantization.method)
+            and (not self.packing or self.packing == matrix.checkpoint.quantization.packing)
         )
 
 
@@ -104,7 +112,9 @@ def _unknown(matrix: Matrix) -> TensorError:
         return missing + extra
 
     has_codes = any(scheme.codes in present for scheme in _SCHEMES)
-    near = [differences(scheme) for scheme in _SCHEMES if scheme.has_its_codes(matrix) or not has_codes]
+    packing = matrix.checkpoint.quantization.packing
+    schemes = sorted(_SCHEMES, key=lambda scheme: scheme.writer.lower() != packing)
+    near = [differences(scheme) for scheme in schemes if scheme.has_its_codes(matrix) or not has_codes]
     nearest = min(near, key=len, default=[])
     if not nearest:
         return UnknownFormat(opening, kind="unknown-format")
@@ -122,6 +132,9 @@ def stack_bytes(matrices: Sequence[Detected]) -> int:
 
 def read_stack(matrices: Sequence[Detected]) -> QuantizedTensor:
     """[E, N, K] on the CPU."""
+    require_as_declared(
+        matrices[0].matrix.checkpoint, [(each.matrix, each.form, each.scheme.writer) for each in matrices]
+    )
     if can_stack(matrices):
         return _read_as_stored(matrices)
     first = matrices[0].matrix
@@ -192,8 +205,14 @@ def _fp8_form(matrix: Matrix) -> Form:
     rows, columns = matrix.rows, matrix.columns
     codes = matrix["weight"].expect(["F8_E4M3"], [rows, columns])
     scales = _fp8_scales(matrix).expect([*FLOAT_DTYPES, *_E8M0_DTYPES])
-    rules = matrix.checkpoint.quantization.rules_for(matrix.module, "fp8")
-    blocks = [rule.block for rule in rules if rule.block]
+    groups = matrix.checkpoint.quantization.groups_for(matrix.module, "fp8")
+    blocks = [group.block for group in groups if group.block]
+    if scales.entry.dtype in _E8M0_DTYPES and (1, mxfp4.BLOCK) not in blocks:
+        is_mxfp8 = matrix.checkpoint.quantization.group_of(matrix.module, routed=True).kind == "mxfp8"
+        if is_mxfp8 or scales.shape == (rows, columns / mxfp4.BLOCK):
+            _require_blocks(matrix, mxfp4.BLOCK)
+            _expect_row_major(scales, (rows, columns // mxfp4.BLOCK))
+            return Form("mxfp8")
     if not blocks and scales.shape != (1, 1) and scales.shape != (rows, 1):
         blocks = [_USUAL_FP8_BLOCK]
     for block in blocks:
@@ -203,7 +222,7 @@ def _fp8_form(matrix: Matrix) -> Form:
                 raise LabkitError(f"{scales} has blocks that gate and up share: expected a whole number for each")
             return Form("fp8-block", block)
     # A lone scale that is laid out as a grid is a block's, and contradicts a config that gives a smaller one.
-    if prod(scales.shape) == 1 and not (len(scales.shape) > 1 and rules and all(rule.block for rule in rules)):
+    if prod(scales.shape) == 1 and not (len(scales.shape) > 1 and groups and all(group.block for group in groups)):
         return Form("fp8-tensor")
     if scales.shape in ((rows,), (rows, 1)):
         return Form("fp8-channel")
@@ -212,6 +231,9 @@ def _fp8_form(matrix: Matrix) -> Form:
 
 
 def _fp8_parts(matrix: Matrix, form: Form) -> _Parts:
+    if form.format == "mxfp8":
+        scales = _fp8_scales(matrix).read_checked(_require_scales).view(torch.uint8)
+        return {"codes": matrix["weight"].read_checked(_require_fp8_numbers), "scales": scales}
     shape = _grid(matrix, form.block) if form.block else (matrix.rows, 1) if form.format == "fp8-channel" else ()
     scales = _as_float(_fp8_scales(matrix).read_checked(_require_scales))
     return {"codes": matrix["weight"], "scales": scales.reshape(shape)}
@@ -243,24 +265,24 @@ def _mxfp4_form(matrix: Matrix) -> Form:
     _require_blocks(matrix, mxfp4.BLOCK)
     grid = (rows, columns // mxfp4.BLOCK)
     codes_shape = (*grid, mxfp4.BLOCK // 2) if "blocks" in matrix.pieces else (rows, columns // 2)
-    _one_of(matrix, "weight", "blocks").expect(["I8", "U8"], codes_shape)
-    _expect_row_major(_one_of(matrix, "scale", "scales").expect(_E8M0_DTYPES), grid)
+    _one_of(matrix, "weight", "weight_packed", "blocks").expect(["I8", "U8"], codes_shape)
+    _expect_row_major(_one_of(matrix, "scale", "weight_scale", "scales").expect(_E8M0_DTYPES), grid)
     return Form("mxfp4")
 
 
 def _mxfp4_parts(matrix: Matrix, form: Form) -> _Parts:
-    scales = _one_of(matrix, "scale", "scales").read_checked(_require_scales)
-    codes = matrix.any_of("weight") or matrix["blocks"].read().flatten(1)
+    scales = _one_of(matrix, "scale", "weight_scale", "scales").read_checked(_require_scales)
+    codes = matrix.any_of("weight", "weight_packed") or matrix["blocks"].read().flatten(1)
     return {"codes": codes, "scales": scales.view(torch.uint8)}
 
 
-def _one_of(matrix: Matrix, usual: str, other: str) -> Piece:
-    return matrix.any_of(usual) or matrix[other]
+def _one_of(matrix: Matrix, *suffixes: str) -> Piece:
+    return matrix.any_of(*suffixes) or matrix[suffixes[0]]
 
 
 def _fp8_scales(matrix: Matrix) -> Piece:
     """All three multiply, whatever their names say."""
-    return matrix.any_of("weight_scale_inv", "scale") or matrix["weight_scale"]
+    return _one_of(matrix, "weight_scale_inv", "scale", "weight_scale")
 
 
 def _grid(matrix: Matrix, block: tuple[int, int]) -> tuple[int, int]:
@@ -269,7 +291,7 @@ def _grid(matrix: Matrix, block: tuple[int, int]) -> tuple[int, int]:
 
 def _require_blocks(matrix: Matrix, block: int) -> None:
     if matrix.columns % block:
-        raise LabkitError(f"{matrix.module} needs {matrix.columns} columns, which do not fill FP4 blocks of {block}")
+        raise LabkitError(f"{matrix.module} needs {matrix.columns} columns, which do not fill blocks of {block}")
 
 
 def _expect_row_major(scales: Piece, grid: tuple[int, int]) -> None:
@@ -290,12 +312,17 @@ def _require_scales(name: str, scales: Tensor) -> None:
     require_scales(name, _as_float(scales))
 
 
+def _require_fp8_numbers(name: str, codes: Tensor) -> None:
+    require_all(name, codes, codes.view(torch.uint8) & _E4M3_NAN != _E4M3_NAN, "a finite number")
+
+
 def _require_divisor(name: str, scale: Tensor) -> None:
     values = scale.float()
     require_all(name, values, values.isfinite() & (values > 0) & (1 / values).isfinite(), "a positive, finite scale")
 
 
 def _gptq_form(matrix: Matrix) -> Form:
+    """This and the other writers' integers all end in compressed-tensors' packed layout."""
     rows, columns = matrix.rows, matrix.columns
 
     def shapes(bits: int, groups: int) -> _Shapes:
@@ -378,6 +405,42 @@ def _packed_parts(matrix: Matrix, form: Form) -> _Parts:
     }
 
 
+def _unpacked_form(matrix: Matrix) -> Form:
+    """compressed-tensors' int-quantized: a signed byte for each code, also of 4 bits."""
+    rows, columns = matrix.rows, matrix.columns
+    per_tensor = prod(matrix["weight_scale"].shape) == 1
+
+    def shapes(bits: int, groups: int) -> _Shapes:
+        grid = matrix["weight_scale"].shape if per_tensor and groups == 1 else (rows, groups)
+        return {"weight": (rows, columns), "weight_scale": grid, "weight_zero_point": grid, "weight_g_idx": (columns,)}
+
+    return _fit(matrix, shapes, allowed_bits=(8, 4), codes="I8")
+
+
+def _unpacked_parts(matrix: Matrix, form: Form) -> _Parts:
+    bits = _BITS[form.format]
+    middle = 2 ** (bits - 1)
+
+    def in_range(name: str, codes: Tensor) -> None:
+        require_all(name, codes, (codes >= -middle) & (codes <= middle - 1), f"a code of the config's {bits} bits")
+
+    def fields(piece: Piece) -> Tensor:
+        return piece.read_checked(in_range).view(torch.uint8) + middle  # which wraps, and so drops the sign
+
+    def by_row(values: Tensor) -> Tensor:
+        return torch.atleast_2d(values).expand(matrix.rows, -1)
+
+    scales = by_row(matrix["weight_scale"].read_checked(require_finite))
+    stored = matrix.any_of("weight_zero_point")
+    zeros = by_row(fields(stored)) if stored else torch.full(scales.shape, middle, device="cpu")
+    return {
+        "codes": join_fields(fields(matrix["weight"]), bits),
+        "scales": scales,
+        "zeros": join_fields(zeros.T, bits).T,
+        "g_idx": _groups(matrix, form, matrix.any_of("weight_g_idx")),
+    }
+
+
 def _without_idle_parts(form: Form, parts: dict[str, Tensor]) -> dict[str, Tensor]:
     """Drop a stack's zero points and g_idx if they say nothing, since either costs a kernel time."""
     assert form.block is not None
@@ -401,41 +464,35 @@ def _decode_ragged(form: Form, parts: dict[str, Tensor]) -> Tensor:
     return (codes.float() - zeros[:, groups]) * parts["scales"].float()[:, groups]
 
 
-def _fit(matrix: Matrix, shapes: Callable[[int, int], _Shapes], allowed_bits: tuple[int, ...] = (4, 8)) -> Form:
-    """The first of the config's rules under which the tensors have the right shapes."""
+def _fit(
+    matrix: Matrix, shapes: Callable[[int, int], _Shapes], allowed_bits: tuple[int, ...] = (4, 8), codes: str = "I32"
+) -> Form:
+    """The first of the config's groups under which the tensors have the right shapes."""
     quantization = matrix.checkpoint.quantization
-    rules = quantization.rules_for(matrix.module, "int")
+    groups = quantization.groups_for(matrix.module, "int")
+    sizes = [*(size for size in (128, 64, 32, 16, 256) if matrix.columns % size == 0), WHOLE_ROW]
+    guesses = (ConfigGroup("int", bits=bits, block=(1, size)) for bits in allowed_bits for size in sizes)
     refusals = []
-    for rule in rules or _unambiguous_rules(matrix.columns):
-        size = rule.block[1] if rule.block else WHOLE_ROW
+    for group in groups or guesses:
+        size = group.block[1] if group.block else WHOLE_ROW
         group_size = matrix.columns if size == WHOLE_ROW else min(size, matrix.columns)
-        if rule.bits not in allowed_bits:
-            expected = " or ".join(map(str, allowed_bits))
-            message = f"{quantization.where} gives {matrix.module} {rule.bits} bits: expected {expected}"
+        if group.bits not in allowed_bits:
+            expected = " or ".join(map(str, sorted(allowed_bits)))
+            message = f"{quantization.where} gives {matrix.module} {group.bits} bits: expected {expected}"
             refusals.append(TensorError(message, kind="config-mismatch"))
             continue
         try:
-            for suffix, shape in shapes(rule.bits, ceil(matrix.columns / group_size)).items():
+            for suffix, shape in shapes(group.bits, ceil(matrix.columns / group_size)).items():
                 if piece := matrix.any_of(suffix):
-                    piece.expect(_dtypes_of(suffix), shape)
+                    is_index = suffix.endswith(("g_idx", "shape"))
+                    piece.expect(FLOAT_DTYPES if "scale" in suffix else _INDEX_DTYPES if is_index else [codes], shape)
         except TensorError as error:
-            basis = "by the config" if rules else "guessed, as the config gives none"
-            message = f"{error} for {rule.bits} bits in groups of {group_size} ({basis})"
+            basis = "by the config" if groups else "guessed, as the config gives none"
+            message = f"{error} for {group.bits} bits in groups of {group_size} ({basis})"
             refusals.append(TensorError(message, error.key, error.kind))
         else:
-            return Form(f"int{rule.bits}", (1, group_size))
+            return Form(f"int{group.bits}", (1, group_size))
     raise refusals[0]
-
-
-def _unambiguous_rules(columns: int) -> list[Rule]:
-    sizes = [size for size in (128, 64, 32, 16, 256) if columns % size == 0]
-    return [Rule("int", bits=bits, block=(1, size)) for bits in (4, 8) for size in (*sizes, WHOLE_ROW)]
-
-
-def _dtypes_of(suffix: str) -> tuple[str, ...]:
-    if "scale" in suffix:
-        return FLOAT_DTYPES
-    return _INDEX_DTYPES if suffix.endswith(("g_idx", "shape")) else ("I32",)
 
 
 def _groups(matrix: Matrix, form: Form, g_idx: Piece | None) -> Tensor:
@@ -464,6 +521,7 @@ _MXFP4 = (_mxfp4_form, _mxfp4_parts)
 _GPTQ = (_gptq_form, _gptq_parts)
 _AWQ = (_awq_form, _awq_parts)
 _PACKED = (_packed_form, _packed_parts)
+_UNPACKED = (_unpacked_form, _unpacked_parts)
 _CT = "compressed-tensors"
 
 _SCHEMES = (
@@ -472,13 +530,16 @@ _SCHEMES = (
     Scheme(_CT, "weight_packed", ["U8"], ["weight_scale", "weight_global_scale"], *_NVFP4),
     Scheme("DeepSeek", "weight", ["F8_E4M3"], ["weight_scale_inv"], *_FP8),
     Scheme("DeepSeek", "weight", ["F8_E4M3"], ["scale"], *_FP8),
-    Scheme("ModelOpt", "weight", ["F8_E4M3"], ["weight_scale"], *_FP8, method="modelopt"),
-    Scheme(_CT, "weight", ["F8_E4M3"], ["weight_scale"], *_FP8, method=_CT),
+    Scheme("ModelOpt", "weight", ["F8_E4M3"], ["weight_scale"], *_FP8, packing="modelopt"),
+    Scheme(_CT, "weight", ["F8_E4M3"], ["weight_scale"], *_FP8, packing=_CT),
     Scheme("", "weight", ["F8_E4M3"], ["weight_scale"], *_FP8),
     Scheme("GPTQ", "qweight", ["I32"], ["qzeros", "scales", "g_idx"], *_GPTQ),
-    Scheme("GPTQ", "qweight", ["I32"], ["qzeros", "scales"], *_GPTQ, method="gptq"),
+    Scheme("GPTQ", "qweight", ["I32"], ["qzeros", "scales"], *_GPTQ, packing="gptq"),
     Scheme("AWQ", "qweight", ["I32"], ["qzeros", "scales"], *_AWQ),
-    Scheme(_CT, "weight_packed", ["I32"], ["weight_scale"], *_PACKED, _PACKED_EXTRAS),
-    Scheme("gpt-oss", "blocks", ["U8"], ["scales"], *_MXFP4),
+    Scheme(_CT, "weight_packed", ["I32"], ["weight_scale"], *_PACKED, (*_INTEGER_EXTRAS, "weight_shape")),
     Scheme("DeepSeek", "weight", ["I8", "U8"], ["scale"], *_MXFP4),
+    Scheme(_CT, "weight", ["I8"], ["weight_scale"], *_UNPACKED, _INTEGER_EXTRAS, scale_dtypes=FLOAT_DTYPES),
+    Scheme(_CT, "weight_packed", ["U8"], ["weight_scale"], *_MXFP4, scale_dtypes=_E8M0_DTYPES),
+    Scheme("ModelOpt", "weight", ["U8"], ["weight_scale"], *_MXFP4, scale_dtypes=_E8M0_DTYPES),
+    Scheme("gpt-oss", "blocks", ["U8"], ["scales"], *_MXFP4),
 )

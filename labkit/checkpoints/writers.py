@@ -21,6 +21,14 @@ _INTEGER_SUFFIXES = {
     "zeros": "weight_zero_point",
     "g_idx": "weight_g_idx",
 }
+# In compressed-tensors' words. It has none for NVFP4 activations beside these weights.
+_MX_BLOCKS = {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
+_INPUT_ACTIVATIONS: dict[str, dict[str, Any]] = {
+    **{name: {"type": "float", "num_bits": 8} for name in ("fp8", "fp8-ue8m0")},
+    "int8": {"type": "int", "num_bits": 8},
+    "mxfp8": {"type": "float", "num_bits": 8, **_MX_BLOCKS},
+    "mxfp4": {"type": "float", "num_bits": 4, **_MX_BLOCKS},
+}
 
 
 def matrix_tensors(module: str, matrix: QuantizedTensor, input_scale: float | None = None) -> dict[str, Tensor]:
@@ -32,6 +40,8 @@ def matrix_tensors(module: str, matrix: QuantizedTensor, input_scale: float | No
             tensors |= {"weight_scale": parts["scales"], "weight_scale_2": parts["global_scale"]}
         case "fp8":
             tensors["weight_scale_inv" if matrix.format == "fp8-block" else "weight_scale"] = parts["scales"]
+        case "mxfp8":
+            tensors["weight_scale"] = parts["scales"]
         case "mxfp4":
             tensors = {"weight": parts["codes"].view(torch.int8), "scale": parts["scales"].view(torch.float8_e8m0fnu)}
         case "int":
@@ -64,27 +74,21 @@ def quantization_config(
             **({"scale_fmt": "ue8m0"} if activations == "fp8-ue8m0" else {}),
             "modules_to_not_convert": ignore,
         }
-    inputs = None
+    weights: dict[str, Any]
     if form.format == "fp8-channel":
-        layout = "float-quantized"
-        weights: dict[str, Any] = {"type": "float", "num_bits": 8, "strategy": "channel"}
-        if activations != "none":
-            inputs = {
-                "type": "float",
-                "num_bits": 8,
-                "strategy": "tensor" if static else "token",
-                "dynamic": not static,
-            }
+        layout, weights = "float-quantized", {"type": "float", "num_bits": 8, "strategy": "channel"}
+    elif form.format == "mxfp8":
+        layout, weights = "mxfp8-quantized", {"type": "float", "num_bits": 8, **_MX_BLOCKS}
     else:
         assert form.block is not None
         layout = "pack-quantized"
-        bits = int(form.format.removeprefix("int"))
-        groups = (
-            {"strategy": "channel"}
-            if form.block[1] == WHOLE_ROW
-            else {"strategy": "group", "group_size": form.block[1]}
-        )
-        weights = {"type": "int", "num_bits": bits, "symmetric": symmetric, **groups}
+        weights = {"type": "int", "num_bits": int(form.format.removeprefix("int")), "symmetric": symmetric}
+        size = form.block[1]
+        weights |= {"strategy": "channel"} if size == WHOLE_ROW else {"strategy": "group", "group_size": size}
+    is_fp8 = activations == "auto" and form.format == "fp8-channel"
+    inputs = _INPUT_ACTIVATIONS.get("fp8" if is_fp8 else activations)
+    if inputs is not None:
+        inputs = {"strategy": "tensor" if static else "token", "dynamic": not static, **inputs}
     return {
         "quant_method": "compressed-tensors",
         "format": layout,

@@ -132,6 +132,23 @@ def packed(bits, group_size, *, symmetric=True, act_order=False):
     return write
 
 
+def unpacked(bits, group_size, *, symmetric=True, **others):
+    """A signed byte for each code."""
+
+    def write(n, k):
+        q, z, scales, _, values = integers(n, k, bits, group_size, symmetric, False)
+        tensors = {"weight": (q - 2 ** (bits - 1)).to(torch.int8), "weight_scale": scales}
+        tensors |= {} if symmetric else {"weight_zero_point": (z - 2 ** (bits - 1)).to(torch.int8)}
+        return tensors | {name: torch.tensor(value) for name, value in others.items()}, values
+
+    return write
+
+
+def int8_per_tensor(n, k):
+    codes = torch.randint(-128, 128, (n, k), dtype=torch.int8)
+    return {"weight": codes, "weight_scale": torch.tensor([2**-9]), "input_scale": torch.tensor([0.5])}, codes / 2**9
+
+
 def compressed_tensors(*groups):
     return {"quant_method": "compressed-tensors", "config_groups": {f"group_{i}": g for i, g in enumerate(groups)}}
 

@@ -19,7 +19,7 @@ from tests.golden.cases import CASES
 FOLDERS = [case.folder for case in CASES] + [Path(__file__).parent / "saved-format-1"]
 WORDS = ["", "BF16", "F32", "U8", "I32", "F8_E4M3", "F8_E8M0", "F4", "fp8", "gptq", "awq", "modelopt", "NVFP4",
          "mixtral", "gpt_oss", "deepseek_v4", "softmax", "sigmoid", "static", "channel", "int", "float", "re:(",
-         "../x"]  # fmt: skip
+         "auto-round", "mx_fp", "mxfp8", "../x"]  # fmt: skip
 NUMBERS = st.sampled_from([-1, 0, 1, 2, 3, 4, 8, 32, 64, 128, 2**31 - 1, 2**63, 10**400]) | st.floats()
 LEAVES = st.none() | st.booleans() | NUMBERS | st.sampled_from(WORDS)
 VALUES = LEAVES | st.lists(LEAVES, max_size=3) | st.dictionaries(st.sampled_from(WORDS), LEAVES, max_size=2)
@@ -41,7 +41,7 @@ READ_FIELDS = (
 seeded = settings(
     max_examples=150, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
-pytestmark = pytest.mark.filterwarnings("ignore:.*held as float32")
+pytestmark = pytest.mark.filterwarnings("ignore:.*held as float32", "ignore:.*but the config")
 
 
 def mutate(data, container, keys):

@@ -27,10 +27,16 @@ def gptq_method(bits, group_size, **fields):
     return {"quant_method": "gptq", "bits": bits, "group_size": group_size, **fields}
 
 
+def auto_round(data_type, bits, group_size, **fields):
+    return {"quant_method": "auto-round", "data_type": data_type, "bits": bits, "group_size": group_size, **fields}
+
+
 def scalar(*grid):
     return ()
 
 
+MXFP8 = hm.fp8("weight_scale", (1, 32), dtype=torch.uint8)
+STATIC_INT8 = {"type": "int", "num_bits": 8, "strategy": "tensor", "dynamic": False}
 BLOCKS = fp8_method(weight_block_size=[128, 128])
 UE8M0 = BLOCKS | {"scale_fmt": "ue8m0"}
 
@@ -38,7 +44,7 @@ UE8M0 = BLOCKS | {"scale_fmt": "ue8m0"}
 VARIANTS = {
     "fp16": (hm.plain(torch.float16), None, "fp16", "none"),
     "fp32": (hm.plain(torch.float32), None, "fp32", "none"),
-    "plain on an ignore list": (hm.plain(), BLOCKS, "bf16", "none"),
+    "plain on an ignore list": (hm.plain(), BLOCKS | {"ignored_layers": ["experts"]}, "bf16", "none"),
     "fp8 block": (hm.fp8("weight_scale_inv", (128, 128)), BLOCKS, "fp8-block", "fp8"),
     "fp8 block 64x128": (
         hm.fp8("weight_scale_inv", (64, 128)), fp8_method(weight_block_size=[64, 128]), "fp8-block", "fp8"),
@@ -92,6 +98,22 @@ VARIANTS = {
         hm.packed(8, -1, symmetric=False), compressed_tensors(group("int", 8, "channel")), "int8", "none"),
     "CT act-order": (
         hm.packed(4, 32, act_order=True), compressed_tensors(group("int", 4, "group", group_size=32)), "int4", "none"),
+    "CT bytes, asymmetric": (
+        hm.unpacked(4, 32, symmetric=False), compressed_tensors(group("int", 4, "group", group_size=32)),
+        "int4", "none"),
+    "CT static W8A8": (
+        hm.int8_per_tensor, compressed_tensors(group("int", 8, "tensor", inputs=STATIC_INT8)), "int8", "static int8"),
+    "CT packed W4AFP8": (
+        hm.packed(4, 64), compressed_tensors(group("int", 4, "group", group_size=64, inputs=DYNAMIC)), "int4", "fp8"),
+    "mxfp8 MiniMax": (
+        hm.fp8("weight_scale_inv", (1, 32), dtype=torch.uint8), {"quant_method": "mxfp8"}, "mxfp8", "mxfp8"),
+    "AutoRound zeros as they are": (
+        hm.gptq(4, 64, version=2, with_g_idx=False), auto_round("int", 4, 64, packing_format="auto_round"),
+        "int4", "none"),
+    "AutoRound mxfp8": (MXFP8, auto_round("mx_fp", 8, 32, act_bits=8, act_data_type="mx_fp"), "mxfp8", "mxfp8"),
+    "AutoRound fp8 block": (
+        hm.fp8("weight_scale_inv", (128, 128)),
+        auto_round("fp", 8, [128, 128], act_bits=8, act_data_type="fp", act_group_size=128), "fp8-block", "fp8"),
 }  # fmt: skip
 
 
@@ -101,6 +123,7 @@ def write(folder, writer_for, quantization, **sizes):
     return tensors, values
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", VARIANTS)
 def test_variant(name, tmp_path):
     writer, quantization, format, activations = VARIANTS[name]
@@ -111,6 +134,11 @@ def test_variant(name, tmp_path):
     assert layer.activations == activations.removeprefix("static ")
     assert layer.input_scales == ((0.5, 0.5) if "static" in activations else None)
     assert labkit.load_moe(tmp_path, activations="auto").input_scales is None
+    labkit.save_moe(layer, tmp_path / "saved")
+    saved = labkit.load_moe(tmp_path / "saved")
+    hm.assert_values(saved, values)
+    assert (saved.gate.format, saved.spec) == (format, layer.spec)
+    assert labkit.checkup(tmp_path / "saved").ok
 
 
 @pytest.mark.parametrize(
@@ -153,10 +181,11 @@ def test_a_modules_own_rule_wins_where_shapes_fit_both(quantization, writer, tmp
 def test_formats_differ_by_role(tmp_path):
     writers = {"gate": hm.nvfp4(input_scale=0.5), "up": hm.fp8("weight_scale_inv", (128, 128)), "down": hm.plain()}
     _, values = write(tmp_path, lambda expert, role: writers[role], BLOCKS | {"moe_quant_algo": "NVFP4"})
-    layer = labkit.load_moe(tmp_path, activations="none")
+    with pytest.warns(UserWarning, match="but the config"):
+        layer = labkit.load_moe(tmp_path, activations="none")
     hm.assert_values(layer, values)
     assert [layer.gate.format, layer.up.format, layer.down.format] == ["nvfp4", "fp8-block", "bf16"]
-    with pytest.raises(labkit.LabkitError, match="rounds all its activations one way"):
+    with pytest.raises(labkit.LabkitError, match="quantizes all its activations one way"):
         labkit.load_moe(tmp_path)
 
 
@@ -164,7 +193,7 @@ def test_formats_that_differ_by_expert_are_held_exactly_and_with_a_warning(tmp_p
     def writer_for(expert, role):
         return hm.plain() if (expert, role) == (1, "up") else hm.gptq(4, 64)
 
-    _, values = write(tmp_path, writer_for, gptq_method(4, 64))
+    _, values = write(tmp_path, writer_for, gptq_method(4, 64, dynamic={r"-:.*\.1\.up_proj": {}}))
     with pytest.warns(UserWarning, match="held as float32"):
         layer = labkit.load_moe(tmp_path)
     hm.assert_values(layer, values)
@@ -230,6 +259,10 @@ def dynamic_fp8(weights, strategy, **inputs):
     return compressed_tensors(group("float", 8, weights, inputs=DYNAMIC | {"strategy": strategy, **inputs}, **block))
 
 
+def integer_inputs(**inputs):
+    return compressed_tensors(group("int", 4, "channel", inputs={"type": "int", **inputs}))
+
+
 def by_module(**algorithms):
     layers = {f"model.layers.{name[1:]}.mlp.experts": {"quant_algo": each} for name, each in algorithms.items()}
     return modelopt("MIXED_PRECISION", quantized_layers=layers)
@@ -242,12 +275,14 @@ def by_module(**algorithms):
         (hm.fp8("weight_scale", ROW), dynamic_fp8("channel", "group", group_size=64), "per 64 values"),
         (hm.fp8("weight_scale", (128, 128)), dynamic_fp8("block", "token"), "per token"),
         (hm.fp8("weight_scale_inv", (128, 128)), BLOCKS | {"activation_scheme": "none"}, "activation_scheme 'none'"),
-        (hm.packed(4, -1), compressed_tensors(group("int", 4, "channel", inputs={"type": "int"})), "int8 activations"),
+        (hm.packed(4, -1), integer_inputs(num_bits=4), "int4 activations"),
+        (hm.unpacked(4, -1, input_zero_point=[3]), integer_inputs(symmetric=False), "asymmetric int8"),
+        (hm.packed(4, -1), integer_inputs(strategy="tensor", dynamic=True), "dynamic per-tensor int8"),
         (hm.nvfp4(input_scale=0.5), by_module(_0="W4A8_NVFP4_FP8"), "W4A8_NVFP4_FP8"),
         (hm.nvfp4(input_scale=0.5), by_module(_1="NVFP4", _2="W4A16_NVFP4"), "names none"),
     ],
 )
-def test_a_rounding_that_labkit_does_not_model_is_never_replaced_by_another(writer, quantization, cause, tmp_path):
+def test_activations_that_labkit_does_not_model_are_never_replaced_by_others(writer, quantization, cause, tmp_path):
     _, values = write(tmp_path, lambda expert, role: writer, quantization)
     with pytest.raises(labkit.LabkitError, match=f'{cause}.*activations="none"'):
         labkit.load_moe(tmp_path)
@@ -262,7 +297,7 @@ def test_a_modules_rounding_is_found_whatever_wraps_the_model(tmp_path):
 
 def test_fp8_experts_beside_a_plain_one_are_not_run_unrounded(tmp_path):
     write(tmp_path, lambda expert, role: hm.fp8("weight_scale_inv", (128, 128)) if expert else hm.plain(), BLOCKS)
-    with pytest.raises(labkit.LabkitError, match="rounds all its activations one way"):
+    with pytest.raises(labkit.LabkitError, match="quantizes all its activations one way"):
         labkit.load_moe(tmp_path)
 
 

@@ -3,13 +3,16 @@ import torch
 
 import labkit
 from labkit.checkpoints import describe_layer
+from labkit.checkpoints.checkpoint import Checkpoint
+from labkit.checkpoints.sources import Folder
 from tests.golden.cases import CASES, Case, relative_error
 
+pytestmark = pytest.mark.filterwarnings("error:.*but the config")
 every_case = pytest.mark.parametrize("case", CASES, ids=str)
 
 
 def test_no_case_has_gone_missing():
-    assert len(CASES) == 17
+    assert len(CASES) == 28
 
 
 @every_case
@@ -28,12 +31,44 @@ def test_reference(case):
         ("deepseek-v4-mxfp4-hash", "fp8-ue8m0", False),
         ("gpt-oss-mxfp4", "none", False),
         ("qwen3-awq-int4", "none", False),
+        ("qwen3-mxfp4-ct", "mxfp4", False),
+        ("qwen3-mxfp4a16-ct", "none", False),
+        ("qwen3-mxfp4-modelopt", "mxfp4", False),
+        ("qwen3-mxfp8-ct", "mxfp8", False),
+        ("qwen3-mxfp8-modelopt", "mxfp8", False),
+        ("qwen3-w8a8-ct", "int8", False),
+        ("qwen3-w4a8-ct", "int8", False),
+        ("qwen3-w4afp8-ct", "fp8", False),
+        ("qwen2-mixed-autoround", "none", False),
     ],
 )
-def test_by_default_activations_are_rounded_as_the_file_asks(name, activations, static):
+def test_by_default_activations_are_quantized_as_the_file_asks(name, activations, static):
     layer = labkit.load_moe(Case(name).folder)
     for part in filter(None, (layer, layer.shared_expert)):
         assert (part.activations, part.input_scales is not None) == (activations, static)
+
+
+def test_a_mixed_precision_table_gives_each_part_its_own_activations():
+    layer = Case("qwen2-mixed-modelopt").load(activations=None)
+    assert [(part.up.format, part.activations) for part in (layer, layer.shared_expert)] == [
+        ("nvfp4", "nvfp4"),
+        ("mxfp8", "mxfp8"),
+    ]
+
+
+@every_case
+def test_the_config_alone_tells_what_the_tensors_hold(case):
+    layer = case.load(activations=None)
+    quantization = Checkpoint(Folder(case.folder)).quantization
+    shared = "shared_expert" if case.name.startswith("qwen") else "shared_experts"
+    for part, name in ((layer, "experts.0"), (layer.shared_expert, shared))[: 1 + (layer.shared_expert is not None)]:
+        declared = quantization.declared(f"model.layers.0.mlp.{name}.down_proj", routed=part is layer)
+        made = labkit.quantize(part.down[:1], declared.format or "bf16", **declared.options)
+        assert (made.format, declared.activations) == (part.down.format, part.activations)
+        assert declared.static == (part.input_scales is not None)
+        assert all(
+            part.down[:1].parts()[name].shape == each.shape for name, each in made.parts().items() if name != "block"
+        )
 
 
 @pytest.mark.parametrize("name", ["qwen3-bf16", "deepseek-v4-nvfp4", "mixtral-fp8-static"])

@@ -165,8 +165,8 @@ class _Survey:
         figures = {}
         for slot, detected in matrices.items():
             self._formats[slot.part][str(detected)] = None
-            check_declarations(detected, self._declarations, self._findings)
-            if slot.role:  # a router's input is never rounded
+            check_declarations(slot, detected, self._declarations, self._findings)
+            if slot.role:  # a router's input is never quantized
                 check_for_input_scale(detected, self._declarations, self._findings)
             try:
                 figures[slot] = self._values.of_matrix(detected)
@@ -177,6 +177,10 @@ class _Survey:
                 continue
             if original:
                 figures[slot].distance = compare_with_original(detected, slot, original, self._findings)
+        downs = [(each.matrix, each.form) for slot, each in matrices.items() if slot in figures and slot.role == "down"]
+        for declaration in self._declarations:
+            for contradiction in declaration.about_gptq_version(downs):
+                self._findings.contradicted(contradiction)
         check_neighbours(matrices, figures, self._findings)
         self._experts += [_summarize(block.layer, expert, figures) for expert in block.stored_experts]
         self._unread_matrices += len(ROLES) * len(block.stored_experts) - sum(s.expert is not None for s in figures)

@@ -10,6 +10,7 @@ from typing import Literal
 
 from ...checkpoints.checkpoint import Matrix, Piece
 from ...checkpoints.config import TensorError
+from ...checkpoints.declarations import Contradiction
 from ...display import Table
 from ...errors import LabkitError, printable
 
@@ -137,6 +138,13 @@ class Findings:
         key = f"{matrix.module}{joint}{suffix.removeprefix('weight_') if joint == '_' else suffix}"
         expert = matrix.expert if beside.expert is None else None
         self.add(_missing_kind(key), key, f"It is missing, though {reason}.", shard=beside.entry.shard, expert=expert)
+
+    def contradicted(self, contradiction: Contradiction) -> None:
+        matrix, suffix, message, position, kind = contradiction
+        if piece := matrix.any_of(suffix):
+            self.add(kind, piece.entry.key, f"{message}.", position=position, expert=matrix.expert)
+        else:
+            self.missing(matrix, suffix, message)
 
     def refused(self, error: LabkitError, kind: str, key: str, *, shard: str = "", expert: int | None = None) -> None:
         """The loader's refusal as a finding. `kind` and `key` stand in where it gives none."""

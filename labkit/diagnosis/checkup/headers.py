@@ -3,7 +3,6 @@
 The loader's checkpoint and block are made to note what is broken, and go on.
 """
 
-import fnmatch
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,46 +14,28 @@ from typing import NamedTuple
 from ...checkpoints.blocks import HASH_TABLE, ROLES, SELECTION_BIAS, Block, Blocks, read_rule
 from ...checkpoints.checkpoint import Checkpoint, Matrix, Piece
 from ...checkpoints.config import CONFIG, Config, TensorError, UnknownFormat
+from ...checkpoints.declarations import Declaration, declarations_in
 from ...checkpoints.families import find_family, with_additions
-from ...checkpoints.quantization import (
-    MIXED_METHOD,
-    SIDE_FILES,
-    WHOLE_ROW,
-    Quantization,
-    Rule,
-    kind_of,
-    read_quantization,
-)
+from ...checkpoints.quantization import SIDE_FILES, ConfigGroup, Quantization, kind_of, read_quantization
 from ...checkpoints.schemes import INPUT_SCALES, Detected, detect
 from ...checkpoints.sources import INDEX, Entry, Source
 from ...errors import LabkitError
-from ...formats import mxfp4, nvfp4
 from ...spec import MoESpec
-from .findings import Findings, InBrokenShard, codes_of
+from .findings import Findings, InBrokenShard, Severity, codes_of
 
 _NEVER_IN_AWQ = (".g_idx", ".weight_packed", ".weight_scale", ".weight_scale_inv")
 _NIBBLES_IN_A_WORD = 8
 
 _MOST_EXPERTS_PER_KEY = 4096  # fused tensors hold many experts; past this the config's count is absurd
 _OPTIONAL = ("g_idx", "weight_g_idx", "weight_zero_point", "bias", *INPUT_SCALES)  # the loader runs without them
-_SIZED_BY_RULES = ("fp8", "int")  # the config gives their blocks and bits
+_SIZED_BY_CONFIG = ("fp8", "int")  # the config gives their blocks and bits
 
 _Layouts = dict[tuple[object, ...], Detected]
 
 _DENSE_MLP = re.compile(r"(?:model\.|language_model\.)*layers\.([0-9]{1,6})\.mlp\.down_proj\.q?weight(?:_packed)?")
 
-_SKIP_LISTS = ("ignore", "exclude_modules", "ignored_layers", "modules_to_not_convert")
-_MODELOPT_ALONE = ("ignore", "exclude_modules", "group_size", "config_groups")
-_MODELOPT_FIELDS = (*_MODELOPT_ALONE, "quant_algo", "moe_quant_algo", "quantized_layers")
-_METHODS_OF = {
-    "ModelOpt": ("modelopt", "fp8"),
-    "compressed-tensors": ("compressed-tensors",),
-    "GPTQ": ("gptq",),
-    "AWQ": ("awq",),
-    "gpt-oss": ("mxfp4",),
-}
-_FP4_BLOCKS = {"nvfp4": nvfp4.BLOCK, "mxfp4": mxfp4.BLOCK}
-_EXPERT_DTYPES = {"fp4": ("mxfp4", "nvfp4"), "fp8": ("fp8", "nvfp4")}  # NVIDIA's conversions keep DeepSeek's field
+# vLLM builds these families' routers by the quantization config, like any linear layer.
+_QUANTIZABLE_ROUTERS = ("qwen3_moe", "qwen3_vl_moe", "lfm2_moe", "ernie4_5_vl_moe")
 
 
 class TolerantCheckpoint(Checkpoint):
@@ -173,7 +154,7 @@ def take_inventory(block: Block, findings: Findings) -> dict[Slot, Detected]:
         except LabkitError as error:
             refused.append((slot, matrix, error))
     # One matrix of each layout. These tell what a missing tensor would have been called.
-    examples = list({(each.scheme.codes, *each.matrix.pieces): each for each in readable.values()}.values())
+    examples = list({(each.form.format, *each.matrix.pieces): each for each in readable.values()}.values())
     familiar = {(slot.part, slot.role) for slot in readable}
     unchecked: dict[str, str] = {}
     for slot, matrix, refusal in refused:
@@ -209,14 +190,14 @@ def _why_unknown(matrix: Matrix, refusal: LabkitError, *, alone: bool) -> str:
 
 
 def _detect_once(matrix: Matrix, known: _Layouts) -> Detected:
-    """Matrices with the same headers have the same form, unless the config's rules can tell them apart."""
+    """Matrices with the same headers have the same form, unless the config's groups can tell them apart."""
     pieces = [(suffix, piece.entry.dtype, piece.shape) for suffix, piece in matrix.pieces.items()]
     layout = (matrix.rows, matrix.columns, *pieces)
     if like := known.get(layout):
         return Detected(matrix, like.scheme, like.form)
     detected = detect(matrix)
     kind = kind_of(detected.form.format)
-    if kind not in _SIZED_BY_RULES or len(matrix.checkpoint.quantization.rules_for(matrix.module, kind)) < 2:
+    if kind not in _SIZED_BY_CONFIG or len(matrix.checkpoint.quantization.groups_for(matrix.module, kind)) < 2:
         known[layout] = detected
     return detected
 
@@ -314,136 +295,52 @@ def check_dense_layers(config: Config, keys: Iterable[str], findings: Findings) 
             findings.add("config-mismatch", match[0], f"Layer {layer} is dense, but the config gives it experts.")
 
 
-class Declaration:
-    """What one config file says about quantization."""
-
-    def __init__(self, name: str, quantization: Quantization, expert_dtype: str, *, over_fp8: bool = False) -> None:
-        """`over_fp8` is for ModelOpt's fields in a release that was FP8 already: they are about what it converted."""
-        self.name = name
-        self.quantization = quantization
-        self._expert_dtype = expert_dtype
-        self._over_fp8 = over_fp8
-        settings = quantization.settings
-        groups = [group.section("weights") for group in settings.sections("config_groups").values()]
-        self._group_sizes = {each.integer("group_size", 0, least=-1) for each in (settings, *groups)} - {0}
-        self._kinds = {rule.kind for rule in quantization.rules}
-        self._fp8_blocks = {bool(rule.block) for rule in quantization.rules if rule.kind == "fp8"}
-        self._strategies = {group.word("strategy", "") for group in groups}
-        # ModelOpt gives bits beside quant_algo, which alone made the rules.
-        one_algorithm = quantization.method == "modelopt" and settings.word("quant_algo", "") != "mixed_precision"
-        self._float_bits = {group.integer("num_bits", 0) for group in groups if one_algorithm}
-        overrides = settings.section("dynamic").values
-        self._skipped = [entry for field in _SKIP_LISTS for entry in settings.strings(field)]
-        self._skipped += [f"re:{pattern[2:]}" for pattern in overrides if pattern.startswith("-:")]
-        self._skip_names = set(self._skipped)
-        self._skip_pattern = _one_pattern(settings, self._skipped)
-        # None where the file does not say, or says it module by module.
-        uniform = not any(overrides.values())
-        stated = {_stated(each, "symmetric") for each in groups} or {_stated(settings, "sym")}
-        self.symmetric = stated.pop() if uniform and len(stated) == 1 else None
-        self.act_order = _stated(settings, "desc_act") if uniform else None
-
-    def contradiction(self, detected: Detected) -> str | None:
-        """What the file says that this matrix is not, worded to follow the file's name."""
-        matrix, format = detected.matrix, detected.form.format
-        kind, method = kind_of(format), self.quantization.method
-        if kind == "plain":
-            return "has it quantized" if matrix.expert is not None and self._covers(matrix.module) else None
-        if self._over_fp8 and kind != "nvfp4" and not self._covers(matrix.module):
-            return None
-        if not method:
-            return "has no quantization_config"
-        if kind not in self._kinds or method not in _METHODS_OF.get(detected.scheme.writer, (method,)):
-            return f"declares {self.summary}"
-        if self._skips(matrix.module):
-            return "lists it among the modules that are not quantized"
-        if kind == "fp8" and (format == "fp8-block") not in self._fp8_blocks:
-            return "gives no block size" if format == "fp8-block" else "gives it a scale for each block"
-        if kind in _FP4_BLOCKS and self._group_sizes and _FP4_BLOCKS[kind] not in self._group_sizes:
-            return f"gives groups of {min(self._group_sizes)}, not {_FP4_BLOCKS[kind]}"
-        if matrix.expert is not None and kind not in _EXPERT_DTYPES.get(self._expert_dtype, (kind,)):
-            return f"has expert_dtype {self._expert_dtype}"
-        return self._other_bits(detected, kind) or self._other_scales(detected, kind)
-
-    def _other_bits(self, detected: Detected, kind: str) -> str | None:
-        if kind == "int":
-            held = int(detected.form.format.removeprefix("int"))
-            stated = {rule.bits for rule in self.quantization.rules if rule.kind == kind}
-        else:
-            held = 8 if kind == "fp8" else 4
-            stated = self._float_bits
-        return None if not stated or stated & {0, held} else f"gives {min(stated)} bits, not {held}"
-
-    def _other_scales(self, detected: Detected, kind: str) -> str | None:
-        """The loader sizes blocks by one file, or by save_moe's own notes, so it does not hold the others to them."""
-        matrix, (format, block) = detected.matrix, detected.form
-        if kind == "int" or format == "fp8-block":
-            stated = [rule.block for rule in self.quantization.rules if rule.kind == kind and rule.block]
-            if block and stated and _within(matrix, block) not in {_within(matrix, each) for each in stated}:
-                return f"gives groups of {stated[0][1]}" if kind == "int" else f"gives blocks of {list(stated[0])}"
-        elif kind == "fp8" and self.quantization.method == "compressed-tensors" and matrix.rows > 1:
-            agrees = self._strategies & {"", format.removeprefix("fp8-")}
-            return None if agrees else f"has the strategy {min(self._strategies)}"
-        return None
-
-    @property
-    def summary(self) -> str:
-        settings = self.quantization.settings
-        details = [settings.values.get(field) for field in ("quant_algo", "moe_quant_algo", "format")]
-        return " ".join([self.quantization.method, *(str(detail) for detail in details if detail)]) or "none"
-
-    def _skips(self, module: str) -> bool:
-        return module in self._skip_names or bool(self._skip_pattern and self._skip_pattern.match(module))
-
-    def _covers(self, module: str) -> bool:
-        """Engines match skip lists in different ways, so the loosest reading is taken."""
-        if self.quantization.settings.has("modules_in_block_to_quantize"):
-            return False
-        aimed_at = any(rule.distance(module) < 2 for rule in self.quantization.rules)
-        return aimed_at and not self._skips(module) and not any(entry in module for entry in self._skipped)
-
-
 def read_declarations(checkpoint: Checkpoint, findings: Findings) -> list[Declaration]:
     """The config's, and that of any side file: some engines read one, and some the other."""
     source, config = checkpoint.source, checkpoint.config
-    files = {"config.json": (config.section("quantization_config"), "")} if config.has("quantization_config") else {}
+    files = {CONFIG: (config.section("quantization_config"), "")} if config.has("quantization_config") else {}
     for name, method in SIDE_FILES.items():
         if (not files or source.is_at_hand(name)) and source.first_of(name):
             with findings.catching("broken-file", "", shard=name):
                 files[name] = source.read_config(name), method
     declarations = []
-    expert_dtype = config.word("expert_dtype", config.section("quantization_config").word("expert_dtype", ""))
-    is_fp8 = config.section("quantization_config").word("quant_method", "") == "fp8"
-    for name, (settings, method) in (files or {"config.json": (Config("", {}), "")}).items():
+    for name, (settings, method) in (files or {CONFIG: (Config("", {}), "")}).items():
         with findings.catching("config-mismatch", "", shard=name):
             try:
-                layers = [read_quantization(each, Config("", {}), method) for each in _layers_of(settings)]
+                quantization = read_quantization(settings, Config("", {}), method, checkpoint.expert_dtype)
+                declarations += declarations_in(name, quantization, config)
             except UnknownFormat as error:
                 findings.not_checked.append(str(error))
-                continue
-            for quantization in layers:
-                if quantization.method != MIXED_METHOD:
-                    over_fp8 = is_fp8 and quantization.method == "modelopt"
-                    declarations.append(Declaration(name, quantization, expert_dtype, over_fp8=over_fp8))
     return declarations
 
 
-def _layers_of(settings: Config) -> list[Config]:
-    """NVIDIA's conversion of an FP8 release adds ModelOpt's fields to the release's own, in one object."""
-    if settings.word("quant_method", "") != "fp8" or not (settings.has("quant_algo") or settings.has("moe_quant_algo")):
-        return [settings]
-    release = {name: value for name, value in settings.values.items() if name not in _MODELOPT_ALONE}
-    conversion = {name: value for name, value in settings.values.items() if name in _MODELOPT_FIELDS}
-    return [Config(settings.where, release), Config(settings.where, conversion | {"quant_method": "modelopt"})]
-
-
-def check_declarations(detected: Detected, declarations: list[Declaration], findings: Findings) -> None:
+def check_declarations(slot: Slot, detected: Detected, declarations: list[Declaration], findings: Findings) -> None:
     matrix = detected.matrix
     for declaration in declarations:
-        if contradiction := declaration.contradiction(detected):
-            message = f"It is stored as {detected}, but {declaration.name} {contradiction}."
-            findings.about(matrix, codes_of(matrix), "config-mismatch", message)
-            return
+        if says := declaration.about_format(matrix, detected.form, detected.scheme.writer):
+            is_plain_router = not slot.role and kind_of(detected.form.format) == "plain"
+            if severity := _of_an_unexempted_router(slot, matrix, declaration) if is_plain_router else "error":
+                message = f"It is stored as {detected}, but {declaration.name} {says}."
+                message += " An engine that quantizes every linear layer cannot load it." * is_plain_router
+                findings.about(matrix, codes_of(matrix), "config-mismatch", message, severity)
+                return
+
+
+def _of_an_unexempted_router(slot: Slot, matrix: Matrix, declaration: Declaration) -> Severity | None:
+    """Only a router that some engine takes for a linear layer has to be exempted."""
+    checkpoint, quantization = matrix.checkpoint, declaration.quantization
+    model_type = checkpoint.config.word("model_type").removesuffix("_text")
+    # GPTQ's writers leave routers alone without a word, and engines know it.
+    if quantization.method == "gptq" and not quantization.settings.has("modules_in_block_to_quantize"):
+        return None
+    if slot.part != "router":
+        return "warning"
+    if model_type in _QUANTIZABLE_ROUTERS:
+        return "error"
+    has_more = any(f"{matrix.module}.{suffix}" in checkpoint.shard_of for suffix in (SELECTION_BIAS, HASH_TABLE))
+    return (
+        None if has_more or model_type.startswith("deepseek") else "warning"
+    )  # a module of its own, in DeepSeek's way
 
 
 def check_for_input_scale(detected: Detected, declarations: list[Declaration], findings: Findings) -> None:
@@ -452,35 +349,15 @@ def check_for_input_scale(detected: Detected, declarations: list[Declaration], f
     if kind == "plain" or matrix.any_of(*INPUT_SCALES):
         return
 
-    def likeliest_rule(quantization: Quantization) -> Rule:
-        return next(iter(quantization.rules_for(matrix.module, kind)), Rule(kind))
+    def likeliest(quantization: Quantization) -> ConfigGroup:
+        return next(iter(quantization.groups_for(matrix.module, kind)), ConfigGroup(kind))
 
-    loaders_rule = likeliest_rule(matrix.checkpoint.quantization)
-    rules = {"the config": loaders_rule}
+    groups = {"the config": likeliest(matrix.checkpoint.quantization)}
     # ModelOpt has no word for dynamic NVFP4, so there only save_moe's own notes can tell.
-    if loaders_rule.activations != "nvfp4":
-        rules |= {each.name: likeliest_rule(each.quantization) for each in declarations}
-    for name, rule in rules.items():
-        if rule.static:
+    if groups["the config"].activations != "nvfp4":
+        groups |= {each.name: likeliest(each.quantization) for each in declarations}
+    for name, group in groups.items():
+        if group.static:
             suffix = "input_global_scale" if "weight_global_scale" in matrix.pieces else "input_scale"
-            findings.missing(matrix, suffix, f"{name} asks for static {rule.activations} activations")
+            findings.missing(matrix, suffix, f"{name} asks for static {group.activations} activations")
             return
-
-
-def _within(matrix: Matrix, block: tuple[int, int]) -> tuple[int, int]:
-    """Blocks that reach past the matrix's edge all mean the same."""
-    rows, columns = block
-    return min(rows, matrix.rows), matrix.columns if columns == WHOLE_ROW else min(columns, matrix.columns)
-
-
-def _one_pattern(settings: Config, skipped: list[str]) -> re.Pattern[str] | None:
-    patterns = [entry[3:] for entry in skipped if entry.startswith("re:")]
-    patterns += [fnmatch.translate(entry) for entry in skipped if "*" in entry and not entry.startswith("re:")]
-    try:
-        return re.compile("|".join(f"(?:{pattern})" for pattern in patterns)) if patterns else None
-    except re.error as error:
-        raise LabkitError(f"{settings.where}: a skipped module is not a regular expression: {error}") from None
-
-
-def _stated(settings: Config, field: str) -> bool | None:
-    return settings.flag(field) if settings.has(field) else None

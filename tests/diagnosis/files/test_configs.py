@@ -1,6 +1,7 @@
 """The config against the tensors: contradictions, healthy mixtures, and formats that labkit does not know."""
 
 import json
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -114,6 +115,137 @@ def test_a_saved_shared_expert_may_have_a_width_that_its_family_cannot_state(tmp
     assert not errors(tmp_path / "saved")
 
 
+def without(word):
+    """Takes the entries that end so off every skip list."""
+
+    def change(config):
+        settings = config.get("quantization_config") or config["quantization"]
+        for field in settings.keys() & {"ignore", "exclude_modules", "modules_to_not_convert"}:
+            settings[field] = [entry for entry in settings[field] if not entry.endswith(word)]
+        settings.pop("extra_config", None)
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "module", "severity"),
+    [
+        ("qwen3-nvfp4-modelopt", "config.json", "mlp.gate", "error"),
+        ("qwen3-nvfp4-modelopt", "hf_quant_config.json", "mlp.gate", "error"),
+        ("qwen3-w8a8-ct", "config.json", "mlp.gate", "error"),
+        ("qwen3-fp8-block", "config.json", "mlp.gate", "error"),
+        ("qwen3-awq-int4", "config.json", "mlp.gate", "error"),
+        ("qwen3-asymmetric-autoround", "config.json", "mlp.gate", "error"),
+        ("mixtral-fp8-static", "config.json", "block_sparse_moe.gate", "warning"),
+        ("qwen2-int4-ct", "config.json", "mlp.shared_expert_gate", "warning"),
+        ("deepseek-v4-nvfp4", "config.json", "mlp.gate", None),  # DeepSeek's own releases do not exempt it
+        ("gpt-oss-mxfp4", "config.json", "mlp.router", None),  # that method touches only the experts
+    ],
+)
+def test_a_16_bit_router_that_is_not_exempted(name, file, module, severity, tmp_path):
+    folder = copy_of(name, tmp_path)
+    edit_json(folder / file, without(module))
+    found = [(each.severity, each.tensor) for each in labkit.checkup(folder).findings if each.kind == "config-mismatch"]
+    assert found == ([(severity, f"model.layers.0.{module}.weight")] if severity else [])
+
+
+def with_plain_shared_expert(folder, writer, settings):
+    tensors, _ = hm.make_block(lambda *_: writer, hidden=64, width=32)
+    shapes = {"shared_expert_gate": (1, 64)} | {f"shared_expert.{name}": (64, 64) for name in hm.PROJ}
+    tensors |= {f"{hm.BLOCK}.{name}.weight": torch.randn(shape).bfloat16() for name, shape in shapes.items()}
+    config = hm.qwen3_config(64, 32, model_type="qwen2_moe", quantization_config=settings)
+    return hm.write_checkpoint(folder, config, tensors)
+
+
+SHARED = [f"{hm.BLOCK}.shared_expert.{name}" for name in hm.PROJ]
+INT4 = {"bits": 4, "group_size": 32}
+AWQ = {"quant_method": "awq", "modules_to_not_convert": ["gate"], **INT4}
+GPTQ = {"quant_method": "gptq", **INT4}
+W4A16 = {"quant_method": "modelopt", "quant_algo": "W4A16_NVFP4"}
+FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+CT = hm.compressed_tensors(hm.group("int", 4, "group", group_size=32))
+ROUTED_ONLY = hm.compressed_tensors(hm.group("int", 4, "group", group_size=32, targets=[r"re:.*\.experts\..*"]))
+TABLE = {"quantized_layers": {f"{hm.BLOCK}.experts": {"quant_algo": "W4A16_NVFP4"}}}
+
+
+@pytest.mark.parametrize(
+    ("writer", "settings", "exemption"),
+    [
+        (hm.nvfp4(), W4A16, {"ignore": ["model.language_model.layers.0.mlp.shared_expert*"]}),
+        (hm.nvfp4(), W4A16, {"exclude_modules": ["*.shared_expert.*"]}),
+        (hm.nvfp4(), W4A16, {"quant_algo": "MIXED_PRECISION", **TABLE}),
+        (hm.packed(4, 32), CT, {"ignore": SHARED}),
+        (hm.packed(4, 32), CT, {"ignore": ["re:.*shared_expert.*"]}),
+        (hm.packed(4, 32), CT, ROUTED_ONLY),
+        (hm.fp8("weight_scale_inv", (128, 128)), FP8, {"ignored_layers": SHARED}),
+        (hm.fp8("weight_scale_inv", (128, 128)), FP8, {"modules_to_not_convert": ["shared_expert"]}),
+        (hm.awq(32), AWQ, {"modules_to_not_convert": ["gate", "shared"]}),
+        (hm.gptq(4, 32), GPTQ, {"dynamic": {"-:.*shared_expert.*": {}}}),
+        (hm.gptq(4, 32), GPTQ, {"modules_in_block_to_quantize": [["mlp.experts.0.up_proj"]]}),
+        (hm.gptq(4, 32), {"quant_method": "auto-round", **INT4}, {"extra_config": {".*shared_expert": {"bits": 16}}}),
+    ],
+)
+def test_a_16_bit_shared_expert_needs_an_exemption_in_its_writers_spelling(writer, settings, exemption, tmp_path):
+    assert not errors(with_plain_shared_expert(tmp_path, writer, settings | exemption))
+    found = errors(with_plain_shared_expert(tmp_path, writer, settings))
+    assert [each.tensor for each in found] == [f"{module}.weight" for module in SHARED]
+    with pytest.warns(UserWarning, match="shared_expert.* is stored as bf16, but the config has it quantized"):
+        labkit.load_moe(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "field", "value", "tensor", "words"),
+    [
+        ("qwen3-gptq-int4-actorder", "checkpoint_format", "gptq_v2", "qzeros", "as in symmetric GPTQ v1"),
+        ("qwen3-gptq-int4-actorder", "desc_act", False, "g_idx", "desc_act false"),
+        ("qwen2-mixed-autoround", "packing_format", "auto_round:gptqmodel", "qzeros", "one step off"),
+        ("qwen3-asymmetric-autoround", "sym", True, "qzeros", "the weights are symmetric"),
+        ("qwen2-int4-ct", "symmetric", False, "weight_zero_point", "symmetric false"),
+        ("qwen2-int4-ct", "actorder", "group", "weight_g_idx", "actorder group"),
+        ("qwen3-w8a8-ct", "num_bits", 4, "weight", "4 bits"),
+    ],
+)
+def test_a_contradiction_that_leaves_the_values_in_doubt_does_not_load(name, field, value, tensor, words, tmp_path):
+    def change(config):
+        settings = config["quantization_config"]
+        (settings["config_groups"]["group_0"]["weights"] if "config_groups" in settings else settings)[field] = value
+
+    folder = copy_of(name, tmp_path)
+    edit_json(folder / "config.json", change)
+    assert any(each.tensor.endswith(tensor) and words in each.message for each in errors(folder))
+    with pytest.raises(labkit.LabkitError, match=rf"_proj\.{tensor} .*{words}"):
+        labkit.load_moe(folder, activations="none")
+
+
+@pytest.mark.parametrize("declared", [1, 2])
+@pytest.mark.parametrize("written", [1, 2])
+def test_asymmetric_gptq_under_the_wrong_version_is_told_by_its_mean(written, declared, tmp_path):
+    def writer(n, k):
+        groups = (torch.randn(n, k) * torch.randn(n, k).mul(0.5).exp()).unflatten(1, (-1, 32))
+        low, high = groups.aminmax(dim=2, keepdim=True)
+        scales = (high - low) / 15
+        zeros = (-low / scales).round().long()
+        codes = ((groups / scales).round().long() + zeros).clamp(0, 15).flatten(1)
+        words = hm.pack(zeros[..., 0].T, 4) - 0x1111_1111 * (written == 1)
+        return {"qweight": hm.pack(codes, 4).int().T, "qzeros": words.int(), "scales": scales[..., 0].T}, codes
+
+    settings = {"quant_method": "gptq", "sym": False, "format": ["gptq", "gptq_v2"][declared - 1], **INT4}
+    hm.write_checkpoint(tmp_path, hm.qwen3_config(quantization_config=settings), hm.make_block(lambda *_: writer)[0])
+    assert [each.kind for each in errors(tmp_path)] == ["zero-point-off-by-one"] * (written != declared)
+    with pytest.raises(labkit.LabkitError, match=f"they are v{written}") if written != declared else nullcontext():
+        labkit.load_moe(tmp_path)
+
+
+def test_a_mixed_precision_table_is_held_to_each_module(tmp_path):
+    def swap(config):
+        table = config["quantization_config"]["quantized_layers"]
+        table[f"{hm.BLOCK}.shared_expert.up_proj"]["quant_algo"] = "NVFP4"
+
+    folder = copy_of("qwen2-mixed-modelopt", tmp_path)
+    edit_json(folder / "config.json", swap)
+    assert [each.tensor for each in mismatches(folder, "gives it nvfp4")] == [f"{SHARED[1]}.weight"]
+
+
 def test_another_packing_of_awq_is_still_a_refusal(tmp_path):
     folder = copy_of("qwen3-awq-int4", tmp_path)
     edit_json(folder / "config.json", lambda config: config["quantization_config"].update(version="gemv"))
@@ -167,25 +299,20 @@ def stored_as(**dtypes):
     return lambda n, k: ({name: torch.ones(n, 8).to(dtype) for name, dtype in dtypes.items()}, torch.ones(n, k))
 
 
-def in_groups(kind, bits, **fields):
-    return hm.compressed_tensors(hm.group(kind, bits, "group", group_size=32)) | fields
+def in_groups(kind, bits):
+    return hm.compressed_tensors(hm.group(kind, bits, "group", group_size=32)) | {"ignore": ["re:.*gate$"]}
 
 
 UNKNOWN_FORMATS = {
-    "W8A8 integers": (
-        stored_as(weight=torch.int8, weight_scale=torch.half),
-        in_groups("int", 8, format="int-quantized"),
-    ),
-    "MXFP4 of compressed-tensors": (
-        stored_as(weight_packed=torch.uint8, weight_scale=torch.uint8),
-        in_groups("float", 4),
-    ),
-    "MXFP8": (hm.fp8("weight_scale", (1, 32), dtype=torch.uint8), in_groups("float", 8)),
+    "MXFP6": (stored_as(weight_packed=torch.uint8, weight_scale=torch.uint8), in_groups("float", 6)),
     "3 bits": (stored_as(weight_packed=torch.int32, weight_scale=torch.half), in_groups("int", 3)),
-    "E5M2": (stored_as(weight=torch.float8_e5m2, weight_scale=torch.half), {"quant_method": "fp8"}),
+    "E5M2": (
+        stored_as(weight=torch.float8_e5m2, weight_scale=torch.half),
+        {"quant_method": "fp8", "ignored_layers": ["gate"]},
+    ),
     "one module's algorithm": (
-        hm.fp8("weight_scale", (1, 32), dtype=torch.uint8),
-        {"quant_algo": "MIXED_PRECISION", "quantized_layers": {f"{hm.BLOCK}.experts": {"quant_algo": "MXFP8"}}},
+        stored_as(weight=torch.uint8, weight_scale=torch.float32),
+        {"quant_algo": "MIXED_PRECISION", "quantized_layers": {f"{hm.BLOCK}.experts": {"quant_algo": "W4A16_AWQ"}}},
     ),
     "another quantizer": (hm.plain(), {"quant_method": "quark"}),
 }
@@ -200,10 +327,10 @@ def test_a_format_that_labkit_does_not_know_is_not_checked(name, tmp_path):
 
 
 def test_an_unknown_algorithm_in_a_side_file_is_not_checked(tmp_path):
-    writer, _ = UNKNOWN_FORMATS["MXFP8"]
+    writer, _ = UNKNOWN_FORMATS["one module's algorithm"]
     hm.write_checkpoint(tmp_path, hm.qwen3_config(), hm.make_block(lambda *_: writer)[0])
-    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "MXFP8"}}))
-    with pytest.raises(labkit.LabkitError, match=r"was not checked.*MXFP8"):
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "W4A16_AWQ"}}))
+    with pytest.raises(labkit.LabkitError, match=r"was not checked.*W4A16_AWQ"):
         labkit.checkup(tmp_path)
 
 

@@ -54,6 +54,10 @@ BAD_VALUES = [
     ("qwen3-awq-int4", "1.up_proj.scales", (3, 40), 0.0, "zero-scale"),
     ("mixtral-int8-ct", "1.down_proj.weight_scale", (40, 1), -math.inf, "nan-scale"),
     ("qwen2-int4-ct", "shared_expert_gate.weight", (0, 5), NAN, "nan-weight"),
+    ("qwen3-mxfp8-ct", "1.up_proj.weight", (9, 70), 0x7F, "nan-weight"),
+    ("qwen3-mxfp8-modelopt", "1.up_proj.weight_scale", (9, 3), 0xFF, "nan-scale"),
+    ("qwen3-mxfp4-ct", "1.down_proj.weight_scale", (9, 1), 0, "zero-scale"),
+    ("qwen3-w4a8-ct", "1.up_proj.weight_scale", (9, 1), NAN, "nan-scale"),
     ("qwen3-bf16", "4.up_proj.weight", (63, 127), -math.inf, "nan-weight"),
     ("qwen3-bf16-fused", "gate_up_proj", (2, 100, 7), NAN, "nan-weight"),
     ("mixtral-bf16", "q_proj.weight", (3, 4), NAN, "nan-weight"),
@@ -85,6 +89,8 @@ MISSING = [
     ("qwen3-gptq-int4-actorder", "1.up_proj.g_idx", "missing-tensor"),
     ("qwen3-awq-int4", "1.up_proj.scales", "missing-scale"),
     ("qwen2-int4-ct", "1.up_proj.weight_scale", "missing-scale"),
+    ("qwen3-mxfp4-ct", "1.up_proj.weight_scale", "missing-scale"),
+    ("qwen3-w8a8-ct", "1.up_proj.weight_scale", "missing-scale"),
     ("qwen3-bf16", "4.up_proj.weight", "missing-tensor"),
     ("qwen3-bf16-fused", "experts.down_proj", "missing-tensor"),
     ("mixtral-bf16", "gate.weight", "missing-tensor"),
@@ -205,7 +211,7 @@ def test_a_side_file_is_held_to_the_tensors_too(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("written", "declared", "healthy"), [(1, "gptq", True), (2, "gptq_v2", True), (1, "gptq_v2", False)]
+    ("written", "declared", "healthy"), [(1, "gptq", True), (2, "gptq_v2", True), (2, "gptq", False)]
 )
 def test_the_two_conventions_for_gptq_zero_points(written, declared, healthy, tmp_path):
     tensors, _ = handmade.make_block(lambda *_: handmade.gptq(4, 64, version=written, symmetric=True))
