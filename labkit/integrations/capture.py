@@ -207,7 +207,7 @@ def _shape_of(checkpoint: Checkpoint, module: str, parts: dict[str, Piece], code
     if "weight_shape" in parts:
         rows, columns = parts["weight_shape"].expect(["I32", "I64"], [2]).read().tolist()
         return rows, columns
-    rules = checkpoint.quantization.rules_for(module, "int")
+    rules = checkpoint.quantization.groups_for(module, "int")
     per_word = WORD_BITS // (rules[0].bits if rules else 4)
     if codes == "weight_packed":
         return first, second * per_word
