@@ -25,6 +25,7 @@ _HOMES = {
     "quantize_activations": "ops",
     "matmul": "ops",
     "MoESpec": "spec",
+    "MoEConfig": "kernels.config",
     "MoELayer": "layer",
     "load_moe": "checkpoints",
     "save_moe": "checkpoints",

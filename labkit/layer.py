@@ -30,7 +30,8 @@ from .formats import QuantizedTensor, fp8, nvfp4
 from .formats.act_quant import int8_scale_for
 from .formats.checks import FLOATS, choose, read_floats, require_finite, require_shape, require_tensor
 from .formats.tensor import as_quantized, merge_global_scales, quantize, read_device
-from .kernels import pick_backend, should_check_ids
+from .kernels import backend_for, config_for, pick_backend, should_check_ids
+from .kernels.config import MoEConfig
 from .kernels.custom_ops import entry_point, like_x, routing_like
 from .spec import CHOICES, MoESpec, Scale
 
@@ -161,9 +162,11 @@ class MoELayer:
         return LayerReference(self)
 
     @checks_keywords
-    def __call__(self, x: Tensor, input_ids: Tensor | None = None, backend: str = "auto") -> Tensor:
+    def __call__(
+        self, x: Tensor, input_ids: Tensor | None = None, backend: str = "auto", *, config: MoEConfig | None = None
+    ) -> Tensor:
         """Router, experts and shared expert on x [..., H]. Only hash-routed layers need `input_ids`."""
-        return _call_whole(x, self, input_ids, backend)
+        return _call_whole(x, self, input_ids, backend, config)
 
     @checks_keywords
     def route(self, x: Tensor, input_ids: Tensor | None = None, backend: str = "auto") -> Routing:
@@ -172,10 +175,25 @@ class MoELayer:
 
     @checks_keywords
     def routed(
-        self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, backend: str = "auto", *, check_ids: bool = False
+        self,
+        x: Tensor,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        backend: str = "auto",
+        *,
+        check_ids: bool = False,
+        config: MoEConfig | None = None,
     ) -> Tensor:
         """The routed experts alone. Those that a shard does not hold add nothing."""
-        return _call_routed(x, self, topk_weights, topk_ids, backend, check_ids)
+        return _call_routed(x, self, topk_weights, topk_ids, backend, check_ids, config)
+
+    @checks_keywords
+    def config(
+        self, tokens: int, *, dtype: torch.dtype = torch.bfloat16, backend: str = "auto", gemm: str | None = None
+    ) -> MoEConfig:
+        """How the routed experts are run on so many tokens of this dtype, or would be with another `gemm`."""
+        unrouted = Logits(self.router[:0], self._router())
+        return config_for(tokens, dtype, self._experts(), unrouted, self._places, backend, gemm)
 
     def replace(self, **changes: Any) -> "MoELayer":
         """The layer with other constructor arguments. The activation and `activations` reach the shared expert."""
@@ -322,13 +340,15 @@ class _Engine(NamedTuple):
 
     router_logits: Callable[[Tensor, Tensor], Tensor]
     route: Callable[[Logits], Routing]
-    run_experts: Callable[[Tensor, Experts, Logits | Routing, Tensor | None, Tensor | None, torch.dtype | None], Tensor]
+    run_experts: Callable[..., Tensor]
     checks_ids: bool  # whether it looks at the caller's expert ids and token ids, which waits for a GPU
 
 
 @entry_point("layer", like_x)
-def _call_whole(x: Tensor, layer: MoELayer, input_ids: Tensor | None, backend: str) -> Tensor:
-    return _whole(layer, _backend_engine(backend, layer.device), x, input_ids).to(x.dtype)
+def _call_whole(x: Tensor, layer: MoELayer, input_ids: Tensor | None, backend: str, config: MoEConfig | None) -> Tensor:
+    return _whole(layer, _backend_engine(backend_for(config, backend), layer.device), x, input_ids, config=config).to(
+        x.dtype
+    )
 
 
 @entry_point("layer_route", lambda x, layer, *others: routing_like(x, layer.top_k))
@@ -337,12 +357,20 @@ def _call_route(x: Tensor, layer: MoELayer, input_ids: Tensor | None, backend: s
 
 
 @entry_point("layer_routed", like_x)
-def _call_routed(x: Tensor, layer: MoELayer, weights: Tensor, ids: Tensor, backend: str, check_ids: bool) -> Tensor:
-    return _routed(layer, _backend_engine(backend, layer.device, check_ids), x, weights, ids).to(x.dtype)
+def _call_routed(
+    x: Tensor, layer: MoELayer, weights: Tensor, ids: Tensor, backend: str, check_ids: bool, config: MoEConfig | None
+) -> Tensor:
+    engine = _backend_engine(backend_for(config, backend), layer.device, check_ids)
+    return _routed(layer, engine, x, weights, ids, config).to(x.dtype)
 
 
 def _whole(
-    layer: MoELayer, engine: _Engine, x: Tensor, input_ids: Tensor | None, dtype: torch.dtype | None = None
+    layer: MoELayer,
+    engine: _Engine,
+    x: Tensor,
+    input_ids: Tensor | None,
+    dtype: torch.dtype | None = None,
+    config: MoEConfig | None = None,
 ) -> Tensor:
     shared = layer.shared_expert
     if shared is not None and layer._is_only_its_shared_expert:
@@ -351,7 +379,7 @@ def _whole(
     x = read_tokens(x, experts.gate, any_leading=True)
     addend = None if shared is None else _whole(shared, engine, as_rows(x), None, torch.float32)
     logits = _logits(layer, engine, x, input_ids)
-    return engine.run_experts(as_rows(x), experts, logits, layer._places, addend, dtype).view(x.shape)
+    return engine.run_experts(as_rows(x), experts, logits, layer._places, addend, dtype, config).view(x.shape)
 
 
 def _route(layer: MoELayer, engine: _Engine, x: Tensor, input_ids: Tensor | None) -> Routing:
@@ -361,12 +389,14 @@ def _route(layer: MoELayer, engine: _Engine, x: Tensor, input_ids: Tensor | None
     return weights.reshape(shape), ids.reshape(shape)
 
 
-def _routed(layer: MoELayer, engine: _Engine, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
+def _routed(
+    layer: MoELayer, engine: _Engine, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, config: MoEConfig | None = None
+) -> Tensor:
     experts = layer._experts()
     x = read_tokens(x, experts.gate, any_leading=True)
     ids = read_ids(topk_ids, x, layer.num_experts, check_values=engine.checks_ids)
     routing = as_rows(read_weights(topk_weights, ids, x)), as_rows(ids)
-    return engine.run_experts(as_rows(x), experts, routing, layer._places, None, None).view(x.shape)
+    return engine.run_experts(as_rows(x), experts, routing, layer._places, None, None, config).view(x.shape)
 
 
 def _logits(layer: MoELayer, engine: _Engine, x: Tensor, input_ids: Tensor | None) -> Logits:
@@ -387,7 +417,7 @@ def _reference_engine(intermediate: torch.dtype | None = None) -> _Engine:
         return reference.choose_experts(*logits)
 
     def run_experts(
-        x: Tensor, experts: Experts, routing: Logits | Routing, places: Tensor | None, addend: Tensor | None, _: object
+        x: Tensor, experts: Experts, routing: Logits | Routing, places: Tensor | None, addend: Tensor | None, *_: object
     ) -> Tensor:
         weights, ids = route(routing) if isinstance(routing, Logits) else routing
         out = reference.run_experts(x, experts, weights, held_ids(ids, places), inner_dtype)

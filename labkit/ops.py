@@ -26,7 +26,8 @@ from .arguments import (
     wrap_tokens,
 )
 from .formats import QuantizedTensor
-from .kernels import pick_backend, should_check_ids
+from .kernels import backend_for, pick_backend, should_check_ids
+from .kernels.config import MoEConfig
 from .kernels.custom_ops import entry_point, like_x, routing_like
 from .spec import MoESpec, Scale
 
@@ -59,8 +60,10 @@ def fused_moe(
     activations: str = "auto",
     input_scales: Sequence[Scale] | None = None,
     backend: str = "auto",
+    config: MoEConfig | None = None,
 ) -> Tensor:
     """`route`, then `fused_experts`."""
+    backend = backend_for(config, backend)
     spec = MoESpec(
         top_k, renormalize, swiglu_limit=swiglu_limit, clamp=clamp, activations=activations, input_scales=input_scales
     )
@@ -68,7 +71,7 @@ def fused_moe(
     tokens = read_tokens(x, experts.gate)
     logits = describe_logits(router_logits, spec)
     check_logits(logits.values, tokens, experts.gate.experts)
-    return pick_backend(backend, x.device).run_experts(tokens, experts, logits).to(x.dtype)
+    return pick_backend(backend, x.device).run_experts(tokens, experts, logits, config=config).to(x.dtype)
 
 
 @entry_point("fused_experts", like_x)
@@ -86,25 +89,27 @@ def fused_experts(
     input_scales: Sequence[Scale] | None = None,
     check_ids: bool = False,
     backend: str = "auto",
+    config: MoEConfig | None = None,
 ) -> Tensor:
     """Each token's weighted sum of down(silu(gate(x)) * up(x)) over the experts that it names, [T, H].
 
     w1 is [E, 2I, H] with the gate rows first, or a (gate, up) pair; w2 is [E, H, I]. The id -1 adds nothing.
 
     `swiglu_limit` clamps up to ±limit, and the gate from above, "before" or "after" SiLU.
-    `activations` rounds the inputs of both GEMMs: "none", "fp8", "fp8-ue8m0" (power-of-two scales) or "nvfp4";
-    "auto" is "fp8" for FP8 weights and otherwise "none". Each token takes its own scales, unless `input_scales`
-    gives static ones (for gate and up, for down).
+    `activations` quantizes the inputs of both GEMMs: "none", "fp8", "fp8-ue8m0" (power-of-two scales), "nvfp4",
+    "mxfp4", "mxfp8" or "int8"; "auto" is "fp8" for FP8 weights and otherwise "none". Each token takes its own scales,
+    unless `input_scales` gives static ones (for gate and up, for down).
 
     Any other id outside 0..E-1 raises, except in the kernels on a GPU: there it adds nothing, and raises only
     with `check_ids`, which waits for the device.
     """
+    backend = backend_for(config, backend)
     spec = MoESpec(swiglu_limit=swiglu_limit, clamp=clamp, activations=activations, input_scales=input_scales)
     experts = describe_experts(w1, w2, spec)
     tokens = read_tokens(x, experts.gate)
     ids = read_ids(topk_ids, x, experts.gate.experts, check_values=should_check_ids(backend, x.device, check_ids))
     weights = read_weights(topk_weights, ids, x)
-    return pick_backend(backend, x.device).run_experts(tokens, experts, (weights, ids)).to(x.dtype)
+    return pick_backend(backend, x.device).run_experts(tokens, experts, (weights, ids), config=config).to(x.dtype)
 
 
 @entry_point("routed_matmul", lambda x, w, topk_ids, **options: x.new_empty(*topk_ids.shape, w.shape[-2]))

@@ -1,103 +1,455 @@
-"""The GEMM's two operands as a kernel sees them, with the scales and biases that go with them."""
+"""A GEMM's two operands: from a weight in any format, and from tokens, to what a kernel takes."""
 
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import gcd
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from .decoders import Strip
-from .primitives import cast
+from ..arguments import Projection
+from ..errors import LabkitError
+from ..formats import nvfp4, packing
+from ..formats.act_quant import PER_TOKEN, ActQuant
+from ..formats.elements import E4M3
+from ..formats.encoding import Encoding, Packed
+from ..formats.fp8 import Fp8
+from ..formats.integer import PackedInteger, PackedIntegerCodes, PackedSymmetricInt4
+from ..formats.mxfp4 import PackedMxfp4
+from ..formats.mxfp8 import PackedMxfp8
+from ..formats.plain import Plain
+from ..formats.tensor import packed
+from . import act_quant, dequant
+from .config import FIRST_WITH_FP8, FP8_GROUP, HOPPER, PREFILL_SIDE, Card, GemmShape, Kind
+from .launch import card_of
+from .permute import Plan, contiguous, gather_sorted, in_weight_order
+from .scaling import Grid, Scaling, Tokens, Weights
 
+_SHALLOWEST_DOT = 16
+_SHALLOWEST_FP8_DOT = 32
+_TMA_ALIGNMENT = 16  # bytes
+_SCALE_BYTES_PER_TILE_ROW = 4
 
-class Grid(NamedTuple):
-    """Scales or biases: data[expert, row // block_rows, k // BLOCK_COLUMNS]."""
-
-    data: Any
-    expert_stride: int
-    row_stride: int
-    block_rows: int
-    BLOCK_COLUMNS: tl.constexpr
-    UNIFORM: tl.constexpr  # whether all of a tile's rows share a value, which then is loaded once
-
-
-class Scaling(NamedTuple):
-    """Grids that multiply an operand. Each field holds one, or none."""
-
-    each_step: tuple  # multiplies each step's dot, in float32
-    at_end: tuple  # multiplies the finished sum
-
-
-class Tokens(NamedTuple):
-    data: Any  # [rows, K]
-    pairs_per_row: int  # k if the rows are tokens, 1 if they are pairs
-    scaling: Scaling  # whose rows are pairs
-
-
-class Weights(NamedTuple):
-    decode: Any  # from decoders.py
-    layout: Any  # the decoder's own record
-    first_row: int
-    scaling: Scaling
-    gain: float  # a constant that the decoder leaves out
-    biases: tuple  # of one Grid, or none
-    DTYPE: tl.constexpr  # of both operands of the dot
-    IN_REGISTERS: tl.constexpr  # whether the decoder computes, or the dot reads the tile as it was loaded
+_TRITON_DTYPES = {
+    torch.bfloat16: tl.bfloat16,
+    torch.float16: tl.float16,
+    torch.float32: tl.float32,
+    E4M3: tl.float8e4nv,
+}
 
 
-class Part(NamedTuple):
-    """A power of two of a tile's pairs."""
+@dataclass(frozen=True, eq=False)
+class Scales:
+    """values[expert, row // block[0], k // block[1]], before a tile is known."""
 
-    pairs: Any
-    live: Any  # false past the tile's last pair
+    values: Tensor
+    block: tuple[int, int]
 
+    @property
+    def k_divides(self) -> int:
+        return self.block[1] if self.values.shape[2] > 1 else 0
 
-@triton.jit
-def load_tokens(tokens: Tokens, part: Part, k: int, K: tl.constexpr, BK: tl.constexpr) -> tl.tensor:
-    """[pairs, BK]. By pointers, because Hopper's copy engine cannot gather."""
-    columns = tl.arange(0, BK)
-    starts = tokens.data + (part.pairs // tokens.pairs_per_row).to(tl.int64) * K
-    wanted = part.live[:, None] if K % BK == 0 else part.live[:, None] & (columns < K - k)
-    return tl.load(starts[:, None] + columns + k, wanted, 0.0)
-
-
-@triton.jit
-def strip_of(weights: Weights, expert: int, first_output: int, N: int, offsets: tl.tensor) -> Strip:
-    first_row = weights.first_row + first_output
-    last_row = weights.first_row + N - 1
-    return Strip(expert, first_row, last_row, tl.minimum(first_row + offsets, last_row))
-
-
-@triton.jit
-def grid_pointers(grid: Grid, expert: int, rows: tl.tensor, k: int) -> tl.tensor:
-    offsets = expert * grid.expert_stride + rows // grid.block_rows * grid.row_stride
-    return grid.data + offsets + k // grid.BLOCK_COLUMNS
+    def grid(self, first_row: int = 0, tile_rows: int = 0) -> Grid:
+        """Given where a matrix's tiles start and how tall they are, it notices when each lies within one block."""
+        one_row = self.values.shape[1] == 1
+        aligned = tile_rows > 0 and self.block[0] % tile_rows == 0 and first_row % tile_rows == 0
+        return Grid(
+            data=self.values,
+            expert_stride=self.values.stride(0) if len(self.values) > 1 else 0,
+            row_stride=0 if one_row else self.values.stride(1),
+            block_rows=1 if one_row else self.block[0],
+            BLOCK_COLUMNS=tl.constexpr(self.block[1]),
+            UNIFORM=tl.constexpr(one_row or aligned),
+        )
 
 
-@triton.jit
-def _read_grid(grid: Grid, expert: int, first_row: int, rows: tl.tensor, k: int, AXIS: tl.constexpr) -> tl.tensor:
-    """A scalar if the rows share a value, and otherwise a vector that broadcasts along AXIS."""
-    if grid.UNIFORM:
-        return cast(tl.load(grid_pointers(grid, expert, first_row, k)), tl.float32)
-    else:
-        return cast(tl.load(grid_pointers(grid, expert, rows, k)), tl.float32).expand_dims(AXIS)
+# Weights
 
 
-@triton.jit
-def factor(weight_grids: tl.tuple, token_grids: tl.tuple, strip: Strip, part: Part, k: int) -> tl.tensor:
-    """The product of the grids, in a shape that broadcasts over [BN, pairs]."""
-    product = 1.0
-    for i in tl.static_range(len(weight_grids)):
-        product = product * _read_grid(weight_grids[i], strip.expert, strip.first_row, strip.rows, k, AXIS=1)
-    for i in tl.static_range(len(token_grids)):
-        product = product * _read_grid(token_grids[i], 0, 0, part.pairs, k, AXIS=0)
-    return product
+class _Stack(NamedTuple):
+    """One format's answers to what a GEMM asks of its matrices."""
+
+    codes: Tensor
+    dequantize: triton.JITFunction  # from dequant.py
+    layout: tuple
+    exact_in: torch.dtype  # the cheapest dtype in which dequantization rounds nothing
+    bytes_per_weight: float
+    shallowest: int  # the fewest columns that a step can take
+    k_divides: int = 0  # what a step's columns must divide; 0 for no such limit
+    each_step: tuple[Scales, ...] = ()
+    at_end: tuple[Scales, ...] = ()
+    gain: float = 1.0
+    fp16_boost: float = 1.0  # a factor that `dequantize` puts in if the dots are in FP16
+    column_order: tuple[Tensor, ...] = ()  # of one [E, K], if the tokens' columns must be put in another order
 
 
-@triton.jit
-def finish(total: tl.tensor, weights: Weights, tokens: Tokens, strip: Strip, part: Part) -> tl.tensor:
-    """Apply what could wait until the sum was complete."""
-    if len(weights.scaling.at_end) + len(tokens.scaling.at_end) > 0:
-        total *= factor(weights.scaling.at_end, tokens.scaling.at_end, strip, part, 0) * weights.gain
-    for i in tl.static_range(len(weights.biases)):
-        total += _read_grid(weights.biases[i], strip.expert, 0, strip.rows - weights.first_row, 0, AXIS=1)
-    return total
+def _row_major(codes: Tensor, exact_in: torch.dtype, **more: Any) -> _Stack:
+    codes = codes if codes.stride(2) == 1 else codes.contiguous()
+    layout = dequant.Strides(*codes.stride()[:2])
+    return _Stack(codes, dequant.by_pointers, layout, exact_in, codes.itemsize, _SHALLOWEST_DOT, **more)
+
+
+def _packed(stack: Packed, dequantize: triton.JITFunction, layout: tuple, exact_in: torch.dtype, **more: Any) -> _Stack:
+    padded_columns = stack.words.shape[2] * packing.TILE
+    row_bytes = stack.words[0, 0, 0, 0].nbytes + _SCALE_BYTES_PER_TILE_ROW
+    return _Stack(
+        stack.words, dequantize, layout, exact_in, row_bytes / packing.TILE, packing.TILE, padded_columns, **more
+    )
+
+
+def _by_row(values: Tensor, stack: Encoding) -> Scales:
+    """From one value for each expert, [E], or for each of their rows."""
+    return Scales(values.reshape(len(values), -1, 1), (1, stack.shape[2]))
+
+
+def _plain(stack: Plain) -> _Stack:
+    return _row_major(stack.codes, stack.codes.dtype)
+
+
+def _fp8(stack: Fp8) -> _Stack:
+    scales = Scales(stack.scales, stack.block)
+    return _row_major(stack.codes, torch.bfloat16, k_divides=scales.k_divides, each_step=(scales,))
+
+
+def _nvfp4(stack: nvfp4.PackedNvfp4) -> _Stack:
+    layout = dequant.BlockScaledLayout(stack.scale_words, row_tiles=stack.words.shape[1])
+    at_end = (_by_row(stack.global_scale, stack),)
+    return _packed(stack, dequant.nvfp4, layout, torch.bfloat16, at_end=at_end, gain=nvfp4.LEFT_OVER)
+
+
+def _mxfp4(stack: PackedMxfp4) -> _Stack:
+    layout = dequant.BlockScaledLayout(stack.scale_words, row_tiles=stack.words.shape[1])
+    at_end = (_by_row(stack.left_over, stack),)
+    boost = dequant.MXFP4_FP16_BOOST.value
+    return _packed(stack, dequant.mxfp4, layout, torch.bfloat16, at_end=at_end, fp16_boost=boost)
+
+
+def _mxfp8(stack: PackedMxfp8) -> _Stack:
+    layout = dequant.BlockScaledLayout(stack.scale_words, row_tiles=stack.words.shape[1])
+    return _packed(stack, dequant.mxfp8, layout, torch.bfloat16, at_end=(_by_row(stack.left_over, stack),))
+
+
+def _column_order(stack: PackedIntegerCodes) -> tuple[Tensor, ...]:
+    return () if stack.order is None else (stack.order,)
+
+
+def _symmetric_int4(stack: PackedSymmetricInt4) -> _Stack:
+    return _packed(
+        stack,
+        dequant.symmetric_int4,
+        dequant.SymmetricInt4Layout(stack.scale_words, stack.words.shape[1], tl.constexpr(stack.group_size)),
+        torch.float32,
+        at_end=(_by_row(stack.largest, stack),),
+        gain=dequant.SYMMETRIC_INT4_LEFT_OVER,
+        fp16_boost=dequant.SYMMETRIC_INT4_FP16_BOOST.value,
+        column_order=_column_order(stack),
+    )
+
+
+def _integer(stack: PackedInteger) -> _Stack:
+    layout = dequant.IntegerLayout(
+        group_words=stack.group_words,
+        wide_scales=() if stack.wide_scales is None else (stack.wide_scales,),
+        row_tiles=stack.words.shape[1],
+        rows=stack.rows,
+        BITS=tl.constexpr(stack.bits),
+        GROUP_SIZE=tl.constexpr(stack.group_size),
+        SCALE_DTYPE=tl.constexpr(_TRITON_DTYPES[stack.scale_dtype]),
+    )
+    at_end = (_by_row(stack.left_over, stack),)
+    return _packed(stack, dequant.integer, layout, torch.float32, at_end=at_end, column_order=_column_order(stack))
+
+
+_STACKS: dict[type, Callable[[Any], _Stack]] = {
+    Plain: _plain,
+    Fp8: _fp8,
+    nvfp4.PackedNvfp4: _nvfp4,
+    PackedMxfp4: _mxfp4,
+    PackedMxfp8: _mxfp8,
+    PackedSymmetricInt4: _symmetric_int4,
+    PackedInteger: _integer,
+}
+
+
+def _stack_of(weights: Encoding) -> _Stack:
+    """Weights on a GPU are already packed. On the CPU, for the interpreter, they are packed at each call."""
+    weights = packed(weights)
+    return _STACKS[type(weights)](weights)
+
+
+def _bytes_unless(dtype: torch.dtype, values: Tensor) -> Tensor:
+    """e4m3 that is to be widened travels as bytes, because sm_80 rejects the type."""
+    return values.view(torch.uint8) if values.dtype == E4M3 != dtype else values
+
+
+def suits_tma(codes: Tensor, card: Card) -> bool:
+    strides = [stride * codes.itemsize for stride in codes.stride()[:2]]
+    aligned = all(offset % _TMA_ALIGNMENT == 0 for offset in (codes.data_ptr(), *strides))
+    return card.capability >= HOPPER and aligned and 0 not in strides
+
+
+# Tokens
+
+
+class Form(NamedTuple):
+    """What is known of a GEMM's tokens before they exist, which is enough to choose tiles by."""
+
+    dtype: torch.dtype
+    quantized: bool
+    k_divides: int  # the length of a run with one scale; 0 if a token has no more than one
+
+
+class Input(NamedTuple):
+    values: Tensor  # [rows, K]
+    pairs_per_row: int
+    scales: tuple[Scales, ...] = ()  # whose rows are pairs
+    is_sorted: bool = False  # whether the rows, and the scales' rows, are the plan's sorted places instead
+    awaits_quantization: bool = False  # to FP8, which the decode GEMM will do
+    just_made: bool = False  # by this call's first GEMM, which started after the weights and the plan were written
+    ready: int = 0  # the rows of the experts below this are written before the next kernel starts
+
+    @property
+    def form(self) -> Form:
+        return Form(self.values.dtype, bool(self.scales), sum(each.k_divides for each in self.scales))
+
+    def sorted_by(self, plan: Plan) -> "Input":
+        values = gather_sorted(self.values, self.pairs_per_row, plan)
+        return Input(values, 1, tuple(_sorted_scales(each, plan) for each in self.scales), is_sorted=True)
+
+
+def _sorted_scales(scales: Scales, plan: Plan) -> Scales:
+    shared_by_all_tokens = scales.values.shape[1] == 1
+    if shared_by_all_tokens:
+        return scales
+    pairs_per_row, columns = scales.block
+    return Scales(gather_sorted(scales.values[0], pairs_per_row, plan)[None], (1, columns))
+
+
+def _form_of(dtype: torch.dtype, projection: Projection) -> Form:
+    how = projection.act_quant
+    if how.format == "none":
+        return Form(dtype, quantized=False, k_divides=0)
+    if how.format != "fp8":
+        return Form(torch.bfloat16, quantized=True, k_divides=0)
+    grouped = how.static_scale is None and how.group_size != PER_TOKEN and how.group_size < projection.columns
+    return Form(E4M3, quantized=True, k_divides=how.group_size if grouped else 0)
+
+
+def _quantize(source: Tensor, pairs_per_row: int, how: ActQuant, form: Form, beside_sort: bool) -> Input:
+    if not form.quantized and source.dtype == form.dtype:
+        return Input(contiguous(source), pairs_per_row)
+    if form.dtype == E4M3:
+        return _from_fp8(act_quant.to_fp8(source, how, beside_sort=beside_sort), pairs_per_row)
+    values, by_row = act_quant.to_16_bits(source, how, form.dtype)
+    scales = () if by_row is None else (Scales(by_row[None], (pairs_per_row, values.shape[1])),)
+    return Input(values, pairs_per_row, scales)
+
+
+def from_quantized(tokens: Encoding, projection: Projection) -> Input:
+    """For tokens that the caller has quantized, in any format."""
+    tokens = tokens.unpacked()
+    if isinstance(tokens, Fp8):
+        as_they_are, weights = _from_fp8(tokens, 1), _stack_of(projection.stack)
+        group = as_they_are.form.k_divides
+        # A step can have one scale only if it lies within a group, in the weights' order of columns.
+        if group == 0 or (group % weights.shallowest == 0 and not weights.column_order):
+            return as_they_are
+    if isinstance(tokens, nvfp4.Nvfp4):
+        scales = Scales(tokens.global_scale.reshape(1, -1, 1), (1, tokens.shape[2]))
+        return Input(tokens.block_values()[0].bfloat16(), 1, (scales,))
+    return Input(tokens.dequantize()[0], 1)
+
+
+def _from_fp8(tokens: Fp8, pairs_per_row: int) -> Input:
+    rows, columns = tokens.block
+    return Input(tokens.codes[0], pairs_per_row, (Scales(tokens.scales, (rows * pairs_per_row, columns)),))
+
+
+# The two together
+
+
+class _Matrix(NamedTuple):
+    projection: Projection
+    stack: _Stack
+    form: Form  # of its tokens
+    dtype: torch.dtype  # of its dots
+
+
+class Gemm:
+    """One or two projections of the same input, which one launch computes.
+
+    The input has `input_dtype`. Unless a projection quantizes it, the GEMM takes it as `tokens`: a dtype, or the form
+    of what the caller has quantized.
+    """
+
+    def __init__(
+        self,
+        projections: Sequence[Projection],
+        input_dtype: torch.dtype,
+        tokens: torch.dtype | Form,
+        out_dtype: torch.dtype,
+    ) -> None:
+        first = projections[0]
+        card = card_of(first.stack.device)
+        by_weights = {weights: _stack_of(weights) for weights in {each.stack for each in projections}}
+        stacks = [by_weights[each.stack] for each in projections]
+        forms = [tokens if isinstance(tokens, Form) else _form_of(tokens, each) for each in projections]
+        k_divides = _common_depth(stacks, forms)
+        self._matrices = [
+            _Matrix(projection, stack, form, _dot_dtype(stack, form, k_divides, card))
+            for projection, stack, form in zip(projections, stacks, forms, strict=True)
+        ]
+        self._token_readers = self._matrices[:1] if _can_share_tokens(self._matrices) else self._matrices
+        kind = _kind(self._matrices, len(self._token_readers))
+        act_order = any(each.column_order for each in stacks)
+        self.out_dtype = out_dtype
+        self.shape = GemmShape(
+            kind=kind,
+            matrices=len(projections),
+            n=first.rows,
+            k=first.columns,
+            k_divides=k_divides,
+            shallowest=max(
+                _SHALLOWEST_FP8_DOT if each.dtype == E4M3 else each.stack.shallowest for each in self._matrices
+            ),
+            weight_bytes=sum(each.bytes_per_weight for each in stacks),
+            input_bytes=input_dtype.itemsize,
+            token_bytes=sum(each.form.dtype.itemsize for each in self._token_readers),
+            output_bytes=out_dtype.itemsize,
+            widens_tokens=any(each.form.dtype != each.dtype for each in self._matrices),
+            input_as_it_is=forms[0] == Form(input_dtype, quantized=False, k_divides=0) and not act_order,
+            input_in_fp8_groups=first.act_quant == ActQuant("fp8", FP8_GROUP),
+            act_order=act_order,
+            not_sm90=_why_not_sm90(self._matrices, len(self._token_readers), kind, k_divides, card),
+        )
+
+    def quantize(self, source: Tensor, pairs_per_row: int, *, beside_sort: bool = False) -> list[Input]:
+        """Each matrix's input; just one for matrices that can share it."""
+        return [
+            _quantize(source, pairs_per_row, projection.act_quant, form, beside_sort)
+            for projection, _, form, _ in self._token_readers
+        ]
+
+    def tokens(self, inputs: Sequence[Input], plan: Plan) -> tuple[Tokens, ...]:
+        """The kernel's argument. Under act-order that takes a launch."""
+        tokens = []
+        for (values, pairs_per_row, scales, *_), matrix in zip(inputs, self._token_readers, strict=True):
+            for order in matrix.stack.column_order:
+                values, pairs_per_row = in_weight_order(values, pairs_per_row, order, plan.ids()), 1
+            each_step = tuple(each.grid() for each in scales if each.k_divides)
+            at_end = tuple(each.grid() for each in scales if not each.k_divides)
+            tokens.append(Tokens(_bytes_unless(matrix.dtype, values), pairs_per_row, Scaling(each_step, at_end)))
+        return tuple(tokens)
+
+    def weights(self, tile_rows: int) -> list[tuple[Tensor, Weights]]:
+        """Each matrix's codes, and the rest of the kernel's argument."""
+        return [_weights(matrix, tile_rows) for matrix in self._matrices]
+
+
+def _weights(matrix: _Matrix, tile_rows: int) -> tuple[Tensor, Weights]:
+    projection, stack, _, dtype = matrix
+    codes, bias = _bytes_unless(dtype, stack.codes), projection.bias
+    return codes, Weights(
+        dequantize=stack.dequantize,
+        layout=stack.layout,
+        first_row=projection.first_row,
+        scaling=Scaling(
+            each_step=tuple(each.grid(projection.first_row, tile_rows) for each in stack.each_step),
+            at_end=tuple(each.grid(projection.first_row, tile_rows) for each in stack.at_end),
+        ),
+        gain=stack.gain / stack.fp16_boost if dtype == torch.float16 else stack.gain,
+        biases=() if bias is None else (Scales(bias[:, :, None], (1, projection.columns)).grid(),),
+        DTYPE=tl.constexpr(_TRITON_DTYPES[dtype]),
+        IN_REGISTERS=tl.constexpr(codes.dtype != dtype),
+    )
+
+
+def _common_depth(stacks: Sequence[_Stack], forms: Sequence[Form]) -> int:
+    """What a step's depth must divide to suit every operand."""
+    k_divides = gcd(*(each.k_divides for each in stacks), *(each.k_divides for each in forms))
+    shallowest = max(each.shallowest for each in stacks)
+    if k_divides % shallowest:
+        need = f"scales that change at multiples of {shallowest} columns, not of {k_divides}"
+        raise LabkitError(f'for these weights the kernels need {need}: use backend="torch"')
+    return k_divides
+
+
+def _dot_dtype(stack: _Stack, form: Form, k_divides: int, card: Card) -> torch.dtype:
+    """Plain tokens set the dtype. Quantized ones are exact in any, and then the weights must be too: an error of one
+    16-bit step in the first GEMM would flip many of the codes that enter the second.
+
+    Plain weights are never narrowed to float16, which lacks their range.
+    """
+    if not form.quantized:
+        keeps_weights = form.dtype == torch.float16 and stack.codes.dtype in (torch.bfloat16, torch.float32)
+        return stack.codes.dtype if keeps_weights else form.dtype
+    both_fp8 = stack.codes.dtype == form.dtype == E4M3
+    if both_fp8 and card.capability < FIRST_WITH_FP8:
+        warnings.warn("This GPU has no FP8 tensor cores, so FP8 is emulated: exact, but at BF16's rate.", stacklevel=1)
+    elif both_fp8 and k_divides % _SHALLOWEST_FP8_DOT == 0:
+        return E4M3
+    return stack.exact_in
+
+
+def _can_share_tokens(matrices: Sequence[_Matrix]) -> bool:
+    first, last = matrices[0], matrices[-1]
+    in_own_order = first.stack.column_order or last.stack.column_order
+    same_order = first.stack is last.stack or not in_own_order
+    return same_order and first.dtype == last.dtype and first.projection.act_quant == last.projection.act_quant
+
+
+def _kind(matrices: Sequence[_Matrix], token_operands: int) -> Kind:
+    dtypes = {each.dtype for each in matrices}
+    if torch.float32 in dtypes:
+        return Kind.FLOAT32
+    if any(each.stack.each_step or each.form.k_divides for each in matrices):
+        return Kind.FP8 if dtypes == {E4M3} else Kind.SCALED
+    if any(each.form.dtype == torch.float16 and each.dtype == torch.bfloat16 for each in matrices):
+        return Kind.SCALED  # whose tiles leave room for the tokens' two terms
+    dequantized = [each.stack.codes.dtype != each.dtype for each in matrices]
+    if not any(dequantized):
+        return Kind.DIRECT
+    return Kind.DEQUANT if all(dequantized) and token_operands == 1 else Kind.DEQUANT_APART
+
+
+def _why_not_sm90(matrices: Sequence[_Matrix], token_operands: int, kind: Kind, k_divides: int, card: Card) -> str:
+    if card.interpreted:
+        return "the tuned GEMMs do not run in Triton's interpreter"
+    if card.capability != HOPPER:
+        return f"the tuned GEMMs are for Hopper (sm_90), and this card is sm_{card.capability}"
+    first, last = matrices[0].stack, matrices[-1].stack
+    if token_operands > 1 or first.dequantize is not last.dequantize or first.bytes_per_weight != last.bytes_per_weight:
+        return "gate and up differ in their format or their order of columns"
+    if kind == Kind.FLOAT32:
+        return "the dots are in float32"
+    if kind not in (Kind.FP8, Kind.DIRECT, Kind.DEQUANT) or any(each.form.dtype != each.dtype for each in matrices):
+        return "no tuned GEMM multiplies these weights by these activations"
+    if kind == Kind.FP8 and k_divides % FP8_GROUP:
+        return f"FP8 scales change every {k_divides} columns, and not every {FP8_GROUP}"
+    return next(filter(None, (_why_not_sm90_matrix(each, kind, card) for each in matrices)), "")
+
+
+def _why_not_sm90_matrix(matrix: _Matrix, kind: Kind, card: Card) -> str:
+    projection, stack, layout = matrix.projection, matrix.stack, matrix.stack.layout
+    step = FP8_GROUP if kind == Kind.FP8 else packing.TILE
+    if projection.columns % step:
+        return f"K is {projection.columns}, which is no multiple of {step}"
+    if isinstance(layout, dequant.Strides):
+        if kind == Kind.DEQUANT:
+            return "the weights are wider than the activations"
+        # TMA must see all the experts' rows as one matrix.
+        if layout.row != projection.columns or layout.expert % projection.columns or not suits_tma(stack.codes, card):
+            return "the weights' rows are strided or unaligned"
+        if not all(each.grid(projection.first_row, PREFILL_SIDE).UNIFORM for each in stack.each_step):
+            return f"FP8 scales change within {PREFILL_SIDE} rows"
+        return "FP8 weights have a bias" if kind == Kind.FP8 and projection.bias is not None else ""
+    if projection.first_row % packing.TILE:
+        return f"up starts at row {projection.first_row} of w1, which is no multiple of {packing.TILE}"
+    # Each row of a tile brings one word of scales.
+    if isinstance(layout, dequant.IntegerLayout) and (layout.wide_scales or layout.GROUP_SIZE.value % packing.TILE):
+        return f"integer scales are float32, or their groups are no multiple of {packing.TILE}"
+    return ""

@@ -1,90 +1,174 @@
-"""Launch replay: repeat a call's launches without working them out again.
+"""A call written down as allocations and launches, with each address reduced to the buffer that it points into.
 
-Checking the arguments, choosing tiles and Triton's own dispatch cost the host far more than a few tokens cost the
-GPU. None of that depends on what the tensors hold. So the second call with the same shapes and options is recorded,
-and later ones only allocate and launch. Unlike a CUDA graph, that leaves each call its own scratch and stream.
+A replay calls the C function under Triton's launcher. The Python above that function takes longer than the launch
+itself, above all in encoding TMA descriptors.
 """
 
-import weakref
-from collections.abc import Callable, Hashable
-from functools import wraps
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from threading import Lock
+from typing import Any, NamedTuple
 
 import torch
+import triton
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..formats import QuantizedTensor
-from . import why_not_triton
+from .launch import watching_launches
+from .triton_compat import STREAM, descriptor_encoder, launcher_of
 
-Arguments = ParamSpec("Arguments")
-Results = TypeVar("Results")
+Results = Tensor | Sequence[Tensor]
 
-_MOST_SIGNATURES = 1024
-_PLAIN_VALUES = (type(None), bool, int, float, str, torch.dtype)
-_TENSORS = (Tensor, torch.nn.Parameter)
-_ALIGNMENT = 16  # the bytes by which Triton specializes a pointer
+_ALLOCATIONS = (torch.ops.aten.empty, torch.ops.aten.new_empty)
+_SCRATCH_ALIGNMENT = 512  # as torch's allocator gives
+# A replay holds all its scratch at once. Past this much, the GPU takes longer than the host anyway.
+_MOST_SCRATCH_BYTES = 2**29
 
-
-class _NoSignature(Exception):
-    """An argument is of a kind that might not mean the same next time."""
-
-
-def replayed(operation: Callable[Arguments, Results]) -> Callable[Arguments, Results]:
-    """For an operation whose launches depend only on its arguments, and never on a tensor's values or address.
-
-    An argument may also be an object that never changes, but for the tensors that its `_editable()` lists.
-    """
-    # None after a first call; False if the second did more than allocate and launch.
-    recordings: dict[Hashable, Any] = {}
-
-    @wraps(operation)
-    def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Any:
-        tensors: list[Tensor] = []
-        try:
-            key = _signature(arguments, tensors), tuple(keywords), _signature(keywords.values(), tensors)
-        except _NoSignature:
-            return operation(*arguments, **keywords)
-        if not tensors or not _can_replay_on(tensors[0].device):
-            return operation(*arguments, **keywords)
-
-        recording = recordings.get(key)
-        if recording and recording.suits(tensors):
-            return recording.replay(tensors)
-        if recording is not False and key in recordings and not why_not_triton(tensors[0].device):
-            from .recording import record
-
-            results, recording = record(lambda: operation(*arguments, **keywords), tensors)  # type: ignore[arg-type, return-value]
-            recordings[key] = recording or False
-            return results
-        if len(recordings) >= _MOST_SIGNATURES:
-            recordings.clear()
-        results = operation(*arguments, **keywords)  # type: ignore[assignment]
-        recordings.setdefault(key)
-        return results
-
-    return call
+# The buffers that follow a call's tensors and its results. Quantized weights lie where its signature pins them down.
+_SCRATCH, _FROM_ZERO = -2, -1
 
 
-def _signature(values: Any, tensors: list[Tensor]) -> tuple[Hashable, ...]:
-    """All that launches can depend on. It keeps no tensor alive, and adds those that it meets to `tensors`."""
-    signature: list[Any] = []
-    for value in values:
-        kind = type(value)
-        if kind in _TENSORS and value.layout == torch.strided:
-            tensors.append(value)
-            signature.append((value.shape, value.stride(), value.dtype, value.device, value.data_ptr() % _ALIGNMENT))
-        elif kind in _PLAIN_VALUES:
-            signature.append((kind, value))  # or True would pass for 1
-        elif kind is QuantizedTensor:
-            signature.append(weakref.ref(value))
-        elif kind is tuple or kind is list:
-            signature.append(_signature(value, tensors))
-        elif hasattr(kind, "_editable"):
-            signature.append((weakref.ref(value), _signature(value._editable(), tensors)))
+class _Address(NamedTuple):
+    buffer: int  # which of the addresses that each replay is given
+    offset: int
+
+
+_Locate = Callable[[Tensor], _Address]
+
+
+class _Launch:
+    """Its arguments are overwritten in place, so one thread at a time may run it."""
+
+    def __init__(self, kernel: Any, grid: tuple[int, ...], arguments: tuple, locate: _Locate) -> None:
+        self._kernel = kernel  # which owns the code
+        self._function, self._arguments, self._own = launcher_of(kernel, grid)
+        self._pointers: list[tuple[list, int, int, int]] = []
+        self._descriptors: list[tuple[slice, Callable[[int], list], int, int]] = []
+        for argument in arguments:
+            if hasattr(argument, "block_shape"):  # a TensorDescriptor, Triton's or Gluon's
+                self._add_descriptor(argument, kernel.metadata.tensordesc_meta[len(self._descriptors)], locate)
+            else:
+                self._add(argument, self._own, locate)
+
+    def run(self, addresses: Sequence[int], stream: int) -> None:
+        for holder, place, buffer, offset in self._pointers:
+            holder[place] = addresses[buffer] + offset
+        for places, encode, buffer, offset in self._descriptors:
+            self._own[places] = encode(addresses[buffer] + offset)
+        self._arguments[STREAM] = stream
+        self._function(*self._arguments)
+
+    def _add(self, argument: Any, holder: list, locate: _Locate) -> None:
+        if isinstance(argument, Tensor):
+            self._pointers.append((holder, len(holder), *locate(argument)))
+            holder.append(None)
+        elif isinstance(argument, tuple):
+            holder.append([])
+            for item in argument:
+                self._add(item, holder[-1], locate)
         else:
-            raise _NoSignature
-    return tuple(signature)
+            holder.append(argument)
+
+    def _add_descriptor(self, descriptor: Any, metadata: Any, locate: _Locate) -> None:
+        # The layers of a model share one recording, and each has weights of its own.
+        encode = lru_cache(maxsize=256)(descriptor_encoder(descriptor, metadata))
+        first = len(self._own)
+        self._own += encode(descriptor.base.data_ptr())
+        self._descriptors.append((slice(first, len(self._own)), encode, *locate(descriptor.base)))
 
 
-def _can_replay_on(device: torch.device) -> bool:
-    return device.type == "cuda" and device.index == torch.cuda.current_device()
+class Recording(NamedTuple):
+    launches: list[_Launch]
+    results: list[tuple[torch.Size, torch.dtype]]
+    gives_one_tensor: bool
+    scratch_bytes: int
+    # Two of the call's tensors in one storage, and their distance. A launch could have meant either.
+    aliases: list[tuple[int, int, int]]
+    device: torch.device
+    lock: Lock
+
+    def suits(self, tensors: Sequence[Tensor]) -> bool:
+        return all(tensors[i].data_ptr() - tensors[j].data_ptr() == distance for i, j, distance in self.aliases)
+
+    def replay(self, tensors: Sequence[Tensor]) -> Results:
+        results = [torch.empty(shape, dtype=dtype, device=self.device) for shape, dtype in self.results]
+        scratch = torch.empty(self.scratch_bytes, dtype=torch.uint8, device=self.device)
+        addresses = [*map(Tensor.data_ptr, (*tensors, *results, scratch)), 0]
+        stream = triton.runtime.driver.active.get_current_stream(self.device.index)
+        with self.lock:
+            for launch in self.launches:
+                launch.run(addresses, stream)
+        return results[0] if self.gives_one_tensor else tuple(results)
+
+
+class _Watcher(TorchDispatchMode):
+    """Sees every torch operation. A call can be replayed only if each is an allocation or a view."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.replayable = True
+        self.allocations: list[Tensor] = []  # kept alive, so that no two have the same address
+        self.launches: list[tuple[Any, tuple[int, ...], tuple]] = []
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # skipping it means importing it, which takes seconds
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if func.overloadpacket in _ALLOCATIONS:
+            self.allocations.append(result)
+        elif not (func.is_view and all(_storage(view) == _storage(args[0]) for view in _listed(result))):
+            self.replayable = False
+        if not self.replayable or sum(each.nbytes for each in self.allocations) > _MOST_SCRATCH_BYTES:
+            self.replayable = False
+            self.allocations.clear()
+            self.launches.clear()
+        return result
+
+
+def record(call: Callable[[], Results], tensors: Sequence[Tensor]) -> tuple[Results, Recording | None]:
+    """Make the call, whose tensors these are. There is no recording if it did more than allocate and launch."""
+    with _Watcher() as watcher, watching_launches(watcher.launches.append):
+        returned = call()
+    results = _listed(returned)
+    scratch = [each for each in watcher.allocations if _storage(each) not in map(_storage, results)]
+    one_allocation_each = len(scratch) + len(results) == len(watcher.allocations)
+    if not (
+        watcher.replayable and watcher.launches and one_allocation_each and all(map(Tensor.is_contiguous, results))
+    ):
+        return returned, None
+
+    # For each storage: which of a replay's addresses stands in for it, and the address that that one replaces.
+    bases: dict[int, tuple[int, int]] = {}
+    aliases = []
+    for place, tensor in enumerate([*tensors, *results]):
+        first, address = bases.setdefault(_storage(tensor), (place, tensor.data_ptr()))
+        if first != place:
+            aliases.append((place, first, tensor.data_ptr() - address))
+    scratch_bytes = 0
+    for buffer in scratch:
+        bases[_storage(buffer)] = (_SCRATCH, buffer.data_ptr() - scratch_bytes)
+        scratch_bytes += triton.cdiv(buffer.nbytes, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+
+    def locate(tensor: Tensor) -> _Address:
+        buffer, replaced = bases.get(_storage(tensor), (_FROM_ZERO, 0))
+        return _Address(buffer, tensor.data_ptr() - replaced)
+
+    return returned, Recording(
+        launches=[_Launch(kernel, grid, arguments, locate) for kernel, grid, arguments in watcher.launches],
+        results=[(each.shape, each.dtype) for each in results],
+        gives_one_tensor=isinstance(returned, Tensor),
+        scratch_bytes=scratch_bytes,
+        aliases=aliases,
+        device=results[0].device,
+        lock=Lock(),
+    )
+
+
+def _listed(results: Results) -> Sequence[Tensor]:
+    return [results] if isinstance(results, Tensor) else results
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()

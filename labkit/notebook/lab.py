@@ -224,9 +224,7 @@ def describe_path(calls: Mapping[str, tuple[MoELayer, Tensor]]) -> str:
     """Which of these named calls take the GEMMs that are tuned for Hopper, as a sentence."""
     if not any(backend_name("auto", x.device) == "triton" for _, x in calls.values()):
         return ""
-    from ..kernels.triton_backend import is_tuned
-
-    plain = [name for name, (each, x) in calls.items() if not is_tuned(x, each._experts(), each.top_k, each._places)]
+    plain = [name for name, (each, x) in calls.items() if not each.config(len(x), dtype=x.dtype).tuned]
     whole = next(iter(calls)) if len(calls) == 1 else "every point"
     if not plain:
         return f"The tuned path ran for {whole}."

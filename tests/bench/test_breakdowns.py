@@ -11,7 +11,7 @@ from labkit.bench import archive, profiling, recording
 from labkit.bench import recording as catalogue
 from labkit.bench.profiling import Breakdown, Launch, Profile, Rates, Roofline, Span, Timeline
 from labkit.bench.roofline import Ceilings, layer_work
-from labkit.kernels import torch_backend
+from labkit.kernels import torch_fallback
 from labkit.notebook import latency as breakdowns
 from labkit.records import Point, Sweep, Timing
 
@@ -75,8 +75,8 @@ def test_each_routing_has_its_own_floor_and_a_wrong_output_no_time(monkeypatch):
     layer = small_layer()
     lab = notebook.setup("mine", layer)
     routings = breakdowns.routings(lab, layer, 1e3)
-    right = torch_backend.run_experts
-    monkeypatch.setattr(torch_backend, "run_experts", lambda *arguments: 1.05 * right(*arguments))
+    right = torch_fallback.run_experts
+    monkeypatch.setattr(torch_fallback, "run_experts", lambda *arguments: 1.05 * right(*arguments))
     monkeypatch.setattr("labkit.bench.roofline.ceilings", lambda device: Ceilings(1, 1e9, 1e9))
     sweep = breakdowns.time_routings(lab, layer, routings, [8])
     assert [point.timing for point in sweep.points] == [None] * 3

@@ -8,7 +8,7 @@ import labkit
 from labkit import notebook
 from labkit.bench import archive, roofline
 from labkit.bench.roofline import Ceilings, Work, layer_work
-from labkit.kernels import torch_backend
+from labkit.kernels import torch_fallback
 from labkit.records import Point, Sweep, Timing
 
 CPU = torch.device("cpu")
@@ -43,8 +43,8 @@ def test_a_wrong_output_gets_no_time(monkeypatch):
     layer = small_layer()
     lab = notebook.setup("mine", layer)
     assert notebook.time_layers(lab, {"bf16": layer}, [2]).points[0].timing is not None
-    right = torch_backend.run_experts
-    monkeypatch.setattr(torch_backend, "run_experts", lambda *arguments: 1.05 * right(*arguments))
+    right = torch_fallback.run_experts
+    monkeypatch.setattr(torch_fallback, "run_experts", lambda *arguments: 1.05 * right(*arguments))
     sweep = notebook.time_layers(lab, {"bf16": layer}, [2])
     assert math.isnan(sweep.median_us("bf16", 2))
     notebook.record_times("latency", sweep)

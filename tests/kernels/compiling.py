@@ -7,13 +7,13 @@ from unittest.mock import patch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from labkit.kernels import launching
+from labkit.kernels import launch
 
 SHARED_MEMORY_KIB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 
 
 @contextmanager
-def compiling_for(capability, processors=132):
+def compiling_for(capability, sms=132):
     """Calls on CPU tensors compile their kernels into the list that this yields, and run nothing."""
     compiled = []
     driver = SimpleNamespace(
@@ -27,11 +27,11 @@ def compiling_for(capability, processors=132):
         # A launch waits for a kernel that another thread was given, and so raises if that one failed.
         compiled.append(warmed.result() if hasattr(warmed, "result") else warmed)
 
-    launching.card_of.cache_clear()
+    launch.card_of.cache_clear()
     with ExitStack() as stack:
-        card = launching.Card(capability, SHARED_MEMORY_KIB[capability] * 1024, processors)
-        stack.enter_context(patch.object(launching, "INTERPRETER", card))
-        stack.enter_context(patch.object(launching, "_run", compile_only))
+        card = launch.Card(capability, SHARED_MEMORY_KIB[capability] * 1024, sms)
+        stack.enter_context(patch.object(launch, "INTERPRETER", card))
+        stack.enter_context(patch.object(launch, "_run", compile_only))
         stack.enter_context(patch.object(triton.runtime.driver, "_active", driver))
-        stack.callback(launching.card_of.cache_clear)
+        stack.callback(launch.card_of.cache_clear)
         yield compiled

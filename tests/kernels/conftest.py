@@ -8,7 +8,7 @@ pytest.importorskip("triton")
 
 from triton.runtime.interpreter import InterpreterBuilder
 
-from labkit.kernels import launching
+from labkit.kernels import launch
 
 
 @pytest.fixture(autouse=True)
@@ -49,7 +49,7 @@ def _spans(argument):
 @pytest.fixture(autouse=True)
 def _checked_addresses(monkeypatch):
     spans = []
-    interpret = launching._interpret
+    interpret = launch._interpret
 
     def remembering(kernel, grid, arguments):
         spans[:] = _spans(list(arguments.values()))
@@ -66,6 +66,6 @@ def _checked_addresses(monkeypatch):
 
         return checked
 
-    monkeypatch.setattr(launching, "_interpret", remembering)
+    monkeypatch.setattr(launch, "_interpret", remembering)
     monkeypatch.setattr(InterpreterBuilder, "create_masked_load", checking(InterpreterBuilder.create_masked_load, 1))
     monkeypatch.setattr(InterpreterBuilder, "create_masked_store", checking(InterpreterBuilder.create_masked_store, 2))

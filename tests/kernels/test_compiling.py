@@ -15,7 +15,7 @@ import triton.language as tl
 import labkit
 from labkit.arguments import Logits
 from labkit.formats.act_quant import ActQuant
-from labkit.kernels import combining, decoders, launching, tiles, triton_backend
+from labkit.kernels import combine, config, dequant, fused_moe, launch
 from tests.kernels import sass
 from tests.kernels.compiling import SHARED_MEMORY_KIB, compiling_for
 from tests.routers import make_router
@@ -34,6 +34,7 @@ RECIPES = {
     "bf16-fp16": ("bf16", {}, FP16, {}),
     "w4a4": ("nvfp4", {}, FP16, {"activations": "nvfp4", "swiglu_limit": 10.0}),
     "mxfp4-fp8": ("mxfp4", {}, BF16, {"activations": "fp8-ue8m0"}),
+    "mxfp8": ("mxfp8", {}, BF16, {"activations": "mxfp8"}),
     "w8a16": ("fp8-channel", {}, FP16, {"activations": "none"}),
     "int8-act-order": ("int8", {"group_size": 32, "symmetric": False, "g_idx": torch.arange(512) % 16}, FP16, {}),
 }
@@ -49,13 +50,13 @@ HOPPERS_CASES = [
 HOPPERS_CASES += [(recipe, tokens) for recipe, counts in FEWER.items() for tokens in counts]
 
 
-def compile_layer(card, recipe, tokens, processors=132, size=512):
+def compile_layer(card, recipe, tokens, sms=132, size=512):
     format, format_options, dtype, options = RECIPES[recipe]
     gate, up, down = (
         labkit.quantize(torch.ones(2, size, size, dtype=dtype), format, **format_options) for _ in range(3)
     )
     x = torch.ones(tokens, size, dtype=dtype)
-    with compiling_for(card, processors) as kernels:
+    with compiling_for(card, sms) as kernels:
         labkit.fused_moe(x, (gate, up), down, torch.ones(tokens, 2), 2, backend="triton", **options)
     return kernels
 
@@ -83,7 +84,7 @@ def test_the_largest_tiles_fit_other_cards(card, recipe):
 
 @pytest.mark.parametrize(("recipe", "tokens"), HOPPERS_CASES)
 def test_hoppers_tiles_fit_and_never_overwrite_an_operand_in_flight(recipe, tokens, monkeypatch):
-    monkeypatch.setattr(tiles, "_should_stream", lambda *sizes: False)
+    monkeypatch.setattr(config, "_choose_gemm", lambda problem, load: ("generic", ""))
     kernels = compile_layer(90, recipe, tokens)
     assert_fit(kernels, 90)
     for kernel in gemms(kernels):
@@ -95,14 +96,14 @@ def test_hoppers_tiles_fit_and_never_overwrite_an_operand_in_flight(recipe, toke
 @pytest.mark.parametrize(
     ("gemm", "recipe", "tokens"),
     [
-        *(on_each_triton("streaming", *case) for case in [("nvfp4", 1), ("int4", 20), ("fp8", 1), ("bf16", 20)]),
-        *(on_each_triton("pipelined", *case) for case in [("nvfp4", 40), ("int4", 120), ("fp8", 120), ("bf16", 120)]),
-        *(("streaming", *case) for case in [("nvfp4", 20), ("int4", 1), ("fp8", 20), ("bf16", 1), ("bf16", 40)]),
-        *(("pipelined", *case) for case in [("int4", 40), ("fp8", 300), ("bf16", 300)]),
+        *(on_each_triton("decode", *case) for case in [("nvfp4", 1), ("int4", 20), ("fp8", 1), ("bf16", 20)]),
+        *(on_each_triton("prefill", *case) for case in [("nvfp4", 40), ("int4", 120), ("fp8", 120), ("bf16", 120)]),
+        *(("decode", *case) for case in [("nvfp4", 20), ("int4", 1), ("fp8", 20), ("bf16", 1), ("bf16", 40)]),
+        *(("prefill", *case) for case in [("int4", 40), ("fp8", 300), ("bf16", 300)]),
     ],
 )
 def test_the_gluon_gemms_fit_and_keep_their_dots_in_flight(gemm, recipe, tokens):
-    kernels = gemms(compile_layer(90, recipe, tokens, processors=2))
+    kernels = gemms(compile_layer(90, recipe, tokens, sms=2))
     assert [kernel.name for kernel in kernels] == [f"{gemm}_gemm"] * 2
     assert_fit(kernels, 90)
     for kernel in kernels:
@@ -127,7 +128,7 @@ def test_the_gluon_gemms_fit_and_keep_their_dots_in_flight(gemm, recipe, tokens)
 def test_tokens_are_sorted_only_where_that_pays(format, rows, tokens, copies):
     weight = labkit.quantize(torch.ones(2, rows, 128, dtype=BF16), format)
     x, ids = torch.ones(tokens, 128, dtype=BF16), torch.zeros(tokens, 1, dtype=torch.int64)
-    with compiling_for(90, processors=2) as kernels:
+    with compiling_for(90, sms=2) as kernels:
         labkit.routed_matmul(x, weight, ids, backend="triton")
     assert ("sort_rows" in [kernel.name for kernel in kernels]) == copies
 
@@ -143,12 +144,12 @@ def test_tokens_are_sorted_only_where_that_pays(format, rows, tokens, copies):
         ("bf16", 4096, FP32),
     ],
 )
-def test_the_deepest_rings_fit(format, columns, out_dtype, tokens):
-    """A product of few programs gives each the whole of a processor's memory."""
+def test_the_most_stages_fit(format, columns, out_dtype, tokens):
+    """A product of few programs gives each the whole of an SM's memory."""
     weight, x = labkit.quantize(torch.ones(128, columns, dtype=BF16), format), torch.ones(tokens, columns, dtype=BF16)
     with compiling_for(90) as kernels:
         labkit.matmul(x, weight, out_dtype=out_dtype, backend="triton")
-    assert [kernel.name for kernel in gemms(kernels)] == ["streaming_gemm"]
+    assert [kernel.name for kernel in gemms(kernels)] == ["decode_gemm"]
     assert_fit(kernels, 90)
 
 
@@ -160,18 +161,18 @@ def test_only_the_second_gemm_fetches_weights_ahead(recipe):
 
 @pytest.mark.parametrize(("tokens", "routes"), [(1, False), (20, True)])
 def test_one_token_needs_no_launch_to_route_it(tokens, routes):
-    assert ("route_tokens" in [kernel.name for kernel in compile_layer(90, "int4", tokens, processors=2)]) == routes
+    assert ("route_tokens" in [kernel.name for kernel in compile_layer(90, "int4", tokens, sms=2)]) == routes
 
 
 @pytest.mark.parametrize(("tokens", "waits_first"), [(1, [True]), (20, [False, True])])
 def test_the_first_quantizer_is_left_out_or_runs_beside_the_sort(tokens, waits_first):
-    kernels = compile_layer(90, "fp8", tokens, processors=2)
+    kernels = compile_layer(90, "fp8", tokens, sms=2)
     codes = [kernel.asm["ptx"] for kernel in kernels if kernel.name == "quantize_units"]
     assert [code.index("griddepcontrol.wait") < code.index("ld.global") for code in codes] == waits_first
 
 
 @pytest.mark.parametrize(
-    ("recipe", "tokens", "processors", "overlap"),
+    ("recipe", "tokens", "sms", "overlap"),
     [
         ("int4", 20, 2, True),
         ("int4", 40, 2, True),
@@ -180,8 +181,8 @@ def test_the_first_quantizer_is_left_out_or_runs_beside_the_sort(tokens, waits_f
         ("fp8", 20, 2, False),  # the quantizer comes between
     ],
 )
-def test_the_gemms_overlap_only_if_they_are_neighbours_that_run_in_waves(recipe, tokens, processors, overlap):
-    first, second = (kernel.asm["ptx"] for kernel in gemms(compile_layer(90, recipe, tokens, processors)))
+def test_the_gemms_overlap_only_if_they_are_neighbours_that_run_in_waves(recipe, tokens, sms, overlap):
+    first, second = (kernel.asm["ptx"] for kernel in gemms(compile_layer(90, recipe, tokens, sms)))
     assert bool(re.search(r"(atom|red)\S*\.release", first)) == ("ld.acquire.gpu" in second) == overlap
 
 
@@ -189,12 +190,12 @@ def test_weights_are_not_fetched_ahead_of_a_callers_kernel():
     x, weight = (labkit.quantize(torch.ones(128, 256), "fp8-block", block=(rows, 128)) for rows in (1, 128))
     with compiling_for(90) as kernels:
         labkit.matmul(x, weight, backend="triton")
-    [code] = [kernel.asm["ptx"] for kernel in kernels if kernel.name == "streaming_gemm"]
+    [code] = [kernel.asm["ptx"] for kernel in kernels if kernel.name == "decode_gemm"]
     assert code.index("griddepcontrol.wait") < code.index("cp.async.bulk.tensor")
 
 
 def copies_by_hint(kernel):
-    """How many of the copy engine's copies have no hint for L2, and how many have one."""
+    """How many of TMA's copies have no hint for L2, and how many have one."""
     copies = [line for line in sass.listing(kernel).splitlines() if "UTMALDG" in line]
     hinted = sum("desc[" in line for line in copies)
     return len(copies) - hinted, hinted
@@ -212,8 +213,8 @@ def copies_by_hint(kernel):
     ],
 )
 def test_weights_leave_l2_first_only_where_that_pays(recipe, tokens, room, hints, monkeypatch):
-    monkeypatch.setattr(tiles, "_HALF_OF_L2_BYTES", room)
-    for kernel in gemms(compile_layer(90, recipe, tokens, processors=2)):
+    monkeypatch.setattr(config, "_HALF_OF_L2_BYTES", room)
+    for kernel in gemms(compile_layer(90, recipe, tokens, sms=2)):
         plain, hinted = copies_by_hint(kernel)
         assert plain > 0  # for experts of several tiles
         assert (hinted > 0) == hints
@@ -223,7 +224,7 @@ def test_weights_leave_l2_first_only_where_that_pays(recipe, tokens, room, hints
 @pytest.mark.each_triton
 def test_other_peoples_kernels_pass_through_nothing_of_ours():
     hook, compile = triton.knobs.runtime.add_stages_inspection_hook, triton.compile
-    kernels = gemms(compile_layer(90, "bf16", 20, processors=2))
+    kernels = gemms(compile_layer(90, "bf16", 20, sms=2))
     assert all(copies_by_hint(kernel)[1] for kernel in kernels)
     assert triton.knobs.runtime.add_stages_inspection_hook is hook is None
     assert compile.__globals__["make_backend"].__module__ == "triton.compiler.compiler"
@@ -251,8 +252,8 @@ def events_of(kernel):
     [("int4", 20, [0, 1]), ("fp8", 1, [0, 1]), ("bf16", 20, [0, 1]), ("nvfp4", 40, [0, 1]), ("bf16", 120, [0])],
 )
 def test_a_proxy_fence_stands_between_a_full_stage_and_its_mmas(recipe, tokens, which):
-    """The pipelined down GEMM of bf16 has only TMA and MMAs, and needs none."""
-    kernels = gemms(compile_layer(90, recipe, tokens, processors=2))
+    """The prefill down GEMM of bf16 has only TMA and MMAs, and needs none."""
+    kernels = gemms(compile_layer(90, recipe, tokens, sms=2))
     for index in which:
         ahead_of_mmas = re.findall("W([^WM]*)M", events_of(kernels[index]))
         assert ahead_of_mmas
@@ -261,22 +262,22 @@ def test_a_proxy_fence_stands_between_a_full_stage_and_its_mmas(recipe, tokens, 
 
 @pytest.mark.each_triton
 def test_a_proxy_fence_stands_between_loads_from_a_stage_and_its_refill():
-    for kernel in gemms(compile_layer(90, "int4", 20, processors=2, size=1024)):
+    for kernel in gemms(compile_layer(90, "int4", 20, sms=2, size=1024)):
         before_refills = re.findall("M([^MWT]*)T", events_of(kernel))
         assert before_refills
         assert all("Fb" in before for before in before_refills)
-    for kernel in gemms(compile_layer(90, "nvfp4", 40, processors=2)):
+    for kernel in gemms(compile_layer(90, "nvfp4", 40, sms=2)):
         events = events_of(kernel).replace("b", "")
         assert "lFM" in events
         assert "lM" not in events
-    _, down = gemms(compile_layer(90, "fp8", 120, processors=2))
-    assert "WFT" in events_of(down).replace("b", "")  # in the fetcher, once the stage is empty
+    _, down = gemms(compile_layer(90, "fp8", 120, sms=2))
+    assert "WFT" in events_of(down).replace("b", "")  # in the producer, once the stage is empty
 
 
 @pytest.mark.each_triton
 @pytest.mark.parametrize("recipe", ["bf16", "fp8"])
 def test_a_stage_is_released_only_once_all_four_warps_are_done(recipe):
-    for kernel in gemms(compile_layer(90, recipe, 120, processors=2)):
+    for kernel in gemms(compile_layer(90, recipe, 120, sms=2)):
         after_mmas = re.findall("M([^MA]*)A", events_of(kernel))
         assert after_mmas
         assert all("b" in between for between in after_mmas)
@@ -286,7 +287,7 @@ def test_a_stage_is_released_only_once_all_four_warps_are_done(recipe):
 @pytest.mark.parametrize("rounding", [ActQuant("fp8", 128), ActQuant("fp8"), ActQuant("nvfp4")])
 def test_the_quantizer_loads_16_bytes_at_a_time(rounding):
     with compiling_for(90) as kernels:
-        triton_backend.encode_tokens(torch.ones(128, 2304, dtype=BF16), rounding)
+        fused_moe.encode_tokens(torch.ones(128, 2304, dtype=BF16), rounding)
     assert set(re.findall(r"LDG\S*", sass.listing(kernels[0]))) == {"LDG.E.128"}
 
 
@@ -303,35 +304,35 @@ def test_the_quantizer_loads_16_bytes_at_a_time(rounding):
 def test_results_are_discarded_only_in_whole_lines(card, tokens, hidden, start, discards):
     memory = torch.ones(tokens * hidden + 128, dtype=BF16)
     results = memory[-memory.data_ptr() % 128 // 2 + start :][: tokens * hidden].view(tokens, hidden)
-    choices = combining.stored_choices(torch.ones(tokens, 1), torch.zeros(tokens, 1, dtype=torch.int64))
+    choices = combine.stored_choices(torch.ones(tokens, 1), torch.zeros(tokens, 1, dtype=torch.int64))
     with compiling_for(card) as kernels:
-        combining.combine(results, choices, 1, None, torch.empty_like(results))
+        combine.combine(results, choices, 1, None, torch.empty_like(results))
     assert ("discard.global" in kernels[0].asm["ptx"]) == discards
 
 
 @pytest.mark.each_triton
-def test_pipelined_gemms_compile_side_by_side_and_are_launched_once(monkeypatch):
+def test_prefill_gemms_compile_side_by_side_and_are_launched_once(monkeypatch):
     both_compiling, threads = threading.Barrier(2, timeout=120), {}
 
     def listen(*, src, **others):
         threads[src.name] = threading.current_thread()
-        if src.name == "pipelined_gemm":
+        if src.name == "prefill_gemm":
             both_compiling.wait()
 
     monkeypatch.setattr(triton.knobs.compilation, "listener", listen)
     # No other test has these sizes, so Triton holds no kernel for them.
     w1, w2 = (labkit.quantize(torch.ones(3, *shape, dtype=BF16), "fp8-block") for shape in [(1280, 896), (896, 640)])
-    with compiling_for(90, processors=2) as kernels:
+    with compiling_for(90, sms=2) as kernels:
         labkit.fused_moe(torch.ones(200, 896, dtype=BF16), w1, w2, torch.ones(200, 3), 2, backend="triton")
-    assert threads["pipelined_gemm"] is not threading.current_thread()
+    assert threads["prefill_gemm"] is not threading.current_thread()
     launched = [kernel.name.split("_")[0] for kernel in kernels]
-    assert launched == ["route", "sort", "quantize", "pipelined", "pipelined", "combine"]
+    assert launched == ["route", "sort", "quantize", "prefill", "prefill", "combine"]
 
 
 def test_compiling_side_by_side_leaves_the_warning_filters_alone():
     before = list(warnings.filters)
     with compiling_for(90):
-        launching.compile_side_by_side(partial(warnings.simplefilter, "ignore", UserWarning), torch.ones(1))
+        launch.compile_side_by_side(partial(warnings.simplefilter, "ignore", UserWarning), torch.ones(1))
     assert warnings.filters == before
 
 
@@ -341,7 +342,7 @@ def test_garbage_is_not_collected_while_threads_compile_but_is_after_an_interrup
         raise KeyboardInterrupt
 
     with compiling_for(90), pytest.raises(KeyboardInterrupt):
-        launching.compile_side_by_side(interrupted, torch.ones(1))
+        launch.compile_side_by_side(interrupted, torch.ones(1))
     assert gc.isenabled()
 
 
@@ -352,9 +353,9 @@ def test_a_kernel_that_does_not_compile_raises_at_its_launch():
         tl.static_assert(False, "planted")
 
     x = torch.ones(1)
-    call = partial(launching.launch, broken, (1,), x.device, x=x)
+    call = partial(launch.launch, broken, (1,), x.device, x=x)
     with compiling_for(90) as kernels:
-        launching.compile_side_by_side(call, x)
+        launch.compile_side_by_side(call, x)
         assert kernels == []
         with pytest.raises(triton.CompilationError, match="planted"):
             call()
@@ -367,9 +368,9 @@ def test_the_scan_finds_the_fault_once_the_guard_is_taken_away(monkeypatch):
     def unguarded(WANTED: tl.constexpr):
         pass
 
-    monkeypatch.setattr(decoders, "drain_dots", unguarded)
+    monkeypatch.setattr(dequant, "drain_dots", unguarded)
     # A new function, or Triton's caches would answer with the guarded kernel.
-    monkeypatch.setattr(decoders, "nvfp4", triton.jit(decoders.nvfp4.fn))
+    monkeypatch.setattr(dequant, "nvfp4", triton.jit(dequant.nvfp4.fn))
     kernels = gemms(compile_layer(90, "nvfp4", MOST))
     assert any(sass.overwritten_operands(sass.listing(kernel)) for kernel in kernels)
 
@@ -387,12 +388,12 @@ def test_the_remaining_kernels_compile(card):
     bias = torch.ones(256)
     gpt_oss = labkit.load_moe(Path(__file__).parents[1] / "golden" / "gpt-oss-mxfp4")
     with compiling_for(card) as kernels:
-        triton_backend.router_logits(x, x)
-        triton_backend.route(Logits(x, make_router(4, True, logit_bias=bias)))
-        triton_backend.route(Logits(x, make_router(8, True, "sigmoid", selection_bias=bias, groups=8, kept_groups=4)))
+        fused_moe.router_logits(x, x)
+        fused_moe.route(Logits(x, make_router(4, True, logit_bias=bias)))
+        fused_moe.route(Logits(x, make_router(8, True, "sigmoid", selection_bias=bias, groups=8, kept_groups=4)))
         hashed = make_router(6, True, "sqrtsoftplus", table=torch.zeros(9, 6, dtype=torch.int64))
-        triton_backend.route(Logits(x, hashed, torch.zeros(5, dtype=torch.int64)))
-        triton_backend.encode_tokens(x, ActQuant("fp8", static_scale=1.0))
-        triton_backend.encode_tokens(x, ActQuant("nvfp4", static_scale=torch.ones(())))
+        fused_moe.route(Logits(x, hashed, torch.zeros(5, dtype=torch.int64)))
+        fused_moe.encode_tokens(x, ActQuant("fp8", static_scale=1.0))
+        fused_moe.encode_tokens(x, ActQuant("nvfp4", static_scale=torch.ones(())))
         gpt_oss(torch.ones(5, gpt_oss.hidden_size, dtype=BF16), backend="triton")  # its activation and biases
     assert_fit(kernels, card)

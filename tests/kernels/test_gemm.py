@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import labkit
-from labkit.kernels import moving, triton_backend
+from labkit.kernels import fused_moe, permute
 from tests.kernels.support import (
     BF16,
     DEVICE,
@@ -31,6 +31,7 @@ FORMATS = {
     "fp8-tensor": ("fp8-tensor", {}),
     "nvfp4": ("nvfp4", {}),
     "mxfp4": ("mxfp4", {}),
+    "mxfp8": ("mxfp8", {}),
     "int4": ("int4", {}),
     "int4-zeros-fp16": ("int4", {"group_size": 32, "symmetric": False, "dtype": FP16}),
     "int4-act-order": ("int4", {"group_size": 32, "act_order": True, "apart": True}),
@@ -208,7 +209,7 @@ def test_chunks_of_tokens_change_nothing(monkeypatch):
     arguments = (randn(14, 64), w1, w2, *routing(14, 3, 2))
     whole = labkit.fused_experts(*arguments, backend="triton")
     product = labkit.routed_matmul(arguments[0], w1, arguments[4], backend="triton")
-    monkeypatch.setattr(triton_backend, "_CHUNK_VALUES", 1000)
+    monkeypatch.setattr(fused_moe, "_CHUNK_VALUES", 1000)
     assert same_bits(check_experts(*arguments), whole)
     assert same_bits(labkit.routed_matmul(arguments[0], w1, arguments[4], backend="triton"), product)
 
@@ -216,7 +217,7 @@ def test_chunks_of_tokens_change_nothing(monkeypatch):
 def test_act_order_tokens_may_be_permuted_in_several_launches(monkeypatch):
     weight = matrices(3, 16, 64, "int4", group_size=32, act_order=True)
     x, (_, ids) = randn(7, 64), routing(7, 3, 2)
-    monkeypatch.setattr(moving, "_VALUES_PER_LAUNCH", 3 * 2 * 64)
+    monkeypatch.setattr(permute, "_VALUES_PER_LAUNCH", 3 * 2 * 64)
     hold(labkit.routed_matmul(x, weight, ids, backend="triton"), labkit.reference.routed_matmul(x, weight, ids), "int4")
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import labkit
-from labkit.kernels import combining, schedules, triton_backend
+from labkit.kernels import combine, fused_moe, permute
 from tests.kernels.support import (
     DEVICE,
     FP16,
@@ -140,7 +140,7 @@ def test_a_zero_scale_over_nonzero_codes_gives_zeros(format):
 
 def test_a_call_after_an_interrupted_one_is_right(monkeypatch):
     arguments = (randn(17, 64), *expert_weights(3, 64, 32, "bf16"), *routing(17, 3, 2))
-    for module in (schedules, combining):
+    for module in (permute, combine):
         launch = module.launch
 
         def interrupted(*args, launch=launch, **kwargs):
@@ -166,4 +166,4 @@ def test_router_logits_round_neither_side():
     x, router = randn(5, 96), randn(7, 96, dtype=FP32)
     for weights in (router, router.bfloat16()):
         exact = x.double() @ weights.double().T
-        assert labkit.compare(triton_backend.router_logits(x, weights), exact).rel_l2 < 1e-6
+        assert labkit.compare(fused_moe.router_logits(x, weights), exact).rel_l2 < 1e-6

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 import labkit
-from labkit.kernels import launching
+from labkit.kernels import launch
 from labkit.layer import Origin
 from tests.kernels.support import DEVICE, FP32, check_experts, expert_weights, hold, matrices, randn, routing, same_bits
 
@@ -101,8 +101,8 @@ def test_a_kernel_that_failed_to_compile_in_a_thread_is_never_skipped():
         tl.static_assert(False, "planted")
 
     x = randn(1)
-    call = partial(launching.launch, broken, (1,), x.device, x=x)
-    launching.compile_side_by_side(call, x)
+    call = partial(launch.launch, broken, (1,), x.device, x=x)
+    launch.compile_side_by_side(call, x)
     for _ in range(2):
         with pytest.raises(triton.CompilationError, match="planted"):
             call()
@@ -117,7 +117,7 @@ def test_every_entry_point_takes_the_same_gemms(tokens):
 
     def gemms_of(call):
         launched = []
-        with launching.watching_launches(lambda launch: launched.append(launch[0])):
+        with launch.watching_launches(lambda launch: launched.append(launch[0])):
             call()
         return [kernel for kernel in launched if "gemm" in kernel.name][-2:]
 

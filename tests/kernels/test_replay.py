@@ -14,9 +14,9 @@ from triton.backends.nvidia.driver import CudaLauncher
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import labkit
-from labkit.kernels import launching, recording, replay, triton_compat
-from labkit.kernels.hopper.boxes import row_boxes
-from labkit.kernels.recording import Recording
+from labkit.kernels import custom_ops, launch, replay, triton_compat
+from labkit.kernels.replay import Recording
+from labkit.kernels.sm90.pipeline import row_descriptor
 from tests.kernels.support import DEVICE, FP32, expert_weights, hold, randn, routing, same_bits
 
 CLEAN_SCRATCH = True  # poisoning it is an operation, and a call with one is not recorded
@@ -51,14 +51,14 @@ def _pretend_to_compile(monkeypatch):
         return given
 
     def interpret(kernel, grid, arguments):
-        token = launching._launching_on.set(interpreter)
+        token = launch._launching_on.set(interpreter)
         with torch.utils._python_dispatch._disable_current_modes():
-            launching._interpret(kernel, grid, {name: arguments[name] for name in kernel.arg_names})
-        launching._launching_on.reset(token)
+            launch._interpret(kernel, grid, {name: arguments[name] for name in kernel.arg_names})
+        launch._launching_on.reset(token)
 
     def run(kernel, grid, device, arguments):
-        def run_again(*launch):
-            given = zip(kernel.arg_names, launch[-1], strict=True)
+        def run_again(*words):
+            given = zip(kernel.arg_names, words[-1], strict=True)
             interpret(kernel, grid, {name: at_addresses(arguments[name], each) for name, each in given})
 
         interpret(kernel, grid, arguments)
@@ -68,12 +68,12 @@ def _pretend_to_compile(monkeypatch):
         own = []
         return kernel.run_again, [None] * (triton_compat.STREAM + 1) + [own], own
 
-    interpreter = launching.INTERPRETER
-    monkeypatch.setattr(launching, "card_of", lambda device: interpreter._replace(interpreted=False))
-    monkeypatch.setattr(launching, "_run", run)
-    monkeypatch.setattr(recording, "launcher_of", launcher_of)
-    monkeypatch.setattr(recording, "descriptor_encoder", lambda *form: lambda address: [address])
-    monkeypatch.setattr(replay, "_can_replay_on", lambda device: True)
+    interpreter = launch.INTERPRETER
+    monkeypatch.setattr(launch, "card_of", lambda device: interpreter._replace(interpreted=False))
+    monkeypatch.setattr(launch, "_run", run)
+    monkeypatch.setattr(replay, "launcher_of", launcher_of)
+    monkeypatch.setattr(replay, "descriptor_encoder", lambda *form: lambda address: [address])
+    monkeypatch.setattr(custom_ops, "_can_replay_on", lambda device: True)
     monkeypatch.setattr(triton.runtime.driver, "_active", SimpleNamespace(get_current_stream=lambda index: 0))
 
 
@@ -233,7 +233,8 @@ def test_a_recording_keeps_no_weight_alive_and_works_in_a_graph(format, tokens, 
 
 @pytest.mark.each_triton
 @pytest.mark.parametrize(
-    "describe", [partial(row_boxes, rows=64, depth=64), partial(TensorDescriptor.from_tensor, block_shape=[1, 64, 64])]
+    "describe",
+    [partial(row_descriptor, rows=64, depth=64), partial(TensorDescriptor.from_tensor, block_shape=[1, 64, 64])],
 )
 def test_a_descriptor_is_encoded_at_a_new_address(describe, monkeypatch):
     fills = dict.fromkeys(["fill_tma_descriptor", "fill_tma_descriptor_tiled"], lambda address, *form: address)

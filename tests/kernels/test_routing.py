@@ -9,7 +9,7 @@ import labkit
 from labkit import reference as reference
 from labkit.arguments import Logits
 from labkit.kernels import pick_backend
-from labkit.kernels.schedules import plan_sorted
+from labkit.kernels.permute import sort_by_expert
 from tests.kernels.support import BF16, DEVICE, FP16, FP32, randn
 from tests.routers import make_router
 
@@ -90,7 +90,7 @@ def test_awkward_logits(row):
 @pytest.mark.parametrize(("pairs", "experts", "width"), [(3, 9, 16), (700, 5, 32), (9000, 3, 16)])
 def test_the_sort_lists_each_experts_pairs_and_leaves_room_for_its_tiles(pairs, experts, width):
     ids = torch.randint(-2, experts + 2, (pairs,), device=DEVICE)
-    order, slots, counters = (table.cpu() for table in plan_sorted(ids, experts, width).schedule.tables)
+    order, slots, counters = (table.cpu() for table in sort_by_expert(ids, experts, width).schedule.tables)
     assert counters.tolist() == [0] * 4
     assert ((slots[:, 0] >= 0) & (slots[:, 0] < experts)).all()
     for expert in range(experts):

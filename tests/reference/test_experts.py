@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import labkit
 from labkit import LabkitError, quantize, reference
 from labkit import reference as _experts
-from labkit.kernels import torch_backend
+from labkit.kernels import torch_fallback
 from tests.formats.oracle import fp8, nvfp4, random, seeded
 from tests.reference import oracle
 from tests.reference.oracle import array, assert_close, by_token, matrices
@@ -138,7 +138,7 @@ def test_a_bad_token_shows_a_zero_token_gives_zeros_and_no_other_row_changes(ops
 @both
 def test_long_inputs_go_in_chunks(ops, monkeypatch):
     monkeypatch.setattr(_experts, "_TOKENS_AT_ONCE", 2)
-    monkeypatch.setattr(torch_backend, "_SCRATCH_VALUES", 2 * 3 * 32)
+    monkeypatch.setattr(torch_fallback, "_SCRATCH_VALUES", 2 * 3 * 32)
     gate, up, down = matrices()
     assert_close(ops.fused_experts(X, (gate, up), down, WEIGHTS, IDS), oracle.experts(X, gate, up, down, WEIGHTS, IDS))
     assert_close(ops.matmul(X, gate[0]), array(X) @ array(gate[0]).T)

@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 from labkit import LabkitError
 from labkit import reference as _routing
 from labkit.arguments import Logits
-from labkit.kernels import torch_backend
+from labkit.kernels import torch_fallback
 from tests.formats.oracle import random, seeded
 from tests.reference import oracle
 from tests.routers import make_router
 
 both = pytest.mark.parametrize(
-    "route", [_routing.choose_experts, lambda *given: torch_backend.route(Logits(*given))], ids=["reference", "torch"]
+    "route", [_routing.choose_experts, lambda *given: torch_fallback.route(Logits(*given))], ids=["reference", "torch"]
 )
 INF, NAN, LOWEST = math.inf, math.nan, torch.finfo(torch.float32).min
 

@@ -5,8 +5,20 @@ import torch
 
 import labkit
 from labkit.formats.act_quant import ActQuant
-from labkit.kernels import triton_backend
-from tests.kernels.support import BF16, DEVICE, FP16, FP32, assert_same_codes, awkward_tokens, randn, same_bits
+from labkit.kernels import act_quant, fused_moe
+from tests.kernels.support import (
+    BF16,
+    DEVICE,
+    FP16,
+    FP32,
+    assert_same_codes,
+    awkward_tokens,
+    check_experts,
+    expert_weights,
+    randn,
+    routing,
+    same_bits,
+)
 
 pytestmark = pytest.mark.newest_triton
 
@@ -58,7 +70,7 @@ def test_power_of_two_scales():
     x = awkward_tokens(7, 256, BF16)
     x[0, :128] = 448  # a scale that already is one
     rounding = ActQuant("fp8", 128, power_of_two=True)
-    got, want = triton_backend.encode_tokens(x, rounding), rounding.encode(x)
+    got, want = fused_moe.encode_tokens(x, rounding), rounding.encode(x)
     assert got.scales[0, 0, 0] == 1
     assert same_bits(got.scales, want.scales)
     assert same_bits(got.codes, want.codes)
@@ -76,3 +88,27 @@ def test_a_bad_value_stays_visible_and_in_its_token(format, options, bad):
     assert values.isfinite().all(1).tolist() == [True, False, True]
     want = labkit.reference.quantize_activations(x, format, **options).dequantize()
     assert torch.equal(values.isfinite(), want.isfinite())
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        ActQuant("mxfp4", 32, None, True),
+        ActQuant("mxfp8", 32, None, True),
+        ActQuant("int8"),
+        ActQuant("int8", -1, 0.02),
+    ],
+)
+def test_emulated_formats_have_the_references_values(how):
+    x = awkward_tokens(6, 160, torch.float32)
+    x[4, :8] = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0, 6.0])  # ties of e2m1
+    x[5, 40] = torch.nan
+    values, scales = act_quant.to_16_bits(x, how, torch.bfloat16)
+    got = values.float() * (1 if scales is None else scales)
+    torch.testing.assert_close(got, how.apply(x), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("format", "activations"), [("mxfp4", "mxfp4"), ("mxfp8", "mxfp8"), ("int8", "int8")])
+def test_a_layer_with_emulated_activations(format, activations):
+    w1, w2 = expert_weights(2, 128, 64, format)
+    check_experts(randn(16, 128), w1, w2, *routing(16, 2, 2), activations=activations)

@@ -1,6 +1,6 @@
-"""Each format's way through the ring: where a step's codes and scales are, and how the staged bytes are decoded.
+"""Each format's way through the pipeline: where a step's codes and scales are, and how they are dequantized.
 
-The copy engine brings codes in boxes. A packed format's scales come by pointers: a word for each row of each tile.
+TMA brings codes in boxes. A packed format's scales come by pointers: a word for each row of each tile.
 """
 
 from typing import Any, NamedTuple
@@ -9,10 +9,10 @@ import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
 
 from ...formats import packing
-from .. import decoders
-from ..decoders import Fp4Layout, IntegerLayout, Strides, Strip, SymmetricInt4Layout
-from ..operands import Weights
-from ..primitives import halves
+from .. import dequant
+from ..dequant import BlockScaledLayout, IntegerLayout, Strides, Strip, SymmetricInt4Layout
+from ..ptx import halves
+from ..scaling import Weights
 from ..triton_compat import reinterpret
 
 _TILE = gl.constexpr(packing.TILE)
@@ -29,7 +29,7 @@ class RowMajor(NamedTuple):
 class Packed(NamedTuple):
     find_box: Any
     find_scales: Any  # (layout, strip, k, K) -> a pointer for each of the strip's rows
-    decode: Any  # (words, scale words, weights, OPERAND) -> a 64 x 64 tile, in the layout OPERAND
+    dequantize: Any  # (words, scale words, weights, OPERAND) -> a 64 x 64 tile, in the layout OPERAND
 
 
 @gluon.jit
@@ -70,7 +70,7 @@ def _by_lane(words: int) -> gl.DistributedLinearLayout:
 
 @gluon.jit
 def read_tile(box: "Any", scales: "Any", STRIP: gl.constexpr, TILE: gl.constexpr) -> gl.tuple:
-    """One of a box's tiles, as decoders.py takes it: code words [1, 64, ...], and scale words [1, 64, 4].
+    """One of a box's tiles, as dequant.py takes it: code words [1, 64, ...], and scale words [1, 64, 4].
 
     Each of the four lanes that share a row has its scale word.
     """
@@ -91,9 +91,9 @@ def _as_tile(words: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def as_operand(staged: "Any", staging: "Any", weights: Weights, OPERAND: gl.constexpr) -> "Any":
-    """`staged` is what `read_tile` gave if the weights are packed, and otherwise a piece of the ring."""
+    """`staged` is what `read_tile` gave if the weights are packed, and otherwise a piece of the stages."""
     if weights.IN_REGISTERS:
-        return staging.decode(staged[0], staged[1], weights, OPERAND)
+        return staging.dequantize(staged[0], staged[1], weights, OPERAND)
     else:
         return staged
 
@@ -104,32 +104,38 @@ def _spread(values: gl.tensor, OPERAND: gl.constexpr) -> gl.tensor:
     if values.numel < _TILE * _TILE:
         return _spread(gl.join(values, values), OPERAND)
     else:
-        return gl.convert_layout(decoders.in_column_order(values), OPERAND, assert_trivial=True)
+        return gl.convert_layout(dequant.in_column_order(values), OPERAND, assert_trivial=True)
 
 
-# NVFP4 and MXFP4
+# NVFP4, MXFP4 and MXFP8
 
 
 @gluon.jit
-def _fp4_scale_words(layout: Fp4Layout, strip: Strip, k: int, K: gl.constexpr) -> gl.tensor:
+def _block_scale_words(layout: BlockScaledLayout, strip: Strip, k: int, K: gl.constexpr) -> gl.tensor:
     tile = _tile_number(layout, strip.expert, strip.rows, k, K)
     return layout.scale_words + (tile * _TILE + strip.rows % _TILE)
 
 
 @gluon.jit
 def _scaled_e2m1(words: gl.tensor, scales: gl.tensor, OPERAND: gl.constexpr) -> gl.tensor:
-    values = decoders.e2m1_values(words)
+    values = dequant.e2m1_values(words)
     return gl.convert_layout(values, OPERAND, assert_trivial=True) * _spread(scales, OPERAND)
 
 
 @gluon.jit
 def _nvfp4(words: gl.tensor, scale_words: gl.tensor, weights: Weights, OPERAND: gl.constexpr) -> gl.tensor:
-    return _scaled_e2m1(words, decoders.nvfp4_scales(scale_words), OPERAND).to(weights.DTYPE)
+    return _scaled_e2m1(words, dequant.nvfp4_scales(scale_words), OPERAND).to(weights.DTYPE)
 
 
 @gluon.jit
 def _mxfp4(words: gl.tensor, scale_words: gl.tensor, weights: Weights, OPERAND: gl.constexpr) -> gl.tensor:
-    return decoders.mxfp4_operand(_scaled_e2m1(words, halves(scale_words, gl.bfloat16), OPERAND), weights.DTYPE)
+    return dequant.mxfp4_operand(_scaled_e2m1(words, halves(scale_words, gl.bfloat16), OPERAND), weights.DTYPE)
+
+
+@gluon.jit
+def _mxfp8(words: gl.tensor, scale_words: gl.tensor, weights: Weights, OPERAND: gl.constexpr) -> gl.tensor:
+    values = gl.convert_layout(dequant.e4m3_values(words), OPERAND, assert_trivial=True)
+    return (values * _spread(halves(scale_words, gl.bfloat16), OPERAND)).to(weights.DTYPE)
 
 
 # int4 and int8
@@ -143,9 +149,9 @@ def _group_words(layout: IntegerLayout, strip: Strip, k: int, K: gl.constexpr) -
 
 @gluon.jit
 def _integer(words: gl.tensor, scale_words: gl.tensor, weights: Weights, OPERAND: gl.constexpr) -> gl.tensor:
-    floats = decoders.offset_codes(words, weights.layout, weights.DTYPE)
-    scale_bits, zero_points = decoders.split_group_words(scale_words, floats.dtype)
-    PRODUCT: gl.constexpr = decoders.product_dtype(floats.dtype, weights.layout.SCALE_DTYPE, weights.DTYPE)
+    floats = dequant.offset_codes(words, weights.layout, weights.DTYPE)
+    scale_bits, zero_points = dequant.split_group_words(scale_words, floats.dtype)
+    PRODUCT: gl.constexpr = dequant.product_dtype(floats.dtype, weights.layout.SCALE_DTYPE, weights.DTYPE)
     scale = scale_bits.to(weights.layout.SCALE_DTYPE, bitcast=True).to(PRODUCT)
     levels = gl.convert_layout(floats, OPERAND, assert_trivial=True) - _spread(zero_points, OPERAND)
     return (levels.to(PRODUCT) * _spread(scale, OPERAND)).to(weights.DTYPE)
@@ -153,26 +159,27 @@ def _integer(words: gl.tensor, scale_words: gl.tensor, weights: Weights, OPERAND
 
 @gluon.jit
 def _paired_scale_words(layout: SymmetricInt4Layout, strip: Strip, k: int, K: gl.constexpr) -> gl.tensor:
-    return decoders.paired_scale_words(layout, strip.expert, strip.rows, k // layout.GROUP_SIZE, K)
+    return dequant.paired_scale_words(layout, strip.expert, strip.rows, k // layout.GROUP_SIZE, K)
 
 
 @gluon.jit
 def _symmetric_int4(words: gl.tensor, scale_words: gl.tensor, weights: Weights, OPERAND: gl.constexpr) -> gl.tensor:
-    codes = gl.convert_layout(decoders.subnormal_codes(words), OPERAND, assert_trivial=True)
+    codes = gl.convert_layout(dequant.subnormal_codes(words), OPERAND, assert_trivial=True)
     # A lane's two rows have the same word, so the first row's will do, and the second is never read.
     of_first_rows, _ = scale_words.reshape(4, 2, _ROWS_APART, _LANES).permute(0, 2, 3, 1).split()
     by_row = halves(of_first_rows, gl.bfloat16).permute(0, 3, 1, 2).reshape(1, _TILE, _LANES)
-    low, high, offsets = decoders.factors_and_offsets(by_row)
+    low, high, offsets = dequant.factors_and_offsets(by_row)
     twice = gl.join(gl.join(low, high), gl.join(low, high))
     in_turn = gl.join(twice, twice).permute(0, 1, 2, 4, 5, 3)
-    return decoders.scale_subnormal_codes(codes, _spread(in_turn, OPERAND), _spread(offsets, OPERAND), weights.DTYPE)
+    return dequant.scale_subnormal_codes(codes, _spread(in_turn, OPERAND), _spread(offsets, OPERAND), weights.DTYPE)
 
 
-# By the format's decoder for the plain GEMM.
+# By the format's dequantizer for the generic GEMM.
 STAGINGS = {
-    decoders.by_pointers: RowMajor(_row_major_box),
-    decoders.nvfp4: Packed(_packed_box, _fp4_scale_words, _nvfp4),
-    decoders.mxfp4: Packed(_packed_box, _fp4_scale_words, _mxfp4),
-    decoders.integer: Packed(_packed_box, _group_words, _integer),
-    decoders.symmetric_int4: Packed(_packed_box, _paired_scale_words, _symmetric_int4),
+    dequant.by_pointers: RowMajor(_row_major_box),
+    dequant.nvfp4: Packed(_packed_box, _block_scale_words, _nvfp4),
+    dequant.mxfp4: Packed(_packed_box, _block_scale_words, _mxfp4),
+    dequant.mxfp8: Packed(_packed_box, _block_scale_words, _mxfp8),
+    dequant.integer: Packed(_packed_box, _group_words, _integer),
+    dequant.symmetric_int4: Packed(_packed_box, _paired_scale_words, _symmetric_int4),
 }

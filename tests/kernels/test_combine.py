@@ -3,8 +3,8 @@
 import pytest
 
 from labkit.arguments import Logits
-from labkit.kernels.combining import combine, routed_choices, stored_choices
-from labkit.kernels.routing import route, router_of
+from labkit.kernels.combine import combine, routed_choices, stored_choices
+from labkit.kernels.topk import route, router_of
 from tests.kernels.support import BF16, FP32, hold, randn, routing, same_bits
 from tests.routers import make_router
 

@@ -1,4 +1,4 @@
-"""The back end for devices without our kernels: sort the tokens by expert, then one matmul per expert and matrix."""
+"""The fallback for devices without our kernels: sort the tokens by expert, then one matmul per expert and matrix."""
 
 from collections.abc import Iterator
 
@@ -26,19 +26,21 @@ def router_logits(x: Tensor, router: Tensor) -> Tensor:
 
 
 def route(unrouted: Logits) -> Routing:
-    logits, rule, input_ids = unrouted
-    logits = logits.float() if rule.logit_bias is None else logits.float() + rule.logit_bias
-    scores = _SCORES[rule.spec.score](logits)
-    if rule.hash_table is not None:
-        ids = rule.hash_table[input_ids].long()
+    logits, router, input_ids = unrouted
+    logits = logits.float() if router.logit_bias is None else logits.float() + router.logit_bias
+    if router.spec.score not in _SCORES:
+        raise router.spec.unimplemented("score", "the PyTorch fallback")
+    scores = _SCORES[router.spec.score](logits)
+    if router.hash_table is not None:
+        ids = router.hash_table[input_ids].long()
     else:
-        merit = logits if rule.spec.score == "softmax" else scores
-        if rule.selection_bias is not None:
-            merit = merit + rule.selection_bias
-        ids = _top(_within_best_groups(merit, rule), rule.spec.top_k)
+        merit = logits if router.spec.score == "softmax" else scores
+        if router.selection_bias is not None:
+            merit = merit + router.selection_bias
+        ids = _top(_within_best_groups(merit, router), router.spec.top_k)
     weights = scores.gather(1, ids)
-    total = weights.sum(1, keepdim=True) + SUM_FLOOR if rule.spec.renormalize else 1.0
-    return weights / total * rule.spec.scaling, ids
+    total = weights.sum(1, keepdim=True) + SUM_FLOOR if router.spec.renormalize else 1.0
+    return weights / total * router.spec.scaling, ids
 
 
 def _top(merit: Tensor, count: int) -> Tensor:
@@ -53,12 +55,12 @@ def _top(merit: Tensor, count: int) -> Tensor:
     return torch.cat(places, 1)
 
 
-def _within_best_groups(merit: Tensor, rule: Router) -> Tensor:
-    if rule.spec.groups == 1:
+def _within_best_groups(merit: Tensor, router: Router) -> Tensor:
+    if router.spec.groups == 1:
         return merit
-    groups = merit.unflatten(1, (rule.spec.groups, -1))
+    groups = merit.unflatten(1, (router.spec.groups, -1))
     worth = groups.topk(2).values.sum(2)
-    dropped = torch.ones_like(worth, dtype=torch.bool).scatter_(1, _top(worth, rule.spec.kept_groups), False)
+    dropped = torch.ones_like(worth, dtype=torch.bool).scatter_(1, _top(worth, router.spec.kept_groups), False)
     return groups.masked_fill(dropped[..., None], -torch.inf).flatten(1)
 
 
@@ -69,6 +71,7 @@ def run_experts(
     places: Tensor | None = None,
     addend: Tensor | None = None,
     dtype: torch.dtype | None = None,
+    config: object = None,
 ) -> Tensor:
     weights, ids = route(routing) if isinstance(routing, Logits) else routing
     ids = held_ids(ids, places)

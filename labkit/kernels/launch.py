@@ -7,22 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
 
+from ..errors import LabkitError
+from .config import HOPPER, Card
 from .interpreter import run_interpreted as _interpret
-
-HOPPER = 90
-
-
-class Card(NamedTuple):
-    capability: int  # 90 for sm_90
-    shared_memory: int  # the bytes that one program may use
-    processors: int = 132  # streaming multiprocessors
-    interpreted: bool = False
-
 
 # The interpreter stands in for Hopper, so that CPU runs cover the tiles and loads that matter most.
 INTERPRETER = Card(HOPPER, 227 * 1024, interpreted=True)
@@ -53,14 +45,17 @@ current_card.__triton_builtin__ = True  # type: ignore[attr-defined]
 
 
 def launch(
-    kernel: triton.JITFunction, grid: tuple[int, ...], device: torch.device, *, early: bool = True, **arguments: Any
+    kernel: triton.JITFunction, grid: tuple[int, ...], device: torch.device, *, pdl: bool = True, **arguments: Any
 ) -> None:
-    """An `early` kernel starts while the one before it ends, and must itself wait for that one: 1 µs saved."""
+    """With programmatic dependent launch (PDL) a kernel starts while the one before it ends, which saves 1 µs.
+
+    It must then wait for that one itself.
+    """
     if 0 in grid:
         return
     card = card_of(device)
     # FP8 scales its dots by FMAs. Triton 3.9 warns that they are to be off unless asked for.
-    options = {"launch_pdl": early and card.capability >= HOPPER, "enable_fp_fusion": True}
+    options = {"launch_pdl": pdl and card.capability >= HOPPER, "enable_fp_fusion": True}
     token = _launching_on.set(card)
     try:
         if card.interpreted:
@@ -71,6 +66,10 @@ def launch(
             compiled = _run(kernel, grid, device, arguments | options)
             if watch := _watching.get():
                 watch((compiled, grid, tuple(arguments[name] for name in kernel.arg_names)))
+    except triton.OutOfResources as error:  # only a forced config gets this far
+        raise LabkitError(
+            f"config is refused: {kernel.__name__} needs {error.required:,} of {error.name}, and {error.limit:,} fit"
+        ) from None
     finally:
         _launching_on.reset(token)
 

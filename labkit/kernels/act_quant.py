@@ -1,7 +1,6 @@
-"""Round tokens to FP8 or NVFP4, with exactly the reference's codes: true divisions, and ties to even. Or scale them
-into float16's range.
+"""Activation quantization, with exactly the reference's codes: true divisions, and ties to even.
 
-A unit is a run of one token's values under one float32 scale: an FP8 group, or else the whole token.
+A unit is a run of one token's values under one float32 scale: a group, or else the whole token.
 A scale rule gives each unit's scale, and an encoder stores its values.
 """
 
@@ -13,11 +12,11 @@ import triton.language as tl
 from torch import Tensor
 
 from ..formats import elements, nvfp4
-from ..formats.act_quant import PER_TOKEN, ActQuant
+from ..formats.act_quant import INT8_MAX, PER_TOKEN, ActQuant
 from ..formats.fp8 import Fp8
-from .launching import launch
-from .moving import contiguous
-from .primitives import (
+from .launch import launch
+from .permute import contiguous
+from .ptx import (
     INFINITY,
     MAGNITUDE_BITS,
     cast,
@@ -33,12 +32,20 @@ _AMAX_FLOOR = tl.constexpr(elements.AMAX_FLOOR)
 _E4M3_MAX = tl.constexpr(elements.E4M3_MAX)
 _E2M1_MAX = tl.constexpr(elements.E2M1_MAX)
 _E2M1_SIGN = tl.constexpr(elements.E2M1_SIGN)
+_INT8_MAX = tl.constexpr(INT8_MAX)
 _BLOCK = tl.constexpr(nvfp4.BLOCK)
 _MANTISSA_BITS = tl.constexpr(0x007F_FFFF)
 # Stands in past a unit's end. It is under the floor of amax, and is not zero, whose true division takes a slow path.
 _PADDING = tl.constexpr(2.0**-40)
 
-_LARGEST_CODES = {"fp8": elements.E4M3_MAX, "nvfp4": nvfp4.LARGEST, "none": 2.0**15}
+_LARGEST_CODES = {
+    "fp8": elements.E4M3_MAX,
+    "mxfp8": elements.E4M3_MAX,
+    "nvfp4": nvfp4.LARGEST,
+    "mxfp4": elements.E2M1_MAX,
+    "int8": INT8_MAX,
+    "none": 2.0**15,
+}
 _VALUES_PER_PROGRAM = 2048
 _FEW_VALUES = 2**17  # these are done sooner if more programs share them
 _LONGEST_RUN = 8192  # that a program holds in registers
@@ -115,29 +122,34 @@ def _store_e4m3(codes: tl.tensor, values: tl.tensor, scale: tl.tensor, starts: t
 
 
 @triton.jit
-def round_units_to_fp8(values: tl.tensor) -> tl.tuple:
+def quantize_units_to_fp8(values: tl.tensor) -> tl.tuple:
     """Codes and dynamic scales, for a kernel that holds whole units."""
     scales = _dynamic_scale(_E4M3_MAX, _amax(values, 1).to(tl.float32, bitcast=True))
     return encode_e4m3(_divide_rows(values, scales)), scales
 
 
 @triton.jit
-def _round_nvfp4(values: tl.tensor, global_scale: tl.tensor) -> tl.tuple:
+def _e2m1_magnitudes(scaled: tl.tensor) -> tl.tensor:
+    size = tl.minimum(tl.abs(scaled), _E2M1_MAX)
+    # Adding a float whose last bit is worth the grid's step (0.5 below 2, then 1 below 4, then 2) rounds to it.
+    rounder = tl.where(size < 2, 2.0**22, tl.where(size < 4, 2.0**23, 2.0**24))
+    return size + rounder - rounder
+
+
+@triton.jit
+def _quantize_nvfp4(values: tl.tensor, global_scale: tl.tensor) -> tl.tuple:
     """FP4 magnitudes and signs, [units, blocks, 16], and the block scales' bytes, [units, blocks]."""
     blocks = values.reshape(values.shape[0], values.shape[1] // _BLOCK, _BLOCK)
     amax = _amax(blocks, 2).to(tl.float32, bitcast=True)
     scale_codes = encode_e4m3(_divide_rows(amax, global_scale * _E2M1_MAX))
     steps = (decode_e4m3(scale_codes).to(tl.float32) * global_scale[:, None])[:, :, None]
     scaled = tl.where(steps > 0, tl.div_rn(blocks, steps), 0.0)
-    size = tl.minimum(tl.abs(scaled), _E2M1_MAX)
-    # Adding a float whose last bit is worth the grid's step (0.5 below 2, then 1 below 4, then 2) rounds to it.
-    rounder = tl.where(size < 2, 2.0**22, tl.where(size < 4, 2.0**23, 2.0**24))
-    return size + rounder - rounder, scaled < 0, scale_codes
+    return _e2m1_magnitudes(scaled), scaled < 0, scale_codes
 
 
 @triton.jit
 def _store_nvfp4(outputs: tl.tuple, values: tl.tensor, scale: tl.tensor, starts: tl.tensor, counts: tl.tensor) -> None:
-    size, negative, scale_codes = _round_nvfp4(values, scale)
+    size, negative, scale_codes = _quantize_nvfp4(values, scale)
     codes = tl.where(size < 2, 2 * size, tl.where(size < 4, size + 2, size * 0.5 + 4)).to(tl.int32)
     codes = tl.where(negative, codes + _E2M1_SIGN, codes)
     even, odd = codes.reshape(values.shape[0], values.shape[1] // 2, 2).split()
@@ -149,9 +161,36 @@ def _store_nvfp4(outputs: tl.tuple, values: tl.tensor, scale: tl.tensor, starts:
 def _store_nvfp4_values(
     out: tl.tensor, values: tl.tensor, scale: tl.tensor, starts: tl.tensor, counts: tl.tensor
 ) -> None:
-    size, negative, scale_codes = _round_nvfp4(values, scale)
+    size, negative, scale_codes = _quantize_nvfp4(values, scale)
     products = tl.where(negative, -size, size) * decode_e4m3(scale_codes).to(tl.float32)[:, :, None]
     _store(out, cast(products.reshape(values.shape[0], values.shape[1]), tl.bfloat16), starts, counts, 1)
+
+
+@triton.jit
+def _store_e2m1_values(
+    out: tl.tensor, values: tl.tensor, scale: tl.tensor, starts: tl.tensor, counts: tl.tensor
+) -> None:
+    """Under a scale that is a power of two, so that BF16 holds each product."""
+    size = _e2m1_magnitudes(values * tl.div_rn(1.0, scale)[:, None]) * scale[:, None]
+    _store(out, cast(tl.where(values < 0, -size, size), tl.bfloat16), starts, counts, 1)
+
+
+@triton.jit
+def _store_e4m3_values(
+    out: tl.tensor, values: tl.tensor, scale: tl.tensor, starts: tl.tensor, counts: tl.tensor
+) -> None:
+    """Likewise."""
+    codes = encode_e4m3(values * tl.div_rn(1.0, scale)[:, None])
+    _store(out, cast(decode_e4m3(codes).to(tl.float32) * scale[:, None], tl.bfloat16), starts, counts, 1)
+
+
+@triton.jit
+def _store_int8_values(
+    out: tl.tensor, values: tl.tensor, scale: tl.tensor, starts: tl.tensor, counts: tl.tensor
+) -> None:
+    levels = tl.clamp(_divide_rows(values, scale), -_INT8_MAX - 1, _INT8_MAX, propagate_nan=tl.PropagateNan.ALL)
+    ROUNDER: tl.constexpr = 1.5 * 2.0**23  # whose last bit is worth 1
+    _store(out, cast(levels + ROUNDER - ROUNDER, tl.bfloat16), starts, counts, 1)
 
 
 @triton.jit
@@ -266,16 +305,21 @@ def to_nvfp4(x: Tensor, act_quant: ActQuant) -> nvfp4.Nvfp4:
     return nvfp4.Nvfp4(codes[None], scales.view(elements.E4M3)[None], global_scale)
 
 
-def to_nvfp4_values(x: Tensor, act_quant: ActQuant) -> tuple[Tensor, Tensor]:
-    """Code times block scale, which BF16 holds exactly, and each token's global scale [T, 1].
+def to_16_bits(x: Tensor, act_quant: ActQuant, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    """Quantized tokens as values that BF16 holds exactly, and each token's scale [T, 1] unless it is in them.
 
-    This is how a card without FP4 tensor cores multiplies NVFP4 activations.
+    That is how a format is emulated where the card has no tensor cores for it. Tokens that are not to be quantized
+    go to the top of float16's range instead.
     """
-    values = x.new_empty(x.shape, dtype=torch.bfloat16)
-    return values, _quantize(x, act_quant, _Step(_store_nvfp4_values, values))
-
-
-def to_scaled_fp16(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Each token over the power of two that takes it to the top of float16's range, and those powers [T, 1]."""
-    values = x.new_empty(x.shape, dtype=torch.float16)
-    return values, _quantize(x, ActQuant(power_of_two=True), _Step(_store_fp16, values))
+    encoder = {
+        "nvfp4": _store_nvfp4_values,
+        "mxfp4": _store_e2m1_values,
+        "mxfp8": _store_e4m3_values,
+        "int8": _store_int8_values,
+        "none": _store_fp16,
+    }[act_quant.format]
+    values = x.new_empty(x.shape, dtype=dtype)
+    scales = _quantize(
+        x, ActQuant(power_of_two=True) if act_quant.format == "none" else act_quant, _Step(encoder, values)
+    )
+    return values, scales if act_quant.group_size == PER_TOKEN else None

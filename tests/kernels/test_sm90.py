@@ -1,4 +1,4 @@
-"""The two Gluon GEMMs against the reference and, bit for bit, against the plain one. They have no interpreter."""
+"""The two Gluon GEMMs against the reference and, bit for bit, against the generic one. They have no interpreter."""
 
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import labkit
-from labkit.kernels import launching, tiles
+from labkit.kernels import launch
 from tests.kernels.support import (
     BF16,
     DEVICE,
@@ -23,7 +23,7 @@ from tests.kernels.support import (
     same_bits,
 )
 
-TAKES_PART = DEVICE.type == "cuda" and launching.card_of(DEVICE).capability == launching.HOPPER
+TAKES_PART = DEVICE.type == "cuda" and launch.card_of(DEVICE).capability == 90
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not TAKES_PART, reason="needs a Hopper GPU")]
 
 # Format, its options, the tokens' dtype and the call's options.
@@ -34,6 +34,9 @@ RECIPES = {
     "w4a4": ("nvfp4", {}, FP16, {"activations": "nvfp4"}),
     "mxfp4": ("mxfp4", {}, FP16, {}),
     "int4": ("int4", {}, BF16, {}),
+    "mxfp8": ("mxfp8", {}, BF16, {}),
+    "mxfp8-w8a8": ("mxfp8", {}, BF16, {"activations": "mxfp8"}),
+    "mxfp4-w4a4": ("mxfp4", {}, BF16, {"activations": "mxfp4"}),
     "int4-fp16": ("int4", {"symmetric": False}, FP16, {}),
     "int4-zeros-act-order": ("int4", {"group_size": 64, "symmetric": False, "act_order": True}, BF16, {}),
     "int8": ("int8", {"group_size": -1, "dtype": FP16}, FP16, {}),
@@ -51,7 +54,7 @@ WIDE = (0, 1, 64, 65, 96, 97, 128, 129, 160, 161, 288, 289, 700)
 ONE_TILE = (0, 1, 64, 65, 128, 129, 144, 145, 160, 161, 273)
 NAMES = {FEW: "few", SOME: "some", SEVERAL: "several", NARROW: "narrow", WIDE: "wide", ONE_TILE: "one-tile"}
 
-each_gemm = pytest.mark.parametrize("gemm", ["streaming", "pipelined"])
+each_gemm = pytest.mark.parametrize("gemm", ["decode", "prefill"])
 
 
 @contextmanager
@@ -59,10 +62,9 @@ def choosing(gemm):
     """Whatever the sizes. Yields the names of the kernels that are launched."""
     launched = []
     with (
-        patch.object(tiles, "_should_pipeline", lambda work, *sizes: gemm == "pipelined" and work.suits_gluon),
-        patch.object(tiles, "_should_stream", lambda work, *sizes: gemm == "streaming" and work.suits_gluon),
-        patch("labkit.kernels.replay._can_replay_on", lambda device: False),
-        launching.watching_launches(lambda launch: launched.append(launch[0].name)),
+        patch("labkit.kernels.config._choose_gemm", lambda problem, load: (gemm, "")),
+        patch("labkit.kernels.custom_ops._can_replay_on", lambda device: False),
+        launch.watching_launches(lambda seen: launched.append(seen[0].name)),
     ):
         yield launched
     assert {name for name in launched if "gemm" in name} == {f"{gemm}_gemm"}
@@ -71,7 +73,7 @@ def choosing(gemm):
 def by_both(gemm, call):
     with choosing(gemm):
         got = call()
-    with choosing("expert"):
+    with choosing("generic"):
         assert same_bits(got, call())
     return got
 
@@ -85,11 +87,11 @@ def shuffled_ids(counts):
 @pytest.mark.parametrize(
     ("gemm", "recipe", "counts"),
     [
-        *(("streaming", recipe, counts) for recipe in RECIPES for counts in (FEW, SOME, SEVERAL)),
-        *(("streaming", recipe, NARROW) for recipe in ("bf16", "fp16-apart")),
-        *(("pipelined", recipe, NARROW) for recipe in ("nvfp4", "int4", "int8")),
-        *(("pipelined", recipe, ONE_TILE) for recipe in ("bf16", "nvfp4")),
-        *(("pipelined", recipe, WIDE) for recipe in RECIPES),
+        *(("decode", recipe, counts) for recipe in RECIPES for counts in (FEW, SOME, SEVERAL)),
+        *(("decode", recipe, NARROW) for recipe in ("bf16", "fp16-apart")),
+        *(("prefill", recipe, NARROW) for recipe in ("nvfp4", "int4", "int8")),
+        *(("prefill", recipe, ONE_TILE) for recipe in ("bf16", "nvfp4")),
+        *(("prefill", recipe, WIDE) for recipe in RECIPES),
     ],
     ids=NAMES.get,
 )
@@ -98,7 +100,7 @@ def test_every_tile_at_its_edges(gemm, recipe, counts):
     ids = shuffled_ids(counts)
     w1, w2 = expert_weights(len(counts), 384, 256, format, **format_options)
     arguments = (randn(len(ids), 384, dtype=dtype), w1, w2, torch.rand(ids.shape, device=DEVICE), ids)
-    with patch("labkit.kernels.products.experts_ahead", lambda work, load, card: load.experts // 2):
+    with patch("labkit.kernels.config._overlap_pays", lambda *sizes: True):
         got = by_both(gemm, lambda: labkit.fused_experts(*arguments, **options))
     hold(got, labkit.reference.fused_experts(*arguments, **options), format, options.get("activations", "auto"))
 
@@ -110,8 +112,8 @@ def test_rows_read_in_short_runs_and_in_long(recipe, long_runs):
     ids = shuffled_ids(WIDE)
     w1, w2 = expert_weights(len(WIDE), 1280, 768, format, **format_options)
     arguments = (randn(len(ids), 1280, dtype=dtype), w1, w2, torch.rand(ids.shape, device=DEVICE), ids)
-    with patch.object(tiles, "_memory_sets_the_pace", lambda work, load: long_runs):
-        got = by_both("pipelined", lambda: labkit.fused_experts(*arguments, **options))
+    with patch("labkit.kernels.config._is_memory_bound", lambda shape, load: long_runs):
+        got = by_both("prefill", lambda: labkit.fused_experts(*arguments, **options))
     hold(got, labkit.reference.fused_experts(*arguments, **options), format, "auto")
 
 
@@ -121,10 +123,10 @@ def test_a_gemm_rounds_few_tokens_as_the_quantizer_does(hidden, dtype):
     w1, w2 = expert_weights(3, hidden, 256, "fp8-block")
     x, chosen = awkward_tokens(8, hidden, dtype) / 64, routing(8, 3, 2)
     x[5, 130], x[6, 0] = torch.nan, -torch.inf
-    with choosing("streaming") as launched:
+    with choosing("decode") as launched:
         got = labkit.fused_experts(x, w1, w2, *chosen)
     assert launched.count("quantize_units") == 1  # for down
-    with choosing("expert"):
+    with choosing("generic"):
         want = labkit.fused_experts(x, w1, w2, *chosen)
     spoiled = ~got.isfinite().all(1)
     assert spoiled.nonzero().flatten().tolist() == [5, 6]
@@ -138,8 +140,8 @@ def test_a_sorted_copy_of_the_tokens(recipe):
     weights, ids = routing(301, 5, 3)
     ids[::7, 1] = -1
     arguments = (randn(301, 640, dtype=dtype), w1, w2, weights, ids)
-    with patch("labkit.kernels.products.should_sort_tokens", lambda work, load: True):
-        got = by_both("pipelined", lambda: labkit.fused_experts(*arguments, **options))
+    with patch("labkit.kernels.config._repays_a_gather", lambda *sizes: True):
+        got = by_both("prefill", lambda: labkit.fused_experts(*arguments, **options))
     hold(got, labkit.reference.fused_experts(*arguments, **options), format, options.get("activations", "auto"))
 
 
@@ -153,19 +155,19 @@ def test_rows_that_end_inside_a_side(gemm, format):
 
 
 @pytest.mark.parametrize("format", ["bf16", "int4", "fp8-block"])
-def test_rows_that_end_inside_a_streaming_programs_second_side(format):
+def test_rows_that_end_inside_a_decode_programs_second_side(format):
     """Only a product with programs to spare gives each two sides of one matrix."""
     weight, x = matrices(64, 1380, 256, format), randn(150, 256)
     _, ids = routing(150, 64, 4)
-    got = by_both("streaming", lambda: labkit.routed_matmul(x, weight, ids))
+    got = by_both("decode", lambda: labkit.routed_matmul(x, weight, ids))
     hold(got, labkit.reference.routed_matmul(x, weight, ids), format)
 
 
 @pytest.mark.parametrize("format", ["bf16", "int4", "nvfp4", "fp8-block"])
 @pytest.mark.parametrize("tokens", [1, 12, 20, 40])
-def test_the_deepest_rings_come_round(format, tokens):
+def test_the_most_stages_come_round(format, tokens):
     weight, x = matrices(1, 256, 16384, format)[0], randn(tokens, 16384)
-    got = by_both("streaming", lambda: labkit.matmul(x, weight, out_dtype=FP32))
+    got = by_both("decode", lambda: labkit.matmul(x, weight, out_dtype=FP32))
     hold(got.to(BF16), labkit.reference.matmul(x, weight, out_dtype=FP32), format)
 
 
@@ -201,9 +203,7 @@ def test_biases(gemm):
 
 
 @pytest.mark.parametrize("format", ["bf16", "nvfp4", "int4", "fp8-block"])
-@pytest.mark.parametrize(
-    ("gemm", "tokens"), [*(("streaming", tokens) for tokens in (1, 2, 24, 200)), ("pipelined", 700)]
-)
+@pytest.mark.parametrize(("gemm", "tokens"), [*(("decode", tokens) for tokens in (1, 2, 24, 200)), ("prefill", 700)])
 def test_what_is_read_ahead_belongs_to_its_own_call(format, gemm, tokens):
     """In a graph the calls reuse one plan's memory, and each kernel starts before the one ahead of it has ended."""
     w1, w2 = expert_weights(64, 2048, 1536, format)
@@ -214,7 +214,7 @@ def test_what_is_read_ahead_belongs_to_its_own_call(format, gemm, tokens):
     def run_all():
         return [labkit.fused_moe(x, w1, w2, logits, 4) for x, logits in batches]
 
-    with choosing("expert"):
+    with choosing("generic"):
         want = run_all()
     graph = torch.cuda.CUDAGraph()
     with choosing(gemm):
@@ -244,7 +244,7 @@ def test_gemms_that_rank_the_logits_agree_with_the_routing_kernel(recipe, tokens
     hard_logits = [logits, tied, -tied.abs(), logits.where(logits > 2, -torch.inf), logits.where(logits < 1, torch.nan)]
     for each in hard_logits:
         for renormalize in (True, False):
-            with choosing("streaming") as launched:
+            with choosing("decode") as launched:
                 got = labkit.fused_moe(x, w1, w2, each, top_k, renormalize=renormalize, **options)
             assert ("route_tokens" in launched) == ("act-order" in recipe)  # which moves columns by the ids
             want = labkit.fused_experts(x, w1, w2, *labkit.route(each, top_k, renormalize=renormalize), **options)

@@ -2,7 +2,7 @@
 
 A program multiplies BN rows of one or two matrices by a tile of one expert's tokens, BK columns at a time.
 
-Every product is weights @ tokens.T. That way round, decoded weights feed Hopper's MMA straight from registers,
+Every product is weights @ tokens.T. That way round, dequantized weights feed Hopper's MMA straight from registers,
 and a handful of tokens fills the side of the MMA that may be as narrow as 16.
 
 Where there are two matrices, matrix i reads tokens[i], or tokens[0] if they share it.
@@ -11,19 +11,22 @@ Where there are two matrices, matrix i reads tokens[i], or tokens[0] if they sha
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from .decoders import as_operand
-from .epilogues import Epilogue
-from .launching import launch
-from .operands import Part, Tokens, Weights, factor, finish, load_tokens, strip_of
-from .primitives import cast, dot, finish_dot, follow_previous_kernel
-from .schedules import Plan, Schedule, find_job
-from .tiles import Tile, leading_power_of_two
+from .activations import Epilogue, activate
+from .config import MoEConfig, Tile
+from .dequant import as_operand, by_tma
+from .launch import card_of, launch
+from .operands import Gemm, Input, suits_tma
+from .permute import Plan, Schedule, find_job
+from .ptx import cast, dot, finish_dot, follow_previous_kernel, leading_power_of_two
+from .scaling import Part, Weights, factor, finish, load_tokens, strip_of
 
-# Up to this many tokens, waiting for each step's dots costs less than interleaving them with the decoding.
+# Up to this many tokens, waiting for each step's dots costs less than interleaving them with the dequantization.
 _WIDEST_BATCHED = tl.constexpr(64)
 
 
@@ -103,7 +106,7 @@ def _multiply(
     STAGES: tl.constexpr,
     INTERLEAVED: tl.constexpr,
 ) -> tl.tuple:
-    """For each part, each matrix's float32 sum as [BN, pairs]. The parts share the decoded weights."""
+    """For each part, each matrix's float32 sum as [BN, pairs]. The parts share the dequantized weights."""
     BN: tl.constexpr = strips[0].rows.shape[0]
     DOTS: tl.constexpr = 1 if INTERLEAVED else len(weights)
     IN_REGISTERS: tl.constexpr = weights[0].IN_REGISTERS or weights[len(weights) - 1].IN_REGISTERS
@@ -114,7 +117,7 @@ def _multiply(
     for k in tl.range(0, K, BK, num_stages=STAGES):
         tiles: tl.tuple = ()
         for i in tl.static_range(len(weights)):
-            tile = weights[i].decode(codes[i], weights[i].layout, strips[i], k, K, BK, weights[i].DTYPE, DRAIN)
+            tile = weights[i].dequantize(codes[i], weights[i].layout, strips[i], k, K, BK, weights[i].DTYPE, DRAIN)
             tiles = tiles + (tile,)
         if INTERLEAVED:
             tiles = (_interleave(tiles[0], tiles[1]),)
@@ -145,7 +148,7 @@ def _store(
     finished: tl.tuple = ()
     for i in tl.static_range(len(weights)):
         finished = finished + (finish(sums[i], weights[i], tokens[i % len(tokens)], strips[i], part),)
-    result = cast(epilogue.apply(finished, epilogue.limit), out.dtype.element_ty)
+    result = cast(activate(finished, epilogue), out.dtype.element_ty)
     BN: tl.constexpr = result.shape[0]
     columns = block * BN + tl.arange(0, BN)
     starts = out + part.pairs.to(tl.int64) * N
@@ -170,7 +173,7 @@ def _parts(schedule: Schedule, start: int, end: int, WIDTH: tl.constexpr) -> tl.
 
 
 @triton.jit(do_not_specialize=["pair_count"])
-def expert_gemm(
+def generic_gemm(
     schedule: Schedule,
     tokens: tl.tuple,
     first_codes: "Any",  # apart from `weights`, because Triton 3.6 cannot pass a TMA descriptor inside a tuple
@@ -205,38 +208,40 @@ def expert_gemm(
                 _store(sums[j], weights, strips, tokens, parts[j], epilogue, out, job.block, N)
 
 
-def run_gemm(
-    plan: Plan,
-    tile: Tile,
-    tokens: Sequence[Tokens],
-    matrices: Sequence[tuple[Any, Weights]],
-    epilogue: Epilogue,
-    out: Tensor,
-    *,
-    early: bool,
+def run_generic(
+    gemm: Gemm, inputs: Sequence[Input], plan: Plan, config: MoEConfig, tile: Tile, epilogue: Epilogue, out: Tensor
 ) -> None:
-    """`matrices` has the codes and the rest of each of one or two matrices. `out` is [pairs, N]."""
-    codes, weights = zip(*matrices, strict=True)
+    """`out` is [pairs, N]."""
+    codes, weights = zip(*(_by_tma_if_possible(*each, tile) for each in gemm.weights(tile.block_n)), strict=True)
     launch(
-        expert_gemm,
-        (plan.slots * triton.cdiv(out.shape[1], tile.rows),),
+        generic_gemm,
+        (plan.slots * triton.cdiv(gemm.shape.n, tile.block_n),),
         out.device,
-        early=early,
+        # Started early, its programs would crowd onto the SMs that are free first. That cost up to a quarter.
+        pdl=not inputs[0].just_made,
         schedule=plan.schedule,
-        tokens=tuple(tokens),
+        tokens=gemm.tokens(inputs, plan),
         first_codes=codes[0],
         second_codes=codes[1] if len(codes) == 2 else (),
         weights=weights,
         epilogue=epilogue,
         out=out,
         pair_count=plan.pairs,
-        N=out.shape[1],
-        K=tokens[0].data.shape[1],
-        BM=tile.cut.stride,
-        WIDTHS=tile.cut.widths,
-        BN=tile.rows,
-        BK=tile.depth,
+        N=gemm.shape.n,
+        K=gemm.shape.k,
+        BM=config.block_m,
+        WIDTHS=config.widths,
+        BN=tile.block_n,
+        BK=tile.block_k,
         STAGES=tile.stages,
-        INTERLEAVED=tile.interleaved,
+        INTERLEAVED=tile.interleaves,
         num_warps=tile.warps,
     )
+
+
+def _by_tma_if_possible(codes: Tensor, weights: Weights, tile: Tile) -> tuple[Any, Weights]:
+    """For weights that a tensor core reads as they are."""
+    if weights.IN_REGISTERS or codes.dtype == torch.float32 or not suits_tma(codes, card_of(codes.device)):
+        return codes, weights
+    descriptor = TensorDescriptor.from_tensor(codes, [1, tile.block_n, tile.block_k])
+    return descriptor, weights._replace(dequantize=by_tma, layout=())

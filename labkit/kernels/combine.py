@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launching import launch
-from .primitives import LINE_BYTES, cast, discard_lines, follow_previous_kernel, forget_loads
-from .routing import RouterArgs, choose_experts
+from .launch import launch
+from .ptx import LINE_BYTES, cast, discard_lines, follow_previous_kernel, forget_loads
+from .topk import RouterArgs, choose_experts
 
 
 class Choices(NamedTuple):

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ..arguments import Logits, Router, Routing
 from ..spec import SUM_FLOOR
-from .launching import card_of, launch
-from .moving import contiguous
-from .primitives import INFINITY, MAGNITUDE_BITS, cast, follow_previous_kernel
+from .launch import card_of, launch
+from .permute import contiguous
+from .ptx import INFINITY, MAGNITUDE_BITS, cast, follow_previous_kernel
 
 _SUM_FLOOR = tl.constexpr(SUM_FLOOR)
 _ABSENT = tl.constexpr(-(2**31))  # a key below that of -inf, for padding and for what is already taken
@@ -143,7 +143,7 @@ def _by_table(state: _Table, batch: _Batch, E: tl.constexpr, TOP_K: tl.constexpr
 
 
 class RouterArgs(NamedTuple):
-    """A rule and its logits, as a kernel sees them."""
+    """A router and its logits, as a kernel sees them."""
 
     logits: Any  # [T, E]
     biases: tuple  # of one [E], or none
@@ -190,41 +190,45 @@ def _present(bias: Tensor | None) -> tuple[Tensor, ...]:
     return () if bias is None else (bias.contiguous(),)
 
 
-def _chooser_for(rule: Router, input_ids: Tensor | None) -> _Chooser:
-    if rule.hash_table is not None:
+def _chooser_for(router: Router, input_ids: Tensor | None) -> _Chooser:
+    if router.hash_table is not None:
         assert input_ids is not None
-        return _Chooser(_by_table, _Table(rule.hash_table.contiguous(), input_ids.contiguous(), len(rule.hash_table)))
-    if rule.spec.score == "softmax":
+        return _Chooser(
+            _by_table, _Table(router.hash_table.contiguous(), input_ids.contiguous(), len(router.hash_table))
+        )
+    if router.spec.score == "softmax":
         return _Chooser(_by_logit, ())
     steering = _Steering(
-        _present(rule.selection_bias), tl.constexpr(rule.spec.groups), tl.constexpr(rule.spec.kept_groups)
+        _present(router.selection_bias), tl.constexpr(router.spec.groups), tl.constexpr(router.spec.kept_groups)
     )
     return _Chooser(_by_score, steering)
 
 
 def router_of(unrouted: Logits) -> RouterArgs:
-    logits, rule, input_ids = unrouted
+    logits, router, input_ids = unrouted
     experts = logits.shape[1]
+    if router.spec.score not in _SCORES:
+        raise router.spec.unimplemented("score", "the kernels")
     return RouterArgs(
         logits=contiguous(logits),
-        biases=_present(rule.logit_bias),
-        score=_SCORES[rule.spec.score],
-        chooser=_chooser_for(rule, input_ids),
-        scaling=float(rule.spec.scaling),
-        RENORMALIZE=tl.constexpr(rule.spec.renormalize),
+        biases=_present(router.logit_bias),
+        score=_SCORES[router.spec.score],
+        chooser=_chooser_for(router, input_ids),
+        scaling=float(router.spec.scaling),
+        RENORMALIZE=tl.constexpr(router.spec.renormalize),
         E=tl.constexpr(experts),
-        TOP_K=tl.constexpr(rule.spec.top_k),
+        TOP_K=tl.constexpr(router.spec.top_k),
         BE=tl.constexpr(max(32, triton.next_power_of_2(experts))),
-        SLOTS=tl.constexpr(triton.next_power_of_2(rule.spec.top_k)),
+        SLOTS=tl.constexpr(triton.next_power_of_2(router.spec.top_k)),
     )
 
 
 def route(unrouted: Logits, *, id_dtype: torch.dtype = torch.int64) -> Routing:
-    logits, rule, _ = unrouted
+    logits, router, _ = unrouted
     tokens = len(logits)
-    weights = logits.new_empty(tokens, rule.spec.top_k, dtype=torch.float32)
-    ids = logits.new_empty(tokens, rule.spec.top_k, dtype=id_dtype)
-    # A token has a warp to itself, as in combining.py, so that both add in the same order. That is slow to interpret.
+    weights = logits.new_empty(tokens, router.spec.top_k, dtype=torch.float32)
+    ids = logits.new_empty(tokens, router.spec.top_k, dtype=id_dtype)
+    # A token has a warp to itself, as in combine.py, so that both add in the same order. That is slow to interpret.
     tokens_per_program = 4 if card_of(logits.device).interpreted else 1
     launch(
         route_tokens,
@@ -240,18 +244,6 @@ def route(unrouted: Logits, *, id_dtype: torch.dtype = torch.int64) -> Routing:
     return weights, ids
 
 
-@triton.jit(do_not_specialize=["pairs"])
-def place_ids(ids: tl.tensor, places: tl.tensor, out: tl.tensor, pairs: int, E: int, BLOCK: tl.constexpr) -> None:
-    follow_previous_kernel()
-    some = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    experts = tl.load(ids + some, some < pairs, -1)
-    tl.store(out + some, tl.load(places + experts, (experts >= 0) & (experts < E), -1), some < pairs)
-
-
-def to_places(ids: Tensor, places: Tensor) -> Tensor:
-    """`held_ids`, as int32."""
-    out = ids.new_empty(ids.shape, dtype=torch.int32)
-    block = 256
-    grid = (triton.cdiv(ids.numel(), block),)
-    launch(place_ids, grid, ids.device, ids=ids, places=places, out=out, pairs=ids.numel(), E=len(places), BLOCK=block)
-    return out
+def ranks_logits(router: Router) -> bool:
+    """Whether it takes the experts of the largest logits as they are, which a GEMM can find for itself."""
+    return router.spec.score == "softmax" and router.logit_bias is None and router.hash_table is None

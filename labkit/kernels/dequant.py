@@ -1,10 +1,10 @@
-"""Tile decoders: one for each way that weights lie in memory.
+"""Dequantization of a tile: one function for each way that weights lie in memory.
 
-A decoder takes (codes, layout, strip, k, K, BK, DTYPE, DRAIN) and returns the strip's columns k to k + BK as a
+A dequantizer takes (codes, layout, strip, k, K, BK, DTYPE, DRAIN) and returns the strip's columns k to k + BK as a
 [BN, BK] tile of DTYPE. `layout` is its own record of whatever else it needs. Each calls `drain_dots` just before its
 last load, so that as much as possible is done while the step before is still multiplying.
 
-Packed codes are in the order of formats/fragments.py, which is the order in which tensor cores read registers.
+Packed codes are in the order of formats/packing.py, which is the order in which tensor cores read registers.
 The reshapes and permutes here therefore only rename registers.
 """
 
@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from ..formats import packing
-from .primitives import cast, decode_e4m3, drain_dots, halves, mask_or, multiply, multiply_add, subtract
+from .ptx import cast, decode_e4m3, drain_dots, halves, mask_or, multiply, multiply_add, subtract
 
 _TILE = tl.constexpr(packing.TILE)
 _LANES = tl.constexpr(packing.LANES)
@@ -81,7 +81,7 @@ def by_tma(
     DTYPE: tl.constexpr,
     DRAIN: tl.constexpr,
 ) -> tl.tensor:
-    """Through the copy engine, which needs aligned rows and fills in zeros past the edges.
+    """Through TMA, which needs aligned rows and fills in zeros past the edges.
 
     The tile is already of DTYPE and the dot reads it from shared memory, so there is nothing to drain for.
     """
@@ -143,7 +143,7 @@ def _times(values: tl.tensor, FACTOR: tl.constexpr) -> tl.tensor:
     return multiply(values, cast(tl.cast(FACTOR, tl.float32), tl.bfloat16))
 
 
-# NVFP4 and MXFP4
+# NVFP4, MXFP4 and MXFP8
 
 # In both halves of a word: where BF16 has its sign, and the three bits that read as an FP4 magnitude times 2^-126.
 _E2M1_BITS = tl.constexpr(0x81C0_81C0)
@@ -151,10 +151,13 @@ _E2M1_LOWEST_BIT = tl.constexpr(0x0040_0040)
 # Likewise for an NVFP4 block scale times 2^118: the eight bits that vary, and the three that are always set.
 _SCALE_FREE_BITS = tl.constexpr(0x0FF0_0FF0)
 _SCALE_FIXED_BITS = tl.constexpr(0x7000_7000)
+# Likewise for e4m3 times 2^-120.
+_SIGNS = tl.constexpr(0x8000_8000)
+_E4M3_MAGNITUDES = tl.constexpr(0x07F0_07F0)
 MXFP4_FP16_BOOST = tl.constexpr(2.0**12)  # takes a matrix's largest weights to the top of FP16's range
 
 
-class Fp4Layout(NamedTuple):
+class BlockScaledLayout(NamedTuple):
     scale_words: Any
     row_tiles: int
 
@@ -182,11 +185,18 @@ def nvfp4_scales(scale_words: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _scaled_e2m1(words: tl.tensor, scales: tl.tensor) -> tl.tensor:
-    """Code words [BK / 64, BN, 8] times BF16 block scales [BK / 64, BN, ...]. The product is exact."""
-    TILES: tl.constexpr = words.shape[0]
-    BN: tl.constexpr = words.shape[1]
-    values = e2m1_values(words)
+def e4m3_values(words: tl.tensor) -> tl.tensor:
+    """Code words [BK / 64, BN, 16] to BF16 [BN, BK], times 2^-120."""
+    first = mask_or(words << 8, _SIGNS, words << 4 & _E4M3_MAGNITUDES)
+    second = mask_or(words, _SIGNS, words >> 4 & _E4M3_MAGNITUDES)
+    return in_column_order(halves(tl.join(first, second), tl.bfloat16))
+
+
+@triton.jit
+def _block_scaled(values: tl.tensor, scales: tl.tensor) -> tl.tensor:
+    """BF16 values [BN, BK] times BF16 block scales [BK / 64, BN, ...]. The product is exact."""
+    TILES: tl.constexpr = scales.shape[0]
+    BN: tl.constexpr = scales.shape[1]
     BLOCKS: tl.constexpr = scales.numel // BN
     by_row = scales.reshape(TILES, BN, BLOCKS // TILES).permute(1, 0, 2).reshape(BN, BLOCKS)
     return multiply(values, _repeat_columns(by_row, TILES * _TILE))
@@ -200,7 +210,7 @@ def mxfp4_operand(scaled: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def nvfp4(
     codes: tl.tensor,
-    layout: Fp4Layout,
+    layout: BlockScaledLayout,
     strip: Strip,
     k: int,
     K: tl.constexpr,
@@ -212,13 +222,13 @@ def nvfp4(
     words = _load_words(codes, layout.row_tiles, strip, k, K, BK, WORDS=8)
     drain_dots(DRAIN)
     scale_words = _load_words(layout.scale_words, layout.row_tiles, strip, k, K, BK, WORDS=1)
-    return cast(_scaled_e2m1(words, nvfp4_scales(scale_words)), DTYPE)
+    return cast(_block_scaled(e2m1_values(words), nvfp4_scales(scale_words)), DTYPE)
 
 
 @triton.jit
 def mxfp4(
     codes: tl.tensor,
-    layout: Fp4Layout,
+    layout: BlockScaledLayout,
     strip: Strip,
     k: int,
     K: tl.constexpr,
@@ -230,7 +240,25 @@ def mxfp4(
     words = _load_words(codes, layout.row_tiles, strip, k, K, BK, WORDS=8)
     drain_dots(DRAIN)
     scale_words = _load_words(layout.scale_words, layout.row_tiles, strip, k, K, BK, WORDS=1)
-    return mxfp4_operand(_scaled_e2m1(words, halves(scale_words, tl.bfloat16)), DTYPE)
+    return mxfp4_operand(_block_scaled(e2m1_values(words), halves(scale_words, tl.bfloat16)), DTYPE)
+
+
+@triton.jit
+def mxfp8(
+    codes: tl.tensor,
+    layout: BlockScaledLayout,
+    strip: Strip,
+    k: int,
+    K: tl.constexpr,
+    BK: tl.constexpr,
+    DTYPE: tl.constexpr,
+    DRAIN: tl.constexpr,
+) -> tl.tensor:
+    """Likewise."""
+    words = _load_words(codes, layout.row_tiles, strip, k, K, BK, WORDS=16)
+    drain_dots(DRAIN)
+    scale_words = _load_words(layout.scale_words, layout.row_tiles, strip, k, K, BK, WORDS=1)
+    return cast(_block_scaled(e4m3_values(words), halves(scale_words, tl.bfloat16)), DTYPE)
 
 
 # int4 and int8

@@ -1,6 +1,6 @@
-"""How a layer's second GEMM starts on the processors that the first no longer needs: 2% to 7% off the layer's time.
+"""How a layer's second GEMM starts on the SMs that the first no longer needs: 2% to 7% off the layer's time.
 
-A kernel that is launched early starts once every program of the one before has allowed it, or has ended. The first GEMM
+With PDL a kernel starts once every program of the one before has allowed it, or has ended. The first GEMM
 allows it only when its results for the lower experts are stored. The second begins with those experts, and waits for
 the first to end before it takes any other.
 
@@ -14,10 +14,10 @@ import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from ..primitives import forget_loads, is_last_program
-from ..schedules import arrivals_of
+from ..permute import arrivals_of
+from ..ptx import forget_loads, is_last_program
 from ..triton_compat import barrier
-from .task import Task
+from .pipeline import Task
 
 _ALL_ARRIVED = gl.constexpr(2**30)  # whatever the first GEMM's grid, which the second does not know
 _ACQUIRE_OR_WAIT = gl.constexpr(f"""{{
@@ -88,22 +88,22 @@ def before_first_job(task: Task) -> None:
 
 
 @gluon.jit
-def _has_published(task: Task, ring: "Any", late_steps: int) -> gl.tensor:
-    return late_steps >= ring.full.shape[0] + task.K // task.BK
+def _has_published(task: Task, pipe: "Any", late_steps: int) -> gl.tensor:
+    return late_steps >= pipe.full.shape[0] + task.K // task.BK
 
 
 @gluon.jit
-def before_job(task: Task, ring: "Any", expert: int, late_steps: int) -> int:
-    """For the fetcher, once the job's first stage is free. It counts the steps fetched for the upper experts."""
+def before_job(task: Task, pipe: "Any", expert: int, late_steps: int) -> int:
+    """For the producer, once the job's first stage is free. It counts the steps fetched for the upper experts."""
     if expert >= max(task.overlap.ready, task.overlap.promised):
         if task.overlap.ready > 0 and late_steps == 0:
             gdc_wait()
             forget_loads()  # a line of scales may hold both lower and upper experts'
-        # That stage was last used for an upper expert, so the multipliers have stored all that was promised.
+        # That stage was last used for an upper expert, so the consumers have stored all that was promised.
         if (
             task.overlap.promised > 0
-            and late_steps >= ring.full.shape[0]
-            and not _has_published(task, ring, late_steps)
+            and late_steps >= pipe.full.shape[0]
+            and not _has_published(task, pipe, late_steps)
         ):
             _arrive(task, "release")
             gdc_launch_dependents()
@@ -112,7 +112,7 @@ def before_job(task: Task, ring: "Any", expert: int, late_steps: int) -> int:
 
 
 @gluon.jit
-def after_last_job(task: Task, ring: "Any", late_steps: int) -> None:
-    """Once the multipliers have ended. The program's end then allows the next kernel."""
-    if task.overlap.promised > 0 and not _has_published(task, ring, late_steps):
+def after_last_job(task: Task, pipe: "Any", late_steps: int) -> None:
+    """Once the consumers have ended. The program's end then allows the next kernel."""
+    if task.overlap.promised > 0 and not _has_published(task, pipe, late_steps):
         _arrive(task, "release")

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from .launching import current_card
+from .launch import current_card
 
 MAGNITUDE_BITS = tl.constexpr(0x7FFF_FFFF)  # of a float32
 INFINITY = tl.constexpr(float("inf"))
@@ -30,9 +30,14 @@ def _compiled_for(lowest: int, highest: int = 999) -> bool:
     return not card.interpreted and lowest <= card.capability <= highest
 
 
+@triton.constexpr_function
+def leading_power_of_two(width: int) -> int:
+    return 1 << (width.bit_length() - 1)
+
+
 @triton.jit
 def follow_previous_kernel() -> None:
-    """Wait for the kernel before, which may still be running if this one was launched early. The next may start."""
+    """Wait for the kernel before, which may still be running if this one was launched with PDL. The next may start."""
     if _compiled_for(90):
         gdc_wait()
         gdc_launch_dependents()
@@ -69,7 +74,7 @@ def end_after_previous_kernel() -> None:
 
 @triton.jit
 def forget_loads() -> None:
-    """Empty L1, whose lines may be older than what another processor has published. For code that has not waited."""
+    """Empty L1, whose lines may be older than what another SM has published. For code that has not waited."""
     if _compiled_for(90):
         tl.inline_asm_elementwise("fence.acquire.gpu;", "=r", [], tl.int32, is_pure=False, pack=1)
 
@@ -109,7 +114,7 @@ def finish_dot(total: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def drain_dots(WANTED: tl.constexpr) -> None:
-    """Wait for earlier steps' MMAs. Triton then goes on to overlap this step's decoding with its own.
+    """Wait for earlier steps' MMAs. Triton then goes on to overlap this step's dequantization with its own.
 
     LLVM may move arithmetic ahead of the wait, but not a load. So every weight must depend on a load that follows it.
     """

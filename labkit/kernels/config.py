@@ -1,0 +1,563 @@
+"""MoEConfig holds every choice of speed. `select_config` makes them by short rules, and nothing is autotuned.
+
+Hopper's tiles are the best of a few tried at each regime on an H100 or an H200. Other cards get one modest tile, which
+has been compiled but not timed. This file needs neither a GPU nor Triton.
+
+A pair is one token's choice of one expert. A tile is block_m pairs by block_n rows of weights, and a step is block_k
+columns of it.
+"""
+
+import dataclasses
+from dataclasses import dataclass
+from enum import IntEnum
+from math import ceil, gcd
+from typing import Any, NamedTuple
+
+from ..arguments import UnknownKeyword
+from ..display import Table
+from ..errors import LabkitError
+from ..formats.checks import as_python, choose, is_integer, read_flag
+
+HOPPER = 90
+FIRST_WITH_FP8 = 89  # compute capability 8.9
+FP8_GROUP = 128  # the columns that share a scale
+DECODE_SIDE, PREFILL_SIDE = 64, FP8_GROUP  # a side's rows. The prefill GEMM quantizes a side's outputs as one group
+STORE_BYTES = 8192  # of shared memory, through which a warpgroup's results leave
+GEMMS = ("decode", "prefill", "generic", "torch")
+
+_ASKED_FOR = "it was asked for"
+_ENOUGH_PROGRAMS = 400  # three for each of Hopper's SMs, so that one dequantizes while the others wait
+_LONG_ROWS = 2048
+# Up to so many pairs for each expert, many small programs are as fast as a few wide ones, or faster.
+_NARROW_PAIRS = 24
+_NARROW_16_BIT_PAIRS = 56
+_RESERVED_BYTES = 1024  # of shared memory, for each program
+_BARRIER_BYTES = 8
+_LARGEST_OUTPUT_BYTES = 4  # float32
+_HALF_OF_L2_BYTES = 25 * 2**20
+
+
+class Card(NamedTuple):
+    capability: int  # 90 for sm_90
+    shared_memory: int  # the bytes that one program may use
+    sms: int = 132
+    interpreted: bool = False
+
+
+class Kind(IntEnum):
+    """What a GEMM's loop does. Later kinds can take wider tiles."""
+
+    FLOAT32 = 0  # no tensor cores
+    SCALED = 1  # operands are widened in registers, and each step's dot has a factor and so an accumulator of its own
+    FP8 = 2  # each step's dot has a factor, but the operands go to it as they were loaded
+    DIRECT = 3  # 16-bit weights go to the dot as they were loaded
+    DEQUANT_APART = 4  # weights are dequantized in registers, and the two matrices each need a dot
+    DEQUANT = 5  # weights are dequantized in registers, and one dot can take them all
+
+
+class GemmShape(NamedTuple):
+    """What the choice of tiles needs to know of one GEMM: one or two matrices [n, k] for each expert."""
+
+    kind: Kind
+    matrices: int
+    n: int
+    k: int
+    k_divides: int  # a step may not straddle two scales, or pass the end of packed weights; 0 for no such limit
+    shallowest: int  # the fewest columns that a step can take
+    weight_bytes: float  # of one weight of each matrix
+    input_bytes: int  # of one value of the input, before it is quantized
+    token_bytes: int  # of one value of each token operand
+    output_bytes: int
+    widens_tokens: bool  # then they go through registers, and back through shared memory
+    input_as_it_is: bool  # no launch quantizes it or reorders its columns
+    input_in_fp8_groups: bool  # dynamic ones of FP8_GROUP, which a GEMM can make itself
+    act_order: bool
+    not_sm90: str  # why the GEMMs in sm90/ do not take these operands, if they do not
+
+
+class Problem(NamedTuple):
+    """A call, apart from its number of tokens."""
+
+    gemms: tuple[GemmShape, ...]  # gate and up, then down; or a lone matmul
+    experts: int  # that are held
+    choosable: int  # more than that in a shard
+    top_k: int
+    ranks_logits: bool = False  # the experts are still to be chosen, and are those of the largest logits
+    dense: bool = False  # one matrix, and no routing
+
+
+@dataclass(frozen=True)
+class Tile:
+    """One GEMM's own choices."""
+
+    block_n: int
+    block_k: int
+    warps: int = 4
+    stages: int = 2
+    interleaves: bool = False  # generic: gate and up go through one dot, so that a warpgroup can take 32 rows of each
+    gathers: bool = False  # prefill: the tokens are first copied into sorted order, from which TMA can fetch them
+    pairs_steps: bool = False  # prefill: the producer fetches two steps at a time
+    evicts_weights: bool = False  # decode and prefill: weights that are read once leave L2 first
+
+    def __post_init__(self) -> None:
+        _read_fields(self)
+
+    def replace(self, **changes: Any) -> "Tile":
+        for name in changes.keys() - vars(self).keys():
+            raise UnknownKeyword.of("Tile.replace", name, vars(self))
+        return dataclasses.replace(self, **changes)
+
+
+@dataclass(frozen=True, repr=False)
+class MoEConfig:
+    """How a call is run. Get one from `layer.config(tokens)`, change it with `replace`, and pass it as `config=`."""
+
+    gemm: str  # "decode" and "prefill" are tuned for Hopper; "generic" takes any card, size and format; or "torch"
+    block_m: int = 1
+    widths: tuple[int, ...] = ()  # for an expert's last tile: ascending, each one power of two or the sum of two
+    gate_up: Tile | None = None
+    down: Tile | None = None
+    sorts: bool = False  # the pairs are grouped by expert. Otherwise each is a tile of its own
+    fuses_topk: bool = False  # decode: the GEMMs and the combine rank the logits, and no launch routes
+    fuses_act_quant: bool = False  # gate and up quantize to FP8: their own input in decode, and down's in prefill
+    overlaps: bool = False  # down starts on the lower experts while gate and up end
+    reason: str = dataclasses.field(default="", compare=False)  # why it is not tuned
+
+    def __post_init__(self) -> None:
+        _read_fields(self)
+        vars(self)["gemm"] = choose("gemm", self.gemm, GEMMS)
+
+    @property
+    def tuned(self) -> bool:
+        """Whether it takes the path that is tuned for the card. If not, `reason` says why."""
+        return self.gemm in ("decode", "prefill")
+
+    @property
+    def tiles(self) -> list[Tile]:
+        return [tile for tile in (self.gate_up, self.down) if tile is not None]
+
+    def replace(self, **changes: Any) -> "MoEConfig":
+        """A field of `Tile`, such as `block_k`, is set in both GEMMs. A new `block_m` is also the only width."""
+        of_tiles = {name: changes.pop(name) for name in Tile.__dataclass_fields__ if name in changes}
+        for name in changes.keys() - vars(self).keys():
+            raise UnknownKeyword.of("MoEConfig.replace", name, [*vars(self), *Tile.__dataclass_fields__])
+        if self.gemm == "torch" and (of_tiles or changes.keys() - {"reason"}):
+            raise LabkitError(f"the PyTorch fallback has no tiles to change. It was chosen because {self.reason}")
+        if "block_m" in changes:
+            changes.setdefault("widths", (changes["block_m"],))
+        if "gemm" in changes:
+            changes.setdefault("reason", _ASKED_FOR if changes["gemm"] in ("generic", "torch") else "")
+        config = dataclasses.replace(self, **changes)
+        tiles: dict[str, Any] = {name: getattr(config, name) for name in ("gate_up", "down")}
+        return dataclasses.replace(config, **{name: tile.replace(**of_tiles) for name, tile in tiles.items() if tile})
+
+    def _table(self) -> Table:
+        path = "tuned for Hopper" if self.tuned else f"not tuned, because {self.reason}"
+        if self.gemm == "torch":
+            return Table((), [("gemm", f"torch: {path}")])
+        rows = [("gemm", f"{self.gemm}: {path}"), ("pairs", f"block_m {self.block_m}, widths {self.widths}")]
+        rows += [(name, _summary(tile)) for name, tile in zip(("gate_up", "down"), self.tiles, strict=False)]
+        return Table((), [*rows, ("launches", ", ".join(_flags(self)) or "nothing sorted or fused")])
+
+    def __repr__(self) -> str:
+        return repr(self._table())
+
+    def _repr_html_(self) -> str:
+        return self._table()._repr_html_()
+
+
+def _read_fields(record: Tile | MoEConfig) -> None:
+    def count(name: str, value: object) -> int:
+        if not is_integer(number := as_python(value)) or number < 1:
+            raise LabkitError(f"{name} is {value!r}: expected a positive integer")
+        return int(number)
+
+    for field in dataclasses.fields(record):
+        name, value = field.name, getattr(record, field.name)
+        if field.type in (int, bool):
+            vars(record)[name] = count(name, value) if field.type is int else read_flag(name, value)
+        elif name == "widths":
+            vars(record)[name] = tuple(
+                count(name, each) for each in (value if isinstance(value, tuple | list) else [value])
+            )
+        elif name in ("gate_up", "down") and not isinstance(value, Tile | None):
+            raise LabkitError(f"{name} is {value!r}: expected a tile, as in config.{name}.replace(block_k=128)")
+
+
+def _flags(record: Tile | MoEConfig) -> list[str]:
+    return [name for name, value in vars(record).items() if value is True]
+
+
+def _summary(tile: Tile) -> str:
+    return ", ".join([*(f"{name} {value}" for name, value in vars(tile).items() if type(value) is int), *_flags(tile)])
+
+
+# Selecting
+
+
+class _Load(NamedTuple):
+    """A problem, with its tokens and its card."""
+
+    tokens: int
+    pairs: int  # that the held experts can expect
+    experts: int
+    card: Card
+
+    @property
+    def pairs_per_expert(self) -> float:
+        return self.pairs / self.experts
+
+
+def select_config(problem: Problem, tokens: int, card: Card, gemm: str | None = None) -> MoEConfig:
+    """The GEMMs agree on `gemm` and block_m, so that they can share one permutation."""
+    pairs = ceil(tokens * problem.top_k * (problem.experts / problem.choosable))
+    load = _Load(tokens, pairs, problem.experts, card)
+    gemm, reason = (gemm, _ASKED_FOR if gemm == "generic" else "") if gemm else _choose_gemm(problem, load)
+    kind = min(shape.kind for shape in problem.gemms)
+    block_m, widths = {"decode": _decode_widths, "prefill": _prefill_widths, "generic": _generic_widths}[gemm](
+        kind, load
+    )
+    experts_seldom_repeat = tokens == 1 or 8 * tokens * problem.top_k <= problem.choosable
+    config = MoEConfig(gemm, block_m, widths, sorts=not (problem.dense or experts_seldom_repeat), reason=reason)
+    # Quantizing in a decode GEMM takes up to 1 µs off a layer. Wider tiles gained nothing by it, and down lost.
+    config = config.replace(
+        fuses_topk=_can_fuse_topk(config, problem), fuses_act_quant=_can_fuse_act_quant(config, problem)
+    )
+    choose_tile = {"decode": _decode_tile, "prefill": _prefill_tile, "generic": _generic_tile}[gemm]
+    tiles = {}
+    for name, shape in zip(("gate_up", "down"), problem.gemms, strict=False):
+        fuses = config.fuses_act_quant and name == "gate_up"
+        tile = choose_tile(shape, config, load, fuses)
+        result_bytes = tokens * problem.top_k * shape.n * (1 if fuses and gemm == "prefill" else shape.output_bytes)
+        # Up to 5% off a layer. With more results than stay in L2 it cost 1%, and unsorted pairs gained nothing.
+        evicts = config.tuned and config.sorts and _is_memory_bound(shape, load) and result_bytes <= _HALF_OF_L2_BYTES
+        has_sorted_input = problem.dense or name == "down"
+        tiles[name] = tile.replace(evicts_weights=evicts, gathers=tile.gathers and not has_sorted_input)
+    return config.replace(
+        **tiles, overlaps=_can_overlap(config, problem) and _overlap_pays(problem.gemms[0], config, load)
+    )
+
+
+def _choose_gemm(problem: Problem, load: _Load) -> tuple[str, str]:
+    """With the reason, if it is the generic one. Narrow tiles also serve many tokens if wide ones leave SMs idle."""
+    shapes, sms = problem.gemms, load.card.sms
+    if reason := _why_not("prefill", problem, load.tokens):
+        return "generic", reason
+    if all(not _has_few_pairs(each, load) and 2 * _wide_jobs(each, load) > sms for each in shapes):
+        return "prefill", ""
+    if not all(_has_few_pairs(each, load) or 4 * _wide_jobs(each, load) <= sms for each in shapes):
+        return "generic", "so many tokens are too many for the decode GEMM, and too few to fill the card in prefill"
+    return ("generic", reason) if (reason := _why_not("decode", problem, load.tokens)) else ("decode", "")
+
+
+def _why_not(gemm: str, problem: Problem, tokens: int) -> str:
+    for shape in problem.gemms:
+        if shape.not_sm90:
+            return shape.not_sm90
+        if tokens * problem.top_k * shape.k >= 2**31:
+            return "the offsets into so many tokens would not fit 32 bits"
+        if gemm == "decode" and shape.k % 128:
+            return f"the decode GEMM needs a K that is a multiple of 128, not {shape.k}"
+    return ""
+
+
+def _has_few_pairs(shape: GemmShape, load: _Load) -> bool:
+    return load.pairs_per_expert <= (_NARROW_16_BIT_PAIRS if shape.kind == Kind.DIRECT else _NARROW_PAIRS)
+
+
+def _is_memory_bound(shape: GemmShape, load: _Load) -> bool:
+    return load.pairs_per_expert <= (100 if shape.kind == Kind.DEQUANT else 160)
+
+
+def _wide_jobs(shape: GemmShape, load: _Load) -> int:
+    return max(load.experts, load.pairs // 128) * ceil(shape.n * shape.matrices / 256)
+
+
+def _token_tiles(config: MoEConfig, load: _Load) -> int:
+    return max(min(load.pairs, load.experts), load.pairs // config.block_m)
+
+
+def _can_fuse_topk(config: MoEConfig, problem: Problem) -> bool:
+    return problem.ranks_logits and config.gemm == "decode" and not config.sorts
+
+
+def _can_fuse_act_quant(config: MoEConfig, problem: Problem) -> bool:
+    first, last = problem.gemms[0], problem.gemms[-1]
+    if len(problem.gemms) == 1 or first.kind != Kind.FP8:
+        return False
+    if config.gemm == "decode":
+        return first.input_in_fp8_groups and first.k > FP8_GROUP and config.block_m == 8
+    return config.gemm == "prefill" and last.kind == Kind.FP8 and last.input_in_fp8_groups
+
+
+def _can_overlap(config: MoEConfig, problem: Problem) -> bool:
+    """No launch may come between the two."""
+    down_is_next = problem.gemms[-1].input_as_it_is or (config.gemm == "prefill" and config.fuses_act_quant)
+    return len(problem.gemms) == 2 and config.tuned and config.sorts and down_is_next
+
+
+def _overlap_pays(first: GemmShape, config: MoEConfig, load: _Load) -> bool:
+    runs_in_waves = _token_tiles(config, load) * ceil(first.n / 64) > 4 * load.card.sms
+    # Mixtral lost 2% at 4,096 tokens, probably since tiles that start apart no longer share their weights in L2.
+    shares_long_rows = first.kind == Kind.DIRECT and first.n > 4096 and load.pairs_per_expert > 256
+    return runs_in_waves and not shares_long_rows
+
+
+def _stage_bytes(tile: Tile, shape: GemmShape, config: MoEConfig, fuses: bool) -> float:
+    """With `fuses`, this GEMM is the one that `fuses_act_quant` speaks of."""
+    token_bytes = shape.input_bytes if fuses and config.gemm == "decode" else shape.token_bytes
+    operands = tile.block_k * (tile.block_n * shape.weight_bytes + config.widths[-1] * token_bytes)
+    return operands + (_BARRIER_BYTES if config.gemm == "decode" else 0)
+
+
+def _most_stages(tile: Tile, shape: GemmShape, config: MoEConfig, fuses: bool, shared_memory: int) -> int:
+    if config.gemm == "decode":
+        # Sums leave through shared memory too, and Triton lays only the widest tile's over the stages.
+        reserved = _RESERVED_BYTES + tile.block_n * max(config.widths[:-1], default=0) * _LARGEST_OUTPUT_BYTES
+        if fuses:
+            reserved += tile.block_k * config.block_m + _RESERVED_BYTES  # a step's codes and scales
+    elif config.gemm == "prefill":
+        reserved = _RESERVED_BYTES + 2 * STORE_BYTES
+    else:  # scales and barriers, and tokens on their way back from registers
+        reserved = 4096 + (2 * shape.matrices * tile.block_k * config.widths[-1] if shape.widens_tokens else 0)
+    return int((shared_memory - reserved) // _stage_bytes(tile, shape, config, fuses))
+
+
+# The decode GEMM
+
+
+def _decode_widths(kind: Kind, load: _Load) -> tuple[int, tuple[int, ...]]:
+    """Wide enough that nearly every expert is one tile. Any wider, and tokens take the weights' room in the stages."""
+    if load.tokens <= 8 or load.pairs_per_expert <= 2:
+        return 8, (8,)
+    if load.tokens <= 16 or load.pairs_per_expert <= 8:
+        return 16, (16,)
+    if kind == Kind.DIRECT and _NARROW_PAIRS < load.pairs_per_expert <= _NARROW_16_BIT_PAIRS:
+        return 64, (32, 64)
+    return 32, (16, 32)
+
+
+def _decode_tile(shape: GemmShape, config: MoEConfig, load: _Load, fuses: bool) -> Tile:
+    """The programs that share an SM divide its memory into their stages.
+
+    So a GEMM of few programs has many stages, and cannot crowd onto the SMs that are free first.
+    """
+    token_tiles = _token_tiles(config, load)
+    has_programs_to_spare = token_tiles * ceil(shape.n / 128) > 4 * load.card.sms
+    block_n = 128 if shape.matrices == 1 and config.block_m > 8 and has_programs_to_spare else 64
+    residents = _residents(token_tiles * ceil(shape.n / block_n), shape.kind, load.card)
+
+    block_k = 128 if shape.kind == Kind.DIRECT else 256  # DRAM gives 3% less if a row is read 128 bytes at a time
+    if shape.matrices == 1 and config.block_m == 8 and residents <= 2:
+        block_k *= 2  # few others can fill the gap between its steps
+    tile = Tile(block_n, gcd(block_k, shape.k))
+
+    stages = min(
+        _most_stages(tile, shape, config, fuses, load.card.shared_memory // residents), shape.k // tile.block_k
+    )
+    if shape.matrices == 2 and shape.kind != Kind.DIRECT:
+        stages = min(stages, 3)  # leaves room for the next GEMM to start; 16-bit weights gain more by more stages
+    return tile.replace(stages=max(2, stages))
+
+
+def _residents(programs: int, kind: Kind, card: Card) -> int:
+    """The programs that share an SM. Dequantization takes three to hide, or four if all can then run at once."""
+    all_at_once = max(1, ceil(programs / card.sms))
+    if kind != Kind.DEQUANT:
+        return min(all_at_once, 2)
+    return all_at_once if all_at_once <= 4 else 3
+
+
+# The prefill GEMM
+
+
+def _prefill_widths(kind: Kind, load: _Load) -> tuple[int, tuple[int, ...]]:
+    if kind == Kind.FP8:
+        return 128, (128,)
+    if load.pairs_per_expert <= 56:
+        return 64, (32, 64)
+    if 100 < load.pairs_per_expert <= 150:  # most experts are one tile, and many only just pass 128
+        return 128, (64, 128, 144, 160)
+    return 128, (64, 96, 128, 160)
+
+
+def _prefill_tile(shape: GemmShape, config: MoEConfig, load: _Load, fuses: bool) -> Tile:
+    """A step is 128 bytes of each token, or twice that."""
+    memory_bound = _is_memory_bound(shape, load)
+    reads_long_runs = shape.kind == Kind.DIRECT and memory_bound  # 6% off a layer that waits for DRAM
+    has_short_steps = shape.kind == Kind.DEQUANT and config.block_m <= 64  # whose fixed costs would set the pace
+    takes_twice = (reads_long_runs or has_short_steps) and shape.k % 128 == 0
+    tile = Tile(
+        block_n=2 * PREFILL_SIDE // shape.matrices,
+        block_k=128 if takes_twice or shape.kind == Kind.FP8 else 64,
+        gathers=config.sorts and not shape.act_order and _repays_a_gather(shape, load),
+        # An FP8 step cannot be deeper than a block, so a longer read takes two: up to 3% off.
+        pairs_steps=shape.kind == Kind.FP8 and memory_bound and shape.k % 256 == 0,
+    )
+    return tile.replace(stages=_most_stages(tile, shape, config, fuses, load.card.shared_memory))
+
+
+def _repays_a_gather(shape: GemmShape, load: _Load) -> bool:
+    """Up to 6% off a layer. FP8 gained nothing by it."""
+    rows_that_each_token_meets = shape.n * shape.matrices
+    return shape.kind != Kind.FP8 and not _is_memory_bound(shape, load) and rows_that_each_token_meets > 5000
+
+
+# The generic GEMM
+
+
+def _generic_widths(kind: Kind, load: _Load) -> tuple[int, tuple[int, ...]]:
+    """Wide enough that a typical expert is one tile, and so is read and dequantized once."""
+    if load.tokens <= 16:
+        return 16, (16,)
+    if load.pairs_per_expert <= 24 or kind == Kind.FLOAT32:
+        return 32, (16, 32)
+    if kind == Kind.SCALED or load.card.capability != HOPPER:
+        return 64, (32, 64)
+    if load.pairs_per_expert <= 56:
+        return 64, (32, 64) if kind == Kind.DIRECT else (48, 64)
+    if kind == Kind.FP8:
+        return 64, (32, 64, 80)
+    if load.pairs_per_expert <= 100 and kind != Kind.DIRECT:
+        return 64, (64, 80, 96)
+    if load.pairs_per_expert <= 192:
+        return 128, (128, 144, 160)
+    return (256, (64, 128, 256, 288)) if kind == Kind.DEQUANT else (128, (64, 128, 160))
+
+
+def _generic_tile(shape: GemmShape, config: MoEConfig, load: _Load, fuses: bool) -> Tile:
+    if shape.kind == Kind.FLOAT32:
+        tile = Tile(32, 64, warps=8, stages=2)
+    elif load.card.capability != HOPPER:
+        tile = Tile(64, 128 if shape.kind == Kind.FP8 else 64, stages=3)
+    elif config.block_m <= 32:
+        tile = _narrow_tile(shape, config.block_m, load)
+    else:
+        tile = _wide_tile(shape, config.block_m)
+    tile = tile.replace(block_k=gcd(tile.block_k, shape.k_divides))
+    return tile.replace(
+        stages=max(1, min(tile.stages, _most_stages(tile, shape, config, fuses, load.card.shared_memory)))
+    )
+
+
+def _narrow_tile(shape: GemmShape, block_m: int, load: _Load) -> Tile:
+    """Memory sets the pace: take deep steps, and make sure that there are programs enough to keep loads in flight."""
+    block_n = 128 // shape.matrices
+    dequantizes = shape.kind >= Kind.DEQUANT_APART
+    if load.pairs <= 16 and shape.kind == Kind.DEQUANT and shape.matrices == 2:
+        return Tile(32, 256, stages=3, interleaves=True)
+    if load.pairs <= 16 and shape.kind == Kind.FP8:  # whose steps cannot be deeper than a block
+        return Tile(64, 128, stages=8 if shape.k > _LONG_ROWS else 4)
+    if load.pairs <= 16:
+        return Tile(64, 256 if dequantizes and shape.k > _LONG_ROWS else 128, stages=4)
+    if dequantizes and min(load.pairs, load.experts) * ceil(shape.n / block_n) < _ENOUGH_PROGRAMS:
+        return Tile(64, 128, stages=4)
+    if shape.kind == Kind.DIRECT and block_m == 32:
+        return Tile(block_n, 128, stages=5)
+    return Tile(block_n, 128, stages=4 if shape.kind == Kind.FP8 else 3)
+
+
+def _wide_tile(shape: GemmShape, block_m: int) -> Tile:
+    """Tensor cores set the pace, and a tile is as large as the registers allow."""
+    block_n = 128 // shape.matrices
+    if shape.kind <= Kind.FP8:
+        return Tile(block_n, 128, stages=4)
+    if shape.kind == Kind.DIRECT and block_m == 128 and shape.n > block_n:
+        return Tile(2 * block_n, 64, warps=8, stages=4)
+    if block_m == 256:  # two warpgroups share the tokens, and each dequantizes only 64 rows for them
+        return Tile(block_n, 64, warps=8, stages=4, interleaves=shape.matrices == 2)
+    return Tile(block_n, 64, stages=4)
+
+
+# Checking a config that was forced
+
+
+def check_config(config: MoEConfig, problem: Problem, tokens: int, card: Card) -> None:
+    """Refuse what would not fit, or would be wrong."""
+    if config.tuned and (reason := _why_not(config.gemm, problem, tokens)):
+        raise _refusal(f"the {config.gemm} GEMM cannot run, since {reason}")
+    if len(config.tiles) != len(problem.gemms):
+        raise _refusal("it needs a tile for gate_up and one for down")
+    _check_widths(config, min(shape.kind for shape in problem.gemms))
+    needs = {
+        "fuses_topk": (_can_fuse_topk, "the decode GEMM, unsorted pairs, and plain softmax routing in the same call"),
+        "fuses_act_quant": (_can_fuse_act_quant, "FP8 in groups of 128, and the prefill GEMM or a block_m of 8"),
+        "overlaps": (_can_overlap, "a tuned GEMM, sorted pairs, and no launch between the two GEMMs"),
+    }
+    for flag, (is_possible, need) in needs.items():
+        if getattr(config, flag) and not is_possible(config, problem):
+            raise _refusal(f"{flag} needs {need}. Set {flag}=False")
+    for name, tile, shape in zip(("gate_up", "down"), config.tiles, problem.gemms, strict=False):
+        if problem_with_it := _why_not_tile(tile, shape, config, name == "gate_up", card):
+            raise _refusal(f"in {name}, {problem_with_it}")
+
+
+def _refusal(reason: str) -> LabkitError:
+    return LabkitError(f"config is refused: {reason}")
+
+
+def _check_widths(config: MoEConfig, kind: Kind) -> None:
+    block_m, widths = config.block_m, config.widths
+    allowed = {"decode": (8, 16, 32, 64), "prefill": (64, 128), "generic": (16, 32, 64, 128, 256)}[config.gemm]
+    parts = [2**bit for bit in range(3 if config.gemm == "decode" else 4, block_m.bit_length())]
+    choices = set(parts)
+    if config.gemm == "prefill" and kind == Kind.FP8:
+        allowed, choices = (128,), {128}
+    elif config.gemm != "decode":  # past 160, the prefill GEMM's sums would not fit the registers
+        sums = {first + second for first in parts for second in parts if second < first}
+        choices |= {each for each in sums if config.gemm == "generic" or each <= 160}
+    if block_m not in allowed:
+        raise _refusal(f"block_m is {block_m}, and here the {config.gemm} GEMM takes {_either(allowed)}")
+    if not widths or list(widths) != sorted(choices.intersection(widths)) or widths[-1] < block_m:
+        raise _refusal(
+            f"widths is {widths}: they must rise to block_m or beyond, and each be {_either(sorted(choices))}"
+        )
+
+
+def _why_not_tile(tile: Tile, shape: GemmShape, config: MoEConfig, is_first: bool, card: Card) -> str:
+    gemm, in_fp8 = config.gemm, shape.kind == Kind.FP8
+    # The tuned GEMMs take a step in pieces that have one scale each.
+    if gemm == "generic" and shape.k_divides % tile.block_k:
+        return f"block_k {tile.block_k} would straddle a scale group or the weights' end, at column {shape.k_divides}"
+    powers = [16, 32, 64, 128, 256, 512]
+    if gemm == "decode":
+        allowed = {"block_n": [64, 128][: 3 - shape.matrices], "block_k": [128, 256, 512], "warps": [4]}
+    elif gemm == "prefill":
+        allowed = {
+            "block_n": [2 * PREFILL_SIDE // shape.matrices],
+            "block_k": [128] if in_fp8 else [64, 128],
+            "warps": [4],
+        }
+    else:
+        allowed = {
+            "block_n": powers[:-1],
+            "block_k": [each for each in powers if each >= shape.shallowest],
+            "warps": [4, 8],
+        }
+    if gemm == "prefill" and in_fp8 and tile.block_k > FP8_GROUP:
+        return f"block_k {tile.block_k} would straddle a scale group of {FP8_GROUP} columns"
+    for name, choices in allowed.items():
+        if getattr(tile, name) not in choices:
+            return f"{name} is {getattr(tile, name)}, and here the {gemm} GEMM takes {_either(choices)}"
+    if config.tuned and shape.k % tile.block_k:
+        return f"block_k {tile.block_k} does not divide K = {shape.k}"
+    is_possible = {
+        "interleaves": gemm == "generic" and shape.kind == Kind.DEQUANT and shape.matrices == 2,
+        "gathers": gemm == "prefill" and is_first and config.sorts and not shape.act_order,
+        "pairs_steps": gemm == "prefill" and shape.k % (2 * tile.block_k) == 0,
+        "evicts_weights": config.tuned,
+    }
+    for flag in _flags(tile):
+        if not is_possible[flag]:
+            return f"{flag} does not apply to this {gemm} GEMM. Set {flag}=False"
+    fuses = config.fuses_act_quant and is_first
+    fewest, most = 2 if config.tuned else 1, _most_stages(tile, shape, config, fuses, card.shared_memory)
+    if tile.stages > max(most, 1):
+        each = f"{_stage_bytes(tile, shape, config, fuses) / 1024:.0f} KiB"
+        return f"{tile.stages} stages of {each} do not fit the card's shared memory: {max(most, 0)} do"
+    return f"the {gemm} GEMM needs {fewest} stages or more" if tile.stages < fewest else ""
+
+
+def _either(numbers: Any) -> str:
+    *others, last = map(str, numbers)
+    return f"{', '.join(others)} or {last}" if others else f"only {last}"

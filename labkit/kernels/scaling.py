@@ -1,0 +1,103 @@
+"""A GEMM's operands as its kernel sees them, and how it applies the scales and biases that go with them."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from .dequant import Strip
+from .ptx import cast
+
+
+class Grid(NamedTuple):
+    """Scales or biases: data[expert, row // block_rows, k // BLOCK_COLUMNS]."""
+
+    data: Any
+    expert_stride: int
+    row_stride: int
+    block_rows: int
+    BLOCK_COLUMNS: tl.constexpr
+    UNIFORM: tl.constexpr  # whether all of a tile's rows share a value, which then is loaded once
+
+
+class Scaling(NamedTuple):
+    """Grids that multiply an operand. Each field holds one, or none."""
+
+    each_step: tuple  # multiplies each step's dot, in float32
+    at_end: tuple  # multiplies the finished sum
+
+
+class Tokens(NamedTuple):
+    data: Any  # [rows, K]
+    pairs_per_row: int  # k if the rows are tokens, 1 if they are pairs
+    scaling: Scaling  # whose rows are pairs
+
+
+class Weights(NamedTuple):
+    dequantize: Any  # from dequant.py
+    layout: Any  # the dequantizer's own record
+    first_row: int
+    scaling: Scaling
+    gain: float  # a constant that the dequantizer leaves out
+    biases: tuple  # of one Grid, or none
+    DTYPE: tl.constexpr  # of both operands of the dot
+    IN_REGISTERS: tl.constexpr  # whether the dequantizer computes, or the dot reads the tile as it was loaded
+
+
+class Part(NamedTuple):
+    """A power of two of a tile's pairs."""
+
+    pairs: Any
+    live: Any  # false past the tile's last pair
+
+
+@triton.jit
+def load_tokens(tokens: Tokens, part: Part, k: int, K: tl.constexpr, BK: tl.constexpr) -> tl.tensor:
+    """[pairs, BK]. By pointers, because TMA cannot gather."""
+    columns = tl.arange(0, BK)
+    starts = tokens.data + (part.pairs // tokens.pairs_per_row).to(tl.int64) * K
+    wanted = part.live[:, None] if K % BK == 0 else part.live[:, None] & (columns < K - k)
+    return tl.load(starts[:, None] + columns + k, wanted, 0.0)
+
+
+@triton.jit
+def strip_of(weights: Weights, expert: int, first_output: int, N: int, offsets: tl.tensor) -> Strip:
+    first_row = weights.first_row + first_output
+    last_row = weights.first_row + N - 1
+    return Strip(expert, first_row, last_row, tl.minimum(first_row + offsets, last_row))
+
+
+@triton.jit
+def grid_pointers(grid: Grid, expert: int, rows: tl.tensor, k: int) -> tl.tensor:
+    offsets = expert * grid.expert_stride + rows // grid.block_rows * grid.row_stride
+    return grid.data + offsets + k // grid.BLOCK_COLUMNS
+
+
+@triton.jit
+def _read_grid(grid: Grid, expert: int, first_row: int, rows: tl.tensor, k: int, AXIS: tl.constexpr) -> tl.tensor:
+    """A scalar if the rows share a value, and otherwise a vector that broadcasts along AXIS."""
+    if grid.UNIFORM:
+        return cast(tl.load(grid_pointers(grid, expert, first_row, k)), tl.float32)
+    else:
+        return cast(tl.load(grid_pointers(grid, expert, rows, k)), tl.float32).expand_dims(AXIS)
+
+
+@triton.jit
+def factor(weight_grids: tl.tuple, token_grids: tl.tuple, strip: Strip, part: Part, k: int) -> tl.tensor:
+    """The product of the grids, in a shape that broadcasts over [BN, pairs]."""
+    product = 1.0
+    for i in tl.static_range(len(weight_grids)):
+        product = product * _read_grid(weight_grids[i], strip.expert, strip.first_row, strip.rows, k, AXIS=1)
+    for i in tl.static_range(len(token_grids)):
+        product = product * _read_grid(token_grids[i], 0, 0, part.pairs, k, AXIS=0)
+    return product
+
+
+@triton.jit
+def finish(total: tl.tensor, weights: Weights, tokens: Tokens, strip: Strip, part: Part) -> tl.tensor:
+    """Apply what could wait until the sum was complete."""
+    if len(weights.scaling.at_end) + len(tokens.scaling.at_end) > 0:
+        total *= factor(weights.scaling.at_end, tokens.scaling.at_end, strip, part, 0) * weights.gain
+    for i in tl.static_range(len(weights.biases)):
+        total += _read_grid(weights.biases[i], strip.expert, 0, strip.rows - weights.first_row, 0, AXIS=1)
+    return total

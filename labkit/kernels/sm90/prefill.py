@@ -1,0 +1,410 @@
+"""The prefill GEMM, for wide tiles of tokens, where tensor cores set the pace.
+
+It is persistent: one program stays on each SM and takes job after job. One of its warpgroups is the producer, which
+only fetches, and two consumers multiply what arrives. So the next job's operands are on their way while this one's
+results are stored. There are two sides, each of 128 rows.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import triton
+import triton.experimental.gluon.language as gl
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+from triton.language.extra.cuda import gdc_wait
+
+from ...formats import packing
+from ..act_quant import quantize_units_to_fp8
+from ..activations import Epilogue, activate
+from ..config import PREFILL_SIDE, Kind, MoEConfig, Tile
+from ..launch import card_of, launch
+from ..operands import Gemm, Input
+from ..permute import Job, Plan, find_job
+from ..ptx import leading_power_of_two, settled
+from ..scaling import grid_pointers
+from ..triton_compat import gluon_kernel, tma_load
+from .dequant import as_operand, read_tile
+from .overlap import after_last_job, before_first_job, before_job
+from .pipeline import (
+    INTO_L1,
+    SIDE,
+    Pipeline,
+    Task,
+    announce_end,
+    announce_job,
+    await_job,
+    describe_task,
+    fetch_side,
+    finished,
+    first_output,
+    gather,
+    inputs_of,
+    make_pipeline,
+    operand_layout,
+    outputs_of,
+    prefetch_token_scales,
+    prefetch_weight_scales,
+    release,
+    row_descriptor,
+    rows_for,
+    store_rows,
+    store_sums,
+    strip_of_side,
+    sums_layout,
+    wait_until_empty,
+    wait_until_full,
+    with_handover,
+)
+
+_TILE = gl.constexpr(packing.TILE)
+_TOKENS = gl.constexpr(64)
+_HALF = gl.constexpr(SIDE // 2)
+_SUMS = gl.constexpr(gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, 64, 32]))
+_REGISTERS = 168  # of each thread at the start. Then the producer gives most of its own to the consumers.
+
+
+# The producer. It picks the jobs, and never waits for a copy to land.
+
+
+@gluon.jit
+def _fetch_tokens(pipe: Pipeline, stage: int, task: Task, boxes: "Any", job: Job, parts: gl.tuple, k: int) -> None:
+    full = pipe.full.index(stage)
+    if task.READS_SORTED:
+        tma_load(boxes, [job.start, k], full, pipe.tokens[0].index(stage))
+    else:
+        gather(pipe.tokens[0].index(stage), task, parts[0], k)
+    if len(parts) == 2:  # noqa: SIM102 (the first is settled when compiling, and the second is not)
+        if job.size > task.BM:
+            gather(pipe.tokens[1].index(stage), task, parts[1], k)
+    async_copy.mbarrier_arrive(full, increment_count=False)
+
+
+@gluon.jit
+def _fetch_job(pipe: Pipeline, step: int, task: Task, codes: gl.tuple, token_descriptor: "Any", job: Job) -> None:
+    TOKEN_BYTES: gl.constexpr = token_descriptor.block_type.nbytes if task.READS_SORTED else 0
+    first_part = rows_for(pipe.tokens[0], task, job, 0)
+    parts = (first_part, rows_for(pipe.tokens[1], task, job, task.BM)) if len(pipe.tokens) == 2 else (first_part,)
+    prefetch_weight_scales(task, job, INTO_L1)
+    prefetch_token_scales(task, job)
+
+    for done in range(task.K // task.BK):
+        stage = wait_until_empty(pipe, step + done)
+        if task.STEPS_IN_PAIRS and done % 2 == 0:
+            wait_until_empty(pipe, step + done + 1)  # so that the next step's copies follow at once
+        if task.READS_SORTED and task.weights[0].DTYPE.is_fp8():
+            fence_async_shared()  # for the consumers, which loaded these tokens and have less time to spare
+        mbarrier.expect(pipe.full.index(stage), 2 * codes[0].block_type.nbytes + TOKEN_BYTES)
+        for side in gl.static_range(2):
+            fetch_side(pipe, stage, task, codes[side], job, done * task.BK, side)
+        _fetch_tokens(pipe, stage, task, token_descriptor, job, parts, done * task.BK)
+
+
+@gluon.jit
+def _produce(pipe: Pipeline, task: Task, codes: gl.tuple, token_descriptor: "Any", pairs: int, jobs: int) -> gl.tuple:
+    """Returns the count that `before_job` keeps."""
+    STEPS: gl.constexpr = task.K // task.BK
+    blocks = gl.cdiv(task.N, 2 * task.SIDE // task.MATRICES)
+    step = gl.to_tensor(0)
+    late_steps = gl.to_tensor(0)
+    number = gl.program_id(0)
+    while number < jobs:
+        job = find_job(task.schedule, pairs, number, blocks, task.BM, task.WIDTHS[len(task.WIDTHS) - 1])
+        if job.size > 0:
+            announce_job(pipe, step, job)
+            late_steps = before_job(task, pipe, job.expert, late_steps)
+            _fetch_job(pipe, step, task, codes, token_descriptor, job)
+            step += STEPS
+        number = task.schedule.next_job(task.schedule.tables, number, task.MATRICES)
+    announce_end(pipe, step)
+    gdc_wait()  # or this kernel could end before the one that it overlaps
+    return (late_steps,)
+
+
+# The warpgroups that multiply 16-bit tokens: weights @ tokens.T, each with 64 rows of both sides.
+
+
+@gluon.jit
+def _token_parts(pipe: Pipeline, stage: int, WIDTH: gl.constexpr) -> gl.tuple:
+    """Triton's sizes are powers of two, so a width such as 160 is two parts."""
+    FIRST: gl.constexpr = leading_power_of_two(WIDTH)
+    tokens = pipe.tokens[0].index(stage)
+    if FIRST == WIDTH:
+        return (tokens.slice(0, FIRST),)
+    elif FIRST < tokens.shape[0]:
+        return tokens.slice(0, FIRST), tokens.slice(FIRST, WIDTH - FIRST)
+    else:
+        return tokens, pipe.tokens[1].index(stage).slice(0, WIDTH - FIRST)
+
+
+@gluon.jit
+def _staged_tile(
+    pipe: Pipeline, stage: int, task: Task, WHICH_SIDE: gl.constexpr, GROUP: gl.constexpr, TILE: gl.constexpr
+) -> "Any":
+    box = pipe.codes[WHICH_SIDE].index(stage)
+    if task.weights[WHICH_SIDE].IN_REGISTERS:
+        return read_tile(box, pipe.scales[WHICH_SIDE].index(stage), STRIP=GROUP, TILE=TILE)
+    else:
+        return box.slice(GROUP * _TILE, _TILE).slice(TILE * _TILE, _TILE, dim=1)
+
+
+@gluon.jit
+def _staged_tiles(pipe: Pipeline, stage: int, task: Task, GROUP: gl.constexpr) -> gl.tuple:
+    """Each tile of both sides. All are read at once, because the compiler will not move a read ahead of a dot."""
+    staged: gl.tuple = ()
+    for tile in gl.static_range(task.BK // _TILE):
+        first = _staged_tile(pipe, stage, task, 0, GROUP, tile)
+        second = _staged_tile(pipe, stage, task, 1, GROUP, tile)
+        staged = staged + ((first, second),)
+    return staged
+
+
+@gluon.jit
+def _start_dots(task: Task, WHICH_SIDE: gl.constexpr, staged: "Any", parts: gl.tuple, sums: gl.tuple) -> gl.tuple:
+    tile = as_operand(staged, task.staging, task.weights[WHICH_SIDE], operand_layout(task.BM))
+    started: gl.tuple = ()
+    for i in gl.static_range(len(parts)):
+        if task.weights[0].IN_REGISTERS:
+            tile = gl.convert_layout(tile, operand_layout(parts[i].shape[0]), assert_trivial=True)
+        started = started + (warpgroup_mma(tile, parts[i].permute((1, 0)), sums[i], is_async=True),)
+    return started
+
+
+@gluon.jit
+def _zeros(tokens: "Any") -> gl.tensor:
+    return gl.full([_TILE, tokens.shape[0]], 0, gl.float32, sums_layout(tokens.shape[0], tokens.dtype))
+
+
+@gluon.jit
+def _multiply_16_bit(pipe: Pipeline, step: int, task: Task, WIDTH: gl.constexpr, GROUP: gl.constexpr) -> gl.tuple:
+    """For each side, each part's sums. A tile is dequantized while the one before it is multiplied.
+
+    A step waits for all its dots, or ptxas would wait after each one. The other warpgroup fills that gap.
+    """
+    first = [_zeros(part) for part in _token_parts(pipe, 0, WIDTH)]
+    second = first
+    for done in range(task.K // task.BK):
+        stage = wait_until_full(pipe, step + done)
+        staged = _staged_tiles(pipe, stage, task, GROUP)
+        if task.weights[0].IN_REGISTERS or not task.READS_SORTED:
+            fence_async_shared()
+        first_running = first
+        second_running = second
+        for tile in gl.static_range(task.BK // _TILE):
+            parts = [part.slice(tile * _TILE, _TILE, dim=1) for part in _token_parts(pipe, stage, WIDTH)]
+            first_running = _start_dots(task, 0, staged[tile][0], parts, first_running)
+            second_running = _start_dots(task, 1, staged[tile][1], parts, second_running)
+        first = finished(first_running)
+        second = finished(second_running)
+        release(pipe, step + done)
+    return first, second
+
+
+@gluon.jit
+def _run_16_bit_job(pipe: Pipeline, step: int, task: Task, job: Job, GROUP: gl.constexpr) -> None:
+    """Each width stores its own sums. With one store after the branches, a layer with biases went wrong on the GPU."""
+    for i in gl.static_range(len(task.WIDTHS)):
+        if job.size <= task.WIDTHS[i] and job.size > (task.WIDTHS[i - 1] if i > 0 else 0):
+            first, second = _multiply_16_bit(pipe, step, task, task.WIDTHS[i], GROUP)
+            for part in gl.static_range(len(first)):
+                store_sums(task, job, (first[part], second[part]), part * first[0].shape[1], GROUP * _TILE)
+
+
+# The warpgroups that multiply FP8: tokens @ weights.T, each with 64 tokens.
+#
+# Every step's dot has a scale for each token. This way round a thread holds two tokens, so that costs one FMA for each
+# sum, and a token's 128 outputs are in four neighbouring lanes, which can quantize them to FP8 for the next GEMM.
+
+
+@gluon.jit
+def _weight_scale(task: Task, job: Job, WHICH_SIDE: gl.constexpr, k: int) -> gl.tensor:
+    row = strip_of_side(task, job, WHICH_SIDE, 0).rows
+    return gl.load(grid_pointers(task.weights[WHICH_SIDE].scaling.each_step[0], job.expert, row, k))
+
+
+@gluon.jit
+def _token_scales(grids: gl.tuple, rows: gl.tensor, k: int) -> gl.tensor:
+    """Not through the stages: copying 4 bytes for each token there made long products a third slower."""
+    if len(grids) > 0:
+        return gl.load(grid_pointers(grids[0], 0, rows, k))
+    else:
+        return gl.full_like(rows, 1, dtype=gl.float32)
+
+
+@gluon.jit
+def _start_dot(tokens: gl.tensor, pipe: Pipeline, stage: int, spent: gl.tensor, QUARTER: gl.constexpr) -> "Any":
+    """Afresh for each step, which also keeps long sums out of Hopper's FP8 accumulator. That is short of bits.
+
+    It overwrites `spent`. If ptxas could tell that nothing reads that, it would take other registers, and spill.
+    """
+    weights = pipe.codes[QUARTER // 2].index(stage).slice(QUARTER % 2 * _HALF, _HALF)
+    never = gl.num_programs(1) > 1
+    return warpgroup_mma(tokens, weights.permute((1, 0)), spent, use_acc=never, is_async=True)
+
+
+@gluon.jit
+def _side_by_side(left: gl.tensor, right: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(gl.join(left, right).permute(0, 2, 1).reshape(_TOKENS, SIDE), _SUMS, assert_trivial=True)
+
+
+@gluon.jit
+def _multiply_fp8(pipe: Pipeline, step: int, task: Task, job: Job, GROUP: gl.constexpr) -> gl.tuple:
+    """Each side's sums. A step goes in quarters, so that one is scaled while the next is multiplied."""
+    STEPS: gl.constexpr = task.K // task.BK
+    zeros = gl.zeros([_TOKENS, _HALF], gl.float32, _SUMS)
+    sums = (zeros, zeros, zeros, zeros)
+    even = zeros  # the dots of quarters 0 and 2
+    odd = zeros
+    rows = inputs_of(task, job, GROUP * _TOKENS + gl.arange(0, _TOKENS, gl.SliceLayout(1, _SUMS))).pairs
+    of_tokens = _token_scales(task.tokens.scaling.each_step, rows, 0)
+    for done in range(STEPS):
+        stage = wait_until_full(pipe, step + done)
+        tokens = pipe.tokens[0].index(stage).slice(GROUP * _TOKENS, _TOKENS).load(gl.DotOperandLayout(0, _SUMS, 4))
+
+        even_running = _start_dot(tokens, pipe, stage, even, 0)
+        odd_running = _start_dot(tokens, pipe, stage, odd, 1)
+        # Any sooner, and these would need registers beside the tokens' addresses, which then spill.
+        first_scales = (of_tokens * _weight_scale(task, job, 0, done * task.BK))[:, None]
+        second_scales = (of_tokens * _weight_scale(task, job, 1, done * task.BK))[:, None]
+        of_tokens = _token_scales(task.tokens.scaling.each_step, rows, min(done + 1, STEPS - 1) * task.BK)
+        even = warpgroup_mma_wait(1, deps=[even_running])
+        sum_0 = settled(sums[0] + even * first_scales)
+
+        even_running = _start_dot(tokens, pipe, stage, even, 2)
+        odd = warpgroup_mma_wait(1, deps=[odd_running])
+        sum_1 = settled(sums[1] + odd * first_scales)
+
+        odd_running = _start_dot(tokens, pipe, stage, odd, 3)
+        even = warpgroup_mma_wait(1, deps=[even_running])
+        sum_2 = settled(sums[2] + even * second_scales)
+
+        odd = warpgroup_mma_wait(0, deps=[odd_running])
+        release(pipe, step + done)
+        sums = (sum_0, sum_1, sum_2, sums[3] + odd * second_scales)
+
+    at_end = _token_scales(task.tokens.scaling.at_end, rows, 0)[:, None]
+    return _side_by_side(sums[0], sums[1]) * at_end, _side_by_side(sums[2], sums[3]) * at_end
+
+
+@gluon.jit
+def _quantize_results(task: Task, job: Job, results: gl.tensor, GROUP: gl.constexpr) -> gl.tensor:
+    """Store each token's scale, and return its codes."""
+    codes, scales = quantize_units_to_fp8(results)
+    part = outputs_of(task, job, GROUP * _TOKENS + gl.arange(0, _TOKENS, gl.SliceLayout(1, results.type.layout)))
+    gl.store(task.out[1] + part.pairs * (task.N // SIDE) + job.block, scales, part.live)
+    return codes.to(gl.float8e4nv, bitcast=True)
+
+
+@gluon.jit
+def _run_fp8_job(pipe: Pipeline, step: int, task: Task, job: Job, GROUP: gl.constexpr) -> None:
+    if job.size <= GROUP * _TOKENS:
+        for done in range(task.K // task.BK):
+            wait_until_full(pipe, step + done)
+            release(pipe, step + done)
+    else:
+        sums = _multiply_fp8(pipe, step, task, job, GROUP)
+        for side in gl.static_range(2 // task.MATRICES):
+            results = activate(sums if task.MATRICES == 2 else (sums[side],), task.epilogue)
+            if len(task.out) == 2:
+                results = _quantize_results(task, job, results, GROUP)
+            store_rows(task, job, results, GROUP * _TOKENS, first_output(task, job, side), AXIS=1)
+
+
+# The kernel, which only deals out the roles
+
+
+@gluon.jit
+def _consume(pipe: Pipeline, task: Task, RUN_JOB: gl.constexpr, GROUP: gl.constexpr) -> None:
+    step = gl.to_tensor(0)
+    expert, block, start, size = await_job(pipe, step)
+    while size > 0:
+        RUN_JOB(pipe, step, task, Job(expert, block, start, size), GROUP)
+        step += task.K // task.BK
+        expert, block, start, size = await_job(pipe, step)
+
+
+@gluon.jit
+def _deal_roles(
+    pipe: Pipeline,
+    task: Task,
+    codes: gl.tuple,
+    token_descriptor: "Any",
+    pairs: int,
+    jobs: int,
+    RUN_JOB: gl.constexpr,
+    REGISTERS: gl.constexpr,
+) -> None:
+    before_first_job(task)
+    (late_steps,) = gl.warp_specialize(
+        [
+            (_produce, (pipe, task, codes, token_descriptor, pairs, jobs)),
+            (_consume, (pipe, task, RUN_JOB, gl.constexpr(0))),
+            (_consume, (pipe, task, RUN_JOB, gl.constexpr(1))),
+        ],
+        worker_num_warps=[4, 4],
+        worker_num_regs=[REGISTERS, REGISTERS],
+    )
+    after_last_job(task, pipe, late_steps)
+
+
+@gluon_kernel(do_not_specialize=["pairs", "jobs"])
+def prefill_gemm(
+    task: Task,
+    first_codes: "Any",  # apart from `task`, because Triton 3.6 cannot pass a TMA descriptor inside a tuple
+    second_codes: "Any",
+    token_descriptor: "Any",
+    pairs: int,
+    jobs: int,
+    SCALE_WORDS: gl.constexpr,
+    STAGES: gl.constexpr,
+    RUN_JOB: gl.constexpr,
+    REGISTERS: gl.constexpr,
+) -> None:
+    WIDEST: gl.constexpr = task.WIDTHS[len(task.WIDTHS) - 1]
+    pipe = make_pipeline(first_codes, 2, SCALE_WORDS, task.weights[0].DTYPE, task.BM, WIDEST, task.BK, STAGES)
+    _deal_roles(
+        with_handover(pipe), task, (first_codes, second_codes), token_descriptor, pairs, jobs, RUN_JOB, REGISTERS
+    )
+
+
+def run_prefill(
+    gemm: Gemm,
+    tokens: Input,
+    plan: Plan,
+    config: MoEConfig,
+    tile: Tile,
+    epilogue: Epilogue,
+    out: Sequence[Tensor],
+    promised: int,
+    writes_sorted: bool,
+) -> None:
+    task, codes = describe_task(gemm, tokens, plan, config, tile, epilogue, out, promised, PREFILL_SIDE, writes_sorted)
+    in_fp8 = gemm.shape.kind == Kind.FP8
+    jobs = plan.slots * triton.cdiv(gemm.shape.n, tile.block_n)
+    launch(
+        prefill_gemm,
+        (min(jobs, card_of(out[0].device).sms),),
+        out[0].device,
+        task=task,
+        first_codes=codes[0],
+        second_codes=codes[-1],
+        token_descriptor=row_descriptor(task.tokens.data[None], config.block_m, tile.block_k)
+        if tokens.is_sorted
+        else (),
+        pairs=plan.pairs,
+        jobs=jobs,
+        SCALE_WORDS=PREFILL_SIDE * tile.block_k // packing.TILE if task.weights[0].IN_REGISTERS else 0,
+        STAGES=tile.stages,
+        RUN_JOB=_run_fp8_job if in_fp8 else _run_16_bit_job,
+        # A producer that gathers needs more registers to keep up. FP8's consumers have none to spare.
+        REGISTERS=232 if tokens.is_sorted or in_fp8 else 224,
+        num_warps=tile.warps,
+        maxnreg=_REGISTERS,
+    )

@@ -1,0 +1,160 @@
+"""`layer.config` and `config=`. What Hopper would select is tested anywhere, since selecting needs no GPU."""
+
+import itertools
+import random
+
+import numpy
+import pytest
+import torch
+
+import labkit
+from labkit import LabkitError
+from tests.kernels.compiling import compiling_for
+from tests.kernels.support import DEVICE, FP32, hold, matrices, randn, same_bits
+
+H, I = 512, 256  # noqa: E741
+
+
+def make(format, experts=8, hidden=H, inner=I, device=DEVICE, **options):
+    stacks = [matrices(experts, *shape, format, **options) for shape in [(inner, hidden)] * 2 + [(hidden, inner)]]
+    return labkit.MoELayer(*stacks, randn(experts, hidden, scale=0.05), 2, renormalize=True).to(device)
+
+
+def on_hopper(layer, tokens, **options):
+    with compiling_for(90, sms=8):
+        return layer.to("cpu").config(tokens, backend="triton", **options)
+
+
+def test_on_a_cpu_it_is_the_fallback_and_says_so():
+    layer, x = make("int4", device="cpu"), torch.randn(3, H)
+    config = layer.config(3)
+    assert (config.tuned, config.reason) == (False, "the layer is on the CPU")
+    assert same_bits(layer(x, config=config), layer(x))
+    with pytest.raises(LabkitError, match="has no tiles"):
+        config.replace(block_m=32)
+    with pytest.raises(LabkitError, match='is for backend="torch"'):
+        layer(x, backend="triton", config=config)
+
+
+@pytest.mark.parametrize("format", ["bf16", "fp8-block", "int4", "nvfp4", "mxfp4", "mxfp8"])
+def test_hopper_decodes_few_tokens_and_prefills_many(format):
+    layer = make(format)
+    few, many = on_hopper(layer, 1), on_hopper(layer, numpy.int64(1024))
+    assert [(each.gemm, each.tuned, each.reason) for each in (few, many)] == [
+        ("decode", True, ""),
+        ("prefill", True, ""),
+    ]
+    assert (few.sorts, few.fuses_topk, many.sorts, many.fuses_topk) == (False, True, True, False)
+    assert "tuned for Hopper" in repr(few)
+    assert f"block_k {many.down.block_k}" in many._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("layer", "options", "reason"),
+    [
+        ({"format": "bf16", "hidden": 200}, {}, "K is 200"),
+        ({"format": "bf16"}, {"dtype": FP32}, "float32"),
+        ({"format": "fp8-block", "block": (128, 32)}, {}, "every 32 columns"),
+        ({"format": "bf16"}, {"gemm": "generic"}, "asked for"),
+    ],
+)
+def test_an_untuned_call_says_why(layer, options, reason):
+    config = on_hopper(make(**layer), 4, **options)
+    assert not config.tuned
+    assert reason in config.reason
+    assert reason in repr(config)
+
+
+@pytest.mark.filterwarnings("ignore:This GPU has no FP8")
+@pytest.mark.parametrize("format", ["bf16", "fp8-block", "int4", "nvfp4"])
+def test_whatever_is_selected_may_be_forced(format):
+    """`layer.config` checks its own answer."""
+    layer = make(format, experts=16, device="cpu")
+    for card, tokens in itertools.product([80, 90], [1, 2, 9, 17, 100, 300, 900, 1100, 5000]):
+        with compiling_for(card, sms=8):
+            assert layer.config(tokens, backend="triton").block_m >= 8
+
+
+@pytest.mark.parametrize(
+    ("format", "tokens", "gemm", "changes", "reason"),
+    [
+        ("fp8-block", 4, "generic", {"block_k": 256}, "would straddle a scale group"),
+        ("fp8-block", 900, None, {"block_k": 256}, "would straddle a scale group"),
+        ("bf16", 4, None, {"stages": 40}, "40 stages of .* do not fit"),
+        ("bf16", 900, "generic", {"block_n": 256, "block_k": 256}, "do not fit"),
+        ("bf16", 4, None, {"block_k": 512, "stages": 2}, "do not fit|does not divide"),
+        ("bf16", 4, None, {"block_m": 24}, "takes 8, 16, 32 or 64"),
+        ("int4", 900, None, {"widths": (64, 128, 192)}, "widths is"),
+        ("int4", 900, None, {"block_n": 64}, "takes only 128"),
+        ("int4", 1, None, {"sorts": True}, "Set fuses_topk=False"),
+        ("int4", 1, None, {"overlaps": True}, "sorted pairs"),
+        ("int4", 1, None, {"gathers": True}, "does not apply"),
+        ("int4", 1, None, {"down": None}, "needs a tile"),
+        ("int4", 1, None, {"stages": 0}, "positive integer"),
+        ("int4", 1, None, {"blockm": 8}, "did you mean 'block_m'"),
+    ],
+)
+def test_what_cannot_fit_or_would_be_wrong_is_refused(format, tokens, gemm, changes, reason):
+    layer = make(format, device="cpu")
+    config = on_hopper(layer, tokens, gemm=gemm)
+    with compiling_for(90, sms=8) as kernels, pytest.raises(LabkitError, match=reason):
+        layer.routed(
+            *routed(layer, tokens),
+            config=config.replace(**{"fuses_topk": tokens == 1 and "sorts" in changes} | changes),
+        )
+    assert kernels == []
+
+
+def routed(layer, tokens):
+    x = randn(tokens, H).to(layer.device)
+    return x, *layer.reference.route(x)
+
+
+def test_a_config_for_hopper_is_refused_elsewhere():
+    layer = make("int4", device="cpu")
+    with pytest.raises(LabkitError, match="do not run in Triton's interpreter"):
+        layer(torch.randn(4, H).bfloat16(), config=on_hopper(layer, 4))
+
+
+def test_every_entry_point_takes_a_forced_tile():
+    layer, x = make("int4", experts=2, hidden=64, inner=64), randn(2, 64)
+    config = layer.config(2, gemm="generic").replace(block_m=32, block_n=128, block_k=64, interleaves=False)
+    logits = x.float() @ layer.router.float().T
+    weights = ((layer.gate, layer.up), layer.down)
+    chosen = layer.reference.route(x)
+    for got in (
+        layer(x, config=config),
+        layer.routed(x, *chosen, config=config),
+        labkit.fused_moe(x, *weights, logits, 2, renormalize=True, config=config),
+        labkit.fused_experts(x, *weights, *chosen, config=config),
+    ):
+        hold(got, layer.reference(x), "int4")
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("gemm", ["decode", "prefill", "generic"])
+@pytest.mark.parametrize("format", ["bf16", "fp8-block", "int4", "nvfp4"])
+def test_a_random_config_is_refused_or_right(format, gemm, seed):
+    if gemm != "generic" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    pick = random.Random(f"{format} {gemm} {seed}").choice
+    layer, x = make(format, hidden=1024, inner=512), randn(300, 1024)
+    base, chosen = layer.config(300, gemm=gemm), layer.reference.route(x)
+    choices = {
+        "block_m": [8, 16, 32, 64, 128],
+        "block_n": [32, 64, 128],
+        "block_k": [64, 128, 256, 512],
+        "stages": [2, 3, 5],
+    }
+    choices |= dict.fromkeys(["sorts", "overlaps", "pairs_steps", "evicts_weights"], (False, True))
+    for _ in range(300):
+        names = {pick(list(choices)) for _ in range(4)}
+        try:
+            got = layer.routed(x, *chosen, config=base.replace(**{name: pick(choices[name]) for name in sorted(names)}))
+        except LabkitError:
+            continue
+        hold(got, layer.reference.routed(x, *chosen), format)
+        return
+    pytest.fail("every config was refused")
