@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 import labkit
 from labkit.checkpoints import describe_layer
 from tests.checkpoints.handmade import join_shard, split_shard
-from tests.golden.cases import CASES
+from tests.golden.cases import ALL_CASES
 
-FOLDERS = [case.folder for case in CASES] + [Path(__file__).parent / "saved-format-1"]
+FOLDERS = [case.folder for case in ALL_CASES] + [Path(__file__).parent / "saved-format-1"]
 WORDS = ["", "BF16", "F32", "U8", "I32", "F8_E4M3", "F8_E8M0", "F4", "fp8", "gptq", "awq", "modelopt", "NVFP4",
          "mixtral", "gpt_oss", "deepseek_v4", "softmax", "sigmoid", "static", "channel", "int", "float", "re:(",
          "auto-round", "mx_fp", "mxfp8", "../x"]  # fmt: skip

@@ -35,7 +35,8 @@ class Case:
         return {"input_ids": None, **load_file(self.folder / "expected.safetensors", device=str(device))}
 
 
-CASES = [Case(path.parent.name) for path in sorted(GOLDEN.glob("*/case.json"))]
+ALL_CASES = [Case(path.parent.name) for path in sorted(GOLDEN.glob("*/case.json"))]
+CASES = [case for case in ALL_CASES if not case.facts.get("format_only")]  # enough for all but tests of reading
 
 
 def relative_error(got, want):

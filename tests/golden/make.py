@@ -41,7 +41,7 @@ def tiny_model(hidden, width, shared):
 
 
 def llmcompressor(scheme, original, folder):
-    """Each writer saves the model, and returns its description and how it dequantizes one module's tensors."""
+    """Each writer saves the model. It returns its name, its dequantizer's, and that function itself."""
     from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.quantization import QuantizationScheme
     from llmcompressor import oneshot
@@ -53,7 +53,7 @@ def llmcompressor(scheme, original, folder):
     model.save_pretrained(folder)
     (group,) = json.loads((folder / "config.json").read_text())["quantization_config"]["config_groups"].values()
 
-    def dequantize(module, tensors):
+    def dequantize(tensors):
         if tensors["weight_scale"].is_floating_point():
             tensors["weight_scale"] = tensors["weight_scale"].float()  # or the product is rounded to 16 bits
         compressor = BaseCompressor.get_value_from_registry(group["format"])
@@ -78,7 +78,7 @@ def modelopt(routed, shared, original, folder):
     mtq.quantize(model, recipe, lambda model: model(torch.randint(VOCABULARY, (4, 32))))
     export_hf_checkpoint(model, export_dir=folder)
 
-    def dequantize(module, tensors):
+    def dequantize(tensors):
         codes, scale = tensors["weight"], tensors["weight_scale"]
         if codes.dtype == torch.float8_e4m3fn:
             return MXFP8QTensor(codes.shape, torch.float32, codes).dequantize(scale=scale)
@@ -106,7 +106,7 @@ def auto_round(options, original, folder):
         file.rename(folder / file.name)
     packing = json.loads((folder / "config.json").read_text())["quantization_config"]["packing_format"]
 
-    def dequantize(module, tensors):
+    def dequantize(tensors):
         groups, rows = tensors["scales"].shape
         bits = 32 * tensors["qzeros"].shape[1] // rows
         if "awq" in packing:
@@ -151,7 +151,7 @@ def expected_tensors(block, stored, dequantize):
     def matrix(name):
         module = f"{BLOCK}.{name}"
         tensors = {key.rpartition(".")[2]: each for key, each in stored.items() if key.rpartition(".")[0] == module}
-        return (tensors["weight"] if len(tensors) == 1 else dequantize(module, tensors)).float()
+        return (tensors["weight"] if len(tensors) == 1 else dequantize(tensors)).float()
 
     gate, up, down = (torch.stack([matrix(f"experts.{e}.{role}_proj") for e in range(EXPERTS)]) for role in ROLES)
     weights = {"experts.gate_up_proj": torch.cat([gate, up], 1), "experts.down_proj": down}
@@ -189,6 +189,7 @@ def make(name):
     facts |= {"hidden": hidden, "intermediate": width, "num_experts": EXPERTS, "top_k": TOP_K}
     facts |= {"written_by": written_by, "dequantized_by": dequantized_by, "own_layout": None}
     facts["output_by"] = f"transformers {transformers.__version__}: {type(block).__name__}, float32"
+    facts["format_only"] = True
     (folder / "case.json").write_text(json.dumps(facts, indent=2) + "\n")
 
 

@@ -5,14 +5,15 @@ import labkit
 from labkit.checkpoints import describe_layer
 from labkit.checkpoints.checkpoint import Checkpoint
 from labkit.checkpoints.sources import Folder
-from tests.golden.cases import CASES, Case, relative_error
+from tests.golden.cases import ALL_CASES, CASES, Case, relative_error
 
 pytestmark = pytest.mark.filterwarnings("error:.*but the config")
-every_case = pytest.mark.parametrize("case", CASES, ids=str)
+every_family = pytest.mark.parametrize("case", CASES, ids=str)
+every_case = pytest.mark.parametrize("case", ALL_CASES, ids=str)
 
 
 def test_no_case_has_gone_missing():
-    assert len(CASES) == 28
+    assert len(ALL_CASES) == 28
 
 
 @every_case
@@ -93,7 +94,7 @@ def test_the_files_rounding_lasts_as_long_as_its_formats():
     assert changed.quantize("bf16").activations == "auto"
 
 
-@every_case
+@every_family
 def test_routing(case):
     want = case.expected()
     layer = case.load()
@@ -120,7 +121,7 @@ def test_pytorch_back_end(case):
     assert relative_error(got, want["y"]) < 1e-5
 
 
-@every_case
+@every_family
 def test_shards_sum_to_the_layer(case):
     want = case.expected()
     experts = case.facts["num_experts"]

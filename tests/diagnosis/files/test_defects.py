@@ -7,12 +7,12 @@ import labkit
 from tests.checkpoints import handmade
 from tests.checkpoints.handmade import copy_of, edit_json, edit_tensors
 from tests.diagnosis.files.planting import damaged, errors, grave, removed, setting, times
-from tests.golden.cases import CASES, GOLDEN
+from tests.golden.cases import ALL_CASES, GOLDEN
 
 NAN = math.nan
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("case", ALL_CASES, ids=str)
 def test_a_healthy_checkpoint_is_read_whole_and_matches_itself(case):
     result = labkit.checkup(case.folder)
     assert result.ok, result
