@@ -1,7 +1,9 @@
 """Plain results: what the measuring code hands to the views, and what `data/` stores. None holds a tensor."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Literal
+
+Method = Literal["cuda-graph", "eager", "wall-clock"]
 
 METHODS = {
     "cuda-graph": "GPU time in a CUDA graph, cold L2",
@@ -14,7 +16,7 @@ METHODS = {
 class Timing:
     median_us: float
     spread_us: float  # the interquartile range
-    method: str  # a key of METHODS
+    method: Method
     note: str = ""  # why a call on a GPU was not timed in a graph, or why its time is in doubt
 
     def __repr__(self) -> str:
@@ -28,7 +30,7 @@ class Point:
     tokens: int
     tolerance_used: float  # by the output, which is checked first: above 1 it is wrong, and is not timed
     timing: Timing | None
-    floor_us: float
+    floor_us: float  # the roofline bound
 
 
 @dataclass(frozen=True)
@@ -62,12 +64,6 @@ class Sweep:
 
     def _at(self, series: str, tokens: int) -> Point:
         return {(point.series, point.tokens): point for point in self.points}[series, tokens]
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Sweep":
-        """The inverse of `dataclasses.asdict`."""
-        points = (Point(**each | {"timing": each["timing"] and Timing(**each["timing"])}) for each in data["points"])
-        return cls(data["title"], data["basis"], tuple(points))
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,15 @@
-"""`compare`: how far one tensor is from another, as a whole and row by row."""
+"""`compare`: how far one tensor is from another, and the limits that a right kernel keeps to."""
 
 import math
 from dataclasses import dataclass
-from html import escape
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..display import Table
 from ..errors import LabkitError
 from ..formats.checks import choose
-
-# MERGED How far a right kernel may be from the reference, on the same weights, routing and activation rounding.
-
 
 FEWEST_ROWS_FOR_A_MEDIAN = 16
 
@@ -25,8 +22,38 @@ _MEDIAN_WHEN_ROUNDED = 6e-3  # a rounding that flips one code moves one row a lo
 _TORCH_ALLOWANCE = 2.5  # that back end may round to 16 bits between steps
 
 
+_VALUES_AT_ONCE = {"cuda": 2**24}  # bounds the float64 temporaries
+_VALUES_AT_ONCE_ELSEWHERE = 2**19
+
+# Rows dominate when at most one in 16, and at most 8, hold this share of the energy.
+_DOMINANT_SHARE = 0.9
+_DOMINANT_ONE_IN = 16
+_MOST_DOMINANT_ROWS = 8
+
+
+def compare(got: Tensor, want: Tensor) -> "Comparison":
+    """Measure `got` against `want`: two tensors of one shape, in any dtypes and on any devices. Sums are float64."""
+    for name, tensor in (("got", got), ("want", want)):
+        if not isinstance(tensor, Tensor) or tensor.is_complex():
+            raise LabkitError(f"{name} is a {getattr(tensor, 'dtype', type(tensor).__name__)}: expected a real tensor")
+    if got.shape != want.shape:
+        raise LabkitError(f"got has shape {list(got.shape)} and want {list(want.shape)}: expected one shape")
+    if got.numel() == 0:
+        return Comparison(got.shape, got.dtype, _Rows(*torch.zeros(len(_Rows._fields), 0, dtype=torch.float64)))
+    width = got.shape[-1] if got.ndim else 1
+    device = got.device if got.is_cuda else torch.device("cpu")  # not every accelerator has float64
+    step = max(1, _VALUES_AT_ONCE.get(device.type, _VALUES_AT_ONCE_ELSEWHERE) // width)
+    chunks = [tensor.detach().reshape(-1, width).split(step) for tensor in (got, want)]
+    sums = [
+        _sum_rows(ours.to(device).double(), theirs.to(device).double()) for ours, theirs in zip(*chunks, strict=True)
+    ]
+    return Comparison(got.shape, got.dtype, _Rows(*torch.cat(sums, 1).cpu()))
+
+
 @dataclass(frozen=True)
 class Limits:
+    """How far a right kernel may be from the reference, on the same weights, routing and activation rounding."""
+
     whole: float
     median_row: float | None
     worst_row: float
@@ -49,18 +76,6 @@ def limits_for(
         whole = _WHOLE_FOR_INTEGERS_IN_BFLOAT16
     allowance = _TORCH_ALLOWANCE if backend == "torch" and dtype != torch.float32 else 1.0
     return Limits(whole * allowance, None, worst_row * allowance, step)
-
-
-# MERGED `compare`: how far one tensor is from another, as a whole and row by row.
-
-
-_VALUES_AT_ONCE = {"cuda": 2**24}  # bounds the float64 temporaries
-_VALUES_AT_ONCE_ELSEWHERE = 2**19
-
-# Rows dominate when at most one in 16, and at most 8, hold this share of the energy.
-_DOMINANT_SHARE = 0.9
-_DOMINANT_ONE_IN = 16
-_MOST_DOMINANT_ROWS = 8
 
 
 class _Rows(NamedTuple):
@@ -188,13 +203,13 @@ class Comparison:
         if self._is_empty or self.nonfinite:
             return [Criterion("whole output", math.inf, limits.whole, 0)]
         rows = self._rows
-        floor = limits.step * math.sqrt(self.shape.numel() / len(rows.miss_squared))
+        slack = limits.step * math.sqrt(self.shape.numel() / len(rows.miss_squared))
         live = rows.want_squared > 0
-        errors = ((rows.miss_squared.sqrt() - floor).clamp(min=0) / rows.want_squared.sqrt()).where(live, 0.0)
+        errors = ((rows.miss_squared.sqrt() - slack).clamp(min=0) / rows.want_squared.sqrt()).where(live, 0.0)
         worst = int(errors.argmax())
         found = []
         if live.any():
-            miss = (rows.miss_squared[live].sum().sqrt() - floor * math.sqrt(int(live.sum()))).clamp(min=0)
+            miss = (rows.miss_squared[live].sum().sqrt() - slack * math.sqrt(int(live.sum()))).clamp(min=0)
             whole = (miss / rows.want_squared.sum().sqrt()).item()
             found.append(Criterion("whole output", whole, limits.whole, int(rows.miss_squared.argmax())))
             found.append(Criterion("worst row", errors[worst].item(), limits.worst_row, worst))
@@ -215,10 +230,7 @@ class Comparison:
         if self._is_empty:
             return "<p>No data.</p>"
         figures = self._figures()
-        names = "".join(f"<th>{name}</th>" for name in figures)
-        values = "".join(f"<td>{value}</td>" for value in figures.values())
-        note = f"<p>{escape(self.dominance)}</p>" if self.dominance else ""
-        return f"<table><thead><tr>{names}</tr></thead><tbody><tr>{values}</tr></tbody></table>{note}"
+        return Table(list(figures), [list(figures.values())], self.dominance)._repr_html_()
 
     def _figures(self) -> dict[str, str]:
         return {
@@ -252,25 +264,6 @@ class Comparison:
         whose = f"{in_want:,} of them in want" if in_want else "want has none"
         first = self._row_name(int(rows[0]))
         return f"{self.nonfinite:,} non-finite value(s) in {len(rows):,} row(s), first in row {first}; {whose}"
-
-
-def compare(got: Tensor, want: Tensor) -> Comparison:
-    """Measure `got` against `want`: two tensors of one shape, in any dtypes and on any devices. Sums are float64."""
-    for name, tensor in (("got", got), ("want", want)):
-        if not isinstance(tensor, Tensor) or tensor.is_complex():
-            raise LabkitError(f"{name} is a {getattr(tensor, 'dtype', type(tensor).__name__)}: expected a real tensor")
-    if got.shape != want.shape:
-        raise LabkitError(f"got has shape {list(got.shape)} and want {list(want.shape)}: expected one shape")
-    if got.numel() == 0:
-        return Comparison(got.shape, got.dtype, _Rows(*torch.zeros(len(_Rows._fields), 0, dtype=torch.float64)))
-    width = got.shape[-1] if got.ndim else 1
-    device = got.device if got.is_cuda else torch.device("cpu")  # not every accelerator has float64
-    step = max(1, _VALUES_AT_ONCE.get(device.type, _VALUES_AT_ONCE_ELSEWHERE) // width)
-    chunks = [tensor.detach().reshape(-1, width).split(step) for tensor in (got, want)]
-    sums = [
-        _sum_rows(ours.to(device).double(), theirs.to(device).double()) for ours, theirs in zip(*chunks, strict=True)
-    ]
-    return Comparison(got.shape, got.dtype, _Rows(*torch.cat(sums, 1).cpu()))
 
 
 def _sum_rows(got: Tensor, want: Tensor) -> Tensor:

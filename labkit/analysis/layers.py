@@ -1,14 +1,14 @@
-"""What a layer's numerics are: its formats, the limits that it is held to, and what its static scales clip."""
+"""A layer's numerics: its formats, the limits that it is held to, what its scales clip, and its error budget."""
 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from html import escape
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..display import Table
 from ..errors import LabkitError
 from ..formats import nvfp4
 from ..formats.elements import E4M3_MAX
@@ -17,9 +17,6 @@ from ..kernels import backend_name
 from ..layer import MoELayer, Routing
 from ..reference import down_inputs
 from .comparison import Limits, compare, limits_for
-
-# MERGED What a layer's numerics are: its formats, the limits that it is held to, and what its static scales clip.
-
 
 _LARGEST_CODE = {"nvfp4": nvfp4.LARGEST, "fp8": E4M3_MAX}
 _ROUNDING_SLACK = 1 + 1e-6  # amax / 2688 * 2688 may come out just under amax
@@ -78,7 +75,7 @@ def _share_above(pieces: Iterable[Tensor], largest: float) -> float:
     return above / total if total else 0.0
 
 
-# MERGED The error budget: from the original weights to the kernel's output, one cause at a time.
+# The error budget: from the original weights to the kernel's output, one cause at a time.
 
 
 _HEADER = ("step", "median row", "dB", "whole output", "dB", "median row, all steps so far")
@@ -132,15 +129,8 @@ class ErrorBudget:
         return "\n".join([*lines, self.verdict])
 
     def _repr_html_(self) -> str:
-        def row(step: Step) -> str:
-            name, *figures = map(escape, _cells(step))
-            note = f'<td colspan="{len(figures)}" style="text-align: left">{escape(step.note)}</td>'
-            rest = note if step.note else "".join(f"<td>{figure}</td>" for figure in figures)
-            return f"<tr><td>{name}</td>{rest}</tr>"
-
-        head = "".join(f"<th>{name}</th>" for name in _HEADER)
-        body = "".join(map(row, self.steps))
-        return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table><p>{self.verdict}</p>"
+        rows = [(step.name, step.note, *[""] * 4) if step.note else _cells(step) for step in self.steps]
+        return Table(_HEADER, rows, self.verdict)._repr_html_()
 
 
 def error_budget(layer: MoELayer, x: Tensor, routing: Routing, *, original: MoELayer | None = None) -> ErrorBudget:

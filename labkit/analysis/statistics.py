@@ -1,4 +1,4 @@
-"""Summaries that plots are drawn from."""
+"""Statistics of error: histograms, medians by expert, drift through a stack of layers, and a model's predictions."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -12,11 +12,10 @@ from ..layer import MoELayer, Routing
 from ..records import DriftStep, Histogram
 from .comparison import compare
 
-# MERGED Summaries that plots are drawn from.
-
-
 _DECADES = 7  # below the largest value. What is smaller still lands in the first bin
 _LINEAR_BINS = 100
+
+Variants = Callable[[MoELayer, Tensor, Routing], Mapping[str, MoELayer]]
 
 
 def histogram(values: Tensor, *, span: float | None = None, per_decade: int = 30) -> Histogram:
@@ -56,12 +55,6 @@ def median_by_expert(values: Tensor, ids: Tensor, experts: int) -> Tensor:
 def rerouted_share(ids: Tensor, other_ids: Tensor) -> float:
     """The share of tokens whose set of experts differs between two routings."""
     return (ids.sort().values != other_ids.sort().values).any(-1).float().mean().item()
-
-
-# MERGED How error grows through a stack of layers with residuals.
-
-
-Variants = Callable[[MoELayer, Tensor, Routing], Mapping[str, MoELayer]]
 
 
 def drift(
@@ -125,9 +118,6 @@ def drift(
 
 def _has_stopped(steps: list[DriftStep]) -> bool:
     return bool(steps) and steps[-1].nonfinite > 0
-
-
-# MERGED What a language model predicts for a text, beside what its original predicts.
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,20 +1,20 @@
-"""Sweeps recorded on a GPU, as JSON files in `data/`."""
+"""The format of a latency recording: sweeps that were measured on a GPU, as the JSON files in `data/` hold them."""
 
 import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
+from typing import Literal
 
 from ..errors import LabkitError
-from ..files import bundled
+from ..files import bundled, read_model, write_whole
 from ..records import Sweep
 from .profiling import Breakdown
-
-FORMAT = 2  # 1 has no breakdown
 
 
 @dataclass(frozen=True)
 class Recording:
+    format: Literal[2] = field(default=2, kw_only=True)
     card: str
     versions: dict[str, str]
     date: str
@@ -41,22 +41,14 @@ class Recording:
                 self.read(path)
             except LabkitError as error:
                 raise LabkitError(f"{error}. It is left as it is: write another file") from None
-        data = {"format": FORMAT, **asdict(self)}
+        data = asdict(self)
         for name, sweep in self.sweeps.items():
             data["sweeps"][name] = {"method": sweep.method, **data["sweeps"][name]}
-        path.write_text(json.dumps(data, indent=1) + "\n", encoding="utf-8")
+        write_whole(path, json.dumps(data, indent=1) + "\n")
 
     @classmethod
     def read(cls, path: Path) -> "Recording":
-        try:
-            data = json.loads(path.read_bytes())
-            if (found := data.pop("format")) not in (1, FORMAT):
-                raise ValueError(f"it has format {found!r}, and this labkit reads formats up to {FORMAT}")
-            sweeps = {name: Sweep.from_json(each) for name, each in data["sweeps"].items()}
-            breakdown = data.get("breakdown") and Breakdown.from_json(data["breakdown"])
-            return cls(**data | {"sweeps": sweeps, "breakdown": breakdown})
-        except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-            raise LabkitError(f"{path} is not a latency recording: {error}") from None
+        return read_model(path, cls, "latency recording")
 
 
 def bundled_recordings() -> list[Recording]:

@@ -1,4 +1,9 @@
-"""Who can race, in which formats, and what each needs installed."""
+"""The MoE implementations that `labkit bench` times: labkit and its peers.
+
+A builder starts from bfloat16 weights and makes its own copy. Quantizing and repacking are not timed.
+"""
+
+# mypy: disable-error-code="import-not-found"
 
 import json
 from collections.abc import Callable
@@ -16,9 +21,8 @@ from ..formats import quantize
 from ..ops import fused_moe
 from .results import FORMATS, OURS
 
-# MERGED The job that every contender does, as labkit and transformers do it.
-#
-# A builder starts from bfloat16 weights and makes its own copy. Quantizing and repacking are not timed.
+_DISTRIBUTIONS = {"transformers": "transformers", "vllm": "vllm", "humming": "humming-kernels"}  # by module
+PACKAGES = tuple(_DISTRIBUTIONS.values())
 
 
 # From x [T, H] and router logits [T, E]: softmax, top-k, renormalise, SwiGLU experts, weighted sum.
@@ -31,12 +35,22 @@ class Weights(NamedTuple):
     top_k: int
 
 
+class Implementation(NamedTuple):
+    build: Callable[[Weights, str], Run]
+    formats: tuple[str, ...]
+    modules: tuple[str, ...] = ()
+
+    def missing(self) -> list[str]:
+        """As pip names them."""
+        return [_DISTRIBUTIONS[module] for module in self.modules if find_spec(module) is None]
+
+
 def ours(weights: Weights, format: str) -> Run:
     w1, w2 = (quantize(w.clone(), format) for w in (weights.w1, weights.w2))
     return lambda x, logits: fused_moe(x, w1, w2, logits, weights.top_k, renormalize=True)
 
 
-def transformers_experts(implementation: str, weights: Weights, _format: str) -> Run:
+def _transformers(implementation: str, weights: Weights, _format: str) -> Run:
     from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeConfig, Qwen3MoeExperts
 
     count, hidden, inner = weights.w2.shape
@@ -53,13 +67,10 @@ def transformers_experts(implementation: str, weights: Weights, _format: str) ->
     return run
 
 
-# MERGED The kernels that vLLM 0.26 ships, each set up as vLLM's own layers do it.
+# The kernels that vLLM 0.26 ships, each set up as vLLM's own layers do it.
 
 
-# mypy: disable-error-code="import-not-found"
-
-
-def router(top_k: int) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
+def _vllm_router(top_k: int) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
     from vllm.model_executor.layers.fused_moe.router.fused_topk_router import fused_topk
 
     return lambda x, logits: fused_topk(x, logits, top_k, True)[:2]
@@ -71,11 +82,11 @@ def _parts(w: Tensor, format: str) -> tuple[Tensor, ...]:
     return tuple(parts[name] for name in ("codes", "scales", "global_scale") if name in parts)
 
 
-def triton(weights: Weights, format: str) -> Run:
+def _vllm_triton(weights: Weights, format: str) -> Run:
     from vllm.model_executor.layers.fused_moe.config import fp8_w8a8_moe_quant_config
     from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
 
-    route = router(weights.top_k)
+    route = _vllm_router(weights.top_k)
     if format == "fp8-block":
         (w1, scales1), (w2, scales2) = _parts(weights.w1, format), _parts(weights.w2, format)
         config = fp8_w8a8_moe_quant_config(scales1, scales2, block_shape=[128, 128])
@@ -84,7 +95,7 @@ def triton(weights: Weights, format: str) -> Run:
     return lambda x, logits: fused_experts(x, w1, w2, *route(x, logits), quant_config=config)
 
 
-def openai_triton(weights: Weights, _format: str) -> Run:
+def _openai_triton(weights: Weights, _format: str) -> Run:
     if weights.top_k.bit_count() != 1:
         raise LabkitError(f"it cannot route top-{weights.top_k}, which is not a power of two")
     # This puts vLLM's copy of triton_kernels under that name.
@@ -107,13 +118,13 @@ def openai_triton(weights: Weights, _format: str) -> Run:
     return run
 
 
-def deepgemm(weights: Weights, format: str) -> Run:
+def _deepgemm(weights: Weights, format: str) -> Run:
     from vllm.model_executor.layers.fused_moe.deep_gemm_utils import deepgemm_moe_permute, deepgemm_unpermute_and_reduce
     from vllm.model_executor.layers.quantization.utils import fp8_utils
     from vllm.utils.deep_gemm import m_grouped_fp8_gemm_nt_contiguous, mk_alignment_scope
 
     experts, hidden, inner = weights.w2.shape
-    route = router(weights.top_k)
+    route = _vllm_router(weights.top_k)
     w1, w2 = _parts(weights.w1, format), _parts(weights.w2, format)
 
     def run(x: Tensor, logits: Tensor) -> Tensor:
@@ -131,12 +142,12 @@ def deepgemm(weights: Weights, format: str) -> Run:
     return run
 
 
-def marlin(weights: Weights, format: str) -> Run:
+def _marlin(weights: Weights, format: str) -> Run:
     from vllm.model_executor.layers.fused_moe.experts.marlin_moe import fused_marlin_moe
     from vllm.model_executor.layers.quantization.utils.marlin_utils import marlin_make_workspace_new
     from vllm.scalar_type import scalar_types
 
-    route = router(weights.top_k)
+    route = _vllm_router(weights.top_k)
     if format == "int4":
         kind = scalar_types.uint4b8
         w1, scales1, outer1, w2, scales2, outer2 = *_marlin_int4(weights.w1), *_marlin_int4(weights.w2)
@@ -171,10 +182,7 @@ def _marlin_nvfp4(weights: Weights) -> tuple[Tensor, ...]:
     return prepare_nvfp4_moe_layer_for_marlin(layer, *_parts(weights.w1, "nvfp4"), *_parts(weights.w2, "nvfp4"), True)
 
 
-# MERGED Humming 0.1.21's two kinds of expert GEMM, with vLLM's routing and combining around them.
-
-
-# mypy: disable-error-code="import-not-found"
+# Humming 0.1.21's two kinds of expert GEMM, with vLLM's routing and combining around them.
 
 
 _WEIGHTS = {
@@ -186,7 +194,7 @@ _INPUTS = {"fp8-block": {"dtype": "float8e4m3", "group_size": 128}}
 _SWIGLU = {"activation_type": "binary_split", "activation_impl": "b * __fdividef(a, 1.0f + __expf(-a))"}
 
 
-class _Gemm:
+class _HummingGemm:
     def __init__(self, w: Tensor, format: str, kind: str) -> None:
         from humming.forward import may_process_input
         from humming.layer import HummingLayer
@@ -220,12 +228,12 @@ class _Gemm:
         return self(h, input_scale=scale, **layout)
 
 
-def indexed(weights: Weights, format: str) -> Run:
+def _humming_indexed(weights: Weights, format: str) -> Run:
     from vllm.model_executor.layers.fused_moe.moe_align_block_size import moe_align_block_size
     from vllm.model_executor.layers.fused_moe.moe_fused_mul_sum import moe_fused_mul_sum
 
-    up, down = (_Gemm(w, format, "indexed") for w in (weights.w1, weights.w2))
-    route = router(weights.top_k)
+    up, down = (_HummingGemm(w, format, "indexed") for w in (weights.w1, weights.w2))
+    route = _vllm_router(weights.top_k)
 
     def sort(ids: Tensor, tile_rows: int) -> dict[str, Tensor]:
         tables = moe_align_block_size(ids, tile_rows, len(weights.w1))
@@ -243,11 +251,11 @@ def indexed(weights: Weights, format: str) -> Run:
     return run
 
 
-def grouped(weights: Weights, format: str) -> Run:
+def _humming_grouped(weights: Weights, format: str) -> Run:
     from vllm.model_executor.layers.fused_moe.moe_permute_unpermute import moe_permute, moe_unpermute
 
-    up, down = (_Gemm(w, format, "grouped_contiguous") for w in (weights.w1, weights.w2))
-    route = router(weights.top_k)
+    up, down = (_HummingGemm(w, format, "grouped_contiguous") for w in (weights.w1, weights.w2))
+    route = _vllm_router(weights.top_k)
     experts = len(weights.w1)
 
     def run(x: Tensor, logits: Tensor) -> Tensor:
@@ -262,31 +270,14 @@ def grouped(weights: Weights, format: str) -> Run:
     return run
 
 
-# MERGED Who can race, in which formats, and what each needs installed.
-
-
-_DISTRIBUTIONS = {"transformers": "transformers", "vllm": "vllm", "humming": "humming-kernels"}  # by module
-PACKAGES = tuple(_DISTRIBUTIONS.values())
-
-
-class Contender(NamedTuple):
-    build: Callable[[Weights, str], Run]
-    formats: tuple[str, ...]
-    modules: tuple[str, ...] = ()
-
-    def missing(self) -> list[str]:
-        """As pip names them."""
-        return [_DISTRIBUTIONS[module] for module in self.modules if find_spec(module) is None]
-
-
-CONTENDERS = {
-    OURS: Contender(ours, tuple(FORMATS)),
-    "hf-eager": Contender(partial(transformers_experts, "eager"), ("bf16",), ("transformers",)),
-    "hf-grouped": Contender(partial(transformers_experts, "grouped_mm"), ("bf16",), ("transformers",)),
-    "vllm-triton": Contender(triton, ("bf16", "fp8-block"), ("vllm",)),
-    "openai-triton": Contender(openai_triton, ("bf16",), ("vllm",)),
-    "deepgemm": Contender(deepgemm, ("fp8-block",), ("vllm",)),
-    "marlin": Contender(marlin, ("int4", "nvfp4"), ("vllm",)),
-    "humming": Contender(indexed, ("fp8-block", "int4", "nvfp4"), ("vllm", "humming")),
-    "humming-grouped": Contender(grouped, ("fp8-block", "int4", "nvfp4"), ("vllm", "humming")),
+IMPLEMENTATIONS = {
+    OURS: Implementation(ours, tuple(FORMATS)),
+    "hf-eager": Implementation(partial(_transformers, "eager"), ("bf16",), ("transformers",)),
+    "hf-grouped": Implementation(partial(_transformers, "grouped_mm"), ("bf16",), ("transformers",)),
+    "vllm-triton": Implementation(_vllm_triton, ("bf16", "fp8-block"), ("vllm",)),
+    "openai-triton": Implementation(_openai_triton, ("bf16",), ("vllm",)),
+    "deepgemm": Implementation(_deepgemm, ("fp8-block",), ("vllm",)),
+    "marlin": Implementation(_marlin, ("int4", "nvfp4"), ("vllm",)),
+    "humming": Implementation(_humming_indexed, ("fp8-block", "int4", "nvfp4"), ("vllm", "humming")),
+    "humming-grouped": Implementation(_humming_grouped, ("fp8-block", "int4", "nvfp4"), ("vllm", "humming")),
 }

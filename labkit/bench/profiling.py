@@ -1,11 +1,11 @@
-"""A call's kernels, as torch.profiler sees them in a CUDA graph with a cold L2."""
+"""Where a call's time goes: its launches as torch.profiler sees them, and the records that hold such figures."""
 
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from statistics import median, mode
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.autograd import DeviceType
@@ -15,7 +15,9 @@ from ..errors import LabkitError
 from ..records import Sweep
 from .timing import Call, NotCapturable, capture, flusher, rehearse, wall_us
 
-# MERGED Where a layer's time goes, as plain records: by kernel, against the roofline, and by routing.
+METHOD = "torch.profiler on a CUDA graph, cold L2"
+
+_CALLS = 7
 
 
 @dataclass(frozen=True)
@@ -85,28 +87,6 @@ class Breakdown:
     kernels: Profile
     roofline: Roofline
     routing: Sweep
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Breakdown":
-        """The inverse of `dataclasses.asdict`."""
-        timelines = tuple(
-            Timeline(**each | {"launches": tuple(Launch(**launch) for launch in each["launches"])})
-            for each in data["kernels"]["timelines"]
-        )
-        points = tuple(Rates(**each) for each in data["roofline"]["points"])
-        return cls(
-            Profile(**data["kernels"] | {"timelines": timelines}),
-            Roofline(**data["roofline"] | {"points": points}),
-            Sweep.from_json(data["routing"]),
-        )
-
-
-# MERGED A call's kernels, as torch.profiler sees them in a CUDA graph with a cold L2.
-
-
-METHOD = "torch.profiler on a CUDA graph, cold L2"
-
-_CALLS = 7
 
 
 class Span(NamedTuple):

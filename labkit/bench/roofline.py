@@ -1,4 +1,4 @@
-"""The least time that a piece of work can take on a device, from rates measured on that device."""
+"""The roofline bound, from rates measured on the device, and sweeps that time each call beside its bound."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,9 +13,6 @@ from ..kernels import has_fp8_tensor_cores
 from ..layer import MoELayer
 from ..records import Point, Sweep
 from .timing import Call, time, wall_us
-
-# MERGED The least time that a piece of work can take on a device, from rates measured on that device.
-
 
 _ROUNDS = 4
 
@@ -39,7 +36,7 @@ class Ceilings:
     def arithmetic_us(self, work: Work) -> float:
         return work.flops / self.flops_per_us + work.fp8_flops / self.fp8_flops_per_us
 
-    def floor_us(self, work: Work) -> float:
+    def bound_us(self, work: Work) -> float:
         return max(work.bytes / self.bytes_per_us, self.arithmetic_us(work))
 
 
@@ -94,9 +91,6 @@ def experts_work(layer: MoELayer, ids: Tensor) -> Work:
     return work
 
 
-# MERGED Time checked calls by one method, each beside its floor.
-
-
 @dataclass(frozen=True)
 class Case:
     series: str
@@ -113,6 +107,6 @@ def run_sweep(title: str, basis: str, cases: Sequence[Case], device: torch.devic
         timing = time(case.call, device=device, graph=graph) if case.tolerance_used <= 1 else None
         if graph and timing and timing.method == "eager":
             return run_sweep(title, basis, cases, device, graph=False)
-        floor_us = ceilings(device).floor_us(case.work)
-        points.append(Point(case.series, case.tokens, case.tolerance_used, timing, floor_us))
+        bound_us = ceilings(device).bound_us(case.work)
+        points.append(Point(case.series, case.tokens, case.tolerance_used, timing, bound_us))
     return Sweep(title, basis, tuple(points))

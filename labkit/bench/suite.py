@@ -1,4 +1,4 @@
-"""Check, then time: every contender on every shape. A contender that fails loses only its own time."""
+"""`labkit bench`: check, then time, every implementation at every point. One that fails loses only its own time."""
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -18,13 +18,10 @@ from ..errors import LabkitError
 from ..formats.checks import choose
 from ..kernels import why_not_triton
 from .archive import installed_versions
-from .implementations import CONTENDERS, PACKAGES, Contender, Run, Weights
-from .results import FORMATS, MODELS, Heat, Model, Race, Result
+from .implementations import IMPLEMENTATIONS, PACKAGES, Implementation, Run, Weights
+from .results import FORMATS, MODELS, Benchmark, Model, Point, Result
 from .roofline import Ceilings, Work, ceilings
 from .timing import Clock, CudaClock
-
-# MERGED Check, then time: every contender on every shape. A contender that fails loses only its own time.
-
 
 _ROUNDS = 7
 _COLD_BYTES = 120e6  # over twice Hopper's L2: this much is read before a weight comes round again
@@ -33,47 +30,122 @@ _NEAR_TIE = 1e-4  # between two logits
 _LONGEST_REASON = 200
 
 
+@dataclass(frozen=True)
+class Suite:
+    models: list[str]
+    formats: list[str]
+    tokens: list[int]  # empty for each model's own
+    skew: float
+    implementations: list[str]  # those that are installed
+    absent: dict[str, str]
+
+
+def read_suite(
+    models: Sequence[str], formats: Sequence[str], tokens: Sequence[int], skew: float, implementations: Sequence[str]
+) -> Suite:
+    """An empty list of names chooses all."""
+    if any(count < 1 for count in tokens):
+        raise LabkitError(f"--tokens has {min(tokens)}: expected positive counts")
+    if not 0 <= skew < math.inf:
+        raise LabkitError(f"--skew is {skew:g}: expected 0 for even routing, or a positive number")
+    missing = {
+        name: IMPLEMENTATIONS[name].missing() for name in _chosen("implementation", implementations, IMPLEMENTATIONS)
+    }
+    suite = Suite(
+        models=_chosen("model", models, MODELS),
+        formats=_chosen("format", formats, FORMATS),
+        tokens=sorted(set(tokens)),
+        skew=skew,
+        implementations=[name for name, packages in missing.items() if not packages],
+        absent={name: "needs " + " and ".join(packages) for name, packages in missing.items() if packages},
+    )
+    if not any(format in IMPLEMENTATIONS[name].formats for name in suite.implementations for format in suite.formats):
+        lacks = "".join(f"; {name} {reason}" for name, reason in suite.absent.items())
+        raise LabkitError(f"no chosen implementation that is installed takes {' or '.join(suite.formats)}{lacks}")
+    return suite
+
+
+def _chosen(kind: str, names: Sequence[str], choices: Collection[str]) -> list[str]:
+    return list(dict.fromkeys(choose(kind, name, choices) for name in names or choices))
+
+
+def require_gpu() -> torch.device:
+    if not torch.cuda.is_available():
+        raise LabkitError(
+            f"bench needs an NVIDIA GPU, and torch {torch.__version__} finds none. "
+            "`labkit run 04` times the layer on any device, and draws recorded GPU curves"
+        )
+    device = torch.device("cuda", torch.cuda.current_device())
+    if obstacle := why_not_triton(device):
+        raise LabkitError(f"bench cannot run here: {obstacle}")
+    return device
+
+
+def run(suite: Suite, device: torch.device) -> Iterator[Benchmark]:
+    """The benchmark so far, after each point."""
+    runner = Runner(
+        {name: IMPLEMENTATIONS[name] for name in suite.implementations}, device, ceilings(device), suite.skew
+    )
+    benchmark = Benchmark(
+        card=torch.cuda.get_device_name(device),
+        date=date.today().isoformat(),
+        versions=installed_versions(*PACKAGES),
+        skew=suite.skew,
+        ceilings=asdict(runner.ceilings),
+        points=[],
+        absent=suite.absent,
+    )
+    for model in suite.models:
+        try:
+            for point in runner.points(model, suite.formats, suite.tokens or MODELS[model].tokens):
+                benchmark.points.append(point)
+                yield benchmark
+        except torch.OutOfMemoryError:
+            raise LabkitError(f"{model} does not fit on this card: choose other --models or fewer --tokens") from None
+
+
 class Batch(NamedTuple):
     x: Tensor  # [T, H]
     logits: Tensor  # [T, E]
 
 
 @dataclass(frozen=True)
-class Track:
-    contenders: Mapping[str, Contender]
+class Runner:
+    implementations: Mapping[str, Implementation]
     device: torch.device
     ceilings: Ceilings
     skew: float = 0.0
     clock: Callable[[Callable[[], Tensor]], Clock] = CudaClock
 
     @torch.inference_mode()
-    def heats(self, model: str, formats: Sequence[str], tokens: Sequence[int]) -> Iterator[Heat]:
+    def points(self, model: str, formats: Sequence[str], tokens: Sequence[int]) -> Iterator[Point]:
         weights = _draw_weights(MODELS[model], self.device)
         for format in formats:
-            yield from self._heats_in(format, model, weights, tokens)
+            yield from self._points_in(format, model, weights, tokens)
             torch.cuda.empty_cache()
 
-    def _heats_in(self, format: str, name: str, weights: Weights, tokens: Sequence[int]) -> Iterator[Heat]:
+    def _points_in(self, format: str, name: str, weights: Weights, tokens: Sequence[int]) -> Iterator[Point]:
         model = MODELS[name]
         copies = min(_MOST_COPIES, math.ceil(_COLD_BYTES / (model.top_k * _expert_bytes(model, format))))
         runs: dict[str, list[Run]] = {}
         unbuilt: dict[str, str] = {}
-        for who, contender in self.contenders.items():
-            if format in contender.formats:
+        for who, implementation in self.implementations.items():
+            if format in implementation.formats:
                 with _noting_failure(who, unbuilt):
-                    runs[who] = [contender.build(weights, format) for _ in range(copies)]
+                    runs[who] = [implementation.build(weights, format) for _ in range(copies)]
         for count in tokens if runs or unbuilt else []:
             batches = _draw_batches(model, count, self.skew, self.device)
             failures = dict(unbuilt)
             clocks, errors = self._check(runs, weights, batches, format, failures)
             results = _time(clocks, errors, len(batches), failures)
             del clocks  # their graphs hold memory
-            yield Heat(name, format, count, self.ceilings.floor_us(_work(model, format, batches)), results, failures)
+            bound_us = self.ceilings.bound_us(_work(model, format, batches))
+            yield Point(name, format, count, bound_us, results, failures)
 
     def _check(
         self, runs: dict[str, list[Run]], weights: Weights, batches: list[Batch], format: str, failures: dict[str, str]
     ) -> tuple[dict[str, Clock], dict[str, float]]:
-        """A clock for each contender whose output is right, and that output's error."""
+        """A clock for each implementation whose output is right, and that output's error."""
         x, logits = batches[0]
         want = reference.fused_moe(x, weights.w1, weights.w2, logits, weights.top_k, renormalize=True)
         best = logits.topk(weights.top_k + 1).values
@@ -115,7 +187,7 @@ def _rotate(copies: list[Run], batches: list[Batch]) -> Tensor:
 
 
 def _checked_error(got: Tensor, want: Tensor, clear_cut: Tensor, limit: float) -> float:
-    """Each row is held too, except where the routing is all but tied: there a contender may choose otherwise."""
+    """Each row is held too, except where the routing is all but tied: there a peer may choose otherwise."""
     found = compare(got, want)
     worst_row = found.row_errors.where(clear_cut.cpu(), 0).max().item()
     if found.nonfinite or not (found.rel_l2 < limit and worst_row < 2 * limit):
@@ -126,7 +198,7 @@ def _checked_error(got: Tensor, want: Tensor, clear_cut: Tensor, limit: float) -
 def _time(
     clocks: dict[str, Clock], errors: dict[str, float], calls: int, failures: dict[str, str]
 ) -> dict[str, Result]:
-    """The contenders take turns in each round, so that a card that drifts treats them alike."""
+    """The implementations take turns in each round, so that a card that drifts treats them alike."""
     samples: dict[str, list[tuple[float, float]]] = {who: [] for who in clocks}
     for _ in range(_ROUNDS):
         for who in [who for who in clocks if who not in failures]:
@@ -157,76 +229,3 @@ def _work(model: Model, format: str, batches: list[Batch]) -> Work:
     moved = experts_in_use * _expert_bytes(model, format) + 2 * x.nbytes
     flops = 6 * x.numel() * model.top_k * model.inner
     return Work(moved, fp8_flops=flops) if FORMATS[format].fp8_arithmetic else Work(moved, flops)
-
-
-# MERGED From a user's choices to a race that grows heat by heat.
-
-
-@dataclass(frozen=True)
-class Entry:
-    models: list[str]
-    formats: list[str]
-    tokens: list[int]  # empty for each model's own
-    skew: float
-    contenders: list[str]  # those that are installed
-    absent: dict[str, str]
-
-
-def read_entry(
-    models: Sequence[str], formats: Sequence[str], tokens: Sequence[int], skew: float, contenders: Sequence[str]
-) -> Entry:
-    """An empty list of names chooses all."""
-    if any(count < 1 for count in tokens):
-        raise LabkitError(f"--tokens has {min(tokens)}: expected positive counts")
-    if not 0 <= skew < math.inf:
-        raise LabkitError(f"--skew is {skew:g}: expected 0 for even routing, or a positive number")
-    missing = {name: CONTENDERS[name].missing() for name in _chosen("contender", contenders, CONTENDERS)}
-    entry = Entry(
-        models=_chosen("model", models, MODELS),
-        formats=_chosen("format", formats, FORMATS),
-        tokens=sorted(set(tokens)),
-        skew=skew,
-        contenders=[name for name, packages in missing.items() if not packages],
-        absent={name: "needs " + " and ".join(packages) for name, packages in missing.items() if packages},
-    )
-    if not any(format in CONTENDERS[name].formats for name in entry.contenders for format in entry.formats):
-        lacks = "".join(f"; {name} {reason}" for name, reason in entry.absent.items())
-        raise LabkitError(f"no chosen contender that is installed takes {' or '.join(entry.formats)}{lacks}")
-    return entry
-
-
-def _chosen(kind: str, names: Sequence[str], choices: Collection[str]) -> list[str]:
-    return list(dict.fromkeys(choose(kind, name, choices) for name in names or choices))
-
-
-def require_gpu() -> torch.device:
-    if not torch.cuda.is_available():
-        raise LabkitError(
-            f"bench needs an NVIDIA GPU, and torch {torch.__version__} finds none. "
-            "`labkit run 04` times the layer on any device, and draws recorded GPU curves"
-        )
-    device = torch.device("cuda", torch.cuda.current_device())
-    if obstacle := why_not_triton(device):
-        raise LabkitError(f"bench cannot run here: {obstacle}")
-    return device
-
-
-def run(entry: Entry, device: torch.device) -> Iterator[Race]:
-    """The race so far, after each heat."""
-    track = Track({name: CONTENDERS[name] for name in entry.contenders}, device, ceilings(device), entry.skew)
-    race = Race(
-        card=torch.cuda.get_device_name(device),
-        date=date.today().isoformat(),
-        versions=installed_versions(*PACKAGES),
-        skew=entry.skew,
-        ceilings=asdict(track.ceilings),
-        heats=[],
-        absent=entry.absent,
-    )
-    for model in entry.models:
-        try:
-            for heat in track.heats(model, entry.formats, entry.tokens or MODELS[model].tokens):
-                race.heats.append(heat)
-                yield race
-        except torch.OutOfMemoryError:
-            raise LabkitError(f"{model} does not fit on this card: choose other --models or fewer --tokens") from None

@@ -1,4 +1,4 @@
-"""The command that races MoE kernels."""
+"""`labkit bench`."""
 
 import shutil
 import sys
@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from ..bench.results import FORMATS, MODELS, Race, progress, report
+from ..bench.results import FORMATS, MODELS, Benchmark, progress, report
 from ..errors import LabkitError
 
 commands = typer.Typer()
@@ -52,22 +52,22 @@ def bench(
     skew: Annotated[float, typer.Option(metavar="S", help="How uneven the routing is: 0 is even, 1 is skewed.")] = 0.0,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the results there too, as JSON.")] = None,
 ) -> None:
-    """Time labkit on this GPU, beside the hardware's floor and whichever other MoE kernels are installed.
+    """Time labkit on this GPU, beside the roofline bound and whichever other MoE kernels are installed.
 
     Each output is checked before it is timed. Exits 1 if labkit's is wrong or fails, and 2 on bad usage or no GPU.
     """
     from ..bench import suite
 
-    chosen = suite.read_entry(models or [], formats or [], tokens or [], skew, contenders or [])
+    chosen = suite.read_suite(models or [], formats or [], tokens or [], skew, contenders or [])
     device = suite.require_gpu()
     path = out and out.expanduser()
     with _claim(path) if path else nullcontext():
-        for race in suite.run(chosen, device):
-            print(progress(race.heats[-1]), file=sys.stderr, flush=True)
+        for benchmark in suite.run(chosen, device):
+            print(progress(benchmark.points[-1]), file=sys.stderr, flush=True)
             if path:
-                race.write(path)  # an interrupted run keeps what it has
-    print(report(race))
-    raise typer.Exit(int(race.failed))
+                benchmark.write(path)  # an interrupted run keeps what it has
+    print(report(benchmark))
+    raise typer.Exit(int(benchmark.failed))
 
 
 @contextmanager
@@ -80,7 +80,7 @@ def _claim(path: Path) -> Iterator[None]:
     make_folder(path.parent)
     with writing_alone(path, path.with_name(f".{path.name}.lock")):
         try:
-            earlier = Race.read(path) if path.exists() and path.stat().st_size else None
+            earlier = Benchmark.read(path) if path.exists() and path.stat().st_size else None
         except LabkitError:
             raise LabkitError(f"{path} was not written by labkit bench: move it, or choose another --out") from None
         if earlier and earlier.failed:

@@ -5,11 +5,16 @@ People keep copies of the notebooks, so every name in `__all__` keeps working fr
 
 from ..analysis.layers import clipped_shares, error_budget, format_of, limits_of
 from ..analysis.statistics import drift, histogram, median_by_expert, rerouted_share
+from .checks import check_in_interpreter, record_error, record_times, transformers_output
 from .examples import damaged_sample, describe_files, planted_faults, values, with_act_order
-from .lab import pick_device, setup
+from .lab import load_layer, pick_device, setup
 from .latency import (
+    recorded,
+    recorded_breakdowns,
     roofline,
     routings,
+    time_beside_transformers,
+    time_by_kernel,
     time_fp8_quantizer,
     time_layers,
     time_matmul,
@@ -17,18 +22,7 @@ from .latency import (
     time_routings,
     weigh_formats,
 )
-from .steps import (
-    check_in_interpreter,
-    load_layer,
-    read_with_model,
-    record_error,
-    record_times,
-    recorded,
-    recorded_breakdowns,
-    time_beside_transformers,
-    time_by_kernel,
-    transformers_output,
-)
+from .whole_model import read_with_model
 
 __all__ = [
     "check_in_interpreter",

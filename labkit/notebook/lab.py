@@ -1,7 +1,7 @@
 """A notebook's setting: its device and tokens, and the words that say what a result rests on."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -13,8 +13,9 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from ..analysis.layers import format_of
-from ..checkpoints.config import printable_errors
-from ..checkpoints.loading import read_hub_id
+from ..checkpoints import load_moe
+from ..checkpoints.config import UnusableRounding, printable_errors
+from ..checkpoints.loading import Device, read_hub_id
 from ..errors import LabkitError, printable
 from ..formats.checks import FLOATS, is_integer, require_finite, require_tensor
 from ..formats.plain import DTYPES
@@ -22,9 +23,10 @@ from ..formats.tensor import read_device
 from ..integrations.capture import capture_first
 from ..kernels import backend_name, has_fp8_tensor_cores, why_not_triton
 from ..layer import MoELayer, Routing, rounded_to
+from ..runs.metrics import skip
 
-# MERGED The tokens that a layer is studied on: seeded, saved, or captured while the model reads a text.
-
+_TOKENS_ON_A_CPU = 256
+_TOKENS_ELSEWHERE = 704  # a count that is also timed, so that its kernels are compiled once
 
 # Trained models put a few huge values in their first token. These make it 8 times as long as the others.
 _MASSIVE_CHANNELS = 4
@@ -32,91 +34,6 @@ _MASSIVE_LENGTH = 8
 
 _LONGEST_TOKEN = 256  # characters
 _SPARE_CHARACTERS = 2**17
-
-
-class Inputs(NamedTuple):
-    x: Tensor  # [T, H]
-    input_ids: Tensor | None  # [T]
-    description: str
-
-
-@printable_errors()
-def read_inputs(model: str, layer: MoELayer, inputs: str, most: int) -> Inputs:
-    """At most `most` tokens, in 16 bits on the layer's device. `inputs` is a file's path, or empty."""
-    path = Path(inputs.strip()).expanduser()
-    if not inputs.strip():
-        x, input_ids, description = _seeded(layer, most)
-    elif not path.is_file():
-        expected = "a text file, a .safetensors file, or nothing"
-        raise LabkitError(f"inputs: there is no file {path.absolute()}: expected {expected}")
-    elif path.suffix.lower() == ".safetensors":
-        x, input_ids, description = _saved(path, layer, most)
-    else:
-        x, input_ids, description = _captured(path, model, layer, most)
-    dtype = torch.float16 if x.dtype == torch.float16 else torch.bfloat16
-    input_ids = None if input_ids is None else input_ids.to(layer.device)
-    return Inputs(x.to(layer.device, dtype), input_ids, printable(description))
-
-
-def _seeded(layer: MoELayer, count: int) -> Inputs:
-    seeded = torch.Generator().manual_seed(0)
-    x = torch.randn(count, layer.hidden_size, generator=seeded)
-    channels = torch.randperm(layer.hidden_size, generator=seeded)[:_MASSIVE_CHANNELS]
-    x[0, channels] = x[0, channels].sign() * _MASSIVE_LENGTH * math.sqrt(layer.hidden_size / _MASSIVE_CHANNELS)
-    table = layer._router().hash_table
-    input_ids = None if table is None else torch.randint(len(table), (count,), generator=seeded)
-    return Inputs(x, input_ids, f"{count:,} seeded random tokens, the first one massive")
-
-
-def _saved(path: Path, layer: MoELayer, most: int) -> Inputs:
-    try:
-        tensors = load_file(path)
-    except (SafetensorError, OSError) as error:
-        raise LabkitError(f"inputs: {path} cannot be read as safetensors: {error}") from None
-    if "x" not in tensors:
-        raise LabkitError(f"inputs: {path} has no tensor x: it has {', '.join(sorted(tensors)[:8]) or 'none'}")
-    name = f"inputs: x in {path}"
-    x = require_tensor(name, tensors["x"], [*FLOATS, torch.float64])
-    if x.shape[-1:] != (layer.hidden_size,) or x.numel() == 0:
-        raise LabkitError(f"{name} has shape {list(x.shape)}: expected [T, {layer.hidden_size}] with T at least 1")
-    require_finite(name, x)
-    x = x.reshape(-1, layer.hidden_size)
-    input_ids = tensors.get("input_ids")
-    if input_ids is not None and input_ids.numel() != len(x):
-        raise LabkitError(f"inputs: {path} has {input_ids.numel()} input_ids for {len(x)} tokens: expected one each")
-    description = f"{counted(min(most, len(x)), len(x))} tokens saved in {path.name}"
-    return Inputs(x[:most], None if input_ids is None else input_ids.flatten()[:most], description)
-
-
-def _captured(path: Path, model: str, layer: MoELayer, most: int) -> Inputs:
-    text, is_whole = read_text(path, most)
-    x, (input_ids, total) = capture_first(model, text, layer._origin.layer_index, most)
-    count = counted(len(input_ids), total if is_whole else None)
-    return Inputs(x, input_ids, f"{count} real activations, from reading {path.name}")
-
-
-def read_text(path: Path, tokens: int) -> tuple[str, bool]:
-    """Ample for that many tokens, and whether it is all of the file."""
-    length = _SPARE_CHARACTERS + tokens * _LONGEST_TOKEN
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(length)
-    except (UnicodeDecodeError, OSError) as error:
-        raise LabkitError(f"inputs: {path} cannot be read as UTF-8 text: {error}") from None
-    return text, len(text) < length
-
-
-def counted(used: int, total: int | None) -> str:
-    if used == total:
-        return f"{used:,}"
-    return f"the first {used:,}" + ("" if total is None else f" of {total:,}")
-
-
-# MERGED A notebook's setting: its device and tokens, and the words that say what a result rests on.
-
-
-_TOKENS_ON_A_CPU = 256
-_TOKENS_ELSEWHERE = 704  # a count that is also timed, so that its kernels are compiled once
 
 
 @dataclass(frozen=True, eq=False)
@@ -195,6 +112,26 @@ def name_of_device(device: torch.device) -> str:
     return "the CPU" if device.type == "cpu" else str(device)
 
 
+def load_layer(
+    model: str,
+    layer: int | None = None,
+    *,
+    experts: Iterable[int] | None = None,
+    device: Device = None,
+    activations: str = "",
+) -> MoELayer:
+    """As `load_moe`. Where the file's own rounding of activations cannot be used, weight-only and noted as a skip."""
+    held = None if experts is None else list(experts)
+    named = str(activations or "").strip() or None
+    try:
+        return load_moe(model, layer, experts=held, device=device, activations=named)
+    except UnusableRounding as reason:
+        if named:
+            raise
+        skip(f"The layer runs weight-only, which is not what its checkpoint asks for: {reason.problem}.")
+        return load_moe(model, layer, experts=held, device=device, activations="none")
+
+
 def setup(model: str, layer: MoELayer, inputs: str = "", *, most_tokens: int | None = None) -> Lab:
     """Gather the tokens for a layer that was loaded from `model`.
 
@@ -205,7 +142,7 @@ def setup(model: str, layer: MoELayer, inputs: str = "", *, most_tokens: int | N
         most_tokens = _TOKENS_ON_A_CPU if layer.device.type == "cpu" else _TOKENS_ELSEWHERE
     if not is_integer(most_tokens) or most_tokens < 1:
         raise LabkitError(f"most_tokens is {most_tokens!r}: expected a positive integer")
-    x, input_ids, description = read_inputs(model, layer, str(inputs or ""), most_tokens)
+    x, input_ids, description = _read_inputs(model, layer, str(inputs or ""), most_tokens)
     index = layer._origin.layer_index
     name = printable(_name_of(str(model).strip()))
     return Lab(
@@ -254,3 +191,84 @@ def _rounding_of(layer: MoELayer) -> str:
 def _sizes_of(layer: MoELayer) -> str:
     held, inner, hidden = layer.gate.shape
     return f"E {held}, k {layer.top_k}, H {hidden}, I {inner}"
+
+
+# The tokens that a layer is studied on: seeded, saved, or captured while the model reads a text.
+
+
+class _Inputs(NamedTuple):
+    x: Tensor  # [T, H]
+    input_ids: Tensor | None  # [T]
+    description: str
+
+
+@printable_errors()
+def _read_inputs(model: str, layer: MoELayer, inputs: str, most: int) -> _Inputs:
+    """At most `most` tokens, in 16 bits on the layer's device. `inputs` is a file's path, or empty."""
+    path = Path(inputs.strip()).expanduser()
+    if not inputs.strip():
+        x, input_ids, description = _seeded(layer, most)
+    elif not path.is_file():
+        expected = "a text file, a .safetensors file, or nothing"
+        raise LabkitError(f"inputs: there is no file {path.absolute()}: expected {expected}")
+    elif path.suffix.lower() == ".safetensors":
+        x, input_ids, description = _saved(path, layer, most)
+    else:
+        x, input_ids, description = _captured(path, model, layer, most)
+    dtype = torch.float16 if x.dtype == torch.float16 else torch.bfloat16
+    input_ids = None if input_ids is None else input_ids.to(layer.device)
+    return _Inputs(x.to(layer.device, dtype), input_ids, printable(description))
+
+
+def _seeded(layer: MoELayer, count: int) -> _Inputs:
+    seeded = torch.Generator().manual_seed(0)
+    x = torch.randn(count, layer.hidden_size, generator=seeded)
+    channels = torch.randperm(layer.hidden_size, generator=seeded)[:_MASSIVE_CHANNELS]
+    x[0, channels] = x[0, channels].sign() * _MASSIVE_LENGTH * math.sqrt(layer.hidden_size / _MASSIVE_CHANNELS)
+    table = layer._router().hash_table
+    input_ids = None if table is None else torch.randint(len(table), (count,), generator=seeded)
+    return _Inputs(x, input_ids, f"{count:,} seeded random tokens, the first one massive")
+
+
+def _saved(path: Path, layer: MoELayer, most: int) -> _Inputs:
+    try:
+        tensors = load_file(path)
+    except (SafetensorError, OSError) as error:
+        raise LabkitError(f"inputs: {path} cannot be read as safetensors: {error}") from None
+    if "x" not in tensors:
+        raise LabkitError(f"inputs: {path} has no tensor x: it has {', '.join(sorted(tensors)[:8]) or 'none'}")
+    name = f"inputs: x in {path}"
+    x = require_tensor(name, tensors["x"], [*FLOATS, torch.float64])
+    if x.shape[-1:] != (layer.hidden_size,) or x.numel() == 0:
+        raise LabkitError(f"{name} has shape {list(x.shape)}: expected [T, {layer.hidden_size}] with T at least 1")
+    require_finite(name, x)
+    x = x.reshape(-1, layer.hidden_size)
+    input_ids = tensors.get("input_ids")
+    if input_ids is not None and input_ids.numel() != len(x):
+        raise LabkitError(f"inputs: {path} has {input_ids.numel()} input_ids for {len(x)} tokens: expected one each")
+    description = f"{counted(min(most, len(x)), len(x))} tokens saved in {path.name}"
+    return _Inputs(x[:most], None if input_ids is None else input_ids.flatten()[:most], description)
+
+
+def _captured(path: Path, model: str, layer: MoELayer, most: int) -> _Inputs:
+    text, is_whole = read_text(path, most)
+    x, (input_ids, total) = capture_first(model, text, layer._origin.layer_index, most)
+    count = counted(len(input_ids), total if is_whole else None)
+    return _Inputs(x, input_ids, f"{count} real activations, from reading {path.name}")
+
+
+def read_text(path: Path, tokens: int) -> tuple[str, bool]:
+    """Ample for that many tokens, and whether it is all of the file."""
+    length = _SPARE_CHARACTERS + tokens * _LONGEST_TOKEN
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(length)
+    except (UnicodeDecodeError, OSError) as error:
+        raise LabkitError(f"inputs: {path} cannot be read as UTF-8 text: {error}") from None
+    return text, len(text) < length
+
+
+def counted(used: int, total: int | None) -> str:
+    if used == total:
+        return f"{used:,}"
+    return f"the first {used:,}" + ("" if total is None else f" of {total:,}")

@@ -1,10 +1,11 @@
-"""The latency experiments. Each checks every output against the reference before it is timed."""
+"""The latency experiments, live and recorded. Each checks every output against the reference before it is timed."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -13,9 +14,9 @@ from .. import ops, reference
 from ..analysis.comparison import Comparison, Limits, compare, limits_for
 from ..analysis.layers import format_of, limits_of, whole_layer_limits, whole_layer_reference
 from ..arguments import Weight, describe_projection
-from ..bench.profiling import METHOD, Profile, Rates, Roofline, Timeline, profile_calls
+from ..bench.archive import Recording, bundled_recordings
+from ..bench.profiling import METHOD, Breakdown, Profile, Rates, Roofline, Timeline, profile_calls
 from ..bench.roofline import Case, Work, ceilings, experts_work, gemm_work, layer_work, run_sweep
-from ..checkpoints.loading import free_bytes
 from ..errors import LabkitError
 from ..formats import FORMATS
 from ..formats.checks import choose
@@ -23,23 +24,28 @@ from ..formats.tensor import as_quantized, view_parts
 from ..integrations.transformers_block import IMPLEMENTATIONS, transformers_block
 from ..layer import MoELayer, Routing
 from ..records import Sweep
+from ..runs.metrics import skip
+from .checks import require_room
 from .lab import Lab, describe_path
 
-# MERGED The latency experiments. Each checks every output against the reference before it is timed.
-
-
 Counts = Sequence[int] | None
+Figure = TypeVar("Figure", Profile, Roofline, Sweep)
 
 _COUNTS_ON_A_CPU = (1, 16, 256)
 _COUNTS_ELSEWHERE = (1, 16, 128, 704, 8192)
+_WEIGHTS_WITHOUT_KERNELS = 8_000_000  # about a second for each format on a CPU
+
+# The block routes on 16-bit logits, which sends a few tokens elsewhere and blurs every routing weight. So it cannot
+# be held to a kernel's limits: this bound on the median row only shows that it computes the same layer.
+_MEDIAN_ROW_OF_A_PEER = 5e-2
 
 
 def time_layers(
     lab: Lab, layers: Mapping[str, MoELayer], tokens: Counts = None, *, title: str = "Latency of the whole layer"
 ) -> Sweep:
     """Router, experts and shared expert, for each named layer at each count of tokens."""
-    counts = counts_to_time(lab, tokens)
-    cases = [case for name, layer in layers.items() for case in layer_cases(lab, name, layer, counts)]
+    counts = _counts_to_time(lab, tokens)
+    cases = [case for name, layer in layers.items() for case in _layer_cases(lab, name, layer, counts)]
     calls = {f"{name} at T = {count:,}": (layers[name], lab.batch(count)[0]) for name in layers for count in counts}
     basis = lab.basis_with(describe_path(calls))
     if any(layer.activations == "nvfp4" for layer in layers.values()):
@@ -49,7 +55,7 @@ def time_layers(
     return run_sweep(title, basis, cases, lab.device)
 
 
-def layer_cases(lab: Lab, name: str, layer: MoELayer, counts: Sequence[int]) -> Iterator[Case]:
+def _layer_cases(lab: Lab, name: str, layer: MoELayer, counts: Sequence[int]) -> Iterator[Case]:
     batches = [lab.batch(count) for count in counts]
     routings = [layer.route(*batch) for batch in batches]
     # Tokens are independent, so one pass of the reference, which decodes every expert, serves all the batches.
@@ -58,14 +64,14 @@ def layer_cases(lab: Lab, name: str, layer: MoELayer, counts: Sequence[int]) -> 
     limits = whole_layer_limits(layer, lab.x.dtype)
     for (x, input_ids), (_, ids), want in zip(batches, routings, wants, strict=True):
         call = partial(layer, x, input_ids)
-        yield Case(name, len(x), call, tolerance_used(call(), want, limits), layer_work(layer, x, ids))
+        yield Case(name, len(x), call, _tolerance_used(call(), want, limits), layer_work(layer, x, ids))
 
 
 def time_fp8_quantizer(lab: Lab, group_sizes: Mapping[str, int], tokens: Counts = None) -> Sweep:
     """`quantize_activations` with each named group size. Its codes and scales must be the reference's."""
     cases = []
     for name, group_size in group_sizes.items():
-        for count in counts_to_time(lab, tokens):
+        for count in _counts_to_time(lab, tokens):
             x, _ = lab.batch(count)
             call = partial(ops.quantize_activations, x, "fp8", group_size=group_size)
             got, want = call(), reference.quantize_activations(x, "fp8", group_size=group_size)
@@ -81,11 +87,11 @@ def time_matmul(lab: Lab, matrices: Mapping[str, Weight], tokens: Counts = None)
     cases = []
     for name, matrix in matrices.items():
         projection = describe_projection(name, matrix, "auto")
-        for count in counts_to_time(lab, tokens):
+        for count in _counts_to_time(lab, tokens):
             x, _ = lab.batch(count)
             call = partial(ops.matmul, x, matrix)
             got = call()
-            used = tolerance_used(got, reference.matmul(x, matrix), _gemm_limits(lab, matrix))
+            used = _tolerance_used(got, reference.matmul(x, matrix), _gemm_limits(lab, matrix))
             cases.append(Case(name, count, call, used, Work(x.nbytes + got.nbytes) + gemm_work(projection, 1, count)))
     shapes = " and ".join({" by ".join(map(str, matrix.shape)): None for matrix in matrices.values()})
     return run_sweep(f"Latency of a dense matmul, {shapes}", lab.basis_with(), cases, lab.device)
@@ -96,18 +102,18 @@ def time_routed_matmul(lab: Lab, stacks: Mapping[str, Weight], tokens: Counts = 
     cases = []
     for name, stack in stacks.items():
         projection = describe_projection(name, stack, "auto")
-        for count in counts_to_time(lab, tokens):
+        for count in _counts_to_time(lab, tokens):
             x, _ = lab.batch(count)
             ids = lab.routing[1][lab.rows(count)]
             call = partial(ops.routed_matmul, x, stack, ids)
             got = call()
-            used = tolerance_used(got, reference.routed_matmul(x, stack, ids), _gemm_limits(lab, stack))
+            used = _tolerance_used(got, reference.routed_matmul(x, stack, ids), _gemm_limits(lab, stack))
             work = Work(x.nbytes + got.nbytes) + gemm_work(projection, len(ids.unique()), ids.numel())
             cases.append(Case(name, count, call, used, work))
     return run_sweep("Latency of one routed GEMM", lab.basis_with(), cases, lab.device)
 
 
-def counts_to_time(lab: Lab, tokens: Counts) -> list[int]:
+def _counts_to_time(lab: Lab, tokens: Counts) -> list[int]:
     return sorted(set(tokens or (_COUNTS_ON_A_CPU if lab.device.type == "cpu" else _COUNTS_ELSEWHERE)))
 
 
@@ -120,24 +126,30 @@ def _gemm_limits(lab: Lab, weight: Weight) -> Limits:
     )
 
 
-def tolerance_used(got: Tensor, want: Tensor, limits: Limits) -> float:
+def _tolerance_used(got: Tensor, want: Tensor, limits: Limits) -> float:
     return max(criterion.used for criterion in compare(got, want).criteria(limits))
 
 
-# MERGED The experiments on where a layer's time goes: by kernel, against the roofline, and by routing.
+# Where a layer's time goes: by kernel, against the roofline, and by routing.
 
 
-def profile_layers(lab: Lab, layers: Mapping[str, MoELayer], sweep: Sweep) -> Profile:
-    """The kernels of each call that `time_layers` found right. Needs a GPU."""
+def time_by_kernel(lab: Lab, layers: Mapping[str, MoELayer], sweep: Sweep) -> list[Profile]:
+    """One profile of the calls in a sweep of `time_layers`. Without the Triton kernels on a GPU, none."""
+    if lab.backend != "triton":
+        return []
     points = [point for point in sweep.points if point.timing]
     calls = [partial(layers[point.series], *lab.batch(point.tokens)) for point in points]
-    found = zip(points, profile_calls(calls, lab.device), strict=True)
+    try:
+        found = zip(points, profile_calls(calls, lab.device), strict=True)
+    except LabkitError as reason:
+        skip(f"No time by kernel: {reason}")
+        return []
     timelines = tuple(Timeline(point.series, point.tokens, launches) for point, launches in found)
-    return Profile("Where the time goes, by kernel", f"{lab.basis} Timing: {METHOD}; medians.", timelines)
+    return [Profile("Where the time goes, by kernel", f"{lab.basis} Timing: {METHOD}; medians.", timelines)]
 
 
 def roofline(lab: Lab, layers: Mapping[str, MoELayer], sweep: Sweep) -> Roofline:
-    """The rates that a sweep of `time_layers` achieved. Only the bytes and FLOPs that the floor counts are counted."""
+    """The rates that a sweep of `time_layers` achieved. Only the bytes and FLOPs that the bound counts are counted."""
     peaks = ceilings(lab.device)
     points = []
     for point in sweep.points:
@@ -176,19 +188,16 @@ def time_routings(lab: Lab, layer: MoELayer, routings: Mapping[str, Routing], to
     cases = []
     for name, (weights, ids) in routings.items():
         want = layer.reference.routed(lab.x, weights, ids)
-        for count in counts_to_time(lab, tokens):
+        for count in _counts_to_time(lab, tokens):
             rows = lab.rows(count)
             x = lab.x[rows]
             call = partial(layer.routed, x, weights[rows], ids[rows])
             work = Work(2 * x.nbytes) + experts_work(layer, ids[rows])
-            cases.append(Case(name, count, call, tolerance_used(call(), want[rows], limits), work))
+            cases.append(Case(name, count, call, _tolerance_used(call(), want[rows], limits), work))
     return run_sweep(f"Latency of the routed experts in {format_of(layer)}, by routing", lab.basis, cases, lab.device)
 
 
-# MERGED Which format should I use? Each one's error beside its latency.
-
-
-_WEIGHTS_WITHOUT_KERNELS = 8_000_000  # about a second for each format on a CPU
+# Which format should I use? Each one's error beside its latency.
 
 
 @dataclass(frozen=True)
@@ -236,7 +245,7 @@ def weigh_formats(lab: Lab, layer: MoELayer, formats: Sequence[str], tokens: int
     errors = {name: compare(output, unrounded) for name, output in outputs.items()}
     if unfit := [name for name in names if name not in layers]:
         basis += f" These weights cannot be put in {' or '.join(unfit)}."
-    cases = [case for name, each in layers.items() for case in layer_cases(lab, name, each, [tokens])]
+    cases = [case for name, each in layers.items() for case in _layer_cases(lab, name, each, [tokens])]
     sweep = run_sweep("Latency of each format", basis + part, cases, lab.device)
     return Choices(
         errors, f"Against the stored weights, with activations unrounded. {lab.reference_basis}{part}", sweep
@@ -245,47 +254,35 @@ def weigh_formats(lab: Lab, layer: MoELayer, formats: Sequence[str], tokens: int
 
 def _first_experts(layer: MoELayer, count: int) -> MoELayer:
     """As an expert-parallel shard: the routing is the whole layer's."""
-    traits = layer._origin
-    held = tuple(traits.held or range(layer.num_experts))[:count]
+    origin = layer._origin
+    held = tuple(origin.held or range(layer.num_experts))[:count]
     extras = layer._router().tensors() | {f"{role}_bias": bias[:count] for role, bias in layer._biases.items()}
     matrices = {role: getattr(layer, role)[:count] for role in ("gate", "up", "down")}
-    return layer.replace(**matrices, extras=extras, _origin=replace(traits, held=held))
+    return layer.replace(**matrices, extras=extras, _origin=replace(origin, held=held))
 
 
-# MERGED transformers' own MoE block, as a second opinion on the reference and as a peer to time.
+# transformers' own MoE block, as a peer to time.
 
 
-# The block routes on 16-bit logits, which sends a few tokens elsewhere and blurs every routing weight. So it cannot
-# be held to a kernel's limits: this bound on the median row only shows that it computes the same layer.
-_MEDIAN_ROW_OF_A_PEER = 5e-2
-
-
-def float32_output(lab: Lab, layer: MoELayer) -> Tensor:
-    """With the activations unrounded. Raises if transformers is missing, or has no block for this layer."""
-    _require_room(layer, torch.float32)
-    return transformers_block(layer.replace(activations="none"), "eager", torch.float32)(lab.x)
-
-
-def time_beside_transformers(
-    lab: Lab, layers: Mapping[str, MoELayer], tokens: Sequence[int]
-) -> tuple[Sweep, list[str]]:
-    """The sweep, and the reason for each block that is missing from it."""
-    cases = [case for name, layer in layers.items() for case in layer_cases(lab, f"labkit {name}", layer, tokens)]
-    obstacles = []
+def time_beside_transformers(lab: Lab, layers: Mapping[str, MoELayer], tokens: Sequence[int]) -> Sweep:
+    """Eager calls of each named layer, and of transformers' blocks with the first layer's weights in 16 bits."""
+    cases = [case for name, layer in layers.items() for case in _layer_cases(lab, f"labkit {name}", layer, tokens)]
+    obstacles = set()
     unrounded = next(iter(layers.values())).replace(activations="none")
     for implementation in IMPLEMENTATIONS:
         try:
             cases += _block_cases(lab, unrounded, implementation, tokens)
         except LabkitError as obstacle:
-            obstacles.append(str(obstacle))
-    sweep = run_sweep("Latency beside transformers' 16-bit block", lab.basis, cases, lab.device, graph=False)
-    return sweep, list(dict.fromkeys(obstacles))
+            obstacles.add(str(obstacle))
+    for reason in sorted(obstacles):
+        skip(f"Not timed beside transformers: {reason}")
+    return run_sweep("Latency beside transformers' 16-bit block", lab.basis, cases, lab.device, graph=False)
 
 
 def _block_cases(lab: Lab, layer: MoELayer, implementation: str, tokens: Sequence[int]) -> Iterator[Case]:
-    _require_room(layer, lab.x.dtype)
+    require_room(layer, lab.x.dtype)
     block = transformers_block(layer, implementation, lab.x.dtype)
-    # Only the shapes and dtypes matter to the floor, so these take no memory.
+    # Only the shapes and dtypes matter to the bound, so these take no memory.
     stand_ins = {role: lab.x.new_zeros(()).expand(getattr(layer, role).shape) for role in ("gate", "up", "down")}
     sixteen_bits = layer.replace(**stand_ins)
     for count in tokens:
@@ -300,8 +297,33 @@ def _block_cases(lab: Lab, layer: MoELayer, implementation: str, tokens: Sequenc
         yield Case(f"transformers {implementation}", count, partial(block, x), used, work)
 
 
-def _require_room(layer: MoELayer, dtype: torch.dtype) -> None:
-    needed = 3 * layer.gate.shape.numel() * dtype.itemsize
-    free = free_bytes(layer.device)
-    if free is not None and needed > free / 2:
-        raise LabkitError(f"its block needs {needed / 2**30:.1f} GiB for decoded weights, over half the free memory")
+# The recordings that ship with labkit, which stand in where there is no GPU.
+
+
+def recorded(lab: Lab, name: str) -> list[Sweep]:
+    """The sweep of that name from each GPU recording. With a GPU at hand, none."""
+    if lab.backend == "triton":
+        return []
+    sweeps = [_marked(each.sweeps[name], each) for each in bundled_recordings() if name in each.sweeps]
+    if not sweeps:
+        skip(f"No GPU curves for {name!r}: there is no GPU here, and no recording of one.")
+    return sweeps
+
+
+def recorded_breakdowns(lab: Lab) -> list[Breakdown]:
+    """The `.kernels`, `.roofline` and `.routing` of each GPU recording that has them. With a GPU at hand, none."""
+    if lab.backend == "triton":
+        return []
+    found = [
+        Breakdown(_marked(parts.kernels, each), _marked(parts.roofline, each), _marked(parts.routing, each))
+        for each in bundled_recordings()
+        if (parts := each.breakdown)
+    ]
+    if not found:
+        skip("No GPU figures by kernel, roofline or routing: there is no GPU here, and the recording lacks them.")
+    return found
+
+
+def _marked(figure: Figure, recording: Recording) -> Figure:
+    title = f"{figure.title}, recorded on {recording.card}"
+    return replace(figure, title=title, basis=f"Not this run: recorded {recording.date}. {figure.basis}")

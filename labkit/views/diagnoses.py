@@ -1,4 +1,4 @@
-"""A diagnosis as a picture: how well each fault fits, and each token's error before and after the one named."""
+"""Plots of what went wrong: the evidence for a diagnosis, and a check-up as a grid of layers by experts."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,8 @@ from ..diagnosis.results import Diagnosis
 from ..errors import printable
 from .style import GREY, Explorer, Picture, colour, explore, label_ticks, marker, render
 
-# MERGED A check-up as a grid of layers by experts.
+_FARTHEST = 1e4  # times the limit: anything worse is drawn there, so that it does not flatten the rest
+_NEAREST = 1e-2
 
 
 _FIGURES = {
@@ -30,6 +31,60 @@ _MOST_CHOICES = 200
 _MOST_TICKS = 16
 _MOST_LINED = 64  # cells along an axis
 _REST = -1  # the column for the router, the shared expert and whatever else a layer has
+
+
+def evidence(diagnosis: Diagnosis, *, basis: str) -> Picture:
+    """What a verdict of `labkit.diagnose` rests on."""
+
+    def draw(axes: Axes) -> None:
+        if len(diagnosis._fits) == 1:  # the fault was plain without any replay
+            return _draw_tokens(axes, diagnosis)
+        figure, place = axes.figure, axes.get_subplotspec()
+        assert place is not None
+        axes.remove()
+        halves = place.subgridspec(1, 2, width_ratios=(2, 3))
+        _draw_fits(figure.add_subplot(halves[0]), diagnosis)
+        tokens = figure.add_subplot(halves[1])
+        _draw_tokens(tokens, diagnosis)
+        tokens.legend(loc="upper center", bbox_to_anchor=(0.45, -0.17), ncols=2, fontsize=8, columnspacing=1)
+
+    return render(draw, diagnosis._headline, basis, 4.3)
+
+
+def _draw_fits(axes: Axes, diagnosis: Diagnosis) -> None:
+    fits = sorted(diagnosis._fits.items(), key=lambda item: item[1])
+    for row, (fault, used) in enumerate(fits):
+        chosen = fault == (diagnosis.fault or "")
+        look = (colour(0), marker(0)) if chosen else (colour(1), marker(1)) if not fault else (GREY, "|")
+        shown = max(_NEAREST, min(used, _FARTHEST))
+        axes.plot(shown, row, color=look[0], marker=look[1], markersize=7, markeredgewidth=2, clip_on=False)
+    axes.axvspan(_NEAREST, 1, color=colour(0), alpha=0.1, linewidth=0)
+    axes.text(0.1, -0.75, "fits", color=colour(0), ha="center", va="center", fontsize=8.5)
+    axes.set_yticks(range(len(fits)), [fault or "no fault" for fault, _ in fits])
+    axes.set(xscale="log", xlim=(_NEAREST, _FARTHEST), ylim=(len(fits) - 0.5, -1.2))
+    axes.set_xlabel("error left (times the limit)")
+    axes.set_title("Each explanation, replayed", loc="left", fontsize=9.5)
+    axes.xaxis.set_major_locator(LogLocator(100))
+    label_ticks(axes.xaxis)
+
+
+def _draw_tokens(axes: Axes, diagnosis: Diagnosis) -> None:
+    errors = diagnosis.error.row_errors.tolist()
+    tokens = sorted(set(range(len(errors) + len(diagnosis._left_out))) - set(diagnosis._left_out))
+    axes.plot(tokens, errors, marker(1), color=colour(1), markersize=4, label="against the reference")
+    if diagnosis.residual is not None:
+        left = diagnosis.residual.row_errors.tolist()
+        axes.plot(tokens, left, marker(0), color=colour(0), markersize=3, label=f"against {diagnosis.fault}")
+    if broken := [token for token, error in zip(tokens, errors, strict=True) if not math.isfinite(error)]:
+        at_the_top = axes.get_xaxis_transform()
+        axes.plot(broken, [0.96] * len(broken), "x", color="black", transform=at_the_top, label="not finite")
+    axes.axhline(diagnosis._limit, color=GREY, linestyle="--", linewidth=1.2, label="limit for the whole output")
+    axes.set_yscale("log", nonpositive="mask")
+    axes.margins(y=0.12)
+    axes.set(xlabel="token", ylabel="relative L2")
+    axes.set_title("Each token's error", loc="left", fontsize=9.5)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
+    label_ticks(axes.yaxis, percent=True)
 
 
 def explore_checkup(checkup: Checkup) -> Explorer:
@@ -104,64 +159,3 @@ def _shade(axes: Axes, cells: np.ndarray, figure: str) -> None:
 def _cell_name(finding: Finding) -> str:
     place = {"layer": finding.layer, "expert": finding.expert}
     return ", ".join(f"{name} {number}" for name, number in place.items() if number is not None) or finding.shard
-
-
-# MERGED A diagnosis as a picture: how well each fault fits, and each token's error before and after the one named.
-
-
-_FARTHEST = 1e4  # times the limit: anything worse is drawn there, so that it does not flatten the rest
-_NEAREST = 1e-2
-
-
-def evidence(diagnosis: Diagnosis, *, basis: str) -> Picture:
-    """What a verdict of `labkit.diagnose` rests on."""
-
-    def draw(axes: Axes) -> None:
-        if len(diagnosis._fits) == 1:  # the fault was plain without any replay
-            return _draw_tokens(axes, diagnosis)
-        figure, place = axes.figure, axes.get_subplotspec()
-        assert place is not None
-        axes.remove()
-        halves = place.subgridspec(1, 2, width_ratios=(2, 3))
-        _draw_fits(figure.add_subplot(halves[0]), diagnosis)
-        tokens = figure.add_subplot(halves[1])
-        _draw_tokens(tokens, diagnosis)
-        tokens.legend(loc="upper center", bbox_to_anchor=(0.45, -0.17), ncols=2, fontsize=8, columnspacing=1)
-
-    return render(draw, diagnosis._headline, basis, 4.3)
-
-
-def _draw_fits(axes: Axes, diagnosis: Diagnosis) -> None:
-    fits = sorted(diagnosis._fits.items(), key=lambda item: item[1])
-    for row, (fault, used) in enumerate(fits):
-        chosen = fault == (diagnosis.fault or "")
-        look = (colour(0), marker(0)) if chosen else (colour(1), marker(1)) if not fault else (GREY, "|")
-        shown = max(_NEAREST, min(used, _FARTHEST))
-        axes.plot(shown, row, color=look[0], marker=look[1], markersize=7, markeredgewidth=2, clip_on=False)
-    axes.axvspan(_NEAREST, 1, color=colour(0), alpha=0.1, linewidth=0)
-    axes.text(0.1, -0.75, "fits", color=colour(0), ha="center", va="center", fontsize=8.5)
-    axes.set_yticks(range(len(fits)), [fault or "no fault" for fault, _ in fits])
-    axes.set(xscale="log", xlim=(_NEAREST, _FARTHEST), ylim=(len(fits) - 0.5, -1.2))
-    axes.set_xlabel("error left (times the limit)")
-    axes.set_title("Each explanation, replayed", loc="left", fontsize=9.5)
-    axes.xaxis.set_major_locator(LogLocator(100))
-    label_ticks(axes.xaxis)
-
-
-def _draw_tokens(axes: Axes, diagnosis: Diagnosis) -> None:
-    errors = diagnosis.error.row_errors.tolist()
-    tokens = sorted(set(range(len(errors) + len(diagnosis._left_out))) - set(diagnosis._left_out))
-    axes.plot(tokens, errors, marker(1), color=colour(1), markersize=4, label="against the reference")
-    if diagnosis.residual is not None:
-        left = diagnosis.residual.row_errors.tolist()
-        axes.plot(tokens, left, marker(0), color=colour(0), markersize=3, label=f"against {diagnosis.fault}")
-    if broken := [token for token, error in zip(tokens, errors, strict=True) if not math.isfinite(error)]:
-        at_the_top = axes.get_xaxis_transform()
-        axes.plot(broken, [0.96] * len(broken), "x", color="black", transform=at_the_top, label="not finite")
-    axes.axhline(diagnosis._limit, color=GREY, linestyle="--", linewidth=1.2, label="limit for the whole output")
-    axes.set_yscale("log", nonpositive="mask")
-    axes.margins(y=0.12)
-    axes.set(xlabel="token", ylabel="relative L2")
-    axes.set_title("Each token's error", loc="left", fontsize=9.5)
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
-    label_ticks(axes.yaxis, percent=True)

@@ -1,4 +1,4 @@
-"""A sweep's times, with their spread and the floor."""
+"""Plots of time: a sweep beside its roofline bound, a call by kernel, the roofline, and a benchmark's speed-ups."""
 
 from itertools import groupby
 from pathlib import Path
@@ -7,17 +7,67 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 
 from ..bench.profiling import Profile, Rates, Roofline, Timeline
-from ..bench.results import Race, title_of
+from ..bench.results import Benchmark, title_of
 from ..errors import LabkitError
 from ..records import Point, Sweep
 from .style import GREY, Picture, colour, dashes, label_ticks, marker, number, render
 
-# MERGED A call's time by kernel, and its rates against the roofline.
-
-
+_FEWEST_POINTS_ON_A_CURVE = 3
 _LABELLED_SHARE = 0.07  # a narrower piece has no room for its time
 _COLOURS_BEFORE_HATCHING = 6
 _LONGEST_NAME = 28
+_LOSS_SHADE = "#fbe9e7"
+_GROUP_WIDTH = 0.64  # of the distance between two shapes
+
+
+def latency(sweep: Sweep, tokens: int | None = None) -> Picture:
+    """Curves against tokens; or labelled rows, for one count of `tokens` or a sweep of only one or two."""
+    basis = f"{sweep.basis} Timing: {sweep.method}; medians, and whiskers as long as the interquartile range."
+    if wrong := [f"{point.series} at {point.tokens:,}" for point in sweep.points if point.timing is None]:
+        basis += f" Wrong output, so not timed: {', '.join(wrong)}."
+    if tokens is None and len(sweep.tokens) >= _FEWEST_POINTS_ON_A_CURVE:
+        return render(lambda axes: _draw_curves(axes, sweep), sweep.title, basis, 4.1)
+    counts = sweep.tokens if tokens is None else [tokens]
+    points = [point for count in counts for point in sweep.points if point.tokens == count]
+    return render(lambda axes: _draw_rows(axes, sweep, points), sweep.title, basis, 1.8 + 0.3 * len(points))
+
+
+def _draw_curves(axes: Axes, sweep: Sweep) -> None:
+    for index, name in enumerate(sweep.series):
+        points = [point for point in sweep.points if point.series == name]
+        timed = [(point.tokens, point.timing) for point in points if point.timing]
+        counts = [count for count, _ in timed]
+        medians = [timing.median_us for _, timing in timed]
+        halves = [timing.spread_us / 2 for _, timing in timed]
+        axes.plot(counts, medians, label=name, color=colour(index), marker=marker(index))
+        axes.errorbar(counts, medians, halves, linestyle="", color=colour(index), capsize=2, elinewidth=1)
+        bounds = [point.floor_us for point in points]
+        counts = [point.tokens for point in points]
+        axes.plot(counts, bounds, ":", color=colour(index), marker=marker(index), mfc="none", ms=4, linewidth=1)
+    axes.plot([], [], ":", color=GREY, marker="o", mfc="none", ms=4, linewidth=1, label="roofline bound")
+    axes.set(xscale="log", yscale="log", xlabel="tokens in the call", ylabel="time (µs)")
+    axes.set_xticks(sweep.tokens, [f"{count:,}" for count in sweep.tokens])
+    axes.xaxis.set_minor_locator(NullLocator())
+    label_ticks(axes.yaxis)
+
+
+def _draw_rows(axes: Axes, sweep: Sweep, points: list[Point]) -> None:
+    for row, point in enumerate(points):
+        if point.timing is None:
+            continue
+        index = sweep.series.index(point.series)
+        median, half = point.timing.median_us, point.timing.spread_us / 2
+        axes.plot([point.floor_us, median], [row, row], color=colour(index), linewidth=1)
+        axes.errorbar(median, row, xerr=half, color=colour(index), marker=marker(index), markersize=7, capsize=3)
+        axes.annotate(number(median), (median + half, row), (8, 0), textcoords="offset points", va="center")
+    bounds = [point.floor_us for point in points]
+    axes.plot(bounds, range(len(points)), "|", color=GREY, markersize=11, markeredgewidth=2, label="roofline bound")
+    names = [f"{point.series}, {point.tokens:,} token{'s' * (point.tokens != 1)}" for point in points]
+    axes.set_yticks(range(len(points)), names)
+    axes.set(xscale="log", xlabel="time (µs)", ylim=(len(points) - 0.4, -0.6))
+    axes.margins(x=0.16)
+    axes.grid(False, axis="y")
+    label_ticks(axes.xaxis)
 
 
 def kernels(profile: Profile) -> Picture:
@@ -83,37 +133,30 @@ def _draw_roofline(axes: Axes, points: tuple[Rates, ...]) -> None:
     label_ticks(axes.yaxis)
 
 
-# MERGED labkit's speed-up over the best peer, at every point of a race.
-
-
-_LOSS_SHADE = "#fbe9e7"
-_GROUP_WIDTH = 0.64  # of the distance between two shapes
-
-
 def speedups(results: str | Path) -> Picture:
     """From the JSON that `labkit bench --out` writes. Hollow marks, on the shaded side, are losses."""
-    race = Race.read(Path(results).expanduser())
-    ratios = [heat.speedup for heat in race.heats if heat.speedup]
+    benchmark = Benchmark.read(Path(results).expanduser())
+    ratios = [point.speedup for point in benchmark.points if point.speedup]
     if not ratios:
         raise LabkitError(f"{results} has no point at which both labkit and a peer were timed")
-    peers = ", ".join(sorted({heat.best_peer for heat in race.heats if heat.best_peer}))
+    peers = ", ".join(sorted({point.best_peer for point in benchmark.points if point.best_peer}))
     basis = (
-        f"From router logits to the output, with {race.routing}: GPU time in a CUDA graph, cold L2. "
+        f"From router logits to the output, with {benchmark.routing}: GPU time in a CUDA graph, cold L2. "
         f"labkit is slower at {sum(ratio < 1 for ratio in ratios)} of {len(ratios)} points. "
         f"The fastest peer is chosen anew at each point, and was one of: {peers}."
     )
-    if untimed := len(race.heats) - len(ratios):
+    if untimed := len(benchmark.points) - len(ratios):
         basis += f" Points left out, for lack of labkit's time or a peer's: {untimed}."
-    best = [heat.results[heat.best_peer] for heat in race.heats if heat.best_peer]
+    best = [point.results[point.best_peer] for point in benchmark.points if point.best_peer]
     if uncaptured := sum(not result.captured for result in best):
         basis += f" Points whose peer could not be captured, so that its time includes the host's: {uncaptured}."
-    title = f"labkit's speed-up over the fastest peer that was raced, on {race.card}"
-    return render(lambda axes: _draw(axes, race, ratios), title, basis, 4.3)
+    title = f"labkit's speed-up over the fastest peer that was timed, on {benchmark.card}"
+    return render(lambda axes: _draw_speedups(axes, benchmark, ratios), title, basis, 4.3)
 
 
-def _draw(axes: Axes, race: Race, ratios: list[float]) -> None:
-    for index, format in enumerate(race.formats):
-        _draw_format(axes, race, format, index)
+def _draw_speedups(axes: Axes, benchmark: Benchmark, ratios: list[float]) -> None:
+    for index, format in enumerate(benchmark.formats):
+        _draw_format(axes, benchmark, format, index)
     low, high = min(0.97, *ratios) / 1.07, max(1.05, *ratios) * 1.04
     axes.axhspan(low, 1, color=_LOSS_SHADE, zorder=0)
     axes.axhline(1, color=GREY, linewidth=1)
@@ -122,18 +165,18 @@ def _draw(axes: Axes, race: Race, ratios: list[float]) -> None:
     axes.yaxis.set_major_locator(MaxNLocator(8, steps=[1, 2, 5, 10]))
     axes.yaxis.set_minor_locator(NullLocator())
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}x"))
-    _label_shapes(axes, race.shapes)
+    _label_shapes(axes, benchmark.shapes)
 
 
-def _draw_format(axes: Axes, race: Race, format: str, index: int) -> None:
-    offset = _GROUP_WIDTH * ((index + 0.5) / len(race.formats) - 0.5)
-    for shape, heat in race.heats_in(format).items():
-        if ratio := heat.speedup:
-            place = race.shapes.index(shape) + offset
+def _draw_format(axes: Axes, benchmark: Benchmark, format: str, index: int) -> None:
+    offset = _GROUP_WIDTH * ((index + 0.5) / len(benchmark.formats) - 0.5)
+    for shape, point in benchmark.points_in(format).items():
+        if ratio := point.speedup:
+            place = benchmark.shapes.index(shape) + offset
             face = colour(index) if ratio >= 1 else "white"
             axes.plot([place, place], [1, ratio], color=colour(index), linewidth=1)
             axes.plot(place, ratio, marker(index), color=colour(index), markerfacecolor=face)
-    if mean := race.mean_speedup(format):
+    if mean := benchmark.mean_speedup(format):
         axes.plot([], [], marker(index), color=colour(index), label=f"{format}\ngeomean {mean:.2f}x")
 
 
@@ -146,59 +189,3 @@ def _label_shapes(axes: Axes, shapes: list[tuple[str, int]]) -> None:
         axes.text(sum(places) / len(places), 1.02, title_of(model), ha="center", transform=axes.get_xaxis_transform())
         if places[0]:
             axes.axvline(places[0] - 0.5, color=GREY, linewidth=0.6)
-
-
-# MERGED A sweep's times, with their spread and the floor.
-
-
-_FEWEST_POINTS_ON_A_CURVE = 3
-
-
-def latency(sweep: Sweep, tokens: int | None = None) -> Picture:
-    """Curves against tokens; or labelled rows, for one count of `tokens` or a sweep of only one or two."""
-    basis = f"{sweep.basis} Timing: {sweep.method}; medians, and whiskers as long as the interquartile range."
-    if wrong := [f"{point.series} at {point.tokens:,}" for point in sweep.points if point.timing is None]:
-        basis += f" Wrong output, so not timed: {', '.join(wrong)}."
-    if tokens is None and len(sweep.tokens) >= _FEWEST_POINTS_ON_A_CURVE:
-        return render(lambda axes: _draw_curves(axes, sweep), sweep.title, basis, 4.1)
-    counts = sweep.tokens if tokens is None else [tokens]
-    points = [point for count in counts for point in sweep.points if point.tokens == count]
-    return render(lambda axes: _draw_rows(axes, sweep, points), sweep.title, basis, 1.8 + 0.3 * len(points))
-
-
-def _draw_curves(axes: Axes, sweep: Sweep) -> None:
-    for index, name in enumerate(sweep.series):
-        points = [point for point in sweep.points if point.series == name]
-        timed = [(point.tokens, point.timing) for point in points if point.timing]
-        counts = [count for count, _ in timed]
-        medians = [timing.median_us for _, timing in timed]
-        halves = [timing.spread_us / 2 for _, timing in timed]
-        axes.plot(counts, medians, label=name, color=colour(index), marker=marker(index))
-        axes.errorbar(counts, medians, halves, linestyle="", color=colour(index), capsize=2, elinewidth=1)
-        floors = [point.floor_us for point in points]
-        counts = [point.tokens for point in points]
-        axes.plot(counts, floors, ":", color=colour(index), marker=marker(index), mfc="none", ms=4, linewidth=1)
-    axes.plot([], [], ":", color=GREY, marker="o", mfc="none", ms=4, linewidth=1, label="floor of each")
-    axes.set(xscale="log", yscale="log", xlabel="tokens in the call", ylabel="time (µs)")
-    axes.set_xticks(sweep.tokens, [f"{count:,}" for count in sweep.tokens])
-    axes.xaxis.set_minor_locator(NullLocator())
-    label_ticks(axes.yaxis)
-
-
-def _draw_rows(axes: Axes, sweep: Sweep, points: list[Point]) -> None:
-    for row, point in enumerate(points):
-        if point.timing is None:
-            continue
-        index = sweep.series.index(point.series)
-        median, half = point.timing.median_us, point.timing.spread_us / 2
-        axes.plot([point.floor_us, median], [row, row], color=colour(index), linewidth=1)
-        axes.errorbar(median, row, xerr=half, color=colour(index), marker=marker(index), markersize=7, capsize=3)
-        axes.annotate(number(median), (median + half, row), (8, 0), textcoords="offset points", va="center")
-    floors = [point.floor_us for point in points]
-    axes.plot(floors, range(len(points)), "|", color=GREY, markersize=11, markeredgewidth=2, label="floor")
-    names = [f"{point.series}, {point.tokens:,} token{'s' * (point.tokens != 1)}" for point in points]
-    axes.set_yticks(range(len(points)), names)
-    axes.set(xscale="log", xlabel="time (µs)", ylim=(len(points) - 0.4, -0.6))
-    axes.margins(x=0.16)
-    axes.grid(False, axis="y")
-    label_ticks(axes.xaxis)

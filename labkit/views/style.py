@@ -1,4 +1,4 @@
-"""The one look of every figure, and the picture that a figure becomes."""
+"""What a result is shown as: a picture in the one style, a picture with controls, or a table."""
 
 import textwrap
 from base64 import b64encode
@@ -18,10 +18,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from PIL import Image
 
+from ..display import Table
 from ..errors import LabkitError
-
-# MERGED The one look of every figure, and the picture that a figure becomes.
-
 
 # Okabe and Ito's palette, which survives every common colour blindness. Markers and dashes repeat what colour says.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
@@ -112,7 +110,15 @@ def label_ticks(axis: Axis, percent: bool = False) -> None:
     axis.set_major_formatter(FuncFormatter(lambda value, _: number(value, percent)))
 
 
-# MERGED A figure with controls: live in JupyterLab, and a picture everywhere else.
+def explore(
+    draw: Callable[..., Picture], *, start: dict[str, Any] | None = None, **choices: Iterable[Any]
+) -> "Explorer":
+    """Show `draw(name=choice, ...)`, with a slider for each keyword of numbers and a drop-down for each of strings.
+
+    A control begins at its value in `start`, or else at its first choice.
+    """
+    first = start or {}
+    return Explorer(draw, {name: _control(name, list(each), first.get(name)) for name, each in choices.items()})
 
 
 class Explorer(widgets.VBox):
@@ -146,15 +152,6 @@ class Explorer(widgets.VBox):
         return super()._repr_mimebundle_(**options) | data, metadata
 
 
-def explore(draw: Callable[..., Picture], *, start: dict[str, Any] | None = None, **choices: Iterable[Any]) -> Explorer:
-    """Show `draw(name=choice, ...)`, with a slider for each keyword of numbers and a drop-down for each of strings.
-
-    A control begins at its value in `start`, or else at its first choice.
-    """
-    first = start or {}
-    return Explorer(draw, {name: _control(name, list(each), first.get(name)) for name, each in choices.items()})
-
-
 def _control(name: str, choices: list[Any], start: Any) -> widgets.ValueWidget:
     if not choices:
         raise LabkitError(f"explore: {name} has no choices")
@@ -164,29 +161,6 @@ def _control(name: str, choices: list[Any], start: Any) -> widgets.ValueWidget:
         return widgets.Dropdown(options=choices, **common)
     labels = [f"{choice:,}" if isinstance(choice, int) else number(choice) for choice in choices]
     return widgets.SelectionSlider(options=list(zip(labels, choices, strict=True)), continuous_update=False, **common)
-
-
-# MERGED Small tables, as HTML in a notebook and as text elsewhere.
-
-
-@dataclass(frozen=True, repr=False)
-class Table:
-    header: list[str]
-    rows: list[list[str]]
-    basis: str
-
-    def __repr__(self) -> str:
-        widths = [max(map(len, column)) for column in zip(self.header, *self.rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in (self.header, *self.rows)]
-        return "\n".join([*lines, self.basis])
-
-    def _repr_html_(self) -> str:
-        def line(tag: str, cells: list[str]) -> str:
-            return "<tr>" + "".join(f'<{tag} style="text-align: left">{escape(c)}</{tag}>' for c in cells) + "</tr>"
-
-        body = "".join(line("td", row) for row in self.rows)
-        note = f'<p style="opacity: 0.7; font-size: 85%">{escape(self.basis)}</p>'
-        return f"<table><thead>{line('th', self.header)}</thead><tbody>{body}</tbody></table>{note}"
 
 
 def table(rows: Iterable[Mapping[str, object]], *, basis: str) -> Table:

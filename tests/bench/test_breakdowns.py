@@ -1,5 +1,5 @@
-import json
-from dataclasses import asdict
+import runpy
+import warnings
 
 import pytest
 import torch
@@ -7,12 +7,11 @@ import typer
 
 import labkit
 from labkit import LabkitError, notebook
-from labkit.bench import archive, profiling, recording
-from labkit.bench import recording as catalogue
+from labkit.bench import archive, profiling
 from labkit.bench.profiling import Breakdown, Launch, Profile, Rates, Roofline, Span, Timeline
 from labkit.bench.roofline import Ceilings, layer_work
 from labkit.kernels import torch_fallback
-from labkit.notebook import latency as breakdowns
+from labkit.notebook import latency, recorder
 from labkit.records import Point, Sweep, Timing
 
 CARD = Ceilings(bytes_per_us=10, flops_per_us=100, fp8_flops_per_us=200)
@@ -49,12 +48,12 @@ def test_a_profiler_that_sees_nothing_is_named():
         profiling.launches_between([], set())
 
 
-def test_the_roofline_divides_the_floors_work_by_the_time(monkeypatch):
-    monkeypatch.setattr(breakdowns, "ceilings", lambda device: CARD)
+def test_the_roofline_divides_the_bounds_work_by_the_time(monkeypatch):
+    monkeypatch.setattr(latency, "ceilings", lambda device: CARD)
     layers = {"bf16": small_layer(), "fp8": small_layer().quantize("fp8-tensor")}
     lab = notebook.setup("mine", layers["bf16"])
     points = (*SWEEP.points, Point("fp8", 2, 0.3, Timing(8, 0, "cuda-graph"), 1), Point("fp8", 3, 9, None, 1))
-    bf16, fp8 = breakdowns.roofline(lab, layers, Sweep("", "", points)).points
+    bf16, fp8 = notebook.roofline(lab, layers, Sweep("", "", points)).points
     work = layer_work(layers["bf16"], lab.batch(2)[0], lab.routing[1][lab.rows(2)])
     assert bf16 == Rates("bf16", 2, work.bytes / 4, work.flops / 4, 10, pytest.approx(100))
     assert (fp8.flops_per_us, fp8.peak_flops_per_us) == pytest.approx((work.flops / 8, 200))
@@ -63,22 +62,22 @@ def test_the_roofline_divides_the_floors_work_by_the_time(monkeypatch):
 def test_routings_are_even_skewed_and_the_routers_own():
     layer = small_layer()
     lab = notebook.setup("mine", layer)
-    even, skewed, own = (ids for _, ids in breakdowns.routings(lab, layer, 2).values())
+    even, skewed, own = (ids for _, ids in notebook.routings(lab, layer, 2).values())
     mean_load = even.numel() / layer.num_experts
     assert even.flatten().bincount().max() < 2 * mean_load < skewed.flatten().bincount().max()
     assert torch.equal(own, layer.reference.route(lab.x)[1])
     with pytest.raises(LabkitError, match="skew is -1"):
-        breakdowns.routings(lab, layer, -1)
+        notebook.routings(lab, layer, -1)
 
 
-def test_each_routing_has_its_own_floor_and_a_wrong_output_no_time(monkeypatch):
+def test_each_routing_has_its_own_bound_and_a_wrong_output_no_time(monkeypatch):
     layer = small_layer()
     lab = notebook.setup("mine", layer)
-    routings = breakdowns.routings(lab, layer, 1e3)
+    routings = notebook.routings(lab, layer, 1e3)
     right = torch_fallback.run_experts
     monkeypatch.setattr(torch_fallback, "run_experts", lambda *arguments: 1.05 * right(*arguments))
     monkeypatch.setattr("labkit.bench.roofline.ceilings", lambda device: Ceilings(1, 1e9, 1e9))
-    sweep = breakdowns.time_routings(lab, layer, routings, [8])
+    sweep = notebook.time_routings(lab, layer, routings, [8])
     assert [point.timing for point in sweep.points] == [None] * 3
     assert sweep.floor_us("even", 8) > sweep.floor_us("skewed by 1000", 8) == 2 * (2 * 3 * 32 * 64 + 2 * 8 * 64)
 
@@ -87,8 +86,7 @@ def test_a_recorded_breakdown_is_marked_and_its_lack_is_said(tmp_path, monkeypat
     monkeypatch.setattr(archive, "bundled", lambda _: tmp_path)
     lab = notebook.setup("mine", small_layer())
     header = {"card": "Some Card", "versions": {}, "date": "2026-01-02", "command": "", "ceilings": {}}
-    old = {"format": 1, **header, "sweeps": {"formats": asdict(SWEEP)}}
-    (tmp_path / "latency-old.json").write_text(json.dumps(old))
+    archive.Recording(**header, sweeps={"formats": SWEEP}).write(tmp_path / "latency-old.json")
     assert notebook.recorded_breakdowns(lab) == []
     labkit.finish()
     assert "the recording lacks them" in capsys.readouterr().out
@@ -102,21 +100,21 @@ def test_a_recorded_breakdown_is_marked_and_its_lack_is_said(tmp_path, monkeypat
 
 
 def test_recording_one_sweep_keeps_the_others_and_never_mixes_cards(tmp_path, monkeypatch):
-    monkeypatch.setattr(recording, "ceilings", lambda device: CARD)
-    monkeypatch.setattr(catalogue.Experiment, "run", lambda self, device: SWEEP)
+    monkeypatch.setattr(recorder, "ceilings", lambda device: CARD)
+    monkeypatch.setattr(recorder.Experiment, "run", lambda self, device: SWEEP)
     path = tmp_path / "latency.json"
     versions = archive.installed_versions()
     archive.Recording("the CPU", versions, "2020-01-02", "first", {}, {"formats": SWEEP}, BREAKDOWN).write(path)
     with pytest.raises(typer.Exit):
-        recording.main(path, "cpu", ["Integer GEMM"])
+        recorder.main(path, "cpu", ["Integer GEMM"])
     both = archive.Recording.read(path)
     assert (list(both.sweeps), both.breakdown) == (["formats", "integer GEMM"], BREAKDOWN)
     assert both.date.startswith("2020-01-02 to ")
     assert both.command.startswith("first; python")
 
-    monkeypatch.setattr(recording, "name_of_device", lambda device: "Another Card")
+    monkeypatch.setattr(recorder, "name_of_device", lambda device: "Another Card")
     with pytest.raises(LabkitError, match="is from the CPU with"):
-        recording.main(path, "cpu", ["formats"])
+        recorder.main(path, "cpu", ["formats"])
     assert archive.Recording.read(path) == both
 
 
@@ -126,6 +124,12 @@ def test_a_recording_replaces_no_other_file(tmp_path, text):
     with pytest.raises(LabkitError, match="is not a latency recording"):
         archive.Recording("the CPU", {}, "2020-01-02", "first", {}, {}).write(path)
     assert path.read_text() == text
+
+
+def test_the_documented_command_starts_the_recorder(monkeypatch, tmp_path):
+    monkeypatch.setattr("sys.argv", ["", "--out", str(tmp_path / "l.json"), "--device", "cpu", "--only", "breakdown"])
+    with pytest.raises(SystemExit, match="profiles a GPU's kernels"), warnings.catch_warnings(action="ignore"):
+        runpy.run_module("labkit.bench.recording", run_name="__main__")
 
 
 @pytest.mark.gpu

@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 
 from labkit.bench.archive import Recording
-from labkit.bench.results import Race
+from labkit.bench.results import Benchmark
 
 STORED = Path(__file__).parent / "stored"
 
 
-@pytest.mark.parametrize(("name", "kind"), [("race-2.json", Race), ("latency-2.json", Recording)])
+@pytest.mark.parametrize(("name", "kind"), [("race-2.json", Benchmark), ("latency-2.json", Recording)])
 def test_a_stored_file_opens_whole(name, kind, tmp_path):
     kind.read(STORED / name).write(tmp_path / name)
     assert holds(*(json.loads((folder / name).read_bytes()) for folder in (tmp_path, STORED)))

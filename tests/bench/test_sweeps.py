@@ -21,10 +21,10 @@ def small_layer(experts=E, **options):
     return labkit.MoELayer(gate, up, down.mT, router, min(2, experts), renormalize=True, **options)
 
 
-def test_the_floor_is_the_slower_of_memory_and_arithmetic():
+def test_the_bound_is_the_slower_of_memory_and_arithmetic():
     card = Ceilings(bytes_per_us=10, flops_per_us=100, fp8_flops_per_us=200)
-    assert card.floor_us(Work(bytes=50, flops=100)) == 5
-    assert card.floor_us(Work(bytes=50, flops=400, fp8_flops=600)) == 7
+    assert card.bound_us(Work(bytes=50, flops=100)) == 5
+    assert card.bound_us(Work(bytes=50, flops=400, fp8_flops=600)) == 7
 
 
 def test_a_layers_work_counts_each_expert_in_use_once():

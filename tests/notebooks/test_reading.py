@@ -76,6 +76,6 @@ def test_bad_texts(inputs, text, cause, folder):
 )
 def test_without_an_original_it_skips(model, reason, monkeypatch):
     skipped = []
-    monkeypatch.setattr("labkit.notebook.steps.skip", skipped.append)
+    monkeypatch.setattr("labkit.notebook.whole_model.skip", skipped.append)
     assert notebook.read_with_model(model, "cpu", "", TEXT) is None
     assert reason in skipped[0]

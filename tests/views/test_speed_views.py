@@ -2,24 +2,26 @@ import pytest
 
 from labkit import LabkitError, views
 from labkit.bench.profiling import Launch, Profile, Rates, Roofline, Timeline
-from labkit.bench.results import Heat, Race, Result
+from labkit.bench.results import Benchmark, Point, Result
 
 PNG = b"\x89PNG"
 
 pytestmark = pytest.mark.filterwarnings("error")
 
 
-def race_file(folder, *peer_times):
-    heats = [
-        Heat("mixtral", "bf16", 2**index, 5, {"labkit": Result(10)} | {name: Result(us) for name, us in times.items()})
+def benchmark_file(folder, *peer_times):
+    points = [
+        Point("mixtral", "bf16", 2**index, 5, {"labkit": Result(10)} | {name: Result(us) for name, us in times.items()})
         for index, times in enumerate(peer_times)
     ]
-    Race("Some Card", "", {}, 0, {}, heats).write(folder / "race.json")
-    return folder / "race.json"
+    Benchmark(card="Some Card", date="", versions={}, skew=0, ceilings={}, points=points).write(
+        folder / "benchmark.json"
+    )
+    return folder / "benchmark.json"
 
 
 def test_speedups_count_the_losses_and_the_points_left_out(tmp_path):
-    text = repr(views.speedups(race_file(tmp_path, {"a": 12}, {"a": 12, "b": 9}, {})))
+    text = repr(views.speedups(benchmark_file(tmp_path, {"a": 12}, {"a": 12, "b": 9}, {})))
     assert "Some Card" in text
     assert "slower at 1 of 2 points" in text
     assert "a peer's: 1." in text
@@ -27,7 +29,7 @@ def test_speedups_count_the_losses_and_the_points_left_out(tmp_path):
 
 def test_speedups_need_a_peer(tmp_path):
     with pytest.raises(LabkitError, match="both labkit and a peer"):
-        views.speedups(race_file(tmp_path, {}))
+        views.speedups(benchmark_file(tmp_path, {}))
 
 
 @pytest.mark.parametrize("count", [0, 1])

@@ -8,10 +8,10 @@ from typer.testing import CliRunner
 
 from labkit import LabkitError
 from labkit.bench import implementations, results, suite
-from labkit.bench.implementations import CONTENDERS, Contender, ours
-from labkit.bench.results import Heat, Race, Result
+from labkit.bench.implementations import IMPLEMENTATIONS, Implementation, ours
+from labkit.bench.results import Benchmark, Point, Result
 from labkit.bench.roofline import Ceilings
-from labkit.bench.suite import Track
+from labkit.bench.suite import Runner
 from labkit.cli.bench import commands
 
 CPU = torch.device("cpu")
@@ -42,9 +42,9 @@ def tiny_model(monkeypatch):
     monkeypatch.setitem(results.MODELS, "tiny", results.Model("Tiny", E, K, H, INNER, (TOKENS,)))
 
 
-def heats(peers, formats=("bf16",), tokens=(TOKENS,), clock=CountingClock, **options):
-    track = Track({"labkit": CONTENDERS["labkit"], **peers}, CPU, CARD, clock=clock, **options)
-    return list(track.heats("tiny", formats, tokens))
+def points(peers, formats=("bf16",), tokens=(TOKENS,), clock=CountingClock, **options):
+    runner = Runner({"labkit": IMPLEMENTATIONS["labkit"], **peers}, CPU, CARD, clock=clock, **options)
+    return list(runner.points("tiny", formats, tokens))
 
 
 def peer(change):
@@ -52,12 +52,12 @@ def peer(change):
         run = ours(weights, format)
         return lambda x, logits: change(run(x, logits))
 
-    return Contender(build, ("bf16",))
+    return Implementation(build, ("bf16",))
 
 
-def test_every_format_is_checked_and_timed_per_call_beside_its_floor():
-    found = heats({}, results.FORMATS)
-    assert [(heat.results["labkit"].us, heat.results["labkit"].eager_us) for heat in found] == [(4, 40)] * 4
+def test_every_format_is_checked_and_timed_per_call_beside_its_bound():
+    found = points({}, results.FORMATS)
+    assert [(point.results["labkit"].us, point.results["labkit"].eager_us) for point in found] == [(4, 40)] * 4
     bf16, fp8, int4, _ = found
     assert 0 < bf16.results["labkit"].error < fp8.results["labkit"].error < int4.results["labkit"].error
     assert bf16.floor_us == pytest.approx((E * 3 * H * INNER * 2 + 4 * TOKENS * H) / 1e3)
@@ -66,8 +66,8 @@ def test_every_format_is_checked_and_timed_per_call_beside_its_floor():
 
 
 def test_skew_leaves_experts_unused():
-    (heat,) = heats({}, skew=1e3)
-    assert heat.floor_us == pytest.approx((K * 3 * H * INNER * 2 + 4 * TOKENS * H) / 1e3)
+    (point,) = points({}, skew=1e3)
+    assert point.floor_us == pytest.approx((K * 3 * H * INNER * 2 + 4 * TOKENS * H) / 1e3)
 
 
 @pytest.mark.parametrize(
@@ -79,17 +79,17 @@ def test_skew_leaves_experts_unused():
     ],
 )
 def test_a_wrong_output_gets_no_time(change):
-    (heat,) = heats({"wrong": peer(change), "right": peer(lambda out: out)})
-    assert list(heat.results) == ["labkit", "right"]
-    assert "wrong output" in heat.failures["wrong"]
+    (point,) = points({"wrong": peer(change), "right": peer(lambda out: out)})
+    assert list(point.results) == ["labkit", "right"]
+    assert "wrong output" in point.failures["wrong"]
 
 
 def test_a_failure_costs_only_its_own_cells():
     def refuse(weights, format):
         raise ImportError("undefined symbol")
 
-    peers = {"unbuilt": Contender(refuse, ("bf16",)), "picky": peer(lambda out: out.view(TOKENS, H))}
-    few, many, int4, _ = heats(peers, ["bf16", "int4"], [20, TOKENS])
+    peers = {"unbuilt": Implementation(refuse, ("bf16",)), "picky": peer(lambda out: out.view(TOKENS, H))}
+    few, many, int4, _ = points(peers, ["bf16", "int4"], [20, TOKENS])
     assert (list(few.results), list(few.failures)) == (["labkit"], ["unbuilt", "picky"])
     assert (list(many.results), many.failures) == (["labkit", "picky"], {"unbuilt": "ImportError: undefined symbol"})
     assert (list(int4.results), int4.failures) == (["labkit"], {})
@@ -100,14 +100,14 @@ def test_a_failure_while_timing_costs_only_its_own_cell():
         def eager_us(self):
             return 1 / (self.output.dtype == torch.bfloat16 or self.rounds < 3)
 
-    (heat,) = heats({"late": peer(lambda out: out.float())}, clock=Breaking)
-    assert (list(heat.results), list(heat.failures)) == (["labkit"], ["late"])
+    (point,) = points({"late": peer(lambda out: out.float())}, clock=Breaking)
+    assert (list(point.results), list(point.failures)) == (["labkit"], ["late"])
 
 
 def test_transformers_does_the_same_job():
     pytest.importorskip("transformers")
-    (heat,) = heats({name: CONTENDERS[name] for name in ("hf-eager", "hf-grouped")})
-    assert (len(heat.results), heat.failures) == (3, {})
+    (point,) = points({name: IMPLEMENTATIONS[name] for name in ("hf-eager", "hf-grouped")})
+    assert (len(point.results), point.failures) == (3, {})
 
 
 @pytest.fixture
@@ -115,27 +115,27 @@ def bench(monkeypatch):
     """The command, with the CPU standing in for a card on which no peer is installed."""
     monkeypatch.setattr(suite, "require_gpu", lambda: CPU)
     monkeypatch.setattr(suite, "ceilings", lambda device: CARD)
-    monkeypatch.setattr(suite, "Track", partial(Track, clock=CountingClock))
+    monkeypatch.setattr(suite, "Runner", partial(Runner, clock=CountingClock))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Some Card")
     monkeypatch.setattr(implementations, "find_spec", lambda module: None)
     return lambda *words: CliRunner().invoke(commands, ["--models", "tiny", *map(str, words)], catch_exceptions=False)
 
 
 def test_the_command_prints_tables_and_writes_json(bench, tmp_path):
-    out = tmp_path / "new folder" / "race.json"
+    out = tmp_path / "new folder" / "benchmark.json"
     done = bench("--tokens", 40, 20, "--formats=BF16", "int4", "--skew", 1, "--out", out)
     assert done.exit_code == 0
     assert "Not installed: humming (needs vllm and humming-kernels)" in done.stdout
-    race = Race.read(out)
-    assert results.report(race) + "\n" == done.stdout
-    assert (race.card, race.skew, race.formats) == ("Some Card", 1, ["bf16", "int4"])
-    assert race.shapes == [("tiny", 20), ("tiny", 40)]
+    benchmark = Benchmark.read(out)
+    assert results.report(benchmark) + "\n" == done.stdout
+    assert (benchmark.card, benchmark.skew, benchmark.formats) == ("Some Card", 1, ["bf16", "int4"])
+    assert benchmark.shapes == [("tiny", 20), ("tiny", 40)]
     assert json.loads(out.read_text())["format"] == 2
 
 
 @pytest.mark.parametrize(("name", "code"), [("labkit", 1), ("marlin", 0)])
 def test_only_labkits_own_failure_fails_the_command(bench, monkeypatch, name, code):
-    monkeypatch.setitem(CONTENDERS, name, peer(torch.zeros_like))
+    monkeypatch.setitem(IMPLEMENTATIONS, name, peer(torch.zeros_like))
     done = bench("--formats", "bf16")
     assert done.exit_code == code
     assert f"No time for {name} on tiny, bf16, T = 64: ArithmeticError: wrong output" in done.stdout
@@ -152,26 +152,33 @@ def test_only_labkits_own_failure_fails_the_command(bench, monkeypatch, name, co
     ],
 )
 def test_bad_usage_is_named_and_spares_an_earlier_file(bench, tmp_path, words, message):
-    (tmp_path / "race.json").write_text("earlier")
+    (tmp_path / "benchmark.json").write_text("earlier")
     with pytest.raises(LabkitError, match=message):
-        bench("--out", tmp_path / "race.json", *words)
-    assert (tmp_path / "race.json").read_text() == "earlier"
+        bench("--out", tmp_path / "benchmark.json", *words)
+    assert (tmp_path / "benchmark.json").read_text() == "earlier"
 
 
 @pytest.mark.parametrize("text", ['{"accuracy": 0.93}', "[" * 5000], ids=["other", "deep"])
-def test_a_file_that_holds_no_race_is_refused_and_left(bench, tmp_path, text):
-    (out := tmp_path / "race.json").write_text(text)
+def test_a_file_that_holds_no_benchmark_is_refused_and_left(bench, tmp_path, text):
+    (out := tmp_path / "benchmark.json").write_text(text)
     with pytest.raises(LabkitError, match="was not written by labkit bench"):
         bench("--out", out)
     assert (list(tmp_path.iterdir()), out.read_text()) == ([out], text)
 
 
 def test_an_earlier_failure_is_kept_and_an_earlier_pass_replaced(bench, tmp_path):
-    failure = Race("Card", "", {}, 0, {}, [Heat("tiny", "bf16", 1, 1.0, {}, {"labkit": "wrong output"})])
-    failure.write(out := tmp_path / "race.json")
+    failure = Benchmark(
+        card="Card",
+        date="",
+        versions={},
+        skew=0,
+        ceilings={},
+        points=[Point("tiny", "bf16", 1, 1.0, {}, {"labkit": "wrong output"})],
+    )
+    failure.write(out := tmp_path / "benchmark.json")
     assert [bench("--formats", "bf16", "--out", out).exit_code for _ in range(2)] == [0, 0]
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["race-failed-1.json", "race.json"]
-    assert Race.read(tmp_path / "race-failed-1.json") == failure
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["benchmark-failed-1.json", "benchmark.json"]
+    assert Benchmark.read(tmp_path / "benchmark-failed-1.json") == failure
 
 
 def test_without_a_gpu_it_says_so(monkeypatch):
@@ -181,58 +188,42 @@ def test_without_a_gpu_it_says_so(monkeypatch):
 
 
 def test_the_summary_uses_each_points_best_peer_and_marks_losses():
-    won = Heat("mixtral", "bf16", 1, 5, {"labkit": Result(10), "a": Result(80), "b": Result(90)})
-    lost = Heat("mixtral", "bf16", 4096, 500, {"labkit": Result(4000), "a": Result(9000), "b": Result(2000)})
-    failed = Heat("mixtral", "int4", 1, 5, {"a": Result(7)}, {"labkit": "wrong"})
-    lines = results.summary(Race("Card", "", {}, 0, {}, [lost, won, failed])).splitlines()
+    won = Point("mixtral", "bf16", 1, 5, {"labkit": Result(10), "a": Result(80), "b": Result(90)})
+    lost = Point("mixtral", "bf16", 4096, 500, {"labkit": Result(4000), "a": Result(9000), "b": Result(2000)})
+    failed = Point("mixtral", "int4", 1, 5, {"a": Result(7)}, {"labkit": "wrong"})
+    lines = results.summary(
+        Benchmark(card="Card", date="", versions={}, skew=0, ceilings={}, points=[lost, won, failed])
+    ).splitlines()
     assert [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines[2:]] == [
         ["Mixtral-8x7B", "1", "10 (8.00)", "no time"],
         ["", "4,096", "4,000 (**0.50**)", ""],
         ["Speed-up, geometric mean", "", "2.00", ""],
-        ["Time over the floor, geometric mean", "", "4.00", ""],
+        ["Time over the bound, geometric mean", "", "4.00", ""],
     ]
 
 
-POINT = {"model": "mixtral", "format": "bf16", "tokens": 1, "floor_us": 5}
-OURS = {"us": 10, "eager_us": 50, "error": 0.003}
-UNVERSIONED = {"gpu": "Card", "torch": "2", "skew": 0, "rows": [POINT | {"results": {"labkit": OURS, "a": {"us": 12}}}]}
-FORMAT_1 = {
-    "card": "Card",
-    "date": "",
-    "versions": {},
-    "points": [POINT | OURS | {"best_peer": "a", "best_peer_us": 12}],
-}
-
-
-@pytest.mark.parametrize("data", [UNVERSIONED, FORMAT_1 | {"format": 1}])
-def test_older_files_open(tmp_path, data):
-    (tmp_path / "race.json").write_text(json.dumps(data | {"ceilings": {}}), encoding="utf-8-sig")
-    (heat,) = Race.read(tmp_path / "race.json").heats
-    assert (heat.best_peer, heat.speedup, heat.over_floor) == ("a", 1.2, 2)
-
-
 @pytest.mark.parametrize("text", ["", "[]", "{}", '{"format": 3}'])
-def test_a_file_that_is_no_race_is_named(tmp_path, text):
-    (tmp_path / "race.json").write_text(text)
-    with pytest.raises(LabkitError, match=r"race\.json does not hold a race's results"):
-        Race.read(tmp_path / "race.json")
+def test_a_file_that_is_no_benchmark_is_named(tmp_path, text):
+    (tmp_path / "benchmark.json").write_text(text)
+    with pytest.raises(LabkitError, match=r"benchmark\.json is not a benchmark file"):
+        Benchmark.read(tmp_path / "benchmark.json")
 
 
-def test_the_races_that_ship_open():
-    races = {path.stem: Race.read(path) for path in (Path(__file__).parents[2] / "data").glob("race*.json")}
-    assert races
-    for name, race in races.items():
-        with_peers = races[name.partition("-triton-")[0]]  # with another Triton, labkit runs alone
-        assert all(heat.speedup for heat in with_peers.heats)
-        assert all(heat.over_floor for heat in race.heats)
-        assert [(heat.model, heat.format, heat.tokens) for heat in race.heats] == [
-            (heat.model, heat.format, heat.tokens) for heat in with_peers.heats
+def test_the_benchmarks_that_ship_open():
+    benchmarks = {path.stem: Benchmark.read(path) for path in (Path(__file__).parents[2] / "data").glob("race*.json")}
+    assert benchmarks
+    for name, benchmark in benchmarks.items():
+        with_peers = benchmarks[name.partition("-triton-")[0]]  # with another Triton, labkit runs alone
+        assert all(point.speedup for point in with_peers.points)
+        assert all(point.over_bound for point in benchmark.points)
+        assert [(point.model, point.format, point.tokens) for point in benchmark.points] == [
+            (point.model, point.format, point.tokens) for point in with_peers.points
         ]
 
 
 @pytest.mark.gpu
-def test_on_a_gpu_a_contender_that_waits_for_the_device_is_marked():
+def test_on_a_gpu_an_implementation_that_waits_for_the_device_is_marked():
     waiting = peer(lambda out: out + 0 * out.sum().item())
-    track = Track({"labkit": CONTENDERS["labkit"], "waiting": waiting}, torch.device("cuda"), CARD)
-    (heat,) = track.heats("tiny", ["bf16"], [TOKENS])
-    assert {name: result.captured for name, result in heat.results.items()} == {"labkit": True, "waiting": False}
+    runner = Runner({"labkit": IMPLEMENTATIONS["labkit"], "waiting": waiting}, torch.device("cuda"), CARD)
+    (point,) = runner.points("tiny", ["bf16"], [TOKENS])
+    assert {name: result.captured for name, result in point.results.items()} == {"labkit": True, "waiting": False}
