@@ -19,6 +19,10 @@ class Timing:
     method: Method
     note: str = ""  # why a call on a GPU was not timed in a graph, or why its time is in doubt
 
+    def matches(self, other: "Timing") -> bool:
+        """Whether this is faster than the other, or so close that their interquartile ranges overlap."""
+        return self.median_us - other.median_us <= (self.spread_us + other.spread_us) / 2
+
     def __repr__(self) -> str:
         how = "; ".join(filter(None, [METHODS[self.method], self.note]))
         return f"{self.median_us:,.1f} µs, spread {self.spread_us:,.1f} µs ({how})"
@@ -61,6 +65,12 @@ class Sweep:
 
     def floor_us(self, series: str, tokens: int) -> float:
         return self._at(series, tokens).floor_us
+
+    def fastest(self, tokens: int) -> list[str]:
+        """The fastest series at that count, and then those that are within the noise of it."""
+        timed = {point.series: point.timing for point in self.points if point.timing and point.tokens == tokens}
+        names = sorted(timed, key=lambda name: timed[name].median_us)
+        return [name for name in names if timed[name].matches(timed[names[0]])]
 
     def _at(self, series: str, tokens: int) -> Point:
         return {(point.series, point.tokens): point for point in self.points}[series, tokens]

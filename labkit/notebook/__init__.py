@@ -5,7 +5,7 @@ People keep copies of the notebooks, so every name in `__all__` keeps working fr
 
 from ..analysis.layers import clipped_shares, error_budget, format_of, limits_of
 from ..analysis.statistics import drift, histogram, median_by_expert, rerouted_share
-from .checks import check_in_interpreter, record_error, record_times, transformers_output
+from .checks import check_files, check_in_interpreter, record_error, record_times, transformers_output
 from .examples import damaged_sample, describe_files, planted_faults, values, with_act_order
 from .lab import load_layer, pick_device, setup
 from .latency import (
@@ -25,6 +25,7 @@ from .latency import (
 from .whole_model import read_with_model
 
 __all__ = [
+    "check_files",
     "check_in_interpreter",
     "clipped_shares",
     "damaged_sample",

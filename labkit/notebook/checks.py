@@ -1,13 +1,18 @@
 """Checks of a layer as a notebook's metrics. One that cannot run here notes a skip, with the reason."""
 
 import math
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 
 from ..analysis.comparison import Comparison, Limits, compare
 from ..analysis.layers import limits_of
-from ..checkpoints.loading import free_bytes
+from ..checkpoints.blocks import Block
+from ..checkpoints.checkpoint import Checkpoint
+from ..checkpoints.loading import free_bytes, locate
+from ..diagnosis.checkup import checkup
+from ..diagnosis.checkup.findings import Checkup
 from ..errors import LabkitError
 from ..integrations.transformers_block import transformers_block
 from ..kernels import why_not_triton
@@ -15,10 +20,24 @@ from ..layer import MoELayer, Routing
 from ..records import Sweep
 from ..runs.metrics import record, skip
 from .examples import fits_the_interpreter, slice_of
-from .lab import Lab
+from .lab import Lab, introduce
 
 # A right kernel's error is rounding, which another CPU or tile draws anew. One row can set these figures.
 _ROUNDING_NOISE = 0.1
+
+
+def check_files(model: str, layer: int | None = None, original: str = "", *, whole_checkpoint: bool = False) -> Checkup:
+    """`labkit.checkup` of one layer, by default the first MoE layer, without loading it.
+
+    If the files are too broken to say which layer that is, all are checked.
+    """
+    cpu = torch.device("cpu")
+    if layer is None:
+        with suppress(LabkitError):
+            layer = Block(Checkpoint(locate(model, cpu)), None).layer
+    found = checkup(model, str(original or "").strip() or None, None if whole_checkpoint else layer)
+    introduce(model, layer)
+    return found
 
 
 def record_error(name: str, comparison: Comparison, limits: Limits) -> None:
@@ -74,7 +93,7 @@ def transformers_output(lab: Lab, layer: MoELayer) -> Tensor | None:
 
 
 def require_room(layer: MoELayer, dtype: torch.dtype) -> None:
-    needed = 3 * layer.gate.shape.numel() * dtype.itemsize
+    needed = 3 * layer.up.shape.numel() * dtype.itemsize
     free = free_bytes(layer.device)
     if free is not None and needed > free / 2:
         raise LabkitError(f"its block needs {needed / 2**30:.1f} GiB for decoded weights, over half the free memory")

@@ -23,7 +23,7 @@ from ..formats.tensor import read_device
 from ..integrations.capture import capture_first
 from ..kernels import backend_name, has_fp8_tensor_cores, why_not_triton
 from ..layer import MoELayer, Routing, rounded_to
-from ..runs.metrics import skip
+from ..runs.metrics import skip, summarize
 
 _TOKENS_ON_A_CPU = 256
 _TOKENS_ELSEWHERE = 704  # a count that is also timed, so that its kernels are compiled once
@@ -144,7 +144,8 @@ def setup(model: str, layer: MoELayer, inputs: str = "", *, most_tokens: int | N
         raise LabkitError(f"most_tokens is {most_tokens!r}: expected a positive integer")
     x, input_ids, description = _read_inputs(model, layer, str(inputs or ""), most_tokens)
     index = layer._origin.layer_index
-    name = printable(_name_of(str(model).strip()))
+    name = _name_of_model(model)
+    introduce(model, index, layer.device)
     return Lab(
         x=x,
         input_ids=input_ids,
@@ -170,14 +171,23 @@ def describe_path(calls: Mapping[str, tuple[MoELayer, Tensor]]) -> str:
     return f"The tuned path ran, but the portable GEMM for {'; '.join(plain)}."
 
 
-def _name_of(model: str) -> str:
-    if model.lower().startswith("sample:"):
-        return f"synthetic {model}"
+def introduce(model: str, layer: int | str | None, device: torch.device | None = None) -> None:
+    """For the report's first screen."""
+    card = None if device is None else name_of_device(device).removeprefix("the ")
+    summarize(model=_name_of_model(model), layer=layer, device=card)
+
+
+def _name_of_model(model: str) -> str:
+    name = str(model).strip()
+    return f"synthetic {printable(name)}" if name.lower().startswith("sample:") else printable(_public_part(name))
+
+
+def _public_part(model: str) -> str:
     path = Path(model).expanduser()
     if path.exists():
         return path.resolve().name  # a report is shared, and folders above it are private
     found = read_hub_id(model)  # and so is what a URL may hold beside the name
-    return "@".join(found).removesuffix("@main") if found else model
+    return "@".join(found).removesuffix("@main") if found else path.name
 
 
 def _rounding_of(layer: MoELayer) -> str:
@@ -189,7 +199,7 @@ def _rounding_of(layer: MoELayer) -> str:
 
 
 def _sizes_of(layer: MoELayer) -> str:
-    held, inner, hidden = layer.gate.shape
+    held, inner, hidden = layer.up.shape
     return f"E {held}, k {layer.top_k}, H {hidden}, I {inner}"
 
 

@@ -23,7 +23,7 @@ from ..formats.checks import choose
 from ..formats.tensor import as_quantized, view_parts
 from ..integrations.transformers_block import IMPLEMENTATIONS, transformers_block
 from ..layer import MoELayer, Routing
-from ..records import Sweep
+from ..records import METHODS, Sweep
 from ..runs.metrics import skip
 from .checks import require_room
 from .lab import Lab, describe_path
@@ -51,7 +51,7 @@ def time_layers(
     if any(layer.activations == "nvfp4" for layer in layers.values()):
         basis += " NVFP4 activations are emulated."
     if lab.backend == "torch":
-        basis += " This back end decodes quantized weights at every call."
+        basis += " This back end dequantizes the weights at every call."
     return run_sweep(title, basis, cases, lab.device)
 
 
@@ -205,21 +205,24 @@ class Choices:
     errors: dict[str, Comparison]  # for each format, its reference against the stored weights', on the lab's tokens
     basis: str  # of the errors
     sweep: Sweep  # each format at one count of tokens
+    bits: dict[str, float]  # for each weight of the down matrices, scales included
+    part: str = ""  # a sentence, if only some of the experts were used
 
     @property
     def unbeaten(self) -> list[str]:
-        """The formats that no other is both faster and more accurate than, the fastest first."""
+        """The formats that no more accurate one matches in speed, within the noise. The fastest first."""
         return self.unbeaten_in(self.sweep, self.sweep.tokens[0])
 
     def unbeaten_in(self, sweep: Sweep, tokens: int) -> list[str]:
-        """The same by another sweep's times, such as a GPU's recorded ones."""
+        """The same by another sweep's times, which must be of the same shape to mean anything."""
         points = [point for point in sweep.points if point.tokens == tokens and point.series in self.errors]
-        times = {point.series: point.timing.median_us for point in points if point.timing}
-        front: list[str] = []
-        for name in sorted(times, key=times.__getitem__):
-            if not front or self.errors[name].median_row < self.errors[front[-1]].median_row:
-                front.append(name)
-        return front
+        times = {point.series: point.timing for point in points if point.timing}
+
+        def beats(rival: str, name: str) -> bool:
+            return times[rival].matches(times[name]) and self.errors[rival].median_row < self.errors[name].median_row
+
+        front = [name for name in times if not any(beats(rival, name) for rival in times)]
+        return sorted(front, key=lambda name: times[name].median_us)
 
 
 def weigh_formats(lab: Lab, layer: MoELayer, formats: Sequence[str], tokens: int) -> Choices:
@@ -229,10 +232,10 @@ def weigh_formats(lab: Lab, layer: MoELayer, formats: Sequence[str], tokens: int
     """
     basis, part = lab.basis, ""
     if lab.backend == "torch":
-        basis += " This back end decodes quantized weights at every call, so a GPU ranks them differently."
-        affordable = max(1, _WEIGHTS_WITHOUT_KERNELS // (3 * layer.gate.shape[1] * layer.hidden_size))
-        if affordable < len(layer.gate):
-            part = f" Only the first {affordable} of {len(layer.gate)} experts are used."
+        basis += " This back end dequantizes the weights at every call, so a GPU ranks them differently."
+        affordable = max(1, _WEIGHTS_WITHOUT_KERNELS // (3 * layer.up.shape[1:].numel()))
+        if affordable < len(layer.up):
+            part = f" Only the first {affordable} of {len(layer.up)} experts are used."
             layer = _first_experts(layer, affordable)
     layers = {format_of(layer): layer}
     names = [choose("format", format, FORMATS) for format in formats]
@@ -247,9 +250,9 @@ def weigh_formats(lab: Lab, layer: MoELayer, formats: Sequence[str], tokens: int
         basis += f" These weights cannot be put in {' or '.join(unfit)}."
     cases = [case for name, each in layers.items() for case in _layer_cases(lab, name, each, [tokens])]
     sweep = run_sweep("Latency of each format", basis + part, cases, lab.device)
-    return Choices(
-        errors, f"Against the stored weights, with activations unrounded. {lab.reference_basis}{part}", sweep
-    )
+    bits = {name: 8 * each.down.nbytes / each.down.shape.numel() for name, each in layers.items()}
+    basis = f"Against the stored weights, with activations unrounded. {lab.reference_basis}{part}"
+    return Choices(errors, basis, sweep, bits, part)
 
 
 def _first_experts(layer: MoELayer, count: int) -> MoELayer:
@@ -326,4 +329,9 @@ def recorded_breakdowns(lab: Lab) -> list[Breakdown]:
 
 def _marked(figure: Figure, recording: Recording) -> Figure:
     title = f"{figure.title}, recorded on {recording.card}"
-    return replace(figure, title=title, basis=f"Not this run: recorded {recording.date}. {figure.basis}")
+    host = "" if isinstance(figure, Sweep) and figure.method != METHODS["cuda-graph"] else "the host's time, "
+    basis = (
+        f"Not this run: recorded {recording.date}. It leaves out {host}your own layer and inputs, and every shape and "
+        f"format but those named here. {figure.basis}"
+    )
+    return replace(figure, title=title, basis=basis)

@@ -32,7 +32,7 @@ from ..integrations.pretrained import (
 from ..kernels import backend_name
 from ..layer import Routing
 from ..runs.metrics import skip
-from .lab import counted, name_of_device, pick_device, read_text
+from .lab import counted, introduce, name_of_device, pick_device, read_text
 
 Run = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # a layer's index, x, ids and weights to its experts' output
 
@@ -65,6 +65,7 @@ def _start_reading(model: str, device: torch.device, inputs: str, text: str, mos
     text, is_whole = read_text(path, most_tokens) if inputs.strip() else (text, True)
     origin = path.name if inputs.strip() else "the notebook's own text"
     text = clean_text(text)
+    introduce(model, "all", device)
     source = _locate_original(model)
     transformers = import_transformers("running a whole model")
     with quietly(transformers):

@@ -28,13 +28,14 @@ _MARKS = {"error": ("X", colour(1), 1), "warning": ("^", colour(4), 1), "note": 
 _SHADES = LinearSegmentedColormap.from_list("shades", ["#e8f1f8", colour(0), "#00304d"]).with_extremes(bad="white")
 _LEAST_RANGE = 4  # a factor. Stretched over less, the colours would make a healthy layer look alarming
 _MOST_CHOICES = 200
-_MOST_TICKS = 16
+_MOST_TICKS = 8
 _MOST_LINED = 64  # cells along an axis
 _REST = -1  # the column for the router, the shared expert and whatever else a layer has
 
 
 def evidence(diagnosis: Diagnosis, *, basis: str) -> Picture:
     """What a verdict of `labkit.diagnose` rests on."""
+    fits_inches = 0.18 * (len(diagnosis._fits) + 1)
 
     def draw(axes: Axes) -> None:
         if len(diagnosis._fits) == 1:  # the fault was plain without any replay
@@ -42,13 +43,11 @@ def evidence(diagnosis: Diagnosis, *, basis: str) -> Picture:
         figure, place = axes.figure, axes.get_subplotspec()
         assert place is not None
         axes.remove()
-        halves = place.subgridspec(1, 2, width_ratios=(2, 3))
+        halves = place.subgridspec(2, 1, height_ratios=(fits_inches, 2))
         _draw_fits(figure.add_subplot(halves[0]), diagnosis)
-        tokens = figure.add_subplot(halves[1])
-        _draw_tokens(tokens, diagnosis)
-        tokens.legend(loc="upper center", bbox_to_anchor=(0.45, -0.17), ncols=2, fontsize=8, columnspacing=1)
+        _draw_tokens(figure.add_subplot(halves[1]), diagnosis)
 
-    return render(draw, diagnosis._headline, basis, 4.3)
+    return render(draw, diagnosis._headline, basis, 2.8 + (len(diagnosis._fits) > 1) * (0.8 + fits_inches))
 
 
 def _draw_fits(axes: Axes, diagnosis: Diagnosis) -> None:
@@ -59,11 +58,11 @@ def _draw_fits(axes: Axes, diagnosis: Diagnosis) -> None:
         shown = max(_NEAREST, min(used, _FARTHEST))
         axes.plot(shown, row, color=look[0], marker=look[1], markersize=7, markeredgewidth=2, clip_on=False)
     axes.axvspan(_NEAREST, 1, color=colour(0), alpha=0.1, linewidth=0)
-    axes.text(0.1, -0.75, "fits", color=colour(0), ha="center", va="center", fontsize=8.5)
+    axes.text(0.1, -0.75, "fits", color=colour(0), ha="center", va="center")
     axes.set_yticks(range(len(fits)), [fault or "no fault" for fault, _ in fits])
     axes.set(xscale="log", xlim=(_NEAREST, _FARTHEST), ylim=(len(fits) - 0.5, -1.2))
-    axes.set_xlabel("error left (times the limit)")
-    axes.set_title("Each explanation, replayed", loc="left", fontsize=9.5)
+    axes.set_xlabel("error left (times the limit)", loc="right")
+    axes.set_title("Each explanation, replayed", loc="left")
     axes.xaxis.set_major_locator(LogLocator(100))
     label_ticks(axes.xaxis)
 
@@ -82,8 +81,8 @@ def _draw_tokens(axes: Axes, diagnosis: Diagnosis) -> None:
     axes.set_yscale("log", nonpositive="mask")
     axes.margins(y=0.12)
     axes.set(xlabel="token", ylabel="relative L2")
-    axes.set_title("Each token's error", loc="left", fontsize=9.5)
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
+    axes.set_title("Each token's error", loc="left")
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
     label_ticks(axes.yaxis, percent=True)
 
 
@@ -107,7 +106,7 @@ def _grid(checkup: Checkup, figure: str, chosen: Finding | None) -> Picture:
     cells = np.full((max(len(rows), 1), width), np.nan)
     for each in checkup.experts:
         cells[rows[each.layer], each.expert] = getattr(each, _FIGURES[figure]) or np.nan
-    size = float(np.clip(300 / max(cells.shape), 4, 11))
+    size = float(np.clip(220 / max(cells.shape), 4, 11))
 
     def place(finding: Finding) -> tuple[int, int]:
         return _REST if finding.expert is None else finding.expert, rows[finding.layer]
@@ -124,7 +123,7 @@ def _grid(checkup: Checkup, figure: str, chosen: Finding | None) -> Picture:
             places = [cell for cell in gravest if gravest[cell] == severity]
             mark(axes, places, shape, mfc=fill, mew=0.7, ms=share * size, label=severity)
         if chosen and chosen.layer in rows:
-            mark(axes, [place(chosen)], "s", mfc="none", mew=1.5, ms=size + 7, label="described\nbelow")
+            mark(axes, [place(chosen)], "s", mfc="none", mew=1.5, ms=size + 7, label="described below")
         _label_axes(axes, checkup.layers, width, any(column == _REST for column, _ in gravest))
 
     errors = sum(each.severity == "error" for each in checkup.findings)
@@ -132,7 +131,7 @@ def _grid(checkup: Checkup, figure: str, chosen: Finding | None) -> Picture:
     title += f", of which {errors or 'none'} would break a run" if checkup.findings else ""
     described = f"{chosen.kind}: {place_of(chosen)}. {chosen.message} " if chosen else ""
     basis = f"{described}Weights: {checkup.detected.get('model', 'not read')}. A white cell has no such figure."
-    return render(draw, printable(title), printable(basis), min(1.9 + 0.4 * bool(chosen) + 0.36 * len(cells), 7.5))
+    return render(draw, printable(title), printable(basis), min(1.5 + 0.3 * len(cells), 6.5))
 
 
 def _label_axes(axes: Axes, layers: Sequence[int], experts: int, has_rest: bool) -> None:
@@ -152,7 +151,7 @@ def _shade(axes: Axes, cells: np.ndarray, figure: str) -> None:
     lined = max(cells.shape) <= _MOST_LINED
     mesh = axes.pcolormesh(*edges, cells, cmap=_SHADES, norm=norm, edgecolors="white" if lined else "none", lw=1)
     axes.grid(False)
-    bar = axes.figure.colorbar(mesh, location="top", aspect=60, pad=0.04, fraction=0.12, label=figure)
+    bar = axes.figure.colorbar(mesh, location="top", aspect=40, pad=0.04, fraction=0.3, label=figure)
     label_ticks(bar.ax.xaxis)
 
 

@@ -1,6 +1,7 @@
 """Plots of error, and the general plots. Numbers come as lists, arrays or tensors on any device."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,11 +11,11 @@ from matplotlib.ticker import MaxNLocator, NullLocator
 
 from ..analysis.layers import ErrorBudget
 from ..records import Histogram, Sweep
-from .style import GREY, Picture, colour, dashes, label_ticks, marker, number, render
+from .style import GREY, Picture, at_least_a_decade, colour, dashes, label_ticks, marker, number, render, row_labels
 
 _MOST_MARKED_POINTS = 16
 _SMALLEST_SHOWN = 1e-9
-_ROW_INCHES = 0.24
+_ROW_INCHES = 0.2
 
 
 def lines(
@@ -49,10 +50,11 @@ def lines(
         if "x" in log:
             axes.set_xscale("log")
         else:
-            axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
+            axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
         lowest, highest = axes.dataLim.intervaly
         if "y" in log and highest > 0:
             axes.set_yscale("log", nonpositive="mask")
+            axes.set_ylim(at_least_a_decade(axes.get_ylim()))
         elif lowest >= 0:
             axes.set_ylim(0, 1.08 * highest if highest > 0 else 1)
         axes.set(xlabel=xlabel, ylabel=ylabel)
@@ -72,11 +74,11 @@ def columns(
         axes.bar(np.arange(len(heights)), heights, color=colour(0))
         _draw_levels(axes, levels)
         axes.set(xlabel=xlabel, ylabel=ylabel)
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
         axes.grid(False, axis="x")
         label_ticks(axes.yaxis)
 
-    return render(draw, title, basis, 3.3)
+    return render(draw, title, basis, 2.6)
 
 
 def bars(
@@ -93,15 +95,15 @@ def bars(
             finite = np.nan_to_num(lengths, posinf=0, neginf=0)
             hatch = ("", "////", "....", "xxxx")[index % 4]
             drawn = axes.barh(places, finite, thickness, label=name, color=colour(index), hatch=hatch, ec="white")
-            axes.bar_label(drawn, [number(length, percent) for length in lengths], padding=3, fontsize=8.5)
-        axes.set_yticks(range(len(rows)), rows)
+            axes.bar_label(drawn, [number(length, percent) for length in lengths], padding=3)
+        axes.set_yticks(range(len(rows)), row_labels(rows))
         axes.invert_yaxis()
-        axes.margins(x=0.12)
-        axes.set_xlabel(xlabel)
+        axes.margins(x=0.22)
+        axes.set_xlabel(xlabel, loc="right")
         axes.grid(False, axis="y")
         label_ticks(axes.xaxis, percent)
 
-    return render(draw, title, basis, 1.5 + _ROW_INCHES * len(rows) * (0.6 * len(series) + 0.6))
+    return render(draw, title, basis, 0.7 + _ROW_INCHES * len(rows) * (len(series) + 0.7))
 
 
 def histograms(
@@ -138,20 +140,20 @@ def rounding(series: Mapping[str, Any], grids: Any, *, group_size: int, title: s
         starts = range(0, length, group_size)
         for start, levels in zip(starts, _array(grids), strict=False):
             end = min(start + group_size, length)
-            label = "" if start else "what its group\ncan hold"
+            label = "" if start else "what its group can hold"
             axes.hlines(levels, start - 0.2, end - 0.8, label=label, color="#c4c8cd", linewidth=0.7, zorder=0)
         axes.set(xlabel="column", ylabel="value of the weight", xticks=[*starts, length])
         axes.grid(False)
         label_ticks(axes.yaxis)
 
-    return render(draw, title, basis, 4.1)
+    return render(draw, title, basis, 3.4)
 
 
 def waterfall(budget: ErrorBudget, *, title: str, basis: str) -> Picture:
     """Each step's own error as a bar, and the error of all the steps so far as a line."""
     shown = {row: step for row, step in enumerate(budget.steps) if _SMALLEST_SHOWN < step.median_row < math.inf}
-    left = min((step.median_row for step in shown.values()), default=1e-3) / 30
-    right = max((max(step.so_far, step.median_row) for step in shown.values()), default=1.0) * 3
+    left = min((step.median_row for step in shown.values()), default=1e-3) / 300
+    right = max((max(step.so_far, step.median_row) for step in shown.values()), default=1.0) * 8
 
     def draw(axes: Axes) -> None:
         for row, step in enumerate(budget.steps):
@@ -163,14 +165,14 @@ def waterfall(budget: ErrorBudget, *, title: str, basis: str) -> Picture:
             text = number(step.so_far, percent=True)
             axes.annotate(text, (step.so_far, row), (9, 0), textcoords="offset points", va="center")
         totals = [step.so_far for step in shown.values()]
-        axes.plot(totals, list(shown), color="black", marker="D", linewidth=1, label="all steps\nso far")
-        axes.set_yticks(range(len(budget.steps)), [step.name for step in budget.steps])
+        axes.plot(totals, list(shown), color="black", marker="D", linewidth=1, label="all steps so far")
+        axes.set_yticks(range(len(budget.steps)), [step.name.replace(" to ", "\nto ") for step in budget.steps])
         axes.set(xscale="log", xlim=(left, right), ylim=(len(budget.steps) - 0.5, -0.5))
-        axes.set_xlabel("relative L2 of the median token, each bar against the step before")
+        axes.set_xlabel("median per-token error, against the step before")
         axes.grid(False, axis="y")
         label_ticks(axes.xaxis, percent=True)
 
-    return render(draw, title, f"{budget.verdict} dB is signal over error. {basis}", 3.2)
+    return render(draw, title, f"{budget.verdict} dB is signal over error. {basis}", 2.4)
 
 
 def tradeoff(
@@ -182,6 +184,7 @@ def tradeoff(
     """
     times = {name: sweep.median_us(name, tokens) for name in sweep.series if name in errors}
     timed = sorted((name for name in times if not math.isnan(times[name])), key=lambda name: -errors[name])
+    halves = {each.series: each.timing.spread_us / 2 for each in sweep.points if each.timing and each.tokens == tokens}
     lossy = [name for name in errors if errors[name]]  # so that a format looks the same beside any sweep
 
     def look_of(name: str) -> dict[str, Any]:
@@ -192,24 +195,28 @@ def tradeoff(
     def draw(axes: Axes) -> None:
         for name in timed:
             label = f"{name}: {number(errors[name], percent=True)}, {number(times[name])} µs"
+            axes.errorbar(times[name], errors[name], xerr=halves[name], color=GREY, capsize=2, elinewidth=1)
             axes.plot(times[name], errors[name], ls="", mec="white", clip_on=False, label=label, **look_of(name))
         if len(front) > 1:
             line = [times[name] for name in front], [errors[name] for name in front]
             axes.plot(*line, "--", color=GREY, linewidth=1, zorder=1, label="none is better at both")
-        axes.set_xlim(0, 1.1 * max((times[name] for name in timed), default=1))
+        axes.set_xlim(0, 1.1 * max((times[name] + halves[name] for name in timed), default=1))
         axes.set_ylim(bottom=0)
         axes.set_xlabel(f"time of the layer on {tokens:,} token{'s' * (tokens != 1)} (µs)")
-        axes.set_ylabel("relative L2 of the median token")
-        axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+        axes.set_ylabel("median per-token error")
         label_ticks(axes.xaxis)
         label_ticks(axes.yaxis, percent=True)
 
-    bases = f"ERRORS. {basis} TIMES. {sweep.basis} Timing: {sweep.method}."
+    bases = _each_sentence_once(f"{basis} {sweep.basis} Timing: {sweep.method}; whiskers are the interquartile range.")
     if wrong := [name for name in times if name not in timed]:
         bases += f" Wrong output, so not timed: {', '.join(wrong)}."
     if absent := [name for name in errors if name not in times]:
         bases += f" No time for {', '.join(absent)}."
-    return render(draw, title, bases, 4.3)
+    return render(draw, title, bases)
+
+
+def _each_sentence_once(text: str) -> str:
+    return " ".join(dict.fromkeys(re.split(r"(?<=\.) +", text.strip())))
 
 
 def _draw_levels(axes: Axes, levels: Mapping[str, float] | None) -> None:

@@ -56,11 +56,13 @@ def test_a_format_is_beaten_by_one_that_is_faster_and_more_accurate():
     formats = {"exact": (0.0, 9), "beaten": (0.2, 5), "good": (0.1, 4), "fast": (0.3, 2), "wrong": (0.01, None)}
     errors = {name: labkit.compare(torch.ones(1) + error, torch.ones(1)) for name, (error, _) in formats.items()}
     points = [Point(name, 16, 0, time and Timing(time, 0, "eager"), 1) for name, (_, time) in formats.items()]
-    choices = Choices(errors, "", Sweep("Formats", "", tuple(points)))
+    choices = Choices(errors, "", Sweep("Formats", "", tuple(points)), {})
     assert choices.unbeaten == ["fast", "good", "exact"]
     elsewhere = [("good", 16, 1), ("fast", 16, 2), ("fast", 1, 0.5), ("not weighed", 16, 0.5)]
     points = [Point(name, tokens, 0, Timing(time, 0, "eager"), 1) for name, tokens, time in elsewhere]
     assert choices.unbeaten_in(Sweep("Recorded", "", tuple(points)), 16) == ["good"]
+    points = [Point(name, 16, 0, Timing(time, 0.5, "eager"), 1) for name, time in (("fast", 3.9), ("good", 4))]
+    assert choices.unbeaten_in(Sweep("Within the noise", "", tuple(points)), 16) == ["good"]
     costs = {name: error for name, (error, _) in formats.items()}
     picture = views.tradeoff(choices.sweep, costs, 16, title="", basis="", front=choices.unbeaten)
     assert "not timed: wrong" in picture.description

@@ -69,7 +69,7 @@ def test_a_recording_is_read_back_and_shown_as_recorded(tmp_path, monkeypatch, c
     lab = notebook.setup("mine", small_layer())
     (shown,) = notebook.recorded(lab, "formats")
     assert shown.title == "Latency, recorded on Some Card"
-    assert shown.basis.startswith("Not this run: recorded 2026-01-02.")
+    assert shown.basis.startswith("Not this run: recorded 2026-01-02. It leaves out the host's time, your own layer")
     assert notebook.recorded(lab, "another") == []
     labkit.finish()
     assert "Skipped (No GPU curves for 'another'" in capsys.readouterr().out

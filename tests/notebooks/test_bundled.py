@@ -2,17 +2,22 @@ import json
 import re
 import subprocess
 import sys
+from decimal import Decimal
+from itertools import pairwise
 from pathlib import Path
 
 import nbformat
 import pytest
 import torch
 
+import labkit
 from labkit.bench.archive import bundled_recordings
+from tests.checkpoints.handmade import copy_of
 
 ROOT = Path(__file__).parents[2]
 NOTEBOOKS = sorted(path.stem for path in (ROOT / "notebooks").glob("*.ipynb"))
 WIDGET = "application/vnd.jupyter.widget-view+json"
+NUMBER = re.compile(r"(?<![\w.-])(\d+(?:,\d{3})*(?:\.\d+)?(?:e-\d+)?)(%?)(?![\w-]|\.\d)")  # not in fp8, 4-bit or 3.6.0
 BASELINE = ROOT / "data/baseline.json"
 # A GPU gets larger samples, and only Linux has Triton's interpreter.
 BASELINE_APPLIES = sys.platform == "linux" and not torch.cuda.is_available()
@@ -50,11 +55,45 @@ def test_a_notebook_passes_and_gives_the_report_what_it_needs(name, tmp_path):
         return [output for cell in cells if tag in [None, *cell.metadata.get("tags", [])] for output in cell.outputs]
 
     assert any("image/png" in output.get("data", {}) for output in outputs("key-plot"))
-    assert any({WIDGET, "image/png"} <= output.get("data", {}).keys() for output in outputs())
+    # A saved notebook keeps no widgets, so a control's picture is an output of its own.
+    below_controls = [after.data for before, after in pairwise(outputs()) if WIDGET in before.get("data", {})]
+    assert below_controls and all("image/png" in data and WIDGET not in data for data in below_controls)
     assert outputs("basis")[0].text.startswith(f"Weights: {weights}")
     assert outputs("conclusion")
-    if name == "09_debug_a_kernel" and BASELINE_APPLIES:  # also those faults that the stored layer's tokens cannot show
+    assert result["summary"]["model"].startswith(weights.rstrip(",")) and result["summary"]["device"]
+    if name != "09_debug_a_kernel":
+        assert unrecorded_numbers(result) == []
+    elif BASELINE_APPLIES:  # also those faults that the stored layer's tokens cannot show
         assert result["conclusion"].startswith("Of 15 planted faults")
+
+
+def unrecorded_numbers(result):
+    """Those of the conclusion that are no metric's value, to the digits shown. Whole ones may be in a name instead."""
+    values = [metric["value"] for metric in result["metrics"].values()]
+    labels = " ".join([*result["metrics"], str(result["summary"]["layer"])])
+    named = {text for text, _ in NUMBER.findall(labels)}
+
+    def is_recorded(text, percent):
+        half_a_digit = 0.501 * 10.0 ** Decimal(text.replace(",", "")).as_tuple().exponent
+        shown = float(text.replace(",", ""))
+        return any(abs(value * (100 if percent else 1) - shown) <= half_a_digit for value in values)
+
+    return [each for each in NUMBER.findall(result["conclusion"]) if not (each[0] in named or is_recorded(*each))]
+
+
+def test_the_check_up_comes_before_a_broken_file_stops_notebook_01(tmp_path):
+    folder = copy_of("qwen3-nvfp4-modelopt", tmp_path)
+    shard = max(folder.glob("model-*.safetensors"), key=lambda path: path.stat().st_size)
+    shard.write_bytes(shard.read_bytes()[:-100])
+    cells = nbformat.read(ROOT / "notebooks/01_load_weights.ipynb", 4).cells
+    names = {}
+    with pytest.raises(labkit.LabkitError, match=shard.name):
+        for cell in (cell for cell in cells if cell.cell_type == "code"):
+            exec(cell.source, names)
+            names["model"] = str(folder)
+    assert shard.name in {finding.shard for finding in names["report"].findings}
+    with pytest.raises(labkit.LabkitError, match="findings that would break a run"):
+        labkit.finish()
 
 
 def test_the_baseline_holds_ci_to_no_time():

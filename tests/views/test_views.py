@@ -4,6 +4,8 @@ from base64 import b64decode
 import matplotlib
 import pytest
 import torch
+from matplotlib.backends.backend_agg import FigureCanvasAgg as Canvas
+from matplotlib.text import Text
 
 from labkit import LabkitError, notebook, views
 from labkit.records import Point, Sweep, Timing
@@ -63,18 +65,62 @@ def test_a_users_text_stays_text_in_a_table():
     assert "1,234,567" in html
 
 
-def test_a_control_redraws_and_shows_as_a_picture_too():
+def test_a_control_redraws_a_picture_that_is_an_output_of_its_own(monkeypatch):
     def draw(slope, name):
         if slope == 3:
             raise LabkitError("<too steep>")
         return line([0, slope], name)
 
+    shown = []
+    for place in ("labkit.views.style.display", "IPython.core.display_functions.display"):
+        monkeypatch.setattr(place, lambda content, **options: shown.append((content, options)))
     explorer = views.explore(draw, slope=[1, 2, 3], name=["a", "b"], start={"name": "b"})
-    data, _ = explorer._repr_mimebundle_()
-    assert "application/vnd.jupyter.widget-view+json" in data
-    assert b64decode(data["image/png"]) == draw(1, "b").png
-    _, problem, image = explorer.children
+    explorer._ipython_display_()
     explorer.controls["slope"].value = 2
-    assert bytes(image.value) == draw(2, "b").png
     explorer.controls["slope"].value = 3
-    assert problem.value == "&lt;too steep&gt;"
+    (controls, _), (first, place), (second, same_place) = shown
+    assert "application/vnd.jupyter.widget-view+json" in controls
+    assert (first, second) == (draw(1, "b"), draw(2, "b"))
+    assert same_place == place | {"update": True}
+    assert explorer._problem.value == "&lt;too steep&gt;"
+
+
+@pytest.fixture
+def figures(monkeypatch):
+    """Those that are drawn from here on."""
+    drawn = []
+    monkeypatch.setattr("labkit.views.style.FigureCanvasAgg", lambda figure: drawn.append(figure) or Canvas(figure))
+    return drawn
+
+
+def test_all_text_can_be_read_on_a_phone_and_stays_in_the_picture(figures):
+    long = "WWW in capitals, and " * 5
+    series = {f"int4, groups of {size}, act-order": [1, size] for size in (32, 64, 128)}
+    views.lines(series, title=long, basis=4 * long, xlabel="x", ylabel="y", levels={"limit": 3})
+    (figure,) = figures
+    smallest = min(text.get_fontsize() for text in figure.findobj(Text) if text.get_text())
+    assert smallest / 72 * 358 / figure.get_figwidth() >= 9  # pixels, in a picture 358 wide
+    title, basis = (text.get_window_extent() for text in figure.texts)
+    axes, legend = figure.axes[0].get_tightbbox(), figure.legends[0].get_window_extent()
+    assert (
+        0 <= basis.y0 < basis.y1 <= legend.y0 < legend.y1 <= axes.y0 < axes.y1 <= title.y0 < title.y1 <= figure.bbox.y1
+    )
+    assert all(0 <= box.x0 < box.x1 <= figure.bbox.x1 for box in (title, basis, axes, legend))
+
+
+def test_noise_is_stated_and_is_not_stretched_into_a_trend(figures):
+    points = [Point("a", count, 0.5, Timing(100 + count, 5.05, "cuda-graph"), 99) for count in (1, 2, 3)]
+    assert "The widest is 5.0% of its median" in repr(views.latency(Sweep("Latency", "", tuple(points))))
+    line([0.100, 0.101, 0.102], log="y")
+    assert [high / low for low, high in (figure.axes[0].get_ylim() for figure in figures)] == pytest.approx([10, 10])
+
+
+def test_formats_within_the_noise_of_each_other_tie():
+    times = {
+        "slow": Timing(13, 2, "eager"),
+        "close": Timing(11, 2, "eager"),
+        "best": Timing(10, 1, "eager"),
+        "bad": None,
+    }
+    sweep = Sweep("", "", tuple(Point(name, 1, 0, timing, 1) for name, timing in times.items()))
+    assert sweep.fastest(1) == ["best", "close"]
