@@ -33,8 +33,8 @@ _MOST_LINED = 64  # cells along an axis
 _REST = -1  # the column for the router, the shared expert and whatever else a layer has
 
 
-def evidence(diagnosis: Diagnosis, *, basis: str) -> Picture:
-    """What a verdict of `labkit.diagnose` rests on."""
+def evidence(diagnosis: Diagnosis, *, basis: str, title: str = "") -> Picture:
+    """What a verdict of `labkit.diagnose` rests on. The verdict is its title, unless one is given."""
     fits_inches = 0.18 * (len(diagnosis._fits) + 1)
 
     def draw(axes: Axes) -> None:
@@ -47,7 +47,7 @@ def evidence(diagnosis: Diagnosis, *, basis: str) -> Picture:
         _draw_fits(figure.add_subplot(halves[0]), diagnosis)
         _draw_tokens(figure.add_subplot(halves[1]), diagnosis)
 
-    return render(draw, diagnosis._headline, basis, 2.8 + (len(diagnosis._fits) > 1) * (0.8 + fits_inches))
+    return render(draw, title or diagnosis._headline, basis, 2.8 + (len(diagnosis._fits) > 1) * (0.8 + fits_inches))
 
 
 def _draw_fits(axes: Axes, diagnosis: Diagnosis) -> None:

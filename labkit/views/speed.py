@@ -1,5 +1,6 @@
 """Plots of time: a sweep beside its roofline bound, a call by kernel, the roofline, and a benchmark's speed-ups."""
 
+import math
 from itertools import groupby
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 from ..bench.profiling import Profile, Rates, Roofline, Timeline
 from ..bench.results import Benchmark, title_of
 from ..errors import LabkitError
-from ..records import Point, Sweep
+from ..records import Point, Sweep, Timing
 from .style import GREY, Picture, at_least_a_decade, colour, dashes, label_ticks, marker, number, render, row_labels
 
 _FEWEST_POINTS_ON_A_CURVE = 3
@@ -25,7 +26,7 @@ def latency(sweep: Sweep, tokens: int | None = None) -> Picture:
     basis = f"{sweep.basis} Timing: {sweep.method}; medians, and whiskers as long as the interquartile range."
     timings = [point.timing for point in sweep.points if point.timing and tokens in (None, point.tokens)]
     if spreads := [each.spread_us / each.median_us for each in timings if each.median_us]:
-        basis += f" The widest is {max(spreads):.1%} of its median."
+        basis += f" The widest is {number(max(spreads), percent=True)} of its median."
     if wrong := [f"{point.series} at {point.tokens:,}" for point in sweep.points if point.timing is None]:
         basis += f" Wrong output, so not timed: {', '.join(wrong)}."
     if tokens is None and len(sweep.tokens) >= _FEWEST_POINTS_ON_A_CURVE:
@@ -41,9 +42,9 @@ def _draw_curves(axes: Axes, sweep: Sweep) -> None:
         timed = [(point.tokens, point.timing) for point in points if point.timing]
         counts = [count for count, _ in timed]
         medians = [timing.median_us for _, timing in timed]
-        halves = [timing.spread_us / 2 for _, timing in timed]
         axes.plot(counts, medians, label=name, color=colour(index), marker=marker(index))
-        axes.errorbar(counts, medians, halves, linestyle="", color=colour(index), capsize=2, elinewidth=1)
+        for count, timing in timed:
+            axes.errorbar(count, timing.median_us, _whiskers(timing), color=colour(index), capsize=2, elinewidth=1)
         bounds = [point.floor_us for point in points]
         counts = [point.tokens for point in points]
         axes.plot(counts, bounds, ":", color=colour(index), marker=marker(index), mfc="none", ms=4, linewidth=1)
@@ -60,10 +61,10 @@ def _draw_rows(axes: Axes, sweep: Sweep, points: list[Point]) -> None:
         if point.timing is None:
             continue
         index = sweep.series.index(point.series)
-        median, half = point.timing.median_us, point.timing.spread_us / 2
+        median, arms = point.timing.median_us, _whiskers(point.timing)
         axes.plot([point.floor_us, median], [row, row], color=colour(index), linewidth=1)
-        axes.errorbar(median, row, xerr=half, color=colour(index), marker=marker(index), markersize=7, capsize=3)
-        axes.annotate(number(median), (median + half, row), (8, 0), textcoords="offset points", va="center")
+        axes.errorbar(median, row, xerr=arms, color=colour(index), marker=marker(index), markersize=7, capsize=3)
+        axes.annotate(number(median), (median + arms[1][0], row), (8, 0), textcoords="offset points", va="center")
     bounds = [point.floor_us for point in points]
     axes.plot(bounds, range(len(points)), "|", color=GREY, markersize=11, markeredgewidth=2, label="roofline bound")
     names = [f"{point.series}, T\u00a0=\u00a0{point.tokens:,}" for point in points]
@@ -73,6 +74,13 @@ def _draw_rows(axes: Axes, sweep: Sweep, points: list[Point]) -> None:
     axes.set_xlim(low, high * (high / low) ** 0.25)  # room for the longest time's label
     axes.grid(False, axis="y")
     label_ticks(axes.xaxis)
+
+
+def _whiskers(timing: Timing) -> list[list[float]]:
+    """Together as long as the spread, and equally long on a log axis, so that neither passes zero."""
+    half = timing.spread_us / 2
+    shift = math.hypot(timing.median_us, half) - timing.median_us
+    return [[max(0.0, half - shift)], [half + shift]]
 
 
 def kernels(profile: Profile) -> Picture:

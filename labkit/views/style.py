@@ -17,6 +17,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis, XAxis
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.legend import Legend
 from matplotlib.text import Text
 from matplotlib.ticker import AutoLocator, FuncFormatter, LogLocator, MaxNLocator, NullFormatter
@@ -78,7 +79,8 @@ def render(draw: Callable[[Axes], None], title: str, basis: str, height_inches: 
     Without pyplot, so that no window opens and the user's own style is left alone.
     """
     with matplotlib.style.context(["default", _STYLE]):
-        figure = Figure((_WIDTH_INCHES, height_inches), dpi=_DOTS_PER_INCH)
+        layout = ConstrainedLayoutEngine()
+        figure = Figure((_WIDTH_INCHES, height_inches), dpi=_DOTS_PER_INCH, layout=layout)
         canvas = FigureCanvasAgg(figure)
         draw(figure.subplots())
         heading = _paragraph(figure, title, 52, fontsize=11.5, fontweight="bold")
@@ -90,7 +92,7 @@ def render(draw: Callable[[Axes], None], title: str, basis: str, height_inches: 
         note.set_y((below - _GAP_INCHES) / total)
         if legend:
             legend.set_bbox_to_anchor((0.5, (below + _GAP_INCHES) / total))
-        figure.set_layout_engine("constrained", rect=(0, (below + key) / total, 1, height_inches / total))
+        layout.set(rect=(0, (below + key) / total, 1, height_inches / total))
         canvas.draw()
     # A palette makes the file a third of the size, and a report holds dozens.
     image = Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")

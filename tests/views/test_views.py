@@ -110,7 +110,7 @@ def test_all_text_can_be_read_on_a_phone_and_stays_in_the_picture(figures):
 
 def test_noise_is_stated_and_is_not_stretched_into_a_trend(figures):
     points = [Point("a", count, 0.5, Timing(100 + count, 5.05, "cuda-graph"), 99) for count in (1, 2, 3)]
-    assert "The widest is 5.0% of its median" in repr(views.latency(Sweep("Latency", "", tuple(points))))
+    assert "The widest is 5% of its median" in repr(views.latency(Sweep("Latency", "", tuple(points))))
     line([0.100, 0.101, 0.102], log="y")
     assert [high / low for low, high in (figure.axes[0].get_ylim() for figure in figures)] == pytest.approx([10, 10])
 
