@@ -162,13 +162,15 @@ def describe_path(calls: Mapping[str, tuple[MoELayer, Tensor]]) -> str:
     """Which of these named calls take the GEMMs that are tuned for Hopper, as a sentence."""
     if not any(backend_name("auto", x.device) == "triton" for _, x in calls.values()):
         return ""
-    plain = [name for name, (each, x) in calls.items() if not each.config(len(x), dtype=x.dtype).tuned]
+    configs = {name: layer.config(len(x), dtype=x.dtype, backend="triton") for name, (layer, x) in calls.items()}
+    reasons = {name: config.reason for name, config in configs.items() if not config.tuned}
     whole = next(iter(calls)) if len(calls) == 1 else "every point"
-    if not plain:
+    because = " or ".join(dict.fromkeys(reasons.values()))
+    if not reasons:
         return f"The tuned path ran for {whole}."
-    if len(plain) == len(calls):
-        return f"The portable GEMM ran for {whole}, not the path that is tuned for Hopper."
-    return f"The tuned path ran, but the portable GEMM for {'; '.join(plain)}."
+    if len(reasons) == len(calls):
+        return f"The generic GEMM ran for {whole}, not the tuned path, because {because}."
+    return f"The tuned path ran, but the generic GEMM for {'; '.join(reasons)}, because {because}."
 
 
 def introduce(model: str, layer: int | str | None, device: torch.device | None = None) -> None:

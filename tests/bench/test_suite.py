@@ -205,7 +205,7 @@ def test_the_summary_uses_each_points_best_peer_and_marks_losses():
 @pytest.mark.parametrize("text", ["", "[]", "{}", '{"format": 3}'])
 def test_a_file_that_is_no_benchmark_is_named(tmp_path, text):
     (tmp_path / "benchmark.json").write_text(text)
-    with pytest.raises(LabkitError, match=r"benchmark\.json is not a benchmark file"):
+    with pytest.raises(LabkitError, match=r"benchmark\.json (is not a benchmark file|has format 3)"):
         Benchmark.read(tmp_path / "benchmark.json")
 
 

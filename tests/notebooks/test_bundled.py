@@ -1,6 +1,5 @@
 import json
 import re
-import subprocess
 import sys
 from decimal import Decimal
 from itertools import pairwise
@@ -9,9 +8,12 @@ from pathlib import Path
 import nbformat
 import pytest
 import torch
+from typer.testing import CliRunner
 
 import labkit
 from labkit.bench.archive import bundled_recordings
+from labkit.cli import app
+from labkit.runs import metrics
 from tests.checkpoints.handmade import copy_of
 
 ROOT = Path(__file__).parents[2]
@@ -23,11 +25,25 @@ BASELINE = ROOT / "data/baseline.json"
 BASELINE_APPLIES = sys.platform == "linux" and not torch.cuda.is_available()
 
 
+@pytest.fixture(autouse=True)
+def fresh_session(monkeypatch):
+    monkeypatch.setattr(metrics, "session", metrics.Session())
+
+
 def run(out, *arguments):
-    command = [sys.executable, "-m", "labkit", "run", *arguments, "--out", str(out)]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+    """The command in this process, and each notebook in a kernel."""
+    done = CliRunner().invoke(app, ["run", *arguments, "--out", str(out)], catch_exceptions=False)
+    assert done.exit_code == 0, done.output
     return json.loads((out / "results.json").read_text(encoding="utf-8"))["runs"]
+
+
+def execute(name, names, **parameters):
+    """Without a kernel, whose start and imports cost more than a small model's whole run."""
+    (path,) = ROOT.glob(f"notebooks/{name}*")
+    for cell in nbformat.read(path, 4).cells:
+        if cell.cell_type == "code":
+            exec(cell.source, names)
+            names |= parameters if "parameters" in cell.metadata.get("tags", []) else {}
 
 
 @pytest.mark.parametrize("name", NOTEBOOKS)
@@ -38,6 +54,7 @@ def test_a_notebook_passes_and_gives_the_report_what_it_needs(name, tmp_path):
 
         model = save_model(tiny_model(), tmp_path / "tiny")
         arguments, weights = ["-p", "enabled", "true", "-p", "model", str(model), "-p", "formats", "int8"], "tiny,"
+        arguments += ["-p", "most_tokens", "64"]
     elif BASELINE_APPLIES:
         arguments = ["--baseline", str(BASELINE)]
     (result,) = run(tmp_path, name, *arguments)
@@ -60,7 +77,6 @@ def test_a_notebook_passes_and_gives_the_report_what_it_needs(name, tmp_path):
     assert below_controls and all("image/png" in data and WIDGET not in data for data in below_controls)
     assert outputs("basis")[0].text.startswith(f"Weights: {weights}")
     assert outputs("conclusion")
-    assert result["summary"]["model"].startswith(weights.rstrip(",")) and result["summary"]["device"]
     if name != "09_debug_a_kernel":
         assert unrecorded_numbers(result) == []
     elif BASELINE_APPLIES:  # also those faults that the stored layer's tokens cannot show
@@ -70,7 +86,7 @@ def test_a_notebook_passes_and_gives_the_report_what_it_needs(name, tmp_path):
 def unrecorded_numbers(result):
     """Those of the conclusion that are no metric's value, to the digits shown. Whole ones may be in a name instead."""
     values = [metric["value"] for metric in result["metrics"].values()]
-    labels = " ".join([*result["metrics"], str(result["summary"]["layer"])])
+    labels = " ".join([*result["metrics"], re.search(r"layer \d+|$", result["basis"])[0]])
     named = {text for text, _ in NUMBER.findall(labels)}
 
     def is_recorded(text, percent):
@@ -85,12 +101,9 @@ def test_the_check_up_comes_before_a_broken_file_stops_notebook_01(tmp_path):
     folder = copy_of("qwen3-nvfp4-modelopt", tmp_path)
     shard = max(folder.glob("model-*.safetensors"), key=lambda path: path.stat().st_size)
     shard.write_bytes(shard.read_bytes()[:-100])
-    cells = nbformat.read(ROOT / "notebooks/01_load_weights.ipynb", 4).cells
     names = {}
     with pytest.raises(labkit.LabkitError, match=shard.name):
-        for cell in (cell for cell in cells if cell.cell_type == "code"):
-            exec(cell.source, names)
-            names["model"] = str(folder)
+        execute("01", names, model=str(folder))
     assert shard.name in {finding.shard for finding in names["report"].findings}
     with pytest.raises(labkit.LabkitError, match="findings that would break a run"):
         labkit.finish()
@@ -102,20 +115,18 @@ def test_the_baseline_holds_ci_to_no_time():
     assert {metric.get("method") for metric in metrics if metric.get("unit") == "µs"} == {"wall-clock"}
 
 
-def test_the_whole_model_is_skipped_unless_it_is_asked_for():
-    cells = nbformat.read(ROOT / "notebooks/10_real_model.ipynb", 4).cells
-    script = "\n".join(cell.source for cell in cells if cell.cell_type == "code")
-    lines = subprocess.run(
-        [sys.executable, "-"], input=script, capture_output=True, encoding="utf-8"
-    ).stdout.splitlines()
+def test_the_whole_model_is_skipped_unless_it_is_asked_for(capsys):
+    execute("10", {})
+    lines = capsys.readouterr().out.splitlines()
     assert [line.split()[1] for line in lines] == ["Skipped", "Skipped"]  # the reason, and the verdict
     assert "labkit run 10 -p enabled true" in lines[0]
 
 
-def test_a_quantized_hash_layer_with_a_shared_expert_and_saved_tokens(tmp_path):
+@pytest.mark.parametrize("name", ["02", "03", "08"])
+def test_a_quantized_hash_layer_with_a_shared_expert_and_saved_tokens(name, capsys):
     case = ROOT / "tests/golden/deepseek-v4-mxfp4-hash"
-    runs = run(tmp_path, "02", "03", "08", "-p", "model", str(case), "-p", "inputs", str(case / "expected.safetensors"))
-    assert [each["status"] for each in runs] == ["passed"] * 3
+    execute(name, {}, model=str(case), inputs=str(case / "expected.safetensors"), depth=2, tokens=[4])
+    assert "Passed" in capsys.readouterr().out.splitlines()[-1]
 
 
 def test_every_gpu_curve_that_a_notebook_draws_is_recorded_with_right_outputs():

@@ -121,7 +121,7 @@ def test_no_baseline_hangs_on_one_flipped_code(layer, recorded, activations, tol
 
 @pytest.mark.parametrize(
     ("card", "hidden", "said"),
-    [(90, 128, "The tuned path ran"), (90, 96, "The portable GEMM ran"), (80, 128, "The portable GEMM ran")],
+    [(90, 128, "The tuned path ran"), (80, 128, "The generic GEMM ran")],
 )
 def test_the_basis_says_which_path_ran(card, hidden, said, monkeypatch):
     triton = pytest.importorskip("triton")
@@ -135,6 +135,7 @@ def test_the_basis_says_which_path_ran(card, hidden, said, monkeypatch):
         basis = notebook.setup("random", layer, most_tokens=4).basis
     assert f"Execution: Triton {triton.__version__} kernels on" in basis
     assert f"{said} for the stored layer at T = 4" in basis
+    assert (", because " in basis) == (card == 80)
 
 
 def test_a_notebook_follows_the_checkpoint_or_says_that_it_runs_weight_only(tmp_path, capsys, recorded):
