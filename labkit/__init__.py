@@ -30,6 +30,7 @@ _HOMES = {
     "load_moe": "checkpoints",
     "save_moe": "checkpoints",
     "capture": "integrations.capture",
+    "dump": "integrations.dump",
     "register_experts": "integrations.registration",
     "quantize_experts": "integrations.experts",
     "load_expert_parallel": "integrations.distributed",

@@ -1,13 +1,17 @@
 """The inputs that a kernel is put through. Each stands for a way in which MoE kernels break."""
 
 import math
+from collections.abc import Callable, Collection
 from dataclasses import replace
-from typing import NamedTuple
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from ..formats.act_quant import ActQuant
+from ..formats.checks import FLOATS
 from ..layer import MoELayer
 from ..reference import activate, down_inputs, routed_product
 from ..spec import GPT_OSS_ALPHA
@@ -32,6 +36,9 @@ _LARGE_RMS = (256.0, 24.0)  # of gate and up. The first overflows float16 in the
 _WEIGHT_OCTAVES = (-6.0, 1.0)
 _HEADROOM = 4  # below the dtype's largest value, for a kernel's partial sums
 _LARGEST_VALUE = 1e12  # whose square float32 can still add up
+_FIRST_PART = 23  # tokens, of a batch that is split
+_ROUTING = ("topk_weights", "topk_ids")
+_BY_TOKEN = ("x", *_ROUTING)
 
 
 class Case(NamedTuple):
@@ -154,3 +161,125 @@ def _scaled(layer: MoELayer, case: Case, factors: Tensor) -> list[Case]:
     output = layer.reference.routed(x, case.weights, case.ids)
     values = [output, *down_inputs(x, layer._experts(), layer._held_ids(case.ids))]
     return [case._replace(x=x)] if all(each.abs().max() <= most for each in values) else []
+
+
+# What any right kernel obeys. Each invariant makes one case's call in another way, and must give that case's result.
+
+
+Kernel = Callable[..., Tensor]
+
+
+class Arguments(NamedTuple):
+    x: Tensor
+    w1: Any
+    w2: Any
+    topk_weights: Tensor
+    topk_ids: Tensor
+
+    def with_rows(self, change: Callable[[Tensor], Tensor], names: Collection[str] = _BY_TOKEN) -> "Arguments":
+        """Quantized weights have no layout to change."""
+        given = {name: getattr(self, name) for name in names}
+        return self._replace(**{name: change(each) for name, each in given.items() if isinstance(each, Tensor)})
+
+
+class Invariant(NamedTuple):
+    call: Callable[[Kernel, Arguments], Tensor]
+    may_refuse: bool = False  # by raising: only a wrong result that comes silently is a fault
+
+
+class WroteToArguments(Exception):
+    """The message names them."""
+
+
+def invariant_cases(typical: Case) -> list[Case]:
+    """Slots of -1 are scattered, and fill one token."""
+    token, slot = (torch.arange(size, device=typical.ids.device) for size in typical.ids.shape)
+    absent = ((token[:, None] + slot) % 5 == 0) | (token == 1)[:, None]
+    changes: dict[str, Any] = {"ids of -1": {"ids": typical.ids.masked_fill(absent, -1)}}
+    return [typical._replace(name=name, **changes.get(name, {})) for name in INVARIANTS]
+
+
+def changing_inputs(x: Tensor, weights: Tensor, ids: Tensor, calls: int) -> list[tuple[Tensor, Tensor, Tensor]]:
+    """For so many calls, with the same load on each expert. The tokens are windows of one tensor, to save memory."""
+    seeded = torch.Generator().manual_seed(0)
+    signs = torch.randint(2, (len(x) + calls, x.shape[1]), generator=seeded, device="cpu").to(x) * 2 - 1
+    tokens = x[torch.arange(len(signs), device=x.device) % len(x)] * signs
+    return [(tokens[call : call + len(x)], weights.roll(-call, 0), ids.roll(-call, 0)) for call in range(calls)]
+
+
+def _watching_arguments(kernel: Kernel, arguments: Arguments) -> Tensor:
+    copies = arguments.with_rows(torch.clone, Arguments._fields)
+    output = kernel(*copies)
+    pairs = zip(Arguments._fields, arguments, copies, strict=True)
+    if names := [name for name, old, new in pairs if isinstance(old, Tensor) and not torch.equal(old, new)]:
+        raise WroteToArguments(f"it wrote to {' and '.join(names)}, which the caller may still need")
+    return output
+
+
+def _laid_out(layout: Callable[[Tensor], Tensor], *names: str) -> Invariant:
+    return Invariant(lambda kernel, arguments: kernel(*arguments.with_rows(layout, names)), may_refuse=True)
+
+
+def _in_wider_rows(tensor: Tensor) -> Tensor:
+    """Between the rows lie valid values, so that a kernel which ignores the stride is wrong and does not crash."""
+    return torch.cat([tensor, tensor.flip(0)], -1)[..., : tensor.shape[-1]]
+
+
+def _after_other_rows(tensor: Tensor) -> Tensor:
+    return torch.cat([tensor.flip(0), tensor])[len(tensor) :]
+
+
+def _column_major(tensor: Tensor) -> Tensor:
+    return tensor.mT.contiguous().mT
+
+
+def _reordered(kernel: Kernel, arguments: Arguments) -> Tensor:
+    backwards = arguments.with_rows(lambda rows: rows.flip(0))
+    return kernel(*backwards.with_rows(lambda slots: slots.roll(1, 1), _ROUTING)).flip(0)
+
+
+def _in_two_parts(kernel: Kernel, arguments: Arguments) -> Tensor:
+    parts = slice(_FIRST_PART), slice(_FIRST_PART, None)
+    return torch.cat([kernel(*arguments.with_rows(itemgetter(part))).clone() for part in parts])
+
+
+def _after_another_call(kernel: Kernel, arguments: Arguments) -> Tensor:
+    """The same tensors hold new values, as an engine's static buffers do."""
+    buffers = arguments.with_rows(lambda rows: rows.roll(1, 0))
+    buffers.x.neg_()
+    kernel(*buffers)
+    for name in _BY_TOKEN:
+        getattr(buffers, name).copy_(getattr(arguments, name))
+    return kernel(*buffers)
+
+
+class _EmptyIsNan(TorchFunctionMode):
+    """Fresh memory is often zero, which hides a buffer that is read before it is written."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if func in (torch.empty, torch.empty_like, torch.empty_strided, Tensor.new_empty) and result.dtype in FLOATS:
+            result.fill_(torch.nan)
+        return result
+
+
+def _in_dirty_memory(kernel: Kernel, arguments: Arguments) -> Tensor:
+    with _EmptyIsNan():
+        return kernel(*arguments)
+
+
+UNWRITTEN = "arguments left unwritten"
+INVARIANTS = {
+    UNWRITTEN: Invariant(_watching_arguments),
+    "strided x": _laid_out(_in_wider_rows, "x"),
+    "strided routing": _laid_out(_in_wider_rows, *_ROUTING),
+    "strided weights": _laid_out(_in_wider_rows, "w1", "w2"),
+    "column-major arguments": _laid_out(_column_major, *_BY_TOKEN),
+    "offset arguments": _laid_out(_after_other_rows, *_BY_TOKEN),
+    "int32 ids": _laid_out(Tensor.int, "topk_ids"),
+    "ids of -1": Invariant(_in_dirty_memory, may_refuse=True),
+    "another order": Invariant(_reordered),
+    "a batch in two parts": Invariant(_in_two_parts),
+    "after another call": Invariant(_after_another_call),
+    "uninitialized memory": Invariant(_in_dirty_memory),
+}

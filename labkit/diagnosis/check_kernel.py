@@ -21,10 +21,10 @@ from ..formats.checks import dtype_name, is_number, read_flag, read_floats
 from ..formats.plain import DTYPES
 from ..layer import MoELayer
 from ..records import Timing
-from .cases import Case, hard_cases
+from .cases import UNWRITTEN, Case, changing_inputs, hard_cases, invariant_cases
 from .diagnose import judge_trial
 from .findings import read_stages
-from .isolation import Caller, Calls, InThisProcess, Outcome, isolated
+from .isolation import TIMED_INPUTS, Caller, Calls, InThisProcess, Outcome, isolated
 from .results import CaseResult, Diagnosis, KernelCheck
 from .saved import Saved, read_saved, write_replay
 from .trial import Trial, read_layer, read_trial
@@ -33,6 +33,7 @@ Location = str | os.PathLike[str]
 
 _GIVEN = "your inputs"
 _REPEATED = "repeated calls"
+_TELLING_TOKENS = 16
 
 
 @checks_keywords
@@ -45,7 +46,7 @@ def check_kernel(
     inputs: Tensor | Location | None = None,
     replays: Location | bool | None = True,
 ) -> KernelCheck:
-    """Hold `fn(x, w1, w2, topk_weights, topk_ids)` to the layer's routed experts, on a grid of hard cases.
+    """Hold `fn(x, w1, w2, topk_weights, topk_ids)` to the layer's routed experts, on hard cases and invariants.
 
     w1 is [E, 2I, H] with the gate rows first, or a (gate, up) pair if the weights are quantized. `fn` applies the
     layer's options, such as `swiglu_limit`, itself. With `isolate` it runs in another process, so that a crash, or a
@@ -67,23 +68,37 @@ def check_kernel(
     folder = None if replays is None or isinstance(replays, bool) else read_path("replays", replays)
     layer = layer.replace(shared_expert=None)
     cases = _cases(layer, inputs)
-    calls = Calls.of(fn, layer, cases)
+    typical = next(case for case in cases if case.name == "typical")
+    variants = invariant_cases(typical)
+    calls = Calls.of(fn, layer, cases + variants)
     session: AbstractContextManager[Caller] = (
         isolated(calls, timeout) if read_flag("isolate", isolate) else nullcontext(InThisProcess(calls))
     )
     with session as caller:
         runs = {case.name: (case, caller.run(index)) for index, case in enumerate(cases)}
         results = {name: _judge(layer, *run) for name, run in runs.items()}
+        usual = runs[typical.name][1].output
+        invariants = {}
+        for index, case in enumerate(variants, len(cases)):
+            # A wrong kernel would only fail them all. But writing to its weights may be what made it wrong.
+            if usual is not None and (all(results.values()) or case.name == UNWRITTEN):
+                runs[case.name] = case, (outcome := caller.run(index))
+                same = case.ids is typical.ids and outcome.output is not None and torch.equal(outcome.output, usual)
+                if all(results.values()) or outcome.output is None:
+                    invariants[case.name] = results[typical.name] if same else _judge(layer, case, outcome)
         interpreted = any(outcome.interpreted for _, outcome in runs.values())
         timing = None
-        if all(results.values()):
-            timing, later = (None, caller.run(0)) if interpreted else _time_and_run_again(caller)
-            if not (result := _judge(layer, cases[0], later)):
-                runs[_REPEATED], results[_REPEATED] = (cases[0], later), result
-    telling = _most_telling(results)
+        if all(results.values()) and all(invariants.values()):
+            timing, later = _time_and_run_again(caller, cases[0], interpreted)
+            for case, outcome in later:
+                if _REPEATED not in results and not (result := _judge(layer, case, outcome)):
+                    runs[_REPEATED], results[_REPEATED] = (case, outcome), result
+    everything = results | {name: result for name, result in invariants.items() if result.status != "refused"}
+    telling = _most_telling(everything)
     check = KernelCheck(
         results,
-        _with_proof_of_all(results[telling].diagnosis, results.values()),
+        _with_proof_of_all(everything[telling].diagnosis, everything.values()),
+        invariants=invariants,
         _subject=getattr(fn, "__name__", "<lambda>").replace("<lambda>", "The kernel"),
         _diagnosed=telling,
         _setting=_describe_setting(layer, cases[0].x.dtype, interpreted),
@@ -126,17 +141,23 @@ def _result_of(trial: Trial, stages: dict[str, Tensor] | None) -> CaseResult:
 
 
 def _most_telling(results: dict[str, CaseResult]) -> str:
-    """The fault that is named most often, else a wrong output, else a crash. Of a pass, the case that shows most."""
+    """A wrong output, else a crash; of a pass, the case that shows most.
+
+    A few tokens fit many explanations, so the larger cases decide, by the fault or else the step that most of them fit.
+    """
     found = {name: result.diagnosis for name, result in results.items() if result.diagnosis is not None}
-    counts = Counter(each.fault or "" for each in found.values() if each.fault not in (None, "unknown"))
-    if "all-zero" in counts and len(counts) > 1:  # a batch that is all tail loses every row, which says less
-        del counts["all-zero"]
+    faults = Counter(fault for each in found.values() for fault in {each.fault, *each._rivals} - {None, "unknown"})
+    steps = Counter(each.step for each in found.values() if each.step)
+    if len(faults) > 1:  # a batch that is all tail loses every row, which says less
+        del faults["all-zero"]
 
     def rank(name: str) -> tuple[int, ...]:
-        result = results[name]
-        if name not in found:
-            return 0, False, True, 0
-        return counts[found[name].fault or ""], not result, not result, len(found[name].caught) if result else 0
+        result, diagnosis = results[name], found.get(name)
+        if diagnosis is None:
+            return (1,)
+        if result:
+            return 0, len(diagnosis.caught)
+        return 2, result.tokens >= _TELLING_TOKENS, faults[diagnosis.fault], steps[diagnosis.step or ""]
 
     return max(results, key=rank)
 
@@ -149,10 +170,17 @@ def _with_proof_of_all(diagnosis: Diagnosis | None, results: Collection[CaseResu
     return replace(diagnosis, caught=tuple(sorted(caught)), missed=tuple(sorted(set(diagnosis.missed) - caught)))
 
 
-def _time_and_run_again(caller: Caller) -> tuple[Timing | None, Outcome]:
-    """A kernel that keeps state can be right at first and wrong in the calls that are timed."""
+def _time_and_run_again(
+    caller: Caller, case: Case, interpreted: bool
+) -> tuple[Timing | None, list[tuple[Case, Outcome]]]:
+    """A kernel that keeps state can be right at first and wrong in the calls that are timed, or after them."""
+    if interpreted:
+        return None, [(case, caller.run(0))]
     timed = caller.time(0)
-    return timed.timing, timed if timed.timing is None else caller.run(0)
+    if timed.timing is None:
+        return None, [(case, timed)]
+    inputs = changing_inputs(case.x, case.weights, case.ids, TIMED_INPUTS)[timed.timed_call]
+    return timed.timing, [(Case(_REPEATED, *inputs), timed), (case, caller.run(0))]
 
 
 def _beside_ours(check: KernelCheck, timing: Timing, layer: MoELayer, case: Case) -> KernelCheck:

@@ -1,35 +1,44 @@
-"""`diagnose`: decide between right, a named fault and unknown."""
+"""`diagnose`: is an output right, and if not, why?
+
+The known mistakes are replayed first, then the layer's other options. If none of them reproduces the output, least
+squares solves for what the kernel did. A fit that does not hold beyond what it was fitted on gives no hint.
+"""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..analysis.comparison import Comparison
 from ..arguments import checks_keywords
 from ..errors import LabkitError
 from ..layer import MoELayer, Routing
+from .expert_fits import inside_the_experts
 from .faults import MISTAKES
 from .findings import (
+    MOST_FROM_ROUNDING,
     describe_coverage,
     describe_error,
     describe_flips,
     describe_other_rounding,
     describe_rounding,
+    explain_non_finite,
     first_bad_stage,
     lacks_token_ids,
     locate,
     read_stages,
     review_given_routing,
-    wrong_tokens,
 )
-from .replay import Fit, Judge, share_used
+from .replay import Claim, Fit, Judge, share_used
 from .results import Diagnosis, named, percent
+from .routing_fits import Explanation, Weights, other_sources
 from .suspects import (
     BitwiseFinding,
-    Claim,
     fitted_suspects,
+    other_layers,
     planted_outputs,
     rare_suspects,
     read_last_bits,
@@ -41,6 +50,14 @@ _MOST_LEFT = 0.5  # of the error. A fault that only nudges an output under the l
 _SAME_FIT = 0.1  # of the limit: differences below this decide nothing
 _PRICE_OF_FITTING = 0.2  # how much nearer a replay must be if it reads numbers off the output
 _NEAR_MISS = 8  # times the limit: twice as far as an emulation in 16 bits has been seen to land
+_SUBTLE = ("one-global-scale", "wrong-clamp", "gain")  # whose rarer forms can stay within what rounding allows
+_STEP_OF_STAGE = {
+    "router_logits": "routing",
+    "gate_out": "gate-up",
+    "up_out": "gate-up",
+    "activation": "activation",
+    "down_out": "down",
+}
 
 
 class _Candidate(NamedTuple):
@@ -52,6 +69,7 @@ class _Search(NamedTuple):
     fitting: list[_Candidate]  # the best first
     fits: dict[str, float]  # each fault's least share of the limit
     shown: dict[str, float]  # how far each fault's faintest form would move the output, as a share of the limit
+    weights: Weights | None  # those that the kernel used, if the output is suspicious and linear in them
 
 
 @checks_keywords
@@ -64,7 +82,7 @@ def diagnose(
     routing: Routing | None = None,
     stages: Mapping[str, Tensor] | None = None,
 ) -> Diagnosis:
-    """Say whether `output` is what `layer(x)` should give, and if not, which known mistake explains it.
+    """Say whether `output` is what `layer(x)` should give, and if not, in which step it went wrong and how.
 
     `routing`, as (topk_weights, topk_ids), stands in for the router. The shared expert is still expected: for the
     routed experts alone, give `layer.replace(shared_expert=None)`. `stages` are intermediate tensors by name
@@ -77,61 +95,64 @@ def diagnose(
 
 @torch.no_grad()
 def judge_trial(trial: Trial, stages: Mapping[str, Tensor] | None = None) -> Diagnosis:
-    found = _verdict(Judge(trial), stages, {mistake.fault for mistake in MISTAKES})
-    if found.fault != "unknown":
-        return found
-    near = {fault for fault, used in found._fits.items() if used <= _NEAR_MISS}
+    with torch.autocast(trial.x.device.type, enabled=False):
+        judge = Judge(trial)
+        search = _search(judge, None)
+        if _is_open(judge, search):
+            for rarer, near in _rarer_arithmetic(trial, search):
+                if not _is_open(rarer, again := _search(rarer, near)):
+                    return _verdict(rarer, again._replace(shown=search.shown), stages)
+        return _verdict(judge, search, stages)
+
+
+def _is_open(judge: Judge, search: _Search) -> bool:
+    return judge.honest.used > 1 and not search.fitting and not _is_evident(judge)
+
+
+def _rarer_arithmetic(trial: Trial, search: _Search) -> Iterator[tuple[Judge, set[str]]]:
+    """Rounded activations and a clamp magnify rounding, so that only a form's own replay is sure to come near it."""
+    near = {fault for fault, used in search.fits.items() if used <= _NEAR_MISS}
     if trial.layer.swiglu_limit and not trial.rounds_activations:
         near.add("gain")  # a scale far too large leaves only signs after the clamp, and rounding flips some of them
-    for judge in _rarer_arithmetic(trial, near):
-        if (again := _verdict(judge, stages, near)).fault != "unknown":
-            return again
-    return replace(found, _facts={**found._facts, "activations": describe_other_rounding(trial, found.error)})
-
-
-def _rarer_arithmetic(trial: Trial, near: Collection[str]) -> Iterator[Judge]:
-    """Rounded activations and a clamp magnify rounding, so that only a form's own replay is sure to come near it."""
     if not near or trial.dtype == torch.float32:
         return
     if trial.rounds_activations:
         judge = Judge(replace(trial, first_outputs=trial.dtype))
-        if judge.fit(judge.right).used <= 1:  # it is so near the usual forms that a second search would not pay
-            yield judge
-    yield Judge(replace(trial, operands=trial.dtype))
+        if judge.honest.used <= 1:  # it is so near the usual forms that a second search would not pay
+            yield judge, near
+    # A replay that is no nearer than the right result is not what a change of arithmetic will make fit.
+    better = {fault for fault in near if fault == "gain" or search.fits[fault] <= _MOST_LEFT * search.fits[""]}
+    yield Judge(replace(trial, operands=trial.dtype)), better
 
 
-def _verdict(judge: Judge, stages: Mapping[str, Tensor] | None, rare: Collection[str]) -> Diagnosis:
-    """`rare` are the faults whose rarer forms are worth replaying."""
-    honest = judge.fit(judge.right)
-    evident = _evident_fault(judge, honest)
-    # Between the tightest limit and what honest rounding allows, a fault is still named if it fits much better.
-    suspicious = evident is None and share_used(honest.comparison, judge.finest) > 1
-    search = _search(judge, honest, suspicious, rare)
+def _verdict(judge: Judge, search: _Search, stages: Mapping[str, Tensor] | None) -> Diagnosis:
+    honest = judge.honest
     missed = {fault for fault, shown in search.shown.items() if not shown > 1}
-    if evident is not None:
-        found = evident
+    if _is_evident(judge):
+        found = _evident_fault(judge)
     elif search.fitting:
-        found = _named(judge, honest, search.fitting)
+        found = _named(judge, search.fitting)
     elif honest.used <= 1:
         bits = read_last_bits(judge, missed)
         missed -= bits.ruled_out
         found = _with_routing(judge, honest, _within_tolerance(honest, bits))
     else:
-        found = _unknown(judge, honest, {*search.fits, *search.shown})
+        found = _with_routing(judge, honest, _fitted(judge, search))
 
     missed.discard(found.fault)
-    facts = {"error": "" if evident else describe_error(judge, honest.comparison), **found._facts}
+    facts = {"error": "" if _is_evident(judge) else describe_error(judge, honest.comparison), **found._facts}
     if stages:
         stage, facts["stages"] = _describe_stages(judge, stages, found.fault)
         doubt = f"the output is right, but not its stage {stage}" if stage and not found.fault else ""
-        found = replace(found, stage=stage, _doubt=found._doubt or doubt)
+        step = _STEP_OF_STAGE.get(stage or "") if found.fault else None
+        found = replace(found, stage=stage, step=step or found.step, _doubt=found._doubt or doubt)
     facts |= {"exercised": describe_coverage(judge), "note": " ".join(judge.trial.notes)}
     return replace(
         found,
         caught=tuple(sorted(search.shown.keys() - missed)),
         missed=tuple(sorted(missed)),
         _facts=facts,
-        _fits={"": honest.used, **(search.fits if found.fault else search.shown)},
+        _fits={"": honest.used, **(search.fits if found.fault else search.shown), **found._fits},
         _limit=judge.limits.whole,
         _left_out=judge.trial.left_out,
         _routing_unchecked=lacks_token_ids(judge.trial),
@@ -141,35 +162,44 @@ def _verdict(judge: Judge, stages: Mapping[str, Tensor] | None, rare: Collection
 def _within_tolerance(honest: Fit, bits: BitwiseFinding) -> Diagnosis:
     if bits.mistake is None:
         return Diagnosis(None, honest.comparison)
-    fault, words = bits.mistake.fault, bits.mistake.words
-    return Diagnosis(fault, honest.comparison, tokens=bits.tokens, _cause=words, _facts={"evidence": bits.evidence})
+    fault, words, step = bits.mistake[:3]
+    return Diagnosis(
+        fault, honest.comparison, step=step, tokens=bits.tokens, _cause=words, _facts={"evidence": bits.evidence}
+    )
 
 
-def _evident_fault(judge: Judge, honest: Fit) -> Diagnosis | None:
+def _is_evident(judge: Judge) -> bool:
+    output = judge.trial.output
+    if output.isfinite().all() and not judge.reference.isfinite().all():
+        raise LabkitError("the reference is not finite on this x, so nothing can be judged: check the layer's weights")
+    return not output.isfinite().all() or (judge.honest.used > 1 and not output.any())
+
+
+def _evident_fault(judge: Judge) -> Diagnosis:
     """The two that need no replay."""
-    trial = judge.trial
+    trial, error = judge.trial, judge.honest.comparison
     broken = ~trial.output.isfinite()
-    sound = bool(judge.reference.isfinite().all())
     if broken.any():
-        tokens = trial.numbered(broken.any(1))
+        tokens, step = trial.numbered(broken.any(1)), None
         cause = f"NaN or infinity in {int(broken.sum()):,} of the values of {named('token', tokens)}"
-        if not sound:
+        if not judge.reference.isfinite().all():
             cause += "; the reference has them too, so look at the weights"
         elif (largest := judge.reference.abs().max().item()) > torch.finfo(trial.dtype).max:
             cause += f"; the right result reaches {largest:.3g}, which this dtype cannot hold"
+        else:
+            hazard, step = explain_non_finite(judge, broken.any(1))
+            cause += hazard
         channels = () if broken.any(0).all() else tuple(broken.any(0).nonzero().flatten().tolist())
-        return Diagnosis("non-finite", honest.comparison, tokens=tokens, channels=channels, _cause=cause)
-    if not sound:
-        raise LabkitError("the reference is not finite on this x, so nothing can be judged: check the layer's weights")
-    if honest.used > 1 and not trial.output.any():
-        tokens = tuple(trial.numbers.tolist())
-        twins = [Claim("rows-dropped", "", "both", tokens=tokens)]
-        if judge.shared is None:
-            twins.append(Claim("expert-missing", "", "routed", experts=tuple(judge.routed.uses)))
-        cause = "every value of the output is zero"
-        facts = {"evidence": _describe_rivals(twins)}
-        return Diagnosis("all-zero", honest.comparison, tokens=tokens, _cause=cause, _facts=facts)
-    return None
+        return Diagnosis("non-finite", error, step=step, tokens=tokens, channels=channels, _cause=cause)
+    tokens = tuple(trial.numbers.tolist())
+    twins = [Claim("rows-dropped", "", None, tokens=tokens)]
+    if judge.shared is None:
+        ids = judge.routings.ids
+        twins.append(
+            Claim("expert-missing", "", None, experts=tuple(ids[trial.layer._held_ids(ids) >= 0].unique().tolist()))
+        )
+    facts = {"evidence": _describe_rivals(twins)}
+    return Diagnosis("all-zero", error, tokens=tokens, _cause="every value of the output is zero", _facts=facts)
 
 
 def _describe_rivals(claims: Iterable[Claim]) -> str:
@@ -181,9 +211,14 @@ def _describe_rivals(claims: Iterable[Claim]) -> str:
     return f"On this input {' and '.join(sorted(rivals.values()))} would fit too."
 
 
-def _search(judge: Judge, honest: Fit, suspicious: bool, rare: Collection[str]) -> _Search:
-    """Unless the output is suspicious, this only finds which faults the input can show."""
-    search = _Search([], {}, {fault: judge.visibility(output) for fault, output in planted_outputs(judge)})
+def _search(judge: Judge, only: Collection[str] | None) -> _Search:
+    """Replay the known faults, or `only` some. For an output that looks right, find which of them it could show."""
+    honest = judge.honest
+    # Between the tightest limit and what honest rounding allows, a fault is still named if it fits much better.
+    suspicious = not _is_evident(judge) and share_used(honest.comparison, judge.finest) > 1
+    shown = {fault: judge.visibility(output) for fault, output in planted_outputs(judge)}
+    weights = Weights(judge) if suspicious and judge.is_linear else None
+    search = _Search([], {"": honest.used}, shown, weights)
 
     def consider(claim: Claim, replay: Tensor) -> None:
         fit = judge.fit(replay)
@@ -191,16 +226,17 @@ def _search(judge: Judge, honest: Fit, suspicious: bool, rare: Collection[str]) 
         if fit.used <= min(1, _MOST_LEFT * honest.used):
             search.fitting.append(_Candidate(claim, fit))
 
-    for claim, replay in typical_suspects(judge):
-        shown = judge.visibility(judge.own_rows(replay))
-        search.shown[claim.fault] = min(shown, search.shown.get(claim.fault, shown))
+    for claim, replay in typical_suspects(judge, only):
+        visible = judge.visibility(judge.own_rows(replay))
+        shown[claim.fault] = min(visible, shown.get(claim.fault, visible))
         if suspicious:
             consider(claim, replay)
     if suspicious:
-        for suspect in fitted_suspects(judge):
+        for suspect in chain(fitted_suspects(judge), weights.losses() if weights else ()):
             consider(*suspect)
         if all(share_used(each.fit.comparison, judge.strict) > 1 for each in search.fitting):
-            for suspect in rare_suspects(judge, honest, rare):
+            faults = _SUBTLE if honest.used <= 1 else {mistake.fault for mistake in MISTAKES} if only is None else only
+            for suspect in rare_suspects(judge, faults):
                 consider(*suspect)
     search.fitting.sort(key=lambda candidate: _cost(judge, candidate))
     return search
@@ -214,43 +250,78 @@ def _cost(judge: Judge, candidate: _Candidate) -> float:
     return (left + _SAME_FIT * judge.strict.whole) * (1 + _PRICE_OF_FITTING * fitted / (fitted + 1))
 
 
-def _named(judge: Judge, honest: Fit, fitting: list[_Candidate]) -> Diagnosis:
+def _named(judge: Judge, fitting: list[_Candidate]) -> Diagnosis:
     claim, fit = fitting[0]
-    left = fit.comparison
-    evidence = f"Replaying that mistake leaves {percent(left.median_row)} in the median row"
-    evidence += f" and {percent(left.rel_l2)} in the whole output, which is rounding."
+    evidence = _describe_replay(fit.comparison)
     if others := [each.claim for each in fitting if each.claim.fault != claim.fault]:
         evidence += f" {_describe_rivals(others)}"
-    factor = claim.factor
-    if claim.fault == "gain" and factor is None:
-        factor = honest.comparison.gain
-        evidence += f" The output is about {factor:.3g} times what it should be."
-    found = Diagnosis(
+    if claim.fault == "gain" and claim.factor is None:
+        claim = claim._replace(factor=judge.honest.comparison.gain)
+        evidence += f" The output is about {claim.factor:.3g} times what it should be."
+    return _with_routing(
+        judge,
+        fit,
+        replace(
+            _of_claim(judge, claim, {"evidence": evidence}),
+            residual=fit.comparison,
+            _rivals=tuple(each.fault for each in others),
+        ),
+    )
+
+
+def _describe_replay(left: Comparison) -> str:
+    figures = f"{percent(left.median_row)} in the median row and {percent(left.rel_l2)} in the whole output"
+    return f"Replaying that mistake leaves {figures}, which is rounding."
+
+
+def _of_claim(judge: Judge, claim: Claim, facts: Mapping[str, str]) -> Diagnosis:
+    return Diagnosis(
         claim.fault,
-        honest.comparison,
-        residual=left,
-        part=claim.part if judge.shared else None,
-        factor=factor,
-        tokens=claim.tokens or judge.trial.numbered(wrong_tokens(judge, honest)),
+        judge.honest.comparison,
+        step=claim.step,
+        part=claim.part if judge.shared and claim.fault != "unknown" else None,
+        factor=claim.factor,
+        tokens=claim.tokens or judge.trial.numbered(judge.wrong_tokens(judge.honest)),
         experts=claim.experts,
         _cause=claim.words,
-        _facts={"evidence": evidence},
+        _facts=facts,
     )
-    return _with_routing(judge, fit, found)
 
 
-def _unknown(judge: Judge, honest: Fit, tried: Collection[str]) -> Diagnosis:
-    place = locate(judge, honest)
-    found = Diagnosis(
-        "unknown",
-        honest.comparison,
-        tokens=place.tokens,
-        experts=place.experts,
-        channels=place.channels,
-        _cause="no known fault explains this output",
-        _facts={"where": place.words, "tried": ", ".join(sorted(tried))},
-    )
-    return _with_routing(judge, honest, found)
+def _fitted(judge: Judge, search: _Search) -> Diagnosis:
+    """No known fault fits. Try the layer's other options, and then solve for what the kernel did."""
+    honest, place = judge.honest, locate(judge)
+    facts = {"where": place.words}
+    for claim, fit in other_layers(judge):
+        if fit.used <= min(1, _MOST_LEFT * honest.used):
+            found = _of_claim(judge, claim, {"evidence": _describe_replay(fit.comparison)})
+            return replace(found, residual=fit.comparison, _fits={claim.fault: fit.used})
+    facts["activations"] = describe_other_rounding(judge.trial, honest.comparison)
+    explanation, wrong = None, judge.wrong_tokens(honest)
+    if search.weights is not None and wrong.any() and not facts["activations"]:
+        rows = search.weights.fit  # which knows each token's routing best
+        explanation = (
+            search.weights.explain(wrong) or other_sources(judge, rows, wrong) or inside_the_experts(judge, rows, wrong)
+        )
+    if place.channels and (explanation is None or explanation.left is None):
+        words = "only some channels of the output are wrong: look at how down, or the sum after it, stores its tiles"
+        explanation = Explanation(Claim("unknown", words, "down"))
+    claim, left = explanation or Explanation(Claim("unknown", "no known fault explains this output", None))
+    fits = {}
+    if left is not None:
+        facts["evidence"] = f"That was fitted to a part of the output, and leaves {percent(left)} in the rest."
+        fits[claim.fault if claim.fault != "unknown" else "the fit"] = left / judge.limits.whole
+    elif explanation is None and not facts["activations"] and wrong.float().mean() > 1 / 2:
+        gross = honest.comparison.median_row > MOST_FROM_ROUNDING
+        facts["check"] = (
+            "Are the weights this layer's, is x taken after the norm, and the output before the residual?"
+            if gross
+            else "Does the layer round its activations as the kernel does?"
+        )
+    if claim.fault == "unknown":
+        facts["tried"] = ", ".join(sorted({*search.shown, *(mistake.fault for mistake in MISTAKES)}))
+    found = _of_claim(judge, claim, facts)
+    return replace(found, experts=claim.experts or place.experts, channels=place.channels, _fits=fits)
 
 
 def _with_routing(judge: Judge, fit: Fit, found: Diagnosis) -> Diagnosis:
@@ -258,7 +329,7 @@ def _with_routing(judge: Judge, fit: Fit, found: Diagnosis) -> Diagnosis:
     flipped = judge.routings.flipped[fit.row]
     facts = dict(found._facts)
     if fit.used > 1:
-        flipped &= ~wrong_tokens(judge, fit)
+        flipped &= ~judge.wrong_tokens(fit)
     else:
         facts["rounding"] = describe_rounding(judge, fit)
     objections = ""

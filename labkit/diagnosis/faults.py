@@ -1,65 +1,78 @@
 """The mistakes that can be made inside an expert. A new one is a small function and an entry in MISTAKES."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import gelu, silu
 
 from ..formats.encoding import Encoding
+from ..formats.fp8 import Fp8
 from ..formats.integer import Integer, join_fields
 from ..formats.mxfp4 import Mxfp4
 from ..formats.nvfp4 import Nvfp4, under_one_global_scale
 from ..formats.plain import Plain
+from ..layer import ROLES
 from ..spec import GPT_OSS_ALPHA
 from .replay import Expert, Linear, Matrix, Misreading, Mistake
 
-Change = Callable[[Linear], Linear | None]
+Change = Callable[[Linear, int], Linear | None]  # of a matrix, and its expert's place
 
 _STEPS_TO_A_FIXED_POINT = 16
+_NARROWEST_SHARD = 32
 
 
-def _swap_gate_and_up(expert: Expert) -> Expert:
-    return expert._replace(gate=expert.up, up=expert.gate)
+def _gated(make: Callable[..., Expert | None]) -> Callable[..., Expert | None]:
+    """For a mistake that needs a gate, which it gets as its second argument."""
+    return lambda expert, **options: None if expert.gate is None else make(expert, expert.gate, **options)
 
 
-def _swap_all_but_biases(expert: Expert) -> Expert | None:
-    gate, up = expert.gate, expert.up
+@_gated
+def _swap_gate_and_up(expert: Expert, gate: Linear) -> Expert:
+    return expert._replace(gate=expert.up, up=gate)
+
+
+@_gated
+def _swap_all_but_biases(expert: Expert, gate: Linear) -> Expert | None:
     if not isinstance(gate.bias, Tensor):
         return None
-    return expert._replace(gate=gate._replace(matrix=up.matrix), up=up._replace(matrix=gate.matrix))
+    return expert._replace(gate=gate._replace(matrix=expert.up.matrix), up=expert.up._replace(matrix=gate.matrix))
 
 
-def _swap_all_but_global_scales(expert: Expert) -> Expert | None:
-    return _under_global_scales(lambda gate, up: (up, gate), _swap_gate_and_up(expert))
+@_gated
+def _swap_all_but_global_scales(expert: Expert, _: Linear) -> Expert | None:
+    return _under_global_scales(_swap_gate_and_up(expert), choose=lambda gate, up: (up, gate))
 
 
-def _under_global_scales(choose: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]], expert: Expert) -> Expert | None:
-    gate, up = expert.gate.matrix.global_scale, expert.up.matrix.global_scale
-    if gate is None or up is None or torch.equal(gate, up):
+@_gated
+def _under_global_scales(
+    expert: Expert, gate: Linear, choose: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+) -> Expert | None:
+    of_gate, of_up = gate.matrix.global_scale, expert.up.matrix.global_scale
+    if of_gate is None or of_up is None or torch.equal(of_gate, of_up):
         return None
-    for_gate, for_up = choose(gate, up)
-    return expert._replace(
-        gate=expert.gate._replace(factor=_ratio(for_gate, gate)), up=expert.up._replace(factor=_ratio(for_up, up))
-    )
+    for_gate, for_up = map(_ratio, choose(of_gate, of_up), (of_gate, of_up))
+    return expert._replace(gate=gate._replace(factor=for_gate), up=expert.up._replace(factor=for_up))
 
 
 def _one_global_scale(choose: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Expert], Expert | None]:
-    return partial(_under_global_scales, lambda gate, up: (choose(gate, up), choose(gate, up)))
+    return partial(_under_global_scales, choose=lambda gate, up: (choose(gate, up), choose(gate, up)))
 
 
-def _merge_global_scales(expert: Expert) -> Expert | None:
-    gate, up = expert.gate.matrix.stored, expert.up.matrix.stored
-    if not (isinstance(gate, Nvfp4) and isinstance(up, Nvfp4)) or torch.equal(gate.global_scale, up.global_scale):
+@_gated
+def _merge_global_scales(expert: Expert, gate: Linear) -> Expert | None:
+    first, second = gate.matrix.stored, expert.up.matrix.stored
+    if not (isinstance(first, Nvfp4) and isinstance(second, Nvfp4)):
         return None
-    for_gate, for_up = map(Matrix, under_one_global_scale(gate, up))
-    return expert._replace(gate=expert.gate._replace(matrix=for_gate), up=expert.up._replace(matrix=for_up))
+    for_gate, for_up = map(Matrix, under_one_global_scale(first, second))
+    return expert._replace(gate=gate._replace(matrix=for_gate), up=expert.up._replace(matrix=for_up))
 
 
-def _global_scale_to_the(power: int, linear: Linear) -> Linear | None:
+def _global_scale_to_the(power: int, linear: Linear, _: int) -> Linear | None:
     scale = linear.matrix.global_scale
     return None if scale is None else linear._replace(factor=_ratio(scale**power, scale))
 
@@ -74,18 +87,21 @@ def _without_clamp(expert: Expert) -> Expert | None:
     return expert._replace(spec=replace(expert.spec, swiglu_limit=None))
 
 
-def _clamp_only_gate(expert: Expert) -> Expert | None:
-    bounded = expert.gate._replace(bounds=(-math.inf, expert.spec.limit))
+@_gated
+def _clamp_only_gate(expert: Expert, gate: Linear) -> Expert | None:
+    bounded = gate._replace(bounds=(-math.inf, expert.spec.limit))
     return _without_clamp(expert._replace(gate=bounded))
 
 
-def _clamp_only_up(expert: Expert) -> Expert | None:
+@_gated
+def _clamp_only_up(expert: Expert, _: Linear) -> Expert | None:
     limit = expert.spec.limit
     return _without_clamp(expert._replace(up=expert.up._replace(bounds=(-limit, limit))))
 
 
-def _clamp_after(expert: Expert) -> Expert | None:
-    limit, kind = expert.spec.limit, expert.spec.clamp if expert.spec.act_fn == "swiglu" else expert.spec.act_fn
+@_gated
+def _clamp_after(expert: Expert, gate: Linear) -> Expert | None:
+    limit, kind = expert.spec.limit, "gpt-oss" if expert.spec.act_fn == "gpt-oss" else expert.spec.clamp
     if limit == math.inf or kind == "after":
         return None
     if kind == "before":
@@ -94,7 +110,7 @@ def _clamp_after(expert: Expert) -> Expert | None:
     reach = limit
     for _ in range(_STEPS_TO_A_FIXED_POINT):
         reach = limit * (1 + math.exp(-GPT_OSS_ALPHA * reach))
-    return _clamp_only_up(expert._replace(gate=expert.gate._replace(bounds=(-math.inf, reach))))
+    return _clamp_only_up(expert._replace(gate=gate._replace(bounds=(-math.inf, reach))))
 
 
 def _clamp_before(expert: Expert) -> Expert | None:
@@ -103,9 +119,10 @@ def _clamp_before(expert: Expert) -> Expert | None:
     return expert._replace(spec=replace(expert.spec, clamp="before"))
 
 
-def _clamp_gate_from_below(expert: Expert) -> Expert | None:
+@_gated
+def _clamp_gate_from_below(expert: Expert, gate: Linear) -> Expert | None:
     limit = expert.spec.limit
-    return None if limit == math.inf else expert._replace(gate=expert.gate._replace(bounds=(-limit, math.inf)))
+    return None if limit == math.inf else expert._replace(gate=gate._replace(bounds=(-limit, math.inf)))
 
 
 def _clamp_up_only_from_above(expert: Expert) -> Expert | None:
@@ -169,92 +186,230 @@ def _sort_only_the_weights(matrix: Matrix) -> Encoding | None:
     return Plain(matrix.values[None, :, stored.g_idx[0].argsort(stable=True)])
 
 
+def _ignore_zero_points(matrix: Matrix) -> Encoding | None:
+    stored = matrix.stored
+    return replace(stored, zeros=None) if isinstance(stored, Integer) and stored.zeros is not None else None
+
+
+def _with_scales(move: Callable[[Tensor], Tensor | None]) -> Misreading:
+    """`move` takes the indices [N', K'] of any format's block scales, and gives those that are read in their place."""
+
+    def misread(matrix: Matrix) -> Encoding | None:
+        scales = matrix.stored.tensors().get("scales")
+        if scales is None:
+            return None
+        places = torch.arange(scales.numel(), device=scales.device).view(scales.shape[1:])
+        if (moved := move(places)) is None or torch.equal(moved := moved.reshape(places.shape), places):
+            return None
+        return _with_parts(matrix.stored, scales=scales.float().flatten()[moved[None]].to(scales.dtype))
+
+    return misread
+
+
+def _with_parts(stored: Encoding, **parts: Any) -> Encoding:
+    return replace(stored, **parts)
+
+
+def _swizzled(places: Tensor) -> Tensor | None:
+    """Blackwell's tensor cores take scales in tiles of 128 rows by 4, which hold rows 32 apart side by side."""
+    rows, columns = places.shape
+    return None if rows % 128 or columns % 4 else places.view(rows // 128, 4, 32, -1, 4).permute(0, 3, 2, 1, 4)
+
+
+def _unswizzled(places: Tensor) -> Tensor | None:
+    return None if (swizzled := _swizzled(places)) is None else swizzled.flatten().argsort()
+
+
+def _scales_of_expert(offset: int, name: str, matrix: Matrix) -> Encoding | None:
+    if name not in matrix.stored.tensors() or matrix.neighbour is None:
+        return None
+    return _with_parts(matrix.stored, **{name: matrix.neighbour(offset).tensors()[name]})
+
+
+def _scales_of_the_first_expert(name: str) -> Callable[[int], Misreading]:
+    return cache(lambda place: partial(_scales_of_expert, -place, name))
+
+
+def _scales_to_the(power: int, matrix: Matrix) -> Encoding | None:
+    stored = matrix.stored
+    if not isinstance(stored, Fp8 | Integer) or (isinstance(stored, Fp8) and stored.name == "fp8-tensor"):
+        return None
+    return _with_parts(stored, scales=stored.scales.float() ** power)
+
+
+@_gated
+def _swap_scales(expert: Expert, gate: Linear) -> Expert | None:
+    first, second = (each.matrix.stored for each in (gate, expert.up))
+    scales = [each.tensors().get("scales") for each in (first, second)]
+    if type(first) is not type(second) or scales[0] is None or scales[1] is None or scales[0].shape != scales[1].shape:
+        return None
+    for_gate, for_up = Matrix(_with_parts(first, scales=scales[1])), Matrix(_with_parts(second, scales=scales[0]))
+    return expert._replace(gate=gate._replace(matrix=for_gate), up=expert.up._replace(matrix=for_up))
+
+
+@_gated
+def _interleave(expert: Expert, gate: Linear, *, stored_so: bool) -> Expert:
+    """Rows that alternate between gate and up are taken for two halves, or the other way round."""
+
+    def misread(first: Tensor, second: Tensor) -> Sequence[Tensor]:
+        if stored_so:
+            return torch.stack([first, second], 1).flatten(0, 1).chunk(2)
+        return torch.cat([first, second]).unflatten(0, (-1, 2)).unbind(1)
+
+    up = expert.up
+    values = misread(gate.matrix.values, up.matrix.values)
+    biases = (
+        misread(gate.bias, up.bias) if isinstance(gate.bias, Tensor) and isinstance(up.bias, Tensor) else (0.0, 0.0)
+    )
+    gate, up = (Linear(Matrix(Plain(each[None])), 1.0, bias) for each, bias in zip(values, biases, strict=True))
+    return expert._replace(gate=gate, up=up)
+
+
+def _one_ranks_share(rank: int, ranks: int, expert: Expert) -> Expert | None:
+    """Tensor parallelism cuts I, and only the first rank adds down's bias."""
+    width, rest = divmod(expert.down.matrix.stored.shape[2], ranks)
+    if rest or width < _NARROWEST_SHARD:
+        return None
+    values = expert.down.matrix.values
+    kept = torch.arange(values.shape[1], device=values.device) // width == rank
+    return expert._replace(down=Linear(Matrix(Plain((values * kept)[None])), 1.0, 0.0 if rank else expert.down.bias))
+
+
+def _activated_by(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Expert], Expert | None]:
+    return _gated(lambda expert, _: expert._replace(function=function))
+
+
 def _reading(how: Misreading) -> Change:
-    def change(linear: Linear) -> Linear | None:
+    def change(linear: Linear, _: int) -> Linear | None:
         matrix = linear.matrix.misread(how)
         return None if matrix is None else linear._replace(matrix=matrix)
 
     return change
 
 
-_SCOPES = {
-    "gate, up and down": ("gate", "up", "down"),
-    "gate and up": ("gate", "up"),
-    "down": ("down",),
-    "gate": ("gate",),
-    "up": ("up",),
-}
-
-
-def _in_any_matrices(fault: str, words: str, change: Change, typical: bool = True) -> Iterator[Mistake]:
+def _in_any_matrices(fault: str, words: str, change: Change, typical: bool = False) -> Iterator[Mistake]:
     def make(roles: tuple[str, ...], expert: Expert) -> Expert | None:
-        changed: dict[str, Any] = {role: change(getattr(expert, role)) for role in roles}
-        return None if any(each is None for each in changed.values()) else expert._replace(**changed)
+        present = [role for role in roles if getattr(expert, role) is not None]
+        changed: dict[str, Any] = {role: change(getattr(expert, role), expert.place) for role in present}
+        return None if not changed or None in changed.values() else expert._replace(**changed)
 
     for scope, roles in _SCOPES.items():
-        yield Mistake(fault, f"{words} in {scope}", partial(make, roles), typical and len(roles) == 3)
+        step = "down" if scope == "down" else "gate-up"
+        yield Mistake(fault, f"{words} in {scope}", step, partial(make, roles), typical and len(roles) == len(ROLES))
 
+
+def _misread(fault: str, typical: int, forms: Mapping[str, Misreading]) -> Iterator[Mistake]:
+    """The first `typical` forms are the usual ones."""
+    for number, (words, how) in enumerate(forms.items()):
+        yield from _in_any_matrices(fault, words, _reading(how), number < typical)
+
+
+def _made(fault: str, step: str, typical: int, forms: Mapping[str, Callable[[Expert], Expert | None]]) -> list[Mistake]:
+    return [Mistake(fault, words, step, make, number < typical) for number, (words, make) in enumerate(forms.items())]
+
+
+def _scales_of_other_experts(name: str, words: str) -> Iterator[Mistake]:
+    nearby = {f"the {which} expert's {words} read": partial(_scales_of_expert, by, name) for which, by in _NEARBY}
+    yield from _misread("misplaced-scales", 0, nearby)
+    of_the_first = _scales_of_the_first_expert(name)
+    yield from _in_any_matrices(
+        "misplaced-scales",
+        f"the first expert's {words} read for all",
+        lambda linear, place: _reading(of_the_first(place))(linear, place),
+    )
+
+
+_SCOPES = {"every matrix": ROLES, "gate and up": ("gate", "up"), **{role: (role,) for role in reversed(ROLES)}}
+_NEARBY = (("next", 1), ("previous", -1))
+_SCALE_MOVES: dict[str, Callable[[Tensor], Tensor | None]] = {
+    **{f"those of the {which} block along K": partial(torch.roll, shifts=-by, dims=1) for which, by in _NEARBY},
+    **{f"those of the {which} block along N": partial(torch.roll, shifts=-by, dims=0) for which, by in _NEARBY},
+    "those of the first block along K": lambda places: places[:, :1].expand_as(places),
+    "those of the first block along N": lambda places: places[:1].expand_as(places),
+    "stored column-major and read row-major": lambda places: places.T,
+    "stored row-major and read column-major": lambda places: places.view(places.shape[::-1]).T,
+    "stored swizzled and read in plain order": _swizzled,
+    "stored in plain order and read as swizzled": _unswizzled,
+}
+_FUNCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "SiLU(gate) * up": lambda gate, up: silu(gate) * up,
+    "GELU(gate) * up": lambda gate, up: gelu(gate) * up,
+    "gate * sigmoid(1.702 gate) * up": lambda gate, up: gate * (GPT_OSS_ALPHA * gate).sigmoid() * up,
+    "ReLU(gate) * up": lambda gate, up: gate.relu() * up,
+    "ReLU(gate)^2 * up": lambda gate, up: gate.relu().square() * up,
+    "sigmoid(gate) * up": lambda gate, up: gate.sigmoid() * up,
+    "gate * up": lambda gate, up: gate * up,
+    "SiLU(gate) alone": lambda gate, _: silu(gate),
+    "SiLU(gate * up)": lambda gate, up: silu(gate * up),
+}
 
 CLAMP_MISTAKES = (
-    Mistake("no-clamp", "swiglu_limit is not applied", _without_clamp),
-    Mistake("no-clamp", "swiglu_limit is applied to gate, but not to up", _clamp_only_gate),
-    Mistake("no-clamp", "swiglu_limit is applied to up, but not to gate", _clamp_only_up),
-    Mistake("clamp-after-silu", "the gate is clamped after SiLU, not before", _clamp_after),
-    Mistake("wrong-clamp", "the gate is clamped before SiLU, not after", _clamp_before),
-    Mistake("wrong-clamp", "the gate is clamped from below too", _clamp_gate_from_below, typical=False),
-    Mistake("wrong-clamp", "up is clamped only from above", _clamp_up_only_from_above, typical=False),
-)
+    *_made("no-clamp", "activation", 3, {
+        "swiglu_limit is not applied": _without_clamp,
+        "swiglu_limit is applied to gate, but not to up": _clamp_only_gate,
+        "swiglu_limit is applied to up, but not to gate": _clamp_only_up,
+    }),
+    *_made("clamp-after-silu", "activation", 1, {"the gate is clamped after SiLU, not before": _clamp_after}),
+    *_made("wrong-clamp", "activation", 1, {
+        "the gate is clamped before SiLU, not after": _clamp_before,
+        "the gate is clamped from below too": _clamp_gate_from_below,
+        "up is clamped only from above": _clamp_up_only_from_above,
+    }),
+)  # fmt: skip
 
 MISTAKES = (
-    Mistake("gate-up-swapped", "gate and up have changed places", _swap_gate_and_up),
-    Mistake(
-        "gate-up-swapped", "gate and up have changed places, but not their biases", _swap_all_but_biases, typical=False
-    ),
-    Mistake(
-        "gate-up-swapped",
-        "gate and up have changed places, but not their global scales",
-        _swap_all_but_global_scales,
-        typical=False,
-    ),
-    Mistake("one-global-scale", "gate's global scale is used for up too", _one_global_scale(lambda gate, _: gate)),
-    Mistake("one-global-scale", "up's global scale is used for gate too", _one_global_scale(lambda _, up: up)),
-    Mistake("one-global-scale", "gate and up both get the larger global scale", _one_global_scale(torch.maximum)),
-    Mistake(
-        "one-global-scale",
-        "gate and up both get the larger global scale, and the other's block scales are rounded again",
-        _merge_global_scales,
-        typical=False,
-    ),
+    *_made("gate-up-swapped", "gate-up", 1, {
+        "gate and up have changed places": _swap_gate_and_up,
+        "gate and up have changed places, but not their biases": _swap_all_but_biases,
+        "gate and up have changed places, but not their global scales": _swap_all_but_global_scales,
+    }),
+    *_made("gate-up-interleaved", "gate-up", 0, {
+        "alternating rows of gate and up are read as two halves": partial(_interleave, stored_so=True),
+        "the halves of gate and up are read as alternating rows": partial(_interleave, stored_so=False),
+    }),
+    *_made("one-global-scale", "gate-up", 3, {
+        "gate's global scale is used for up too": _one_global_scale(lambda gate, _: gate),
+        "up's global scale is used for gate too": _one_global_scale(lambda _, up: up),
+        "gate and up both get the larger global scale": _one_global_scale(torch.maximum),
+        "gate and up both get the larger global scale, and the other's block scales are rounded again":
+            _merge_global_scales,
+    }),
     *CLAMP_MISTAKES,
-    *_in_any_matrices("nibbles-swapped", "each byte's two codes are read in the wrong order", _reading(_swap_nibbles)),
-    *_in_any_matrices(
-        "nibbles-swapped",
-        "codes and zero points are swapped in pairs",
-        _reading(_swap_nibbles_of_zeros_too),
-        typical=False,
-    ),
-    *_in_any_matrices(
-        "nibbles-swapped", "columns are swapped in pairs", _reading(_swap_nibbles_with_their_groups), typical=False
-    ),
-    *_in_any_matrices(
-        "nibbles-swapped",
-        "the two codes of each byte as AWQ packs them are swapped",
-        _reading(partial(_swap_nibbles_as_awq_packs_them, False)),
-        typical=False,
-    ),
-    *_in_any_matrices(
-        "nibbles-swapped",
-        "codes and zero points as AWQ packs them are swapped in pairs",
-        _reading(partial(_swap_nibbles_as_awq_packs_them, True)),
-        typical=False,
-    ),
-    *_in_any_matrices("zero-point-off-by-one", "zero points are 1 too high", _reading(partial(_shift_zero_points, 1))),
-    *_in_any_matrices("zero-point-off-by-one", "zero points are 1 too low", _reading(partial(_shift_zero_points, -1))),
-    *_in_any_matrices("g-idx-ignored", "column k takes group k // group_size, not g_idx[k],", _reading(_ignore_g_idx)),
-    *_in_any_matrices(
-        "g-idx-ignored", "g_idx sorts the weights but not the inputs", _reading(_sort_only_the_weights), typical=False
-    ),
+    *_made("wrong-activation", "activation", 0, {
+        f"the activation is {name}": _activated_by(function) for name, function in _FUNCTIONS.items()
+    }),
+    *_misread("nibbles-swapped", 1, {
+        "each byte's two codes are read in the wrong order": _swap_nibbles,
+        "codes and zero points are swapped in pairs": _swap_nibbles_of_zeros_too,
+        "columns are swapped in pairs": _swap_nibbles_with_their_groups,
+        "the two codes of each byte as AWQ packs them are swapped": partial(_swap_nibbles_as_awq_packs_them, False),
+        "codes and zero points as AWQ packs them are swapped in pairs": partial(_swap_nibbles_as_awq_packs_them, True),
+    }),
+    *_misread("zero-point-off-by-one", 2, {
+        "zero points are 1 too high": partial(_shift_zero_points, 1),
+        "zero points are 1 too low": partial(_shift_zero_points, -1),
+    }),
+    *_misread("zero-points-ignored", 0, {"asymmetric weights are read as symmetric": _ignore_zero_points}),
+    *_misread("g-idx-ignored", 1, {
+        "column k takes group k // group_size, not g_idx[k],": _ignore_g_idx,
+        "g_idx sorts the weights but not the inputs": _sort_only_the_weights,
+    }),
     # Each expert has its own global scale, so these are not one factor on the output.
-    *_in_any_matrices("gain", "the global scale is dropped", partial(_global_scale_to_the, 0), typical=False),
-    *_in_any_matrices("gain", "the global scale is inverted", partial(_global_scale_to_the, -1), typical=False),
-)
+    *_in_any_matrices("gain", "the global scale is dropped", partial(_global_scale_to_the, 0)),
+    *_in_any_matrices("gain", "the global scale is inverted", partial(_global_scale_to_the, -1)),
+    *_misread("wrong-scales", 0, {
+        "the scales are dropped": partial(_scales_to_the, 0),
+        "the scales are inverted": partial(_scales_to_the, -1),
+    }),
+    *_misread("misplaced-scales", 0, {
+        f"the scales are {words}": _with_scales(move) for words, move in _SCALE_MOVES.items()
+    }),
+    *_scales_of_other_experts("scales", "scales are"),
+    *_scales_of_other_experts("global_scale", "global scale is"),
+    *_made("misplaced-scales", "gate-up", 0, {"gate and up have each other's scales": _swap_scales}),
+    *_made("partial-sum", "combine", 0, {
+        f"only part {rank + 1} of {ranks} of the intermediate channels is summed, as on rank {rank} before a "
+        "tensor-parallel reduction": partial(_one_ranks_share, rank, ranks)
+        for ranks in (2, 4, 8) for rank in range(ranks)
+    }),
+)  # fmt: skip

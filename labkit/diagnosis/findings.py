@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from statistics import median
 from typing import NamedTuple
 
 import torch
@@ -14,6 +13,7 @@ from ..errors import LabkitError
 from ..formats.checks import choose, dtype_name, read_floats
 from ..layer import MoELayer
 from ..reference import activate, routed_product, router_logits
+from ..spec import CHOICES
 from .replay import Fit, Judge, share_used
 from .results import named, percent
 from .trial import Trial, honest_routings, roundings_of
@@ -32,57 +32,56 @@ class Place(NamedTuple):
     words: str
 
 
-def wrong_tokens(judge: Judge, fit: Fit) -> Tensor:
-    """A mask [T]. With rounded activations a flipped code moves a row, so beside a gross error more is excused."""
-    errors = fit.comparison.row_errors.float().to(fit.row.device)
-    limits = judge.limits
-    if limits.median_row is not None and errors.median() > limits.median_row:
-        return errors > limits.median_row
-    over = ~(errors <= limits.whole)
-    return over if limits.median_row is None or not (errors > limits.worst_row).any() else errors > 2 * limits.whole
-
-
-def locate(judge: Judge, fit: Fit) -> Place:
-    trial = judge.trial
-    wrong = wrong_tokens(judge, fit)
+def locate(judge: Judge) -> Place:
+    trial, fit = judge.trial, judge.honest
+    wrong = judge.wrong_tokens(fit)
     tokens = trial.numbered(wrong)
     if not tokens:
         return Place((), (), (), "")
-    experts = _experts_to_blame(judge.routings.ids[fit.row], wrong)
-    got, want = trial.output[wrong], fit.want[wrong]
-    channels = _channels_to_blame(got, want)
+    experts, channels = judge.experts_to_blame(), _channels_to_blame(trial.output[wrong], fit.want[wrong])
     everywhere = len(tokens) == len(wrong)
     words = ["Every token is wrong." if everywhere else f"Wrong: {named('token', tokens)}, of {len(wrong):,}."]
     if experts:
         words.append(f"They are the tokens of {named('expert', experts)}.")
     if channels:
         words.append(f"Over {percent(_NEARLY_ALL)} of the error is in {named('channel', channels)}.")
-    elif _only_lengths_differ(got, want, judge.limits.whole):
-        words.append("Each is right but for a factor of its own: look at the routing weights and per-token scales.")
-    elif everywhere and median(fit.comparison.row_errors.tolist()) <= MOST_FROM_ROUNDING:
-        words.append("No channel stands out. Does the layer round its activations as the kernel does?")
-    elif everywhere:
-        words.append("No channel stands out, and it is too much for rounding.")
-        words.append("Are the weights this layer's, is x taken after the norm, and the output before the residual?")
     return Place(tokens, experts, channels, " ".join(words))
 
 
-def _experts_to_blame(ids: Tensor, wrong: Tensor) -> tuple[int, ...]:
-    """A few experts that no right token uses, and that between them reach all the wrong ones."""
-    if wrong.all():
-        return ()
-    cleared = set(ids[~wrong].flatten().tolist()) | {-1}
-    unexplained = [set(row) - cleared for row in ids[wrong].tolist()]
-    if not all(unexplained):
-        return ()
-    blamed = []
-    while unexplained:
-        blamed.append(
-            max(sorted(set.union(*unexplained)), key=lambda number: sum(number in row for row in unexplained))
-        )
-        unexplained = [row for row in unexplained if blamed[-1] not in row]
-    # With an expert for each token, that would only say the same thing again.
-    return tuple(sorted(blamed)) if 2 * len(blamed) <= int(wrong.sum()) else ()
+def explain_non_finite(judge: Judge, broken: Tensor) -> tuple[str, str | None]:
+    """A known hazard, if the broken tokens (a mask) are just those that meet it. With its step."""
+    routed, count = judge.routed, len(broken)
+
+    def largest(values: Tensor) -> Tensor:
+        return torch.cat([values.amax(1), values.new_zeros(1)])[routed.pair[:count]].amax(1)
+
+    hidden = largest(activate(routed.gate, routed.up, routed.experts.spec).abs())
+    gate = routed.up if routed.gate is None else routed.gate
+    half = torch.finfo(torch.float16).max
+    hazards = [
+        ("are all zero, so that a dynamic scale is 0 / 0", "gate-up", ~judge.trial.x.any(1)),
+        ("have an activation beyond float16's range", "activation", hidden > half),
+        (
+            "have a gate or up beyond float16's range",
+            "gate-up",
+            largest(torch.maximum(gate.abs(), routed.up.abs())) > half,
+        ),
+        ("have an expert's result beyond float16's range", "down", largest(routed.results[0, :-1].abs()) > half),
+        *(
+            (
+                f"have a gate whose exp overflows {dtype_name(dtype)}",
+                "activation",
+                largest(side) > math.log(torch.finfo(dtype).max),
+            )
+            for dtype in (torch.float32, torch.float16)
+            for side in (gate, -gate)
+        ),
+    ]
+    found = [(words, step) for words, step, meets in hazards if torch.equal(meets, broken)]
+    # If every token is broken, meeting a hazard is no evidence unless it is the only one.
+    return (
+        (f"; just these {found[0][0]}", found[0][1]) if found and (len(found) == 1 or not broken.all()) else ("", None)
+    )
 
 
 def _channels_to_blame(got: Tensor, want: Tensor) -> tuple[int, ...]:
@@ -94,11 +93,6 @@ def _channels_to_blame(got: Tensor, want: Tensor) -> tuple[int, ...]:
     fall[int(_NEARLY_ALL * len(fall)) :] = 0  # chance leaves the last few far quieter than the rest
     last = int(fall.argmax())
     return tuple(sorted(order[: last + 1].tolist())) if fall[last] > _STEEP else ()
-
-
-def _only_lengths_differ(got: Tensor, want: Tensor, limit: float) -> bool:
-    directions = [torch.nn.functional.normalize(each, dim=1, eps=1e-30) for each in (got, want)]
-    return bool(((directions[0] - directions[1]).norm(dim=1) <= limit).all())
 
 
 # Intermediate tensors against the reference's, in the order in which they are computed.
@@ -175,7 +169,7 @@ def _references(judge: Judge, held: Tensor) -> Iterator[tuple[str, list[Tensor]]
 
 
 _SAME_WEIGHTS = 0.05  # well above what 16-bit logits do to them
-_ROUNDINGS = ("none", "checkpoint", "fp8", "fp8-ue8m0", "nvfp4")
+_ROUNDINGS = ("none", "checkpoint", *CHOICES["activations"])
 _FEW_TOKENS = 3
 _SOME_GAIN = 0.8  # of their error, which a rounding must get under to be tried on all tokens
 
@@ -228,9 +222,9 @@ def describe_other_rounding(trial: Trial, error: Comparison) -> str:
             continue
         tried.append(roundings_of(layer))
         other = replace(trial, layer=layer)
-        if _honest_fit(other.on_tokens(few)).comparison.median_row > error.row_errors[few].median() * _SOME_GAIN:
+        if Judge(other.on_tokens(few)).honest.comparison.median_row > error.row_errors[few].median() * _SOME_GAIN:
             continue
-        fit = _honest_fit(other)
+        fit = Judge(other).honest
         if fit.used <= 1 and fit.comparison.median_row <= error.median_row / 2:
             left = percent(fit.comparison.median_row)
             return (
@@ -238,11 +232,6 @@ def describe_other_rounding(trial: Trial, error: Comparison) -> str:
                 "If the kernel is meant to round that way, give that layer."
             )
     return ""
-
-
-def _honest_fit(trial: Trial) -> Fit:
-    judge = Judge(trial)
-    return judge.fit(judge.right)
 
 
 def describe_flips(flips: tuple[int, ...], ties: tuple[int, ...]) -> str:
@@ -304,6 +293,6 @@ def describe_coverage(judge: Judge) -> str:
     words = f"{len(held) - len(idle)} of {len(held)} experts" + (f" (not {named('expert', idle)})." if idle else ".")
     parts = [part for part in (judge.routed, judge.shared) if part and part.experts.spec.limit != math.inf]
     if parts:
-        gates, ups = sum(part.clamped_gates for part in parts), sum(part.clamped_ups for part in parts)
+        gates, ups = map(sum, zip(*(part.clamped() for part in parts), strict=True))
         words += f" The clamp cut {gates:,} values of gate and {ups:,} of up."
     return words

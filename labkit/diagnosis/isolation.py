@@ -16,7 +16,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import count, pairwise
 from pathlib import Path
 from queue import SimpleQueue
 from tempfile import TemporaryDirectory
@@ -37,19 +37,24 @@ from ..formats.plain import Plain
 from ..formats.tensor import as_quantized
 from ..layer import MoELayer
 from ..records import Timing
-from .cases import Case
+from .cases import INVARIANTS, Arguments, Case, Invariant, WroteToArguments, changing_inputs
 from .interpreter import interpret, interpreted_launches, is_interpreting
 
+TIMED_INPUTS = 256  # more than a timing has calls, so that no input comes twice
+
 _LONGEST_MESSAGE = 300
+_SIGN_OF_A_STRAY_ACCESS = "outside its tensors"
+_PLAIN_CALL = Invariant(lambda kernel, arguments: kernel(*arguments))
 _LIBRARIES = frozenset({"labkit", "torch", "triton", "numpy", *sys.stdlib_module_names})
 _SIGNS_OF_TRITON_WITHOUT_A_GPU = ("0 active drivers", "cannot be accessed from Triton")
 
 
 class Outcome(NamedTuple):
-    status: str = ""  # if there is no result: "raised", "crashed" or "timed-out"
+    status: str = ""  # if there is no result: "raised", "refused", "wrong", "crashed" or "timed-out"
     problem: str = ""
     output: Tensor | None = None
     timing: Timing | None = None
+    timed_call: int = 0  # which of the `changing_inputs` gave the output
     interpreted: bool = False
 
 
@@ -65,7 +70,7 @@ class Calls:
     fn: Callable[..., Any]
     w1: Any
     w2: Any
-    inputs: list[tuple[Tensor, Tensor, Tensor]]  # x, topk_weights, topk_ids
+    cases: list[Case]  # whose ids count the experts in w1 and w2
 
     @classmethod
     def of(cls, fn: Callable[..., Any], layer: MoELayer, cases: list[Case]) -> "Calls":
@@ -74,41 +79,67 @@ class Calls:
         w1 = torch.cat([gate, up], 1) if joined else (gate, up)
         # A copy, like the joined w1, so that a kernel that writes to its weights cannot move the reference.
         w2 = down.clone(memory_format=torch.contiguous_format) if isinstance(down, Tensor) else down
-        return cls(fn, w1, w2, [(case.x, case.weights, layer._held_ids(case.ids)) for case in cases])
+        return cls(fn, w1, w2, [case._replace(ids=layer._held_ids(case.ids)) for case in cases])
 
+    @torch.no_grad()
     def run(self, index: int) -> Outcome:
-        x = self.inputs[index][0]
+        name, x, weights, ids = self.cases[index]
+        invariant = INVARIANTS.get(name, _PLAIN_CALL)
         launches = interpreted_launches()
         try:
-            output = self._call(index)()
+            output = invariant.call(self._checked, Arguments(x, self.w1, self.w2, weights, ids).with_rows(torch.clone))
             _wait(x.device)
+        except WroteToArguments as error:
+            return Outcome("wrong", str(error))
+        except _BadResult as error:
+            return Outcome("raised", str(error))
         except (Exception, SystemExit) as error:
-            return _raised(error)
-        if not isinstance(output, Tensor) or output.dtype not in (*FLOATS, torch.float64) or output.shape != x.shape:
-            got = f"{output.dtype} of {list(output.shape)}" if isinstance(output, Tensor) else type(output).__name__
-            return Outcome("raised", f"it returned {got}: expected a float tensor of {list(x.shape)}")
-        if output.is_meta or output.layout != torch.strided:
-            return Outcome("raised", "it returned a meta or sparse tensor: expected a dense one that holds values")
+            refused = invariant.may_refuse and _SIGN_OF_A_STRAY_ACCESS not in f"{error} {error.__cause__}"
+            return _raised(error)._replace(status="refused" if refused else "raised")
         # A copy, because the function may hand out the same buffer at its next call.
         return Outcome(output=output.detach().to("cpu", copy=True), interpreted=interpreted_launches() > launches)
 
     def time(self, index: int) -> Outcome:
+        """Each call has other inputs, so that nothing can be cached. The last one's output is kept, to be judged."""
+        _, x, weights, ids = self.cases[index]
+        inputs, calls = changing_inputs(x, weights, ids, TIMED_INPUTS), count()
+        last: list[Any] = []
+
+        def call() -> Tensor:
+            number = next(calls) % TIMED_INPUTS
+            x, weights, ids = inputs[number]
+            last[:] = number, self.fn(x, self.w1, self.w2, weights, ids)
+            return last[1]
+
         try:
-            return Outcome(timing=timing.time(self._call(index), device=self.inputs[index][0].device))
+            timed = timing.time(call, device=x.device)
+            return Outcome(output=_as_output(last[1], x).to("cpu", copy=True), timing=timed, timed_call=last[0])
         except (Exception, SystemExit) as error:
             return _raised(error)
 
     def device_works(self) -> bool:
         """After an illegal access, a GPU fails every later call of the same process."""
         try:
-            _wait(self.inputs[0][0].device)
+            _wait(self.cases[0].x.device)
         except RuntimeError:
             return False
         return True
 
-    def _call(self, index: int) -> Callable[[], Any]:
-        x, weights, ids = (each.clone() for each in self.inputs[index])  # some kernels work in place
-        return torch.no_grad()(lambda: self.fn(x, self.w1, self.w2, weights, ids))
+    def _checked(self, x: Tensor, *others: Any) -> Tensor:
+        return _as_output(self.fn(x, *others), x)
+
+
+class _BadResult(Exception):
+    pass
+
+
+def _as_output(output: object, x: Tensor) -> Tensor:
+    if not isinstance(output, Tensor) or output.dtype not in (*FLOATS, torch.float64) or output.shape != x.shape:
+        got = f"{output.dtype} of {list(output.shape)}" if isinstance(output, Tensor) else type(output).__name__
+        raise _BadResult(f"it returned {got}: expected a float tensor of {list(x.shape)}")
+    if output.is_meta or output.layout != torch.strided:
+        raise _BadResult("it returned a meta or sparse tensor: expected a dense one that holds values")
+    return output
 
 
 class InThisProcess(NamedTuple):

@@ -3,9 +3,11 @@
 A replay is [S, R, H]: for each of S dtypes of the intermediates, a row for each of the R routings that rounding allows.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -18,6 +20,7 @@ from ..formats.encoding import Encoding
 from ..formats.fp8 import Fp8
 from ..formats.integer import Integer, PackedIntegerCodes
 from ..formats.nvfp4 import Nvfp4
+from ..formats.plain import Plain
 from ..layer import MoELayer
 from ..reference import activate, product
 from ..spec import MoESpec
@@ -31,6 +34,20 @@ _SPREADS_IN_THE_MEDIAN = 2
 # A row other than the reference's own must be clearly nearer, or chance alone would report it.
 _HANDICAP = 1.03
 _HANDICAP_OF_A_FLIP = 1.2
+
+
+class Claim(NamedTuple):
+    fault: str
+    words: str
+    step: str | None
+    part: str = "routed"  # or "shared", or "both"
+    fitted: int = 0  # how many numbers were read off the output, a rarer form counting as one: the fewer, the simpler
+    factor: float | None = None
+    tokens: tuple[int, ...] = ()
+    experts: tuple[int, ...] = ()
+
+
+Suspect = tuple[Claim, Tensor]  # with its replay
 
 
 class Fit(NamedTuple):
@@ -61,8 +78,24 @@ class Judge:
             self.right = self.right + self.shared.right
         self.reference = self.own_rows(self.right)
         self.limits = self._allowed_when_rounded() if rounded else _limits(trial, "torch")[1]
+        if trial.noise is not None:
+            self.finest, self.strict, self.limits = map(self._with_noise, (self.finest, self.strict, self.limits))
         self._output = trial.output[token]
-        self._size = self._output.abs().amax(1, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny)
+        self._size = self._output.abs().amax(1, keepdim=True)
+        self._size = self._size.where(self._size > 0, self.reference.abs().amax(1, keepdim=True)[token] + 1e-30)
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether the output is a weighted sum of what down gives, as the fits need."""
+        return True
+
+    @cached_property
+    def honest(self) -> Fit:
+        return self.fit(self.right)
+
+    def sum(self, weights: Tensor) -> Tensor:
+        """The replay with other routing weights [R, k]."""
+        return self.routed.total(weights) + (0.0 if self.shared is None else self.shared.right)
 
     def own_rows(self, replay: Tensor) -> Tensor:
         """[T, H]: in float32 throughout, and on the reference's own routing."""
@@ -77,8 +110,7 @@ class Judge:
     def nearest(self, replay: Tensor) -> tuple[Tensor, Tensor]:
         """For each token, the style and the row of the replay that come closest to the output."""
         routings = self.routings
-        # Dividing first keeps the squares of a wildly wrong output finite.
-        distances = ((replay - self._output) / self._size).norm(dim=2).nan_to_num(nan=torch.inf)
+        distances = self.distances(replay)
         distances[1:] *= _HANDICAP
         distance, style = distances.min(0)
         distance = distance * _HANDICAP**routings.narrow * _HANDICAP_OF_A_FLIP**routings.flipped
@@ -87,6 +119,11 @@ class Judge:
         row = self.least_by_token(torch.arange(count, device=distance.device).where(is_least, count))
         return style[row], row
 
+    def distances(self, replay: Tensor) -> Tensor:
+        """[S, R], relative to the output. Dividing first keeps the squares of a wildly wrong one finite."""
+        miss, size = (replay - self._output) / self._size, (self._output / self._size).norm(dim=1)
+        return (miss.norm(dim=2) / size.clamp(min=1)).nan_to_num(nan=torch.inf)
+
     def least_by_token(self, values: Tensor) -> Tensor:
         """[R] to [T]."""
         return values[: len(self.trial.x)].scatter_reduce(0, self.routings.token, values, "amin")
@@ -94,6 +131,42 @@ class Judge:
     def visibility(self, output: Tensor) -> float:
         """The share of the limit that an output [T, H] would use: above 1 it would be caught."""
         return share_used(compare(output, self.reference), self.limits)
+
+    def wrong_tokens(self, fit: Fit) -> Tensor:
+        """A mask [T]. With rounded activations a flipped code moves a row, so beside a gross error more is excused."""
+        errors, limits = fit.comparison.row_errors.float().to(fit.row.device), self.limits
+        if limits.median_row is not None and errors.median() > limits.median_row:
+            return errors > limits.median_row
+        if limits.median_row is not None and (errors > limits.worst_row).any():
+            return errors > 2 * limits.whole
+        return ~(errors <= limits.whole)
+
+    def experts_to_blame(self) -> tuple[int, ...]:
+        """A few experts that no right token uses, and that between them reach all the wrong ones."""
+        ids, wrong = self.routings.ids[self.honest.row], self.wrong_tokens(self.honest)
+        if wrong.all():
+            return ()
+        cleared = set(ids[~wrong].flatten().tolist()) | {-1}
+        unexplained = [set(row) - cleared for row in ids[wrong].tolist()]
+        if not all(unexplained):
+            return ()
+        blamed = []
+        while unexplained:
+            blamed.append(Counter(chain.from_iterable(map(sorted, unexplained))).most_common(1)[0][0])
+            unexplained = [row for row in unexplained if blamed[-1] not in row]
+        # With an expert for each token, that would only say the same thing again.
+        return tuple(sorted(blamed)) if 2 * len(blamed) <= int(wrong.sum()) else ()
+
+    def _with_noise(self, limits: Limits) -> Limits:
+        assert self.trial.noise is not None
+        sizes = self.reference.norm(dim=1)
+        shares = (self.trial.noise / sizes).where(sizes > 0, 0.0)
+        return replace(
+            limits,
+            whole=limits.whole + max((self.trial.noise.norm() / sizes.norm()).item(), shares.median().item()),
+            median_row=limits.median_row and limits.median_row + shares.median().item(),
+            worst_row=limits.worst_row + 2 * shares.max().item(),
+        )
 
     def _allowed_when_rounded(self) -> Limits:
         strict = self.strict
@@ -130,8 +203,9 @@ Misreading = Callable[["Matrix"], Encoding | None]  # None where the format does
 class Matrix:
     """A stack of one matrix, as a checkpoint stores it. It is dequantized once, and so is each misreading."""
 
-    def __init__(self, stored: Encoding) -> None:
+    def __init__(self, stored: Encoding, neighbour: Callable[[int], Encoding] | None = None) -> None:
         self.stored = stored
+        self.neighbour = neighbour  # the same matrix of the expert so many places on
         self._misread: dict[Misreading, Matrix | None] = {}
 
     @cached_property
@@ -164,38 +238,34 @@ class Linear(NamedTuple):
 
 
 class Expert(NamedTuple):
-    gate: Linear
+    gate: Linear | None
     up: Linear
     down: Linear
     spec: MoESpec
+    place: int  # among the layer's experts
+    function: Callable[[Tensor, Tensor], Tensor] | None = None  # of the clamped gate and up, in place of the spec's
 
 
 def take_expert(experts: Experts, place: int) -> Expert:
     """A layer's gate and up are stacks of their own, so each projection is a whole matrix."""
 
     def linear(projection: Projection) -> Linear:
-        stored = projection.stack.select(slice(place, place + 1)).unpacked()
-        return Linear(Matrix(stored), 1.0, 0.0 if projection.bias is None else projection.bias[place].float())
+        def stored(offset: int) -> Encoding:
+            at = (place + offset) % projection.experts
+            return projection.stack.select(slice(at, at + 1)).unpacked()
 
-    return Expert(linear(experts.gate), linear(experts.up), linear(experts.down), experts.spec)
+        bias = 0.0 if projection.bias is None else projection.bias[place].float()
+        return Linear(Matrix(stored(0), stored), 1.0, bias)
+
+    return Expert(experts.gate and linear(experts.gate), linear(experts.up), linear(experts.down), experts.spec, place)
 
 
 class Mistake(NamedTuple):
     fault: str
     words: str
+    step: str
     make: Callable[[Expert], Expert | None]  # None where this expert does not allow it
-    typical: bool = True  # the form in which it is planted, to prove that a pass means something
-
-
-class Use(NamedTuple):
-    """Where one expert is named, and what it rightly gives."""
-
-    place: int  # in the layer's matrices
-    tokens: Tensor  # [n], each once
-    rows: Tensor  # [pairs]
-    slots: Tensor  # [pairs]
-    positions: Tensor  # [pairs]: in `tokens`
-    result: Tensor  # [S, n, H], unweighted
+    typical: bool = False  # the form in which it is planted, to prove that a pass means something
 
 
 class Arithmetic(NamedTuple):
@@ -213,15 +283,18 @@ class Runner:
         self._rounded = cache(lambda act_quant: act_quant.apply(tokens))
         self._products: dict[tuple[Matrix, ActQuant], Tensor] = {}
 
-    def gate_and_up(self, expert: Expert) -> tuple[Tensor, Tensor]:
-        return self._first(expert.gate, self._experts.gate.act_quant), self._first(
-            expert.up, self._experts.up.act_quant
-        )
+    def gate_and_up(self, expert: Expert) -> tuple[Tensor | None, Tensor]:
+        gate, up = self._experts.gate, self._experts.up
+        return gate and expert.gate and self._first(expert.gate, gate.act_quant), self._first(expert.up, up.act_quant)
 
     def __call__(self, expert: Expert) -> Tensor:
         gate, up = self.gate_and_up(expert)
-        hidden = torch.stack([activate(gate, up, expert.spec, dtype) for dtype in self._intermediates])
-        return self.down(expert, hidden)
+        if expert.function is None or gate is None:
+            hidden = [activate(gate, up, expert.spec, dtype) for dtype in self._intermediates]
+        else:
+            gate, up = gate.clamp(max=expert.spec.limit), up.clamp(-expert.spec.limit, expert.spec.limit)
+            hidden = [expert.function(gate.to(dtype), up.to(dtype)).float() for dtype in self._intermediates]
+        return self.down(expert, torch.stack(hidden))
 
     def down(self, expert: Expert, hidden: Tensor) -> Tensor:
         """[S, n, I] to [S, n, H]."""
@@ -247,59 +320,76 @@ class Runner:
 
 
 class Part:
-    """The routed experts or the shared one. `token` [R] is each row's token, and `ids` and `weights` are [R, k]."""
+    """The routed experts or the shared one. `token` [R] is each row's token, and `ids` and `weights` are [R, k].
+
+    An expert runs once on each token that any row sends it. These P pairs are sorted by expert.
+    """
 
     def __init__(
-        self,
-        layer: MoELayer,
-        x: Tensor,
-        token: Tensor,
-        ids: Tensor,
-        weights: Tensor,
-        arithmetic: Arithmetic,
+        self, layer: MoELayer, x: Tensor, token: Tensor, ids: Tensor, weights: Tensor, arithmetic: Arithmetic
     ) -> None:
-        self.experts = layer._experts()
-        self.weights = weights
+        self.layer, self.experts, self.weights, self.arithmetic = layer, layer._experts(), weights, arithmetic
         self._x = x
-        self.arithmetic = arithmetic
-        self.uses: dict[int, Use] = {}  # by the expert's id
-        clamped = torch.zeros(2, dtype=torch.int64, device=x.device)
-        limit = self.experts.spec.limit
-        named = ids[layer._held_ids(ids) >= 0].unique()
-        for number, place in zip(named.tolist(), layer._held_ids(named).tolist(), strict=True):
-            rows, slots = torch.where(ids == number)
-            tokens, positions = token[rows].unique(return_inverse=True)
-            expert = take_expert(self.experts, place)
-            run = Runner(self.experts, x[tokens], arithmetic)
-            self.uses[number] = Use(place, tokens, rows, slots, positions, run(expert))
+        places, none = layer._held_ids(ids), self.experts.up.experts * len(x)
+        keys = (places * len(x) + token[:, None]).where(places >= 0, none)
+        pairs, inverse = torch.cat([keys.flatten(), keys.new_tensor([none])]).unique(return_inverse=True)
+        self.pair = inverse[:-1].view(ids.shape)  # [R, k]: P for a slot that names no expert here
+        self.token, self.place = pairs[:-1] % len(x), pairs[:-1] // len(x)  # [P]
+        used, counts = (each.tolist() for each in self.place.unique_consecutive(return_counts=True))
+        self._inputs = dict(zip(used, x[self.token].split(counts), strict=True))
+
+        results, gates, ups = [], [], []
+        for expert, run in self.runners():
+            results.append(run(expert))
             gate, up = run.gate_and_up(expert)
-            clamped += torch.stack([(gate > limit).sum(), (up.abs() > limit).sum()])
-        self.clamped_gates, self.clamped_ups = clamped.tolist()
+            gates += [] if gate is None else [gate]
+            ups.append(up)
+        self.results = self.joined(results)  # [S, P + 1, H], unweighted
+        self.gate = torch.cat(gates) if gates else None  # [P, I]
+        self.up = torch.cat(ups) if ups else self.results.new_empty(0, self.experts.up.rows)
         self.right = self.total(weights)
 
-    def total(self, weights: Tensor, without: Collection[int] = ()) -> Tensor:
-        styles = len(self.arithmetic.intermediates)
-        out = self._x.new_zeros(styles, len(weights), self._x.shape[1], dtype=torch.float32)
-        for number, use in self.uses.items():
-            if number not in without:
-                out.index_add_(1, use.rows, weighted(use, use.result, weights))
+    @property
+    def is_quantized(self) -> bool:
+        return not isinstance(self.experts.down.stack, Plain)
+
+    def clamped(self) -> tuple[int, int]:
+        """How many values of gate and of up the limit cuts."""
+        limit = self.experts.spec.limit
+        return 0 if self.gate is None else int((self.gate > limit).sum()), int((self.up.abs() > limit).sum())
+
+    def runners(self) -> Iterator[tuple[Expert, Runner]]:
+        """One expert is dequantized at a time."""
+        for place, inputs in self._inputs.items():
+            yield take_expert(self.experts, place), Runner(self.experts, inputs, self.arithmetic)
+
+    def joined(self, results: Sequence[Tensor]) -> Tensor:
+        """What the runners gave, with a last row of zeros."""
+        styles = len(results[0]) if results else len(self.arithmetic.intermediates)
+        return torch.cat([*results, self.weights.new_zeros(styles, 1, self.experts.down.rows)], 1)
+
+    def total(self, weights: Tensor, results: Tensor | None = None) -> Tensor:
+        results = self.results if results is None else results
+        out = results.new_zeros(len(results), len(weights), results.shape[2])
+        for pair, weight in zip(self.pair.T, weights.T, strict=True):
+            out += results[:, pair] * weight[:, None]
         return out
 
     def replay(self, mistakes: Sequence[Mistake]) -> dict[Mistake, Tensor]:
         """Those of the mistakes that some expert in use allows."""
-        replays: dict[Mistake, Tensor] = {}
-        for use in self.uses.values():
-            expert = take_expert(self.experts, use.place)
-            run = Runner(self.experts, self._x[use.tokens], self.arithmetic)
+        results: dict[Mistake, Tensor] = {}
+        first = 0
+        for expert, run in self.runners():
+            pairs = slice(first, first := first + len(self._inputs[expert.place]))
             for mistake in mistakes:
-                if (mistaken := mistake.make(expert)) is None:
-                    continue
-                if mistake not in replays:
-                    replays[mistake] = self.right.clone()
-                replays[mistake].index_add_(1, use.rows, weighted(use, run(mistaken) - use.result, self.weights))
-        return replays
+                if (mistaken := mistake.make(expert)) is not None:
+                    if mistake not in results:
+                        results[mistake] = self.results.clone()
+                    results[mistake][:, pairs] = run(mistaken)
+        return {mistake: self.total(self.weights, each) for mistake, each in results.items()}
 
-
-def weighted(use: Use, result: Tensor, weights: Tensor) -> Tensor:
-    """An expert's share of each row that names it, as [S, pairs, H]."""
-    return result[:, use.positions] * weights[use.rows, use.slots, None]
+    def every_expert(self, tokens: Tensor, style: int) -> Tensor:
+        """[n, E, H]: what each expert would give for each of the tokens."""
+        arithmetic = self.arithmetic._replace(intermediates=self.arithmetic.intermediates[style : style + 1])
+        x, places = self._x[tokens], range(self.experts.up.experts)
+        return torch.stack([Runner(self.experts, x, arithmetic)(take_expert(self.experts, at))[0] for at in places], 1)

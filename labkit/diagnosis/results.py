@@ -81,6 +81,7 @@ class Diagnosis:
     fault: str | None  # None if the output is right, "unknown", or a name
     error: Comparison  # the output against the nearest honest result
     residual: Comparison | None = None  # the output against the replay of the named fault
+    step: str | None = None  # "routing", "gate-up", "activation", "down" or "combine"; None where nothing shows it
     part: str | None = None  # "routed", "shared" or "both"
     factor: float | None = None  # of a gain
     tokens: tuple[int, ...] = ()  # those that are wrong
@@ -92,6 +93,7 @@ class Diagnosis:
     caught: tuple[str, ...] = ()  # the faults that this input would have shown
     missed: tuple[str, ...] = ()  # those that this layer can have, and this input would not have shown
     _cause: str = ""
+    _rivals: tuple[str, ...] = ()  # other faults that would give the same output
     _doubt: str = ""  # about something that was given beside a right output
     _facts: Mapping[str, str] = field(default_factory=dict)
     _fits: Mapping[str, float] = field(default_factory=dict)  # each replay's share of the limit; "" is no fault
@@ -130,7 +132,7 @@ class Diagnosis:
         return f"{right}, but a weak pass: this input cannot show {either(unseen)}." if self.weak else f"{right}."
 
     def _card(self) -> Card:
-        facts = [("in", _PARTS[self.part] if self.part else ""), *self._facts.items()]
+        facts = [("step", self.step or ""), ("in", _PARTS[self.part] if self.part else ""), *self._facts.items()]
         if self.fault is None:
             facts.append(("would catch", ", ".join(self.caught)))
         facts.append(("cannot show", ", ".join(self.missed)))
@@ -140,13 +142,14 @@ class Diagnosis:
 
 @dataclass(frozen=True, eq=False)
 class CaseResult:
-    status: str  # "right", "wrong", "raised", "crashed" or "timed-out"; of a file also "doubtful"
+    # "right", "wrong", "raised", "crashed" or "timed-out"; of an invariant also "refused", and of a file "doubtful"
+    status: str
     tokens: int
     diagnosis: Diagnosis | None = None  # None where there was no output
     problem: str = ""  # why there was none
 
     def __bool__(self) -> bool:
-        return self.status == "right"
+        return self.status in ("right", "refused")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -156,6 +159,7 @@ class KernelCheck:
     timing: Timing | None = None  # only if every case is right
     our_timing: Timing | None = None
     replay: Path | None = None  # only if one is not
+    invariants: Mapping[str, CaseResult] = field(default_factory=dict)  # tried once every case is right
     _subject: str = ""
     _diagnosed: str = ""  # the case that `diagnosis` is of
     _latency: str = ""  # why there is no timing; or else on how many tokens
@@ -166,7 +170,7 @@ class KernelCheck:
 
     @property
     def passed(self) -> bool:
-        return all(self.cases.values())
+        return all(self.cases.values()) and all(self.invariants.values())
 
     @property
     def weak(self) -> bool:
@@ -184,9 +188,16 @@ class KernelCheck:
     @property
     def fault(self) -> str | None:
         """None if no output is wrong or missing; a name; or "unknown", which is also what a crash is."""
+        results = [*self.cases.values(), *self.invariants.values()]
+        if any(each.status == "wrong" and each.diagnosis is None for each in results):
+            return "overwrites-arguments"
         if self.diagnosis is not None and self.diagnosis.fault is not None:
             return self.diagnosis.fault
-        return "unknown" if any(case.diagnosis is None for case in self.cases.values()) else None
+        return "unknown" if any(each.diagnosis is None and not each for each in results) else None
+
+    @property
+    def step(self) -> str | None:
+        return None if self.diagnosis is None else self.diagnosis.step
 
     @property
     def speedup(self) -> float | None:
@@ -213,7 +224,13 @@ class KernelCheck:
             return Card(f"{self._subject}: {card.headline}", card.mood, about)
         failed = sum(case.status != "right" for case in self.cases.values())
         headline = f"{self._subject} fails {failed} of {len(self.cases)} cases." if failed else self._describe_pass()
+        if broken := [name for name, result in self.invariants.items() if not result]:
+            headline = headline if failed else f"{self._subject} is right in every case, but not under every invariant."
+            headline += f" It fails: {', '.join(broken)}."
+            failed += len(broken)
         facts = self._describe_problems()
+        if held := [name for name, result in self.invariants.items() if result.status == "right"]:
+            facts.append(("also right", ", ".join(held)))
         if self.diagnosis is not None and (self.diagnosis.fault or not failed):
             if self.diagnosis.fault:
                 headline += f" {self.diagnosis._headline}"
@@ -224,6 +241,7 @@ class KernelCheck:
         facts += [("latency", self._describe_latency()), ("replay", replay or self._unsaved), ("on", self._setting)]
         grid = [("case", "tokens", "result", "median row", "worst row")]
         grid += [_case_row(name, case) for name, case in self.cases.items()]
+        grid += [_case_row(name, case) for name, case in self.invariants.items() if case.status != "right"]
         return Card(headline, "bad" if failed else "doubtful" if self.weak else "good", facts, grid)
 
     def _describe_pass(self) -> str:
@@ -237,11 +255,11 @@ class KernelCheck:
     def _describe_problems(self) -> list[tuple[str, str]]:
         """Each once, with the cases that have it."""
         having: dict[tuple[str, str], list[str]] = {}
-        for name, case in self.cases.items():
+        for name, case in (*self.cases.items(), *self.invariants.items()):
             if case.problem:
                 having.setdefault((case.status, case.problem), []).append(name)
         return [
-            (status, f"{'every case' if len(names) == len(self.cases) else ', '.join(names)}: {problem}")
+            (status, f"{'every case' if names == list(self.cases) else ', '.join(names)}: {problem}")
             for (status, problem), names in having.items()
         ]
 

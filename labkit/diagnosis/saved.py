@@ -67,7 +67,7 @@ def _listed(keys: Collection[str]) -> str:
 
 
 @printable_errors()
-def read_saved(name: str, location: str | os.PathLike[str], layer: MoELayer) -> Saved:
+def read_saved(name: str, location: str | os.PathLike[str], layer: MoELayer | None = None) -> Saved:
     path = read_path(name, location)
     if not path.is_file():
         raise LabkitError(f"{name}: there is no file {path}: expected a .safetensors file")
@@ -77,7 +77,7 @@ def read_saved(name: str, location: str | os.PathLike[str], layer: MoELayer) -> 
             tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (it is no mapping)
     except (SafetensorError, OSError) as error:
         raise LabkitError(f"{name}: {path} cannot be read as safetensors: {error}") from None
-    if header is not None:
+    if header is not None and layer is not None:
         _check_header(path, header, layer)
     saved = Saved(path, tensors, None, header is not None)
     if "topk_weights" in tensors or "topk_ids" in tensors:

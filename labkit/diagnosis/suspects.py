@@ -1,61 +1,117 @@
 """Every explanation that is tried: a fault, where it was made, and the replay that follows from it."""
 
 import math
+from collections import defaultdict
 from collections.abc import Collection, Container, Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import fields, replace
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..errors import LabkitError
+from ..formats.checks import dtype_name
+from ..layer import MoELayer
 from ..reference import activate
-from ..spec import MoESpec
+from ..spec import CHOICES, MoESpec
 from .faults import CLAMP_MISTAKES, MISTAKES
-from .replay import Expert, Fit, Judge, Mistake, Runner, take_expert, weighted
+from .replay import Claim, Fit, Judge, Mistake, Suspect
 from .results import named
+from .trial import Trial
 
 _VALUES_AT_ONCE = 2**28  # in the replays of one pass over the experts
 _ROUNDS = 3  # of a search whose steps depend on each other
 _SAME_FACTOR = 0.02
-_RIDGE = 1e-3  # keeps the equations solvable when a slot is empty, or a token names an expert twice
 _PLANTED_GAIN = 1.1
 _MESH = 2  # times the limit for a row, so that a near miss gets through too
-_LEAST_LEFT_OF_A_ROW = 1e-4  # below this, float32's own rounding would decide
+_SOME_GAIN = 0.8  # of a token's error, which a suspect must get under to be tried on all tokens
+_MOST_SIFTED = 6
+_NOT_SUSPECTS = ("activations", "input_scales")  # another rounding is no fault, and gets a hint of its own
+_STEP_OF_NAME = {"gate": "gate-up", "up": "gate-up", "input": "gate-up", "down": "down", "expert": "down"}
 
 
-class Claim(NamedTuple):
-    fault: str
-    words: str
-    part: str  # "routed", "shared" or "both"
-    fitted: int = 0  # how many numbers were read off the output, a rarer form counting as one: the fewer, the simpler
-    factor: float | None = None
-    tokens: tuple[int, ...] = ()
-    experts: tuple[int, ...] = ()
-
-
-Suspect = tuple[Claim, Tensor]
-
-
-def typical_suspects(judge: Judge) -> Iterator[Suspect]:
+def typical_suspects(judge: Judge, faults: Container[str] | None = None) -> Iterator[Suspect]:
     """Each fault that has a fixed replay, in its usual form. They also tell which faults an input can show."""
-    yield from _in_the_experts(judge, [mistake for mistake in MISTAKES if mistake.typical])
+    typical = [each for each in MISTAKES if each.typical and (faults is None or each.fault in faults)]
+    yield from _in_the_experts(judge, typical)
     yield from _in_the_sum(judge)
 
 
 def fitted_suspects(judge: Judge) -> Iterator[Suspect]:
-    """The faults whose factor, tokens or experts are read off the output."""
+    """The faults whose factor or tokens are read off the output."""
     yield from _gains(judge)
     yield from _dropped_rows(judge)
-    yield from _missing_experts(judge)
-    yield from _dropped_tails(judge)
 
 
-def rare_suspects(judge: Judge, honest: Fit, faults: Container[str]) -> Iterator[Suspect]:
-    """Other forms of the same faults, such as in one matrix alone. They are many, so the worst token sifts them."""
+def rare_suspects(judge: Judge, faults: Container[str]) -> Iterator[Suspect]:
+    """Other forms, such as in one matrix alone. They are many, so the worst token sifts them."""
     rare = [each for each in MISTAKES if not each.typical and each.fault in faults]
-    sieve = Judge(judge.trial.on_tokens(honest.comparison.row_errors.argmax()[None]))
-    most = _MESH * judge.limits.worst_row
-    near = {claim.words for claim, replay in _in_the_experts(sieve, rare) if _error(sieve, replay) <= most}
+    sieve = Judge(_worst_token(judge))
+    claims, errors = [], []
+    for claim, replay in _in_the_experts(sieve, rare):
+        claims.append(claim.words)
+        errors.append(sieve.distances(replay).min())
+    most = _mesh(judge)
+    ranked = sorted(zip(torch.stack(errors).tolist() if errors else [], claims, strict=True), key=itemgetter(0))
+    near = list(dict.fromkeys(words for error, words in ranked if error <= most))[:_MOST_SIFTED]
     yield from _in_the_experts(judge, [each for each in rare if each.words in near])
+
+
+def other_layers(judge: Judge) -> Iterator[tuple[Claim, Fit]]:
+    """The layer with another value in one field of its spec, or one of its small tensors left out or rounded."""
+    trial, sieve, most = judge.trial, _worst_token(judge), _mesh(judge)
+    for name, words, changes in _changes(trial.layer):
+        try:
+            layer = trial.layer.replace(**changes)
+        except LabkitError:
+            continue  # that value does not go with the rest of the layer
+        few = Judge(replace(sieve, layer=layer))
+        if few.distances(few.right).min() <= most:
+            yield _claim_of(trial, layer, name, words), Judge(replace(trial, layer=layer)).honest
+
+
+def _worst_token(judge: Judge) -> Trial:
+    return judge.trial.on_tokens(judge.honest.comparison.row_errors.argmax()[None].to(judge.trial.x.device))
+
+
+def _mesh(judge: Judge) -> float:
+    return min(_MESH * judge.limits.worst_row, _SOME_GAIN * judge.honest.comparison.row_errors.max().item())
+
+
+def _changes(layer: MoELayer) -> Iterator[tuple[str, str, dict[str, Any]]]:
+    for field in fields(MoESpec):
+        name, value = field.name, getattr(layer.spec, field.name)
+        others: Sequence[object] = CHOICES.get(name, [not value] if isinstance(value, bool) else [field.default])
+        for other in (value - 1, value + 1, 1) if name == "top_k" else others:
+            if other != value and name not in _NOT_SUSPECTS:
+                yield name, f"it computes {name}={other!r}, where the layer has {value!r}", {name: other}
+    for name, tensor in layer.extras.items():
+        yield name, f"{name} is left out", {"extras": {key: each for key, each in layer.extras.items() if key != name}}
+        if tensor.is_floating_point():
+            yield name, f"{name} counts twice", {"extras": {**layer.extras, name: 2 * tensor}}
+    for dtype in (torch.bfloat16, torch.float16, torch.float8_e4m3fn):
+        for name, tensor in {"router": layer.router.detach(), **layer.extras}.items():
+            if tensor.is_floating_point() and tensor.itemsize > dtype.itemsize:
+                rounded = {name: tensor.to(dtype).to(tensor.dtype)}
+                changes = rounded if name == "router" else {"extras": {**layer.extras, **rounded}}
+                yield name, f"{name} is rounded to {dtype_name(dtype)}", changes
+
+
+def _claim_of(trial: Trial, other: MoELayer, name: str, words: str) -> Claim:
+    """The step is found by what the change does, so that a new field needs no entry here."""
+    layers = trial.layer, other
+    if trial.routing is None:
+        (weights, ids), (its_weights, its_ids) = (each.reference.route(trial.x, trial.input_ids) for each in layers)
+        if not torch.equal(ids.sort().values, its_ids.sort().values):
+            return Claim("wrong-experts", words, "routing")
+        if not torch.equal(weights, its_weights):
+            return Claim("wrong-routing-weights", words, "routing")
+    values = torch.linspace(-20, 20, 101).sinh()
+    if not torch.equal(*(activate(None if each.gate is None else values, values, each.spec) for each in layers)):
+        return Claim("wrong-activation", words, "activation")
+    step = _STEP_OF_NAME.get(name.partition("_")[0], "combine")
+    return Claim("wrong-bias" if name.endswith("_bias") else "wrong-option", words, step)
 
 
 def planted_outputs(judge: Judge) -> Iterator[tuple[str, Tensor]]:
@@ -72,20 +128,12 @@ def planted_outputs(judge: Judge) -> Iterator[tuple[str, Tensor]]:
 def _without_the_faintest_expert(judge: Judge) -> Tensor:
     """If that shows, so does the loss of any other. An expert that no token chose is never missed."""
     routed, right = judge.routed, judge.reference
-    sizes = right.norm(dim=1).clamp(min=torch.finfo(torch.float32).tiny)
-    largest_shares = {}
-    for number, use in routed.uses.items():
-        if (own := use.rows < len(right)).any():
-            shares = weighted(use, use.result[:1], routed.weights)[0, own].norm(dim=1) / sizes[use.rows[own]]
-            largest_shares[number] = shares.max().item()
-    if not largest_shares or len(largest_shares) < routed.experts.gate.experts:
-        return right
-    faintest = min(largest_shares, key=largest_shares.__getitem__)
-    return judge.own_rows(routed.total(routed.weights, [faintest]) + _shared(judge))
-
-
-def _error(judge: Judge, replay: Tensor) -> float:
-    return judge.fit(replay).comparison.row_errors.max().item()
+    places = routed.layer._held_ids(judge.routings.ids)
+    shares = (routed.results[0].norm(dim=1)[routed.pair] * routed.weights.abs())[: len(right)]
+    shares = shares / right.norm(dim=1, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny)
+    largest = shares.new_zeros(routed.experts.up.experts + 1)
+    largest.scatter_reduce_(0, places[: len(right)].flatten() + 1, shares.flatten(), "amax")
+    return judge.own_rows(judge.sum(routed.weights.masked_fill(places == largest[1:].argmin(), 0)))
 
 
 def _shared(judge: Judge) -> Tensor | float:
@@ -102,13 +150,13 @@ def _splits(judge: Judge) -> Iterator[tuple[str, Tensor, Tensor | float]]:
 
 
 def _in_the_experts(judge: Judge, mistakes: Sequence[Mistake]) -> Iterator[Suspect]:
-    at_once = max(1, _VALUES_AT_ONCE // judge.right.numel())
+    at_once = max(1, _VALUES_AT_ONCE // (judge.right.numel() + judge.routed.results.numel()))
     for start in range(0, len(mistakes), at_once):
         batch = mistakes[start : start + at_once]
         routed = judge.routed.replay(batch)
         shared = {} if judge.shared is None else judge.shared.replay(batch)
         for mistake in batch:
-            claim = Claim(mistake.fault, mistake.words, "both", fitted=int(not mistake.typical))
+            claim = Claim(mistake.fault, mistake.words, mistake.step, "both", fitted=int(not mistake.typical))
             if mistake in routed:
                 yield claim._replace(part="routed"), routed[mistake] + _shared(judge)
             if mistake in shared:
@@ -119,14 +167,13 @@ def _in_the_experts(judge: Judge, mistakes: Sequence[Mistake]) -> Iterator[Suspe
 
 def _in_the_sum(judge: Judge) -> Iterator[Suspect]:
     if (weights := judge.routings.unnormalized) is not None:
-        claim = Claim("not-renormalized", "the top-k weights are not divided by their sum", "routed")
-        yield claim, judge.routed.total(weights) + _shared(judge)
+        yield Claim("not-renormalized", "the top-k weights are not divided by their sum", "routing"), judge.sum(weights)
     if judge.shared is not None:
         yield (
-            Claim("shared-expert-missing", "only the routed experts are added", "shared"),
+            Claim("shared-expert-missing", "only the routed experts are added", "combine", "shared"),
             judge.routed.right,
         )
-        yield Claim("all-zero", "only the shared expert is added", "routed"), judge.shared.right
+        yield Claim("all-zero", "only the shared expert is added", None), judge.shared.right
 
 
 def _gains(judge: Judge) -> Iterator[Suspect]:
@@ -142,21 +189,26 @@ def _gains(judge: Judge) -> Iterator[Suspect]:
             factor = ((own * target).sum() / own.square().sum()).item()
             style, row = judge.nearest(factor * scaled + rest)
         if math.isfinite(factor):
-            words = f"the result is {factor:.4g} times what it should be{_source_of(judge, factor)}"
-            yield Claim("gain", words, part, fitted=1, factor=factor), factor * scaled + rest
+            source, step = _source_of(judge, factor, part)
+            words = f"the result is {factor:.4g} times what it should be, as if {source}"
+            yield Claim("gain", words, step, part, fitted=1, factor=factor), factor * scaled + rest
 
 
-def _source_of(judge: Judge, factor: float) -> str:
+def _source_of(judge: Judge, factor: float, part: str) -> tuple[str, str | None]:
     layer = judge.trial.layer
     scaling = layer.spec.scaling
     sources = [
-        (scaling, f"the routed scaling of {scaling:g} is applied twice"),
+        (scaling, f"the routed scaling of {scaling:g} is applied {'to it' if part == 'shared' else 'twice'}"),
         (1 / scaling if scaling else 1, f"the routed scaling of {scaling:g} is missing"),
         (layer.top_k, f"it is multiplied by top_k, {layer.top_k}"),
         (1 / layer.top_k, f"the {layer.top_k} experts are averaged, not summed"),
+        *((ranks, f"{ranks} ranks each add all of it, or a scale is off by that factor") for ranks in (2, 4, 8)),
     ]
-    likely = [words for value, words in sources if value != 1 and math.isclose(factor, value, rel_tol=_SAME_FACTOR)]
-    return f", as if {likely[0]}" if likely else ", as if a scale were dropped, inverted or applied twice"
+    for value, words in sources:
+        if value != 1 and math.isclose(factor, value, rel_tol=_SAME_FACTOR):
+            return words, "combine"
+    # A factor on up, on down or on the sum is the same factor, but plain weights have no scales.
+    return "a scale were dropped, inverted or applied twice", None if judge.routed.is_quantized else "combine"
 
 
 def _dropped_rows(judge: Judge) -> Iterator[Suspect]:
@@ -166,83 +218,10 @@ def _dropped_rows(judge: Judge) -> Iterator[Suspect]:
         left = torch.zeros_like(judge.right) + rest
         dropped = 2 * (output - left[judge.nearest(left)]).norm(dim=1) < kept_miss
         if tokens := judge.trial.numbered(dropped):
-            claim = Claim("rows-dropped", f"nothing is added for {named('token', tokens)}", part, len(tokens))
+            claim = Claim(
+                "rows-dropped", f"nothing is added for {named('token', tokens)}", "combine", part, len(tokens)
+            )
             yield claim._replace(tokens=tokens), left.where(dropped[judge.routings.token, None], judge.right)
-
-
-def _missing_experts(judge: Judge) -> Iterator[Suspect]:
-    """Take each expert out, or put it back, whenever that brings its tokens nearer to the output."""
-    routed, token = judge.routed, judge.routings.token
-    # A row is judged by what is left of it, in which an expert of little weight may count for much.
-    whole = judge.reference.norm(dim=1).clamp(min=torch.finfo(torch.float32).tiny / _LEAST_LEFT_OF_A_ROW)
-    size = judge.trial.output.norm(dim=1).clamp(_LEAST_LEFT_OF_A_ROW * whole, whole)[token, None]
-    miss = (judge.right[0] - judge.trial.output[token]) / size
-    errors = miss.square().sum(1)
-    worthwhile = judge.strict.whole**2
-    missing: set[int] = set()
-    for _ in range(_ROUNDS):
-        before = set(missing)
-        for number, use in routed.uses.items():
-            rows, index = use.rows.unique(return_inverse=True)  # a token may name an expert twice
-            share = weighted(use, use.result[:1], routed.weights)[0] / size[use.rows]
-            changed = miss[rows].index_add_(0, index, share, alpha=1 if number in missing else -1)
-            tried = errors.index_copy(0, rows, changed.square().sum(1))
-            if (judge.least_by_token(errors) - judge.least_by_token(tried))[use.tokens].sum() > worthwhile:
-                missing ^= {number}
-                miss[rows], errors = changed, tried
-        if missing == before:
-            break
-    if missing:
-        yield _without_experts(judge, tuple(sorted(missing)))
-
-
-def _without_experts(judge: Judge, experts: tuple[int, ...]) -> Suspect:
-    """A tie in simplicity goes to dropped rows, which come first."""
-    claim = Claim("expert-missing", f"nothing is added by {named('expert', experts)}", "routed", len(experts))
-    return claim._replace(experts=experts), judge.routed.total(judge.routed.weights, experts) + _shared(judge)
-
-
-def _dropped_tails(judge: Judge) -> Iterator[Suspect]:
-    """Experts that leave out their last tokens, as a ragged last tile or a full buffer does."""
-    routings, count = judge.routings, len(judge.reference)
-    losses = _votes_for_loss(judge)
-    dropped = torch.zeros_like(routings.ids, dtype=torch.bool)
-    for number in judge.routed.uses:
-        tokens, slots = torch.where(routings.ids[:count] == number)
-        votes = losses[tokens, slots].flip(0).cumsum(0).flip(0)  # for a cut before each token
-        if len(votes) and votes.max() > 0:
-            dropped |= (routings.ids == number) & (routings.token >= tokens[votes.argmax()])[:, None]
-    if tokens_hit := judge.trial.numbered(dropped[:count].any(1)):
-        experts = tuple(routings.ids[:count][dropped[:count]].unique().tolist())
-        if set(experts).isdisjoint(routings.ids[:count][~dropped[:count]].tolist()):  # every row of theirs is lost
-            yield _without_experts(judge, experts)
-        words = f"the last rows of {named('expert', experts)} are left out, which hits {named('token', tokens_hit)}"
-        claim = Claim("rows-dropped", words, "routed", int(dropped[:count].sum()), tokens=tokens_hit, experts=experts)
-        yield claim, judge.routed.total(routings.weights.masked_fill(dropped, 0)) + _shared(judge)
-
-
-def _votes_for_loss(judge: Judge) -> Tensor:
-    """[T, k]: from -1 where the output surely has an expert's share to 1 where it surely lacks it.
-
-    Least squares on the reference's routing fits what was kept. Fitting what was lost would drown the small shares of
-    a token that lost its large one.
-    """
-    routed, (count, hidden) = judge.routed, judge.reference.shape
-    shares = judge.reference.new_zeros(count, routed.weights.shape[1], hidden)
-    for use in routed.uses.values():
-        own = use.rows < count
-        shares[use.rows[own], use.slots[own]] = weighted(use, use.result[:1], routed.weights)[0, own]
-    directions = torch.nn.functional.normalize(shares, dim=2, eps=torch.finfo(torch.float32).tiny)
-    overlaps = directions @ directions.mT + _RIDGE * torch.eye(shares.shape[1], device=shares.device)
-    output = judge.trial.output
-    shared = 0.0 if judge.shared is None else judge.own_rows(judge.shared.right)
-    present = directions @ (output - shared)[..., None]
-    lengths = torch.linalg.solve(overlaps.cpu(), present.cpu())  # quicker than loading a GPU's solver
-    sizes = shares.norm(dim=2)
-    kept = lengths[..., 0].to(shares.device) / sizes
-    # A share that is lost in its row's rounding reads as anything, and must not outvote one that shows.
-    certainty = (sizes / (judge.strict.whole * output.norm(dim=1, keepdim=True))).clamp(max=1)
-    return (certainty * (1 - 2 * kept.clamp(0, 1))).nan_to_num(0.0)
 
 
 # Mistakes in the clamp that stay within tolerance, told by the output's last bits.
@@ -268,7 +247,7 @@ def read_last_bits(judge: Judge, hidden: Collection[str]) -> BitwiseFinding:
     nothing = BitwiseFinding(None, (), "", frozenset())
     routed = judge.routed
     # Engines differ in where they round the sum with a shared expert.
-    if judge.shared is not None or not routed.clamped_gates + routed.clamped_ups:
+    if judge.shared is not None or routed.gate is None or not any(routed.clamped()):
         return nothing
     if not any(mistake.fault in hidden for mistake in CLAMP_MISTAKES):
         return nothing
@@ -298,36 +277,28 @@ def _is_clearly_nearer(one: Tensor, other: Tensor) -> bool:
 
 def _mismatches(judge: Judge, mistakes: list[Mistake]) -> dict[Mistake | None, Tensor]:
     """How many of each token's values differ from the output, in the arithmetic that comes nearest. None is right."""
-    trial, routed = judge.trial, judge.routed
+    trial = judge.trial
     dtype = torch.bfloat16 if trial.dtype == torch.float32 else trial.dtype  # float32's own last bits are noise
     output = trial.output[:_MOST_TOKENS]
-    sums: dict[Mistake | None, Tensor] = {}
-    for use in routed.uses.values():
-        kept = use.rows < len(output)
-        rows = use.rows[kept]
-        if not len(rows):
-            continue
-        weights = routed.weights[rows, use.slots[kept], None]
-        expert = take_expert(routed.experts, use.place)
-        run = Runner(routed.experts, trial.x[rows], routed.arithmetic)
-        variants: dict[Mistake | None, Expert | None] = {None: expert, **{each: each.make(expert) for each in mistakes}}
-        for mistake, variant in variants.items():
-            if variant is None:
-                continue
-            hidden = torch.stack(list(_activations(*run.gate_and_up(variant), variant.spec, dtype)))
-            results = run.down(variant, hidden)
-            # A kernel may store each expert's result in 16 bits, before or after the routing weight.
-            shares = torch.cat(
-                [results * weights, _rounded(results, dtype) * weights, _rounded(results * weights, dtype)]
-            )
-            if mistake not in sums:
-                sums[mistake] = output.new_zeros(len(shares), *output.shape)
-            sums[mistake].index_add_(1, rows, shares)
-    counts = {mistake: (replays.to(dtype) != output.to(dtype)).sum(2) for mistake, replays in sums.items()}
-    return {mistake: each[each.sum(1).argmin()] for mistake, each in counts.items()}
+    few = Judge(trial.on_tokens(torch.arange(len(output), device=output.device))).routed
+    results: dict[Mistake | None, list[Tensor]] = defaultdict(list)
+    for expert, run in few.runners():
+        for mistake, variant in {None: expert, **{each: each.make(expert) for each in mistakes}}.items():
+            if variant is not None:
+                hidden = torch.stack(list(_activations(*run.gate_and_up(variant), variant.spec, dtype)))
+                results[mistake].append(run.down(variant, hidden))
+    counts = {}
+    weights = few.weights[: len(output), :, None]
+    for mistake, pieces in results.items():
+        each = few.joined(pieces)[:, few.pair[: len(output)]]
+        # A kernel may store each expert's result in 16 bits, before or after the routing weight.
+        forms = each * weights, _rounded(each, dtype) * weights, _rounded(each * weights, dtype)
+        differing = (torch.cat([form.sum(2) for form in forms]).to(dtype) != output.to(dtype)).sum(2)
+        counts[mistake] = differing[differing.sum(1).argmin()]
+    return counts
 
 
-def _activations(gate: Tensor, up: Tensor, activation: MoESpec, dtype: torch.dtype) -> Iterator[Tensor]:
+def _activations(gate: Tensor | None, up: Tensor, activation: MoESpec, dtype: torch.dtype) -> Iterator[Tensor]:
     """With each step that a kernel may round. One that rounds SiLU(10) has 10, like the mistake, and is right."""
     exact = activate(gate, up, activation)
     linear = up.clamp(-activation.limit, activation.limit) + (activation.act_fn == "gpt-oss")

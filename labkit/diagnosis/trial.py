@@ -34,6 +34,7 @@ class Trial:
     left_out: tuple[int, ...]  # the caller's numbers of the non-finite tokens
     unrouted: tuple[int, ...]  # those of them whose x is finite, so that the caller's router is at fault
     has_router: bool = True  # False for a kernel that is handed its routing
+    noise: Tensor | None = None  # [T]: the L2 of an error that is known to come from how the output was obtained
     # What the replays round on top of what each of them does.
     operands: torch.dtype = torch.float32  # of each GEMM, once they are dequantized
     first_outputs: torch.dtype = torch.float32  # gate and up, even where SiLU and their product stay in float32
@@ -51,7 +52,8 @@ class Trial:
         routing = None if self.routing is None else (self.routing[0][places], self.routing[1][places])
         input_ids = None if self.input_ids is None else self.input_ids[places]
         x, output, numbers = self.x[places], self.output[places], self.numbers[places]
-        return replace(self, x=x, output=output, input_ids=input_ids, routing=routing, numbers=numbers)
+        noise = None if self.noise is None else self.noise[places]
+        return replace(self, x=x, output=output, input_ids=input_ids, routing=routing, numbers=numbers, noise=noise)
 
 
 def roundings_of(layer: MoELayer) -> list[ActQuant]:

@@ -41,8 +41,7 @@ def test_a_right_kernel_is_timed_and_the_cases_are_what_they_say(layer, tmp_path
 
     def counting(x, w1, w2, weights, ids):
         loads.append(ids.flatten().bincount(minlength=layer.num_experts))
-        output = labkit.fused_experts(x, w1, w2, weights, ids)
-        return x.copy_(output)  # in place, as some engines are
+        return labkit.fused_experts(x, w1, w2, weights, ids)
 
     check = labkit.check_kernel(counting, layer)
     assert check.passed and check.fault is None and check.speedup > 0
@@ -100,10 +99,9 @@ def test_an_exception_is_shown_once_with_its_line_and_the_end_of_its_message(lay
 
 def test_a_kernel_that_goes_wrong_while_it_is_timed_gets_no_time(layer):
     calls = itertools.count()
-    cases = len(labkit.check_kernel(lambda *_: None, layer).cases)
 
     def stale(*arguments):
-        return (labkit.fused_experts if next(calls) < cases else swapped)(*arguments)
+        return (labkit.fused_experts if next(calls) < 27 else swapped)(*arguments)
 
     check = labkit.check_kernel(stale, layer)
     assert statuses(check) == {"repeated calls": "wrong"} and check.timing is check.speedup is None

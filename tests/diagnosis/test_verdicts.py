@@ -42,7 +42,7 @@ def kernel_of(layer):
 def by_hand(activate):
     def kernel(x, w1, w2, weights, ids):
         out = torch.zeros(x.shape)
-        for expert in ids.unique().tolist():
+        for expert in range(len(w1)):
             rows, slots = torch.where(ids == expert)
             gate, up = (x[rows].float() @ w1[expert].float().T).chunk(2, 1)
             out[rows] += weights[rows, slots, None] * (activate(gate, up).float() @ w2[expert].float().T)
@@ -159,7 +159,7 @@ def test_a_kernel_whose_silu_of_10_rounds_to_10_is_right_and_its_pass_is_weak(la
         (300.0, lambda gate, up: silu(gate) * up, "no-clamp"),
         (300.0, lambda gate, up: silu(gate.clamp(max=300)) * up.clamp(max=300), "wrong-clamp"),
         (10.0, lambda gate, up: silu(gate.clamp(-10, 10)) * up.clamp(-10, 10), "wrong-clamp"),
-        (None, lambda gate, up: silu(gate.clamp(max=100)) * up.clamp(-100, 100), "unknown"),
+        (None, lambda gate, up: silu(gate.clamp(max=100)) * up.clamp(-100, 100), "wrong-activation"),
         (None, lambda gate, up: (silu(gate) * up).half(), "non-finite"),
         (None, lambda gate, up: gate * gate.exp() / (1 + gate.exp()) * up, "non-finite"),
     ],

@@ -1,0 +1,275 @@
+"""`labkit diagnose`: read what an engine dumped, and judge each layer on its own input, so that no error piles up."""
+
+import json
+import pickle
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..checkpoints import load_moe
+from ..checkpoints.loading import Location, read_path
+from ..errors import LabkitError, printable
+from ..formats.tensor import read_device
+from ..layer import MoELayer, Routing
+from .checkup import _read_layers
+from .diagnose import judge_trial
+from .replay import Judge
+from .results import Card, Diagnosis, named, percent
+from .saved import read_saved
+from .trial import Trial, read_trial
+
+_JSON_FORMAT = 1
+_LAYER_FILE = re.compile(r"layer_([0-9]{1,6})\.safetensors")
+_SGLANG_KEY = re.compile(r"(?:.*\.)?layers\.([0-9]{1,6})\.(.+)")
+_SGLANG_BLOCK = r"(?:mlp|block_sparse_moe|feed_forward|moe)"
+_MOST_TOKENS = 2048  # after which no further pass is read
+_NOT_THE_WHOLE_BLOCK = {
+    "partial-sum": "Dump every rank: their outputs are then added.",
+    "shared-expert-missing": "If the engine adds the shared expert later, dump the block around both.",
+}
+
+
+class _Dumped(NamedTuple):
+    """One layer's tensors, each with a row for each token."""
+
+    x: Tensor
+    output: Tensor
+    input_ids: Tensor | None = None
+    routing: Routing | None = None
+    noise: Tensor | None = None  # [T]: the L2 of what reading the output from the dump has added to it
+    routed_only: bool = False
+    note: str = ""
+
+
+@dataclass(frozen=True, repr=False)
+class DumpDiagnosis:
+    layers: Mapping[int, Diagnosis]
+    tokens: Mapping[int, int]
+    notes: Sequence[str]
+
+    @property
+    def first_bad_layer(self) -> int | None:
+        return next((layer for layer, found in self.layers.items() if not found), None)
+
+    def __bool__(self) -> bool:
+        return self.first_bad_layer is None
+
+    def to_json(self) -> str:
+        layers = [
+            {
+                "layer": layer,
+                "fault": found.fault,
+                "step": found.step,
+                "verdict": found._headline,
+                "tokens": self.tokens[layer],
+                "median_row": found.error.median_row if found.error.median_row < torch.inf else None,
+            }
+            for layer, found in self.layers.items()
+        ]
+        document = {"format": _JSON_FORMAT, "first_bad_layer": self.first_bad_layer, "layers": layers}
+        return json.dumps(document | {"notes": list(self.notes)}, indent=2)
+
+    def __repr__(self) -> str:
+        grid = [("layer", "tokens", "median row", "result", "step")]
+        for layer, found in self.layers.items():
+            result = found.fault or ("right" if found else "doubtful")
+            grid.append(
+                (str(layer), f"{self.tokens[layer]:,}", percent(found.error.median_row), result, found.step or "")
+            )
+        notes = [("note", note) for note in self.notes]
+        if (first := self.first_bad_layer) is None:
+            headline = f"Right: {named('layer', list(self.layers))}, each on its own input."
+            if unseen := sorted({fault for found in self.layers.values() for fault in found.missed}):
+                notes.append(("cannot show", f"{', '.join(unseen)}, in some layer. A longer text may."))
+            notes.append(("not judged", "Attention, norms, dense layers and sampling."))
+            return Card(headline, "good", notes, grid).text()
+        card = self.layers[first]._card()
+        if advice := _NOT_THE_WHOLE_BLOCK.get(self.layers[first].fault or ""):
+            notes.append(("note", advice))
+        lead = replace(card, headline=f"Layer {first} is the first bad one. {card.headline}")
+        bad = [layer for layer, found in self.layers.items() if not found]
+        return (
+            f"{lead.text()}\n\n{Card(f'{len(bad)} of {len(self.layers)} layers are bad.', 'bad', notes, grid).text()}"
+        )
+
+
+def diagnose_dump(
+    model: Location, dump: Location, *, layers: str | None = None, activations: str | None = None, device: str = "auto"
+) -> DumpDiagnosis:
+    path, asked = read_path("dump", dump), _read_layers(layers)
+    if device.strip().lower() == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    target = read_device(device)
+    readers = {index: each for index, each in _find_layers(path).items() if asked is None or index in asked}
+    if not readers:
+        raise LabkitError(f"{path} has none of the layers {layers}")
+    verdicts, tokens = {}, {}
+    notes: dict[str, list[int]] = defaultdict(list)
+    for index, ranks in sorted(readers.items()):
+        layer = load_moe(model, index, device=target, activations=activations)
+        try:
+            dumped = _join_ranks([read() for read in ranks])
+            tokens[index] = len(dumped.x)
+            if not dumped.x.isfinite().all(1).any():
+                notes["not judged, since every token is NaN or infinite before the block."].append(index)
+                continue
+            verdicts[index], note = _judge(layer, dumped, any_rounding=activations is None)
+        except LabkitError as error:
+            raise LabkitError(f"layer {index} of {path}: {error}") from None
+        for each in filter(None, (dumped.note, note)):
+            notes[each].append(index)
+    sentences = [f"{named('Layer', indices)}: {note}" for note, indices in notes.items()]
+    if all(verdicts.values()) and len(verdicts) < len(readers):
+        first = min(readers.keys() - verdicts.keys())
+        raise LabkitError(f"every token enters layer {first} as NaN or infinity, and no earlier MoE block made it so")
+    return DumpDiagnosis(verdicts, tokens, sentences)
+
+
+def _judge(layer: MoELayer, dumped: _Dumped, any_rounding: bool) -> tuple[Diagnosis, str]:
+    """Under the reading that comes nearest. Engines may fuse the shared expert, or run a W4A4 file weight-only.
+
+    The output is judged without the dumped routing, whose weights may lack a scaling that the engine applies later.
+    """
+    needs_routing = "hash_table" in layer.extras and dumped.input_ids is None
+    readings = [(layer, "")]
+    if dumped.routed_only and layer.shared_expert is not None:
+        readings.insert(0, (layer.replace(shared_expert=None), "the shared expert is not in the dump, nor judged."))
+
+    def trial_of(layer: MoELayer) -> Trial:
+        trial = read_trial(layer, dumped.x, dumped.output, dumped.input_ids, dumped.routing if needs_routing else None)
+        return trial if dumped.noise is None else replace(trial, noise=dumped.noise.to(layer.device)[trial.numbers])
+
+    if any_rounding and trial_of(layer).rounds_activations:
+        weight_only = "judged as weight-only, though the checkpoint asks for quantized activations."
+        readings += [(each.with_activations("none"), f"{note} {weight_only}".strip()) for each, note in readings]
+    trials = [(trial_of(each), note) for each, note in readings]
+    if len(trials) > 1:
+        trials.sort(key=lambda each: Judge(each[0]).honest.comparison.median_row)
+    results = []
+    for trial, note in trials:
+        results.append((judge_trial(trial), note))
+        if results[-1][0].fault != "unknown":
+            return results[-1]
+    return results[0]
+
+
+def _join_ranks(ranks: Sequence[_Dumped]) -> _Dumped:
+    """Ranks with one input and different outputs hold partial sums. Those with other inputs hold other tokens."""
+    groups: list[list[_Dumped]] = []
+    for rank in ranks:
+        group = next((each for each in groups if _same(each[0].x, rank.x)), None)
+        if group is None:
+            groups.append([rank])
+        else:
+            group.append(rank)
+    for group in groups:
+        if not all(_same(group[0].output, each.output) for each in group):
+            total = torch.stack([each.output.float() for each in group]).sum(0).to(group[0].output.dtype)
+            note = f"the outputs of {len(group)} ranks were added, as their all-reduce would. {group[0].note}"
+            group[0] = group[0]._replace(output=total, note=note.strip())
+    return _joined([group[0] for group in groups])
+
+
+def _same(one: Tensor, other: Tensor) -> bool:
+    return torch.equal(one.float().nan_to_num(), other.float().nan_to_num())
+
+
+def _joined(parts: Sequence[_Dumped]) -> _Dumped:
+    def join(values: Sequence[Any]) -> Any:
+        if any(each is None for each in values):
+            return None
+        if isinstance(values[0], tuple):
+            return tuple(map(join, zip(*values, strict=True)))
+        if not isinstance(values[0], Tensor):
+            return values[0]
+        if len({each.shape[1:] for each in values}) > 1:
+            raise LabkitError(f"its parts have the shapes {[list(each.shape) for each in values]}: expected one width")
+        return torch.cat(list(values))
+
+    return _Dumped(*join(parts))
+
+
+def _find_layers(path: Path) -> dict[int, list[Callable[[], _Dumped]]]:
+    """For each layer, a reader for each rank."""
+    if not path.exists():
+        raise LabkitError(f"{path} does not exist: expected the folder of a dump")
+    ranks = [path] if path.is_file() else [path, *sorted(path.glob("rank_*")), *sorted(path.glob("TP*_Rank*_pid*"))]
+    names = [rank.name.partition("_pid")[0] for rank in ranks[1:]]
+    if len(set(names)) < len(names):
+        raise LabkitError(f"{path} holds the dumps of several runs of SGLang: keep one run's folders in it")
+    found: dict[int, list[Callable[[], _Dumped]]] = defaultdict(list)
+    for rank in ranks:
+        files = [rank] if rank.is_file() else sorted(rank.iterdir())
+        for file in files:
+            if match := _LAYER_FILE.fullmatch(file.name):
+                found[int(match[1])].append(partial(_read_layer_file, file))
+        passes: dict[int, list[_Dumped]] = defaultdict(list)
+        for file in files:
+            if re.fullmatch(r"Pass[0-9]+\.pt", file.name):
+                for index, dumped in _read_sglang_pass(file):
+                    passes[index].append(dumped)
+                if any(sum(len(each.x) for each in parts) >= _MOST_TOKENS for parts in passes.values()):
+                    break
+        for index, parts in passes.items():
+            found[index].append(partial(_joined, parts))
+    if not found:
+        expected = "layer_<n>.safetensors from labkit.dump, or SGLang's Pass<n>.pt with an MoE block in it"
+        raise LabkitError(f"{path} holds no dump: expected {expected}")
+    return found
+
+
+def _read_layer_file(file: Path) -> _Dumped:
+    saved = read_saved("dump", file)
+    x, output, input_ids = _rows(saved.need("x")), _rows(saved.need("output")), saved.get("input_ids")
+    routing = None if saved.routing is None else (_rows(saved.routing[0]), _rows(saved.routing[1]))
+    return _Dumped(x, output, None if input_ids is None else input_ids.flatten(), routing)
+
+
+def _rows(tensor: Tensor) -> Tensor:
+    return torch.atleast_2d(tensor).flatten(0, -2)
+
+
+def _read_sglang_pass(file: Path) -> Iterator[tuple[int, _Dumped]]:
+    """SGLang saves the output of each module that has no children, by its path. A norm gives [normed, residual].
+
+    Unquantized experts have a child, so they are not saved. The block's output is then what the residual gains.
+    """
+    try:
+        saved = torch.load(file, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, OSError, EOFError, KeyError, IndexError) as error:
+        raise LabkitError(f"{file} cannot be read as tensors alone ({type(error).__name__})") from None
+    if not isinstance(saved, dict):
+        raise LabkitError(f"{file} holds a {type(saved).__name__}: expected tensors by their modules' names")
+    layers: dict[int, dict[str, list[Tensor]]] = defaultdict(dict)
+    others: dict[str, list[Tensor]] = {}
+    for key, value in saved.items():
+        tensors = [each for each in (value if isinstance(value, list | tuple) else [value]) if isinstance(each, Tensor)]
+        if match := _SGLANG_KEY.fullmatch(str(key)):
+            layers[int(match[1])][re.sub(rf"^{_SGLANG_BLOCK}\.", "mlp.", match[2])] = tensors
+        else:
+            others[str(key).rpartition(".")[2]] = tensors
+    for index, modules in layers.items():
+        if not modules.keys() & {"mlp.experts", "mlp.topk", "mlp.gate", "mlp.router"}:
+            continue
+        if not (before := modules.get("post_attention_layernorm")):
+            reason = "which a norm fused with the all-reduce leaves out"
+            raise LabkitError(f"{printable(str(file))} lacks layer {index}'s post_attention_layernorm, {reason}")
+        x = _rows(before[0])
+        input_ids = next((each.flatten() for each in others.get("input_ids", []) if each.numel() == len(x)), None)
+        topk = modules.get("mlp.topk", [])
+        dumped = partial(_Dumped, x, input_ids=input_ids, routing=(topk[0], topk[1]) if len(topk) > 1 else None)
+        after = layers.get(index + 1, {}).get("input_layernorm", [])
+        if modules.get("mlp.experts"):
+            yield index, dumped(_rows(modules["mlp.experts"][0]), routed_only=True)
+        elif len(before) == len(after) == 2 and before[1].shape == after[1].shape:
+            gained = _rows(after[1].float() - before[1].float())
+            noise = _rows(after[1]).float().norm(dim=1) * torch.finfo(after[1].dtype).eps / 4  # RMS of a rounding
+            note = "the output was read off the residual stream, so the limits allow for its rounding."
+            yield index, dumped(gained, noise=noise, note=note)

@@ -1,0 +1,342 @@
+"""What went wrong inside the experts: a fitted activation, factors for channels, and where the error comes from.
+
+The output is linear in what enters down, and in factors on what leaves it. Those fits are made on three tokens of four,
+and judged on the fourth.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from ..reference import activate, product
+from .replay import Claim, Fit, Judge
+from .results import named
+from .routing_fits import Explanation, least_squares
+
+_MOST_TOKENS = 256
+_FEWEST_TOKENS = 8
+_MOST_KEPT = 2**30  # weights of down that stay dequantized between the steps of a fit
+_MOST_LEFT = 0.25  # of the error
+_STEPS = 40
+_KNOTS = 21
+_TINY = torch.finfo(torch.float32).tiny
+_SURE = 4  # standard errors
+
+
+class _Term(NamedTuple):
+    """values * parameters[index], each [n, k, N] once broadcast."""
+
+    values: Tensor
+    index: Tensor
+
+
+class _Sample:
+    """Some wrong tokens. Each is divided by its size, so that a massive one cannot decide alone."""
+
+    def __init__(self, judge: Judge, fit: Fit, wrong: Tensor) -> None:
+        routed = judge.routed
+        tokens = wrong.nonzero().flatten()
+        tokens = tokens[:: math.ceil(len(tokens) / _MOST_TOKENS)]
+        rows, style = fit.row[tokens], fit.style[tokens]
+        output, right = judge.trial.output[tokens], judge.right[style, rows]
+        size = torch.maximum(output.norm(dim=1), right.norm(dim=1)).clamp(min=_TINY)[:, None]
+        pair = routed.pair[rows]
+        held = pair < len(routed.token)
+        inside = pair.where(held, 0)
+        self.judge, self.spec, self.x = judge, routed.experts.spec, judge.trial.x[tokens].float()
+        self.error = (output - right) / size  # [n, H]
+        self.weights = (routed.weights[rows] * held / size)[..., None]  # [n, k, 1]
+        self.places = routed.place[inside]  # [n, k]
+        self.gate, self.up = None if routed.gate is None else routed.gate[inside], routed.up[inside]  # [n, k, I]
+        self.hidden = activate(self.gate, self.up, self.spec)
+        self.shares = self.weights * routed.results[style[:, None], pair]  # [n, k, H]
+        self.shared = None if judge.shared is None else judge.shared.right[style, rows] / size
+
+        places, self._order = self.places.flatten().sort()
+        self.used, self._counts = (each.tolist() for each in places.unique_consecutive(return_counts=True))
+        down = routed.experts.down
+        fits = len(self.used) * down.rows * down.columns <= _MOST_KEPT
+        self.down: Callable[[int], Tensor] = cache(down.matrix) if fits else down.matrix
+        # A fit cannot know how a changed activation is quantized, which adds this much twice over.
+        quantized = down.act_quant.apply(self.hidden.flatten(0, 1)).view_as(self.hidden)
+        self.floor = 2 * self.forward(self.weights * (quantized - self.hidden)).norm(dim=1).median().item()
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        """[n, k, I] through each slot's down, and summed: [n, H]."""
+        return self._by_expert(hidden, self.down).sum(1)
+
+    def backward(self, rows: Tensor) -> Tensor:
+        """Its transpose."""
+        return self._by_expert(rows[:, None].expand(-1, self.places.shape[1], -1), lambda place: self.down(place).T)
+
+    def _by_expert(self, values: Tensor, matrix: Callable[[int], Tensor]) -> Tensor:
+        groups = values.flatten(0, 1)[self._order].split(self._counts)
+        results = torch.cat([group @ matrix(place).T for place, group in zip(self.used, groups, strict=True)])
+        return torch.empty_like(results).index_copy_(0, self._order, results).unflatten(0, self.places.shape)
+
+    def solve(self, terms: Sequence[_Term], count: int, *, before_down: bool) -> tuple[Tensor, float] | None:
+        """The parameters whose terms explain the error, and what they leave of it. By conjugate gradients."""
+        fitted = (torch.arange(len(self.error), device=self.error.device) % 4 != 0)[:, None]
+        places = [term.index.expand_as(term.values).flatten() for term in terms]
+
+        def gather(each: Callable[[Tensor], Tensor]) -> Tensor:
+            sums = self.error.new_zeros(count)
+            for term, place in zip(terms, places, strict=True):
+                sums.index_add_(0, place, each(term.values).flatten())
+            return sums
+
+        def apply(parameters: Tensor) -> Tensor:
+            spread = _evaluate(terms, parameters)
+            return self.forward(spread) if before_down else spread.sum(1)
+
+        def gradient_of(miss: Tensor) -> Tensor:
+            back = self.backward(miss * fitted) if before_down else (miss * fitted)[:, None]
+            return gather(lambda values: values * back)
+
+        def left_in(miss: Tensor) -> float:
+            return miss[~fitted[:, 0]].norm(dim=1).quantile(0.6).item()
+
+        energy = gather(lambda values: values.square() * fitted[..., None])
+        scale = (1 / energy).where(energy > 1e-12 * energy.max(), 0.0)
+        parameters, direction, miss = torch.zeros_like(scale), torch.zeros_like(scale), self.error
+        history, last = [left_in(miss)], scale.new_ones(())
+        for step in range(_STEPS):
+            gradient = gradient_of(miss)
+            progress = (gradient * scale) @ gradient
+            direction, last = gradient * scale + progress / last * direction, progress
+            change = apply(direction)
+            length = progress / (change * fitted).square().sum()
+            if not length.isfinite():
+                break
+            parameters, miss = parameters + length * direction, miss - length * change
+            history.append(left_in(miss))
+            if step >= 3 and history[-1] > 0.95 * history[-5]:
+                break
+        error, left = history[0], history[-1]
+        most = min(error / 2, max(_MOST_LEFT * error, self.floor, self.judge.strict.whole))
+        return (parameters, left) if left <= most else None
+
+
+def _evaluate(terms: Sequence[_Term], parameters: Tensor) -> Tensor:
+    first, *others = (term.values * parameters[term.index] for term in terms)
+    return sum(others, first)
+
+
+def inside_the_experts(judge: Judge, fit: Fit, wrong: Tensor) -> Explanation | None:
+    """The fit with the fewest parameters that holds; or else only the step."""
+    if wrong.sum() < _FEWEST_TOKENS or not len(judge.routed.token):
+        return None
+    sample = _Sample(judge, fit, wrong)
+    found = _activation(sample) or next(_channel_factors(sample), None)
+    return found or _origin(sample)
+
+
+def _activation(sample: _Sample) -> Explanation | None:
+    """Add a(gate) up + b(gate) + c(up) gate + d(up) h + e(h) to the right activation h, each piecewise linear."""
+    gate, up, hidden = sample.gate, sample.up, sample.hidden
+    one = torch.ones_like(up)
+    curves = [(up, one)] if gate is None else [(gate, up), (gate, one), (up, gate), (up, hidden), (hidden, one)]
+    terms = [
+        _Term(share * times, index + number * _KNOTS)
+        for number, (values, times) in enumerate(curves)
+        for share, index in _interpolation(values)
+    ]
+    weighted = [term._replace(values=term.values * sample.weights) for term in terms]
+    if not (solved := sample.solve(weighted, len(curves) * _KNOTS, before_down=True)):
+        return None
+    kept = slice(None, None, max(1, hidden.numel() // 8192) | 1)
+    points = [each.flatten()[kept] for each in (up if gate is None else gate, up, hidden + _evaluate(terms, solved[0]))]
+    return Explanation(_describe_activation(sample, *points), solved[1])
+
+
+def _interpolation(values: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Each value's two knots, with their shares. The knots lie densest around zero."""
+    unit = values.abs().median().clamp(min=_TINY**0.25)
+    reach = (values.abs().max() / unit).asinh().clamp(min=1)
+    knots = unit * (reach * torch.linspace(-1, 1, _KNOTS, device=values.device)).sinh()
+    below = torch.bucketize(values, knots).clamp(1, _KNOTS - 1) - 1
+    share = (values - knots[below]) / (knots[below + 1] - knots[below])
+    return [(1 - share, below), (share, below + 1)]
+
+
+def _describe_activation(sample: _Sample, gate: Tensor, up: Tensor, fitted: Tensor) -> Claim:
+    """Is the fitted function the right one, with a factor on its way in and another on its way out?"""
+    spec, gated = sample.spec, sample.gate is not None
+    right = activate(gate if gated else None, up, spec)
+    trust = 1 / (right.abs() + right.abs().mean()).sqrt()  # the rare large values are the least well fitted
+    factors = torch.logspace(-10, 10, 641, base=2, device=up.device)[:, None]
+
+    def nearest(curves: Tensor) -> tuple[float, int, float]:
+        curves, goal = curves * trust, fitted * trust
+        gains = (curves * goal).sum(1) / curves.square().sum(1)
+        miss, best = (gains[:, None] * curves - goal).norm(dim=1).nan_to_num(torch.inf).min(0)
+        return miss.item(), int(best), gains[best].item()
+
+    bent, _, gain = nearest(right[None])
+    if bent < 0.05 * ((fitted - right) * trust).norm():
+        return Claim("unknown", f"the routed experts give about {gain:.3g} times what they should", None)
+    if gated:
+        forms = {
+            "gate is": activate(gate * factors, up, spec),
+            "gate and up are": activate(gate * factors, up * factors, spec),
+            "up is": activate(gate, up * factors, spec),
+            "gate and up have changed places, and up is": activate(up * factors, gate, spec),
+        }
+        found = {words: nearest(curves) for words, curves in forms.items()}
+        # Without a clamp the first two differ only in the gain, so that a gain of 1 decides.
+        words = min(found, key=lambda each: found[each][0] * (1 if abs(found[each][2] - 1) < 0.05 else 1.2))
+        miss, best, gain = found[words]
+        if miss <= 0.4 * bent:
+            fault = "unknown" if "places" in words else "wrong-scales"
+            words += f" multiplied by about {factors[best, 0]:.3g} before the activation"
+            return Claim(fault, words + f", and the result by {gain:.3g}" * (abs(gain - 1) > 0.05), "gate-up")
+    at = int(((fitted - right) * trust).abs().argsort()[-len(right) // 100])
+    where = f"gate {gate[at]:.2g} and up {up[at]:.2g}" if gated else f"{up[at]:.2g}"
+    words = f"the activation is another function: for {where} it gives {fitted[at]:.2g}, not {right[at]:.2g}"
+    large = right.abs() > right.abs().quantile(0.98)
+    if fitted[large].norm() < 0.9 * right[large].norm() and abs(gain - 1) < 0.5:
+        words += ". It cuts large values, as a clamp does or too small a scale for down's input"
+    return Claim("wrong-activation", words, "activation")
+
+
+def _channel_factors(sample: _Sample) -> Iterator[Explanation]:
+    """For each channel that leaves down, or enters it: one factor in all experts, and then one in each."""
+    experts = sample.judge.routed.experts.up.experts
+    for each_expert in (False, True):
+        for before_down, values in ((False, sample.shares), (True, sample.weights * sample.hidden)):
+            width = values.shape[2]
+            index = torch.arange(width, device=values.device) + each_expert * width * sample.places[..., None]
+            count = width * (experts if each_expert else 1)
+            if solved := sample.solve([_Term(values, index)], count, before_down=before_down):
+                factors = 1 + solved[0].view(-1, width)[sample.used if each_expert else [0]]
+                yield Explanation(_describe_factors(sample, factors, before_down), solved[1])
+
+
+def _describe_factors(sample: _Sample, factors: Tensor, before_down: bool) -> Claim:
+    """`factors` is [1, N], or has a row for each expert in use."""
+    routed = sample.judge.routed
+    side = "intermediate channel" if before_down else "output channel"
+    typical = factors.median(0).values
+    lost = typical.abs() < 0.2
+    if lost.any() and ((typical[~lost] - 1).abs() < 0.3).float().mean() > 0.95:
+        channels = named(side, lost.nonzero().flatten().tolist())
+        if before_down:
+            words = f"nothing comes of {channels}: down's loop over K leaves them out, or they are never written"
+            return Claim("channels-dropped", words, "down")
+        return Claim("unknown", f"the experts add nothing to {channels}: look at down's last tile and its mask", "down")
+    low, high = factors.flatten().quantile(factors.new_tensor([0.02, 0.98])).tolist()
+    words = f"each {side}{' of each expert' * (len(factors) > 1)} has a factor of its own, {low:.2g} to {high:.2g}"
+    if not routed.is_quantized:
+        return Claim("unknown", words, None if before_down else "down")
+    # down's scales change from one block of K to the next, and up's from row to row.
+    steps, spread = factors.diff(dim=1).abs().median(), (factors - 1).abs().mean()
+    if before_down and steps > 0.4 * spread:
+        return Claim("wrong-scales", f"{words}: look at the scales of up's rows", "gate-up")
+    return Claim("wrong-scales", f"{words}: look at how down's scales are indexed", "down")
+
+
+def _origin(sample: _Sample) -> Explanation | None:
+    """The step, for an error that no fit explains. It is read from the part that no routing weights could give.
+
+    An error from before down has passed through the token's own down matrices, and leans towards their columns. An
+    error in down is one matrix times the right activations, so two tokens' errors are as alike as their activations.
+    """
+    columns = sample.shares if sample.shared is None else torch.cat([sample.shares, sample.shared[:, None]], 1)
+
+    def beyond_weights(rows: Tensor) -> tuple[Tensor, Tensor]:
+        values = least_squares(columns, rows)
+        return normalize(rows - (values[..., None] * columns).sum(1), dim=1, eps=_TINY), values
+
+    error, change = beyond_weights(sample.error)
+    suspect = _suspect_slots(sample)
+    hidden = sample.weights * sample.hidden * suspect[..., None]
+    seeded = torch.Generator(error.device).manual_seed(0)
+    signs = torch.randint(2, hidden.shape, generator=seeded, device=error.device) * 2 - 1
+    planted = beyond_weights(sample.forward(hidden * signs))[0]  # what an error from before down looks like
+    leaning, full = _leaning(sample, torch.stack([error, planted]), hidden.square().sum(2))
+    before = _Share(leaning.mean() / full.mean(), leaning.std() / full.mean() / len(error) ** 0.5)
+    if full.mean() < _SURE * full.std() / len(error) ** 0.5:  # every token uses all the experts that there are
+        before = _Share(math.nan, math.nan)
+    linear = _likeness(sample, error, hidden)
+
+    if linear.exceeds(0.6):
+        words = "The activations are right, and down multiplies them by other weights than the layer's"
+        return _hint(f"{words}: look at down's strides, packing, scales and expert index", "down")
+    if before.exceeds(0.25):
+        words = "The error arises before down, and is no function of the right gate and up"
+        return _hint(
+            f"{words}: look at how the first GEMM reads x, its weights and scales, and stores its result", "gate-up"
+        )
+    if linear.exceeds(0.3) and before.is_below(0.25):
+        return _hint("The error arises in down: look at its strides, packing, scales and expert index", "down")
+    size = sample.error.norm(dim=1).median()
+    lost = (change[:, : suspect.shape[1]] * sample.shares.square().sum(2)).sum() / sample.shares.square().sum()
+    if before.is_below(0.25) and linear.is_below(0.5) and size > 0.2 and lost.abs() < 0.1:
+        words = "The right result is there, and something is added that does not come from the token's experts"
+        return _hint(f"{words}: look for a buffer that is not cleared", "combine")
+    return None
+
+
+def _hint(words: str, step: str) -> Explanation:
+    return Explanation(Claim("unknown", words[0].lower() + words[1:], step))
+
+
+class _Share(NamedTuple):
+    """Of the error's energy, with its standard error."""
+
+    value: Tensor | float
+    error: Tensor | float
+
+    def exceeds(self, least: float) -> bool:
+        return bool(self.value > least and self.value > _SURE * self.error)
+
+    def is_below(self, most: float) -> bool:
+        return bool(self.value + 2 * self.error < most)
+
+
+def _suspect_slots(sample: _Sample) -> Tensor:
+    """[n, k]. If a few experts reach all the wrong tokens, the error is theirs."""
+    judge = sample.judge
+    blamed = judge.experts_to_blame()
+    if not blamed:
+        return torch.ones_like(sample.places, dtype=torch.bool)
+    return torch.isin(sample.places, judge.trial.layer._held_ids(sample.places.new_tensor(blamed)))
+
+
+def _leaning(sample: _Sample, rows: Tensor, weights: Tensor) -> Tensor:
+    """[m, n]: how much more of each row [m, n, H] lies along its own experts' down than along the others'."""
+    energies = []
+    for place in sample.used:
+        down = sample.down(place)
+        energies.append(product(rows.flatten(0, 1), down.T).square().sum(1) / down.square().sum().clamp(min=_TINY))
+    energy = torch.stack(energies, 1).unflatten(0, rows.shape[:2])  # [m, n, experts in use]
+    column = torch.searchsorted(sample.places.new_tensor(sample.used), sample.places)
+    own = torch.zeros_like(energy[0]).scatter_add(1, column, weights)
+    others = (own == 0).float()
+    return (energy * (normalize(own, p=1, dim=1, eps=_TINY) - normalize(others, p=1, dim=1))).sum(2) * others.any(1)
+
+
+def _likeness(sample: _Sample, error: Tensor, hidden: Tensor) -> _Share:
+    """The slope of two tokens' errors' cosine on their activations', beyond what their x being alike explains."""
+    count = len(error)
+    hidden = normalize(hidden.flatten(1), dim=1, eps=_TINY).view_as(hidden)
+    alike, common = error.new_zeros(2, count, count)
+    for place in sample.used:
+        own = (hidden * (sample.places == place)[..., None]).sum(1)
+        size = own.norm(dim=1)
+        alike += own @ own.T
+        common += size[:, None] * size
+    x = normalize(sample.x, dim=1, eps=_TINY)
+    cosine = x @ x.T
+    pairs = torch.ones_like(alike, dtype=torch.bool).triu(1) & (common > 0)
+    controls = torch.stack([common, common * cosine, common * cosine**2, cosine, torch.ones_like(cosine)])[:, pairs]
+    alike, target = (
+        each - least_squares(controls, each) @ controls for each in (alike[pairs], (error @ error.T)[pairs])
+    )
+    slope = alike @ target / alike.square().sum()
+    return _Share(slope, (alike * (target - slope * alike)).norm() / alike.square().sum())

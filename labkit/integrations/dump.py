@@ -1,0 +1,158 @@
+"""`dump`: save what each MoE block of a running torch model takes and gives, for `labkit diagnose`."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.nn import Module
+
+from ..checkpoints.loading import Location, read_path
+from ..errors import LabkitError
+from ..files import make_folder, replacing
+
+_HEADER = "labkit_dump"  # its value is the format
+_ENOUGH_TOKENS = 2048  # of a layer. A call is never cut, since a kernel's last tile is where it goes wrong
+_BLOCK_CLASS = re.compile(r"(?:moe(?:block|layer|mlp)?|experts)$", re.IGNORECASE)
+_ATTENTION = re.compile(r"attn|attention")
+
+
+@contextmanager
+def dump(model: Module, folder: Location) -> Iterator[None]:
+    """Within this context, record the model's MoE blocks. At its end, write `layer_<n>.safetensors` for each.
+
+    A file has `x` and `output` as [T, H], and `input_ids`, `topk_weights` and `topk_ids` where they can be had. Calls
+    are joined until a layer has 2,048 tokens. Under torch.distributed each rank writes into `rank_<r>`. An earlier
+    dump in the folder is replaced.
+    """
+    if not isinstance(model, Module):
+        raise LabkitError(f"model is a {type(model).__name__}: expected a torch.nn.Module")
+    blocks = _find_blocks(model)
+    path = read_path("folder", folder)
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        path /= f"rank_{torch.distributed.get_rank()}"
+    make_folder(path)
+    earlier = _earlier_dump(path)
+    latest: dict[str, Tensor] = {}  # of the model's own call
+    recorders = {layer: _Recorder(latest) for layer in blocks}
+
+    def note_tokens(_: Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        ids = keywords.get("input_ids", arguments[0] if arguments else None)
+        latest.clear()
+        if isinstance(ids, Tensor) and not ids.is_floating_point():
+            latest["input_ids"] = _kept(ids).flatten()
+
+    with ExitStack() as hooks:
+        hooks.enter_context(model.register_forward_pre_hook(note_tokens, with_kwargs=True))
+        for layer, block in blocks.items():
+            recorder, experts = recorders[layer], getattr(block, "experts", block)
+            hooks.enter_context(block.register_forward_pre_hook(recorder.enter, with_kwargs=True))
+            if isinstance(experts, Module):
+                hooks.enter_context(experts.register_forward_pre_hook(recorder.note_routing, with_kwargs=True))
+            hooks.enter_context(block.register_forward_hook(recorder.leave))
+        try:
+            yield
+        finally:  # a model that fails on its own NaN is the one to look at
+            files = {path / f"layer_{layer}.safetensors": each for layer, each in recorders.items() if each.calls}
+            for file, recorder in files.items():
+                _write(file, recorder.joined())
+            for stale in earlier - files.keys() if files else ():
+                stale.unlink(missing_ok=True)
+    if not files:
+        raise LabkitError(
+            "no MoE block ran inside labkit.dump: call the model there, without CUDA graphs or torch.compile, "
+            "which pass hooks by"
+        )
+
+
+class _Recorder:
+    def __init__(self, latest: Mapping[str, Tensor]) -> None:
+        self.calls: list[dict[str, Tensor]] = []
+        self._latest = latest
+        self._call: dict[str, Tensor] = {}  # empty unless one is being recorded
+
+    def enter(self, _: Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        self._call = {}
+        x = next((each for each in _tensors([arguments, keywords]) if each.is_floating_point()), None)
+        if x is None or not x.numel() or sum(len(call["x"]) for call in self.calls) >= _ENOUGH_TOKENS:
+            return
+        rows = _kept(x).reshape(-1, x.shape[-1])
+        self._call = {"x": rows, **{name: ids for name, ids in self._latest.items() if len(ids) == len(rows)}}
+
+    def note_routing(self, _: Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        """Engines differ in the order of the experts' arguments, so the routing is told by its shapes."""
+        if not self._call:
+            return
+        rows = [each for each in _tensors([arguments, keywords]) if each.shape[:-1] == (len(self._call["x"]),)][1:]
+        for ids in (each for each in rows if not each.is_floating_point()):
+            for weights in (each for each in rows if each.is_floating_point() and each.shape == ids.shape):
+                self._call |= {"topk_weights": _kept(weights), "topk_ids": _kept(ids)}
+                return
+
+    def leave(self, _: Module, __: object, result: object) -> None:
+        call, self._call = self._call, {}
+        output = next(_tensors(result), None)
+        if call and output is not None and output.numel() == call["x"].numel():
+            self.calls.append(call | {"output": _kept(output).reshape(call["x"].shape)})
+
+    def joined(self) -> dict[str, Tensor]:
+        names = set.intersection(*map(set, self.calls))
+        return {name: torch.cat([call[name] for call in self.calls]).contiguous() for name in names}
+
+
+def _kept(tensor: Tensor) -> Tensor:
+    """A copy, since engines write a block's output over its input."""
+    return tensor.detach().to("cpu", copy=True)
+
+
+def _tensors(value: object) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, tuple | list | Mapping):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors(item)
+
+
+def _find_blocks(model: Module) -> dict[int, Module]:
+    """The outermost modules that hold `experts` or are named for an MoE, by the last number in their path."""
+    found: dict[int, tuple[str, Module]] = {}
+    inside: set[Module] = set()
+    for name, module in model.named_modules():
+        if module in inside or not (hasattr(module, "experts") or _BLOCK_CLASS.search(type(module).__name__)):
+            continue
+        if any(_ATTENTION.search(part) for part, _ in module.named_modules()):  # a whole decoder layer, or model
+            continue
+        inside.update(module.modules())
+        layer = int([len(found), *filter(str.isdecimal, name.split("."))][-1])
+        if layer in found:
+            raise LabkitError(f"{found[layer][0]} and {name} are both layer {layer}: give the part that holds one")
+        found[layer] = name, module
+    if not found:
+        raise LabkitError(f"{type(model).__name__} has no MoE block: expected a module that holds `experts`")
+    return {layer: module for layer, (_, module) in found.items()}
+
+
+def _earlier_dump(folder: Path) -> set[Path]:
+    files = set(folder.glob("layer_*.safetensors"))
+    for file in files:
+        try:
+            with safe_open(file, "pt") as opened:
+                is_ours = _HEADER in (opened.metadata() or {})
+        except (SafetensorError, OSError):
+            is_ours = False
+        if not is_ours:
+            raise LabkitError(f"{file} was not written by labkit.dump, and is not replaced: choose another folder")
+    return files
+
+
+def _write(file: Path, tensors: dict[str, Tensor]) -> None:
+    try:
+        with replacing(file) as draft:
+            save_file(tensors, draft, {_HEADER: "1"})
+    except (SafetensorError, OSError) as error:
+        raise LabkitError(f"cannot write {file}: {error}") from None

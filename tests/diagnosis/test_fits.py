@@ -1,0 +1,75 @@
+"""Bugs that are on no list get their step, from fits and from the layer's other options."""
+
+import pytest
+import torch
+
+import labkit
+from tests.diagnosis.bugs import BUGS, diagnosed, layer_of, noise, run
+from tests.golden.cases import Case
+
+
+def words_of(found):
+    return " ".join(repr(found).split())
+
+
+@pytest.mark.parametrize("kind", sorted({bug.layer for bug in BUGS}))
+def test_without_a_bug_it_is_right(kind):
+    layer = layer_of(kind)
+    x = noise(torch.empty(16, layer.hidden_size)).bfloat16()
+    found = labkit.diagnose(layer, x, run(layer, x))
+    assert found and found.step is None
+
+
+SENTENCES = {
+    "ids off by one": "expert e + 1 is computed in place of expert e",
+    "one rank's experts": "rank 1 of 2",
+    "no all-reduce": "part 1 of 4",
+    "gate's scale is off": "gate is multiplied by about 3",
+    "an input scale is applied twice": "gate and up are multiplied by about 0.",
+    "down's last K tile is skipped": "intermediate channels 112 to 127",
+    "down's last N tile is skipped": "output channels 240 to 255",
+    "one expert's down is garbled": "the tokens of expert 3",
+    "the gather is off by one": "token 0 gets that of token 95",
+    "weights twice": "applied twice",
+}
+
+
+@pytest.mark.parametrize("bug", BUGS, ids=lambda bug: bug.name)
+def test_a_bug_gets_its_step(bug):
+    found = diagnosed(bug)
+    assert (found.step, found.fault) == (bug.step, bug.fault), found
+    assert SENTENCES.get(bug.name, "") in words_of(found)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "fault", "step", "words"),
+    [
+        ("deepseek-v3-bf16", {"groups": 1}, "wrong-experts", "routing", "groups=1"),
+        ("deepseek-v4-nvfp4", {"score": "sigmoid"}, "wrong-experts", "routing", "score='sigmoid'"),
+        ("mixtral-bf16", {"act_fn": "gpt-oss"}, "wrong-activation", "activation", "act_fn='gpt-oss'"),
+        ("gpt-oss-mxfp4", {"extras": "down_bias"}, "wrong-bias", "down", "down_bias is left out"),
+    ],
+)
+def test_each_option_of_the_layer_is_a_suspect(name, changes, fault, step, words):
+    layer, x = Case(name).load(), Case(name).expected()["x"]
+    if "extras" in changes:
+        changes = {"extras": {key: each for key, each in layer.extras.items() if key != changes["extras"]}}
+    found = labkit.diagnose(layer, x, layer.replace(**changes)(x))
+    assert (found.fault, found.step) == (fault, step) and words in words_of(found)
+
+
+def test_a_large_selection_bias_that_is_rounded():
+    layer = Case("deepseek-v3-bf16").load()
+    bias = layer.extras["selection_bias"].float() + 40
+    layer, rounded = (layer.replace(extras={"selection_bias": each}) for each in (bias, bias.bfloat16().float()))
+    x = noise(torch.empty(48, layer.hidden_size)).bfloat16()
+    found = labkit.diagnose(layer, x, rounded(x))
+    assert found.step == "routing" and "selection_bias is rounded to bfloat16" in words_of(found)
+
+
+def test_nan_in_just_the_tokens_that_meet_a_hazard():
+    layer = Case("mixtral-bf16").load()
+    x = noise(torch.empty(8, layer.hidden_size)).bfloat16()
+    x[2] = 0
+    nan_in = [labkit.diagnose(layer, x, layer(x).index_fill(0, torch.tensor(row), torch.nan)) for row in (2, 3)]
+    assert [(found.fault, found.step) for found in nan_in] == [("non-finite", "gate-up"), ("non-finite", None)]
