@@ -137,10 +137,7 @@ def _ending(run: Run, comparison: Comparison) -> Ending:
     if comparison.without.status == Status.FAILED:
         return comparison.without
     worse = comparison.named(Verdict.WORSE)
-    causes = [
-        f"{name} is {run.metrics[name].value_text}, worse than the baseline ({finding.detail})"
-        for name, finding in worse.items()
-    ]
+    causes = [run.metrics[name].fault(name, finding.detail) for name, finding in worse.items()]
     if missing := comparison.named(Verdict.MISSING):
         causes.append(f"the baseline has metrics that this run lacks: {', '.join(map(repr, missing))}")
     if {finding.verdict for finding in comparison.metrics.values()} == {Verdict.NOT_COMPARABLE}:
@@ -203,7 +200,7 @@ def _weigh(new: Metric, old: Metric) -> tuple[Verdict, str]:
     if not math.isfinite(new.value):
         return Verdict.WORSE, was
 
-    change, noise = new.value - old.value, _noise(new, old)
+    change, noise = new.value - old.value, allowed_noise(new, old)
     detail = f"{was}: {change / abs(old.value):+.1%}, noise {noise / abs(old.value):.1%}" if old.value else was
     if abs(change) <= noise or math.isclose(abs(change), noise):
         return Verdict.WITHIN_NOISE, detail
@@ -213,11 +210,11 @@ def _weigh(new: Metric, old: Metric) -> tuple[Verdict, str]:
     return Verdict.BETTER if improved else Verdict.WORSE, detail
 
 
-def _noise(new: Metric, old: Metric) -> float:
+def allowed_noise(new: Metric, old: Metric) -> float:
     spread = _SPREADS * max(new.spread or 0, old.spread or 0)
     if new.tolerance is not None:
         return max(new.tolerance * abs(old.value), spread)
     if not _is_time(new):
         return max(_TOLERANCE * abs(old.value), 0 if new.unit else _FLOAT32_ROUNDING)
-    share = _EAGER_TOLERANCE if new.method == "eager" else _TIME_TOLERANCE
+    share = _EAGER_TOLERANCE if new.method in ("eager", "wall-clock") else _TIME_TOLERANCE
     return max(share * abs(old.value), spread, _SHORTEST_DIFFERENCE_US if new.method else 0)

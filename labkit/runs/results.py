@@ -21,7 +21,7 @@ from pydantic import AfterValidator, Field, InstanceOf
 
 from ..errors import LabkitError
 from ..files import read_json
-from .run_log import MIME_TYPE, NO_METRIC, PACKAGES, Number, Recorded, RunLog, Stored, json_safe
+from .run_log import MIME_TYPE, NO_METRIC, PACKAGES, SELF_TEST, Number, Recorded, RunLog, Stored, json_safe
 
 LONGEST_MESSAGE = 2000  # characters. The executed notebook has all of them
 
@@ -105,7 +105,7 @@ class Run(Recorded, Ending, Identity, frozen=True):
         papermill = executed.metadata.get("papermill", {})
         parameters = json_safe(papermill.get("parameters") or {})
         settings = [word for name, value in parameters.items() for word in ("-p", name, str(value))]
-        log = RunLog.merge(log for cell in executed.cells for log in cell_logs(cell))
+        log = _read_log(executed)
         return cls(
             **dict(log),
             **dict(ending or _judge(executed, log)),
@@ -256,11 +256,26 @@ def cell_logs(cell: NotebookNode) -> list[RunLog]:
     return [RunLog.model_validate(output.data[MIME_TYPE]) for output in outputs if MIME_TYPE in output.get("data", {})]
 
 
+def is_self_test(cell: NotebookNode) -> bool:
+    return "self-test" in cell.metadata.get("tags", [])
+
+
+def _read_log(notebook: NotebookNode) -> RunLog:
+    """A kernel never sees tags, so self-tests are marked here. A name that another cell records too is not one."""
+    logs = [(log, is_self_test(cell)) for cell in notebook.cells for log in cell_logs(cell)]
+    names: dict[bool, set[str]] = {True: set(), False: set()}
+    for log, in_self_test in logs:
+        names[in_self_test].update(() if log.is_verdict else log.metrics)
+    whole, self_tests = RunLog.merge(log for log, _ in logs), names[True] - names[False]
+    return whole.replace(
+        metrics={name: each.replace(self_test=name in self_tests) for name, each in whole.metrics.items()}
+    )
+
+
 def _judge(notebook: NotebookNode, log: RunLog) -> Ending:
     """The ending of a notebook whose kernel lived."""
     error = next(filter(None, map(cell_error, notebook.cells)), None)
-    # What `finish()` raises repeats the log's own verdict.
-    raised = abridge(error, LONGEST_MESSAGE) if error and error not in (log.failure, NO_METRIC) else None
+    raised = error and abridge(error, LONGEST_MESSAGE)
     if causes := list(filter(None, [raised, log.failure])):
         return Ending(status=Status.FAILED, message="; ".join(causes))
     if not log.finished:
@@ -275,7 +290,7 @@ def _judge(notebook: NotebookNode, log: RunLog) -> Ending:
 
 
 def cell_error(cell: NotebookNode) -> str | None:
-    """One line on the exception that it raised. Leaving with `sys.exit(0)` is not an error."""
+    """One line on the exception that it raised. `sys.exit(0)` is none, nor is `finish()` repeating its own log."""
     errors = [output for output in cell.get("outputs", []) if output.output_type == "error"]
     # Papermill knows an error that was raised from one that was only shown. A notebook run by hand does not.
     if not cell.metadata.get("papermill", {"exception": errors}).get("exception"):
@@ -286,7 +301,11 @@ def cell_error(cell: NotebookNode) -> str | None:
     name, message = errors[-1].ename, _one_line(errors[-1].evalue)
     if name == "SystemExit" and message in ("", "0", "None"):
         return None
-    return message if name == "LabkitError" else f"{name}: {message}".removesuffix(": ")
+    if any(message in (_one_line(log.failure or ""), NO_METRIC) for log in cell_logs(cell) if log.finished and message):
+        return None
+    return SELF_TEST * is_self_test(cell) + (
+        message if name == "LabkitError" else f"{name}: {message}".removesuffix(": ")
+    )
 
 
 def _unjudged_cell(notebook: NotebookNode) -> str | None:

@@ -19,6 +19,7 @@ from ..display import Table
 
 MIME_TYPE = "application/vnd.labkit.ledger.v1+json"  # of a run log among a cell's outputs
 NO_METRIC = "no metric was recorded, so nothing was checked"
+SELF_TEST = "labkit's self-test: "  # opens the cause of a failure that is not the model's
 PACKAGES = ("labkit", "torch", "triton", "transformers")
 
 
@@ -51,6 +52,7 @@ class Metric(Stored, frozen=True):
         default=None, exclude_if=lambda spread: spread is None
     )  # of a timing, as is the method
     method: str | None = Field(default=None, exclude_if=not_)
+    self_test: bool = Field(default=False, exclude_if=not_)  # it judges labkit, not the user's model
 
     @property
     def direction(self) -> str | None:
@@ -86,6 +88,11 @@ class Metric(Stored, frozen=True):
         """What a failed value should have been."""
         return self.bound_text or "a finite number"
 
+    def fault(self, name: str, regression: str | None = None) -> str:
+        """Why it fails: on its bound, or by this change since the baseline."""
+        cause = f"worse than the baseline ({regression})" if regression else f"expected {self.expectation}"
+        return f"{SELF_TEST * self.self_test}{name} is {self.value_text}, {cause}"
+
     def _number_text(self, number: float) -> str:
         # Rounding must not make a failure read "1, at most 1".
         bounds = [_short(bound) for bound in (self.at_least, self.at_most) if bound is not None]
@@ -116,25 +123,24 @@ class Recorded(Stored, frozen=True):
     @property
     def failure(self) -> str | None:
         """One line that names every metric that failed."""
-        failures = [
-            f"{name} is {metric.value_text}, expected {metric.expectation}"
-            for name, metric in self.metrics.items()
-            if metric.failed
-        ]
-        return "; ".join(failures) or None
+        return "; ".join(metric.fault(name) for name, metric in self.metrics.items() if metric.failed) or None
 
-    @property
-    def bounds_held(self) -> list[bool]:
-        return [metric.passed for metric in self.metrics.values() if metric.passed is not None]
+    def bounds_held(self, self_test: bool = False) -> list[bool]:
+        return [
+            each.passed for each in self.metrics.values() if each.passed is not None and each.self_test == self_test
+        ]
 
     @property
     def tally(self) -> str:
-        verdicts = self.bounds_held
-        parts = [counted(len(self.metrics), "metric")]
+        verdicts, self_tests = self.bounds_held(), self.bounds_held(self_test=True)
+        count = sum(not metric.self_test for metric in self.metrics.values())
+        parts = [counted(count, "metric")]
         if verdicts:
             parts.append(f"{sum(verdicts)} of {counted(len(verdicts), 'bound')} held")
-        elif self.metrics:
+        elif count:
             parts.append("no bound")
+        if self_tests:
+            parts.append(f"{sum(self_tests)} of {counted(len(self_tests), 'self-test')} held")
         if self.skipped:
             parts.append(f"{counted(len(self.skipped), 'part')} skipped")
         return ", ".join(parts)
@@ -142,6 +148,11 @@ class Recorded(Stored, frozen=True):
 
 class RunLog(Recorded, frozen=True):
     finished: bool = False
+
+    @property
+    def is_verdict(self) -> bool:
+        """It is from `finish()`, and so repeats what other cells recorded."""
+        return self.finished or bool(self.machine)
 
     @classmethod
     def merge(cls, logs: Iterable["RunLog"]) -> "RunLog":

@@ -5,6 +5,7 @@ from base64 import b64encode
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import unquote
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from bs4 import BeautifulSoup
@@ -17,14 +18,28 @@ from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 
-from ..results import Results, Run, Status, abridge, as_sweeps, tagged, tally
-from .plots import Plot, plot_metric
+from ..results import (
+    Results,
+    Run,
+    Status,
+    Verdict,
+    abridge,
+    as_sweeps,
+    cell_error,
+    cell_logs,
+    is_self_test,
+    tagged,
+    tally,
+)
+from ..run_log import MIME_TYPE, SELF_TEST, RunLog
 
 _MOST_BYTES = 9_500_000  # mail takes 10 MB
 _MOST_VERDICT_BYTES = 7_000_000  # beyond this only what failed is detailed, which leaves room for notebooks
 _LONGEST_TEXT = 4000  # characters of a run's message, conclusion or basis
 _MOST_PLOTS = 150  # of sweeps' metrics, at about 15 kB each
 _SHORT_SWEEP = 4
+_MOST_FAILURES = 4  # that a list spells out
+_WIDEST_PLOT = 640  # pixels. Shrunk to a phone, the text of a wider one could not be read, so it scrolls
 _LONGEST_OUTPUT = 40_000  # characters. One long log must not crowd its notebook out of the report
 _IMAGE_TYPES = ("image/png", "image/jpeg", "image/svg+xml", "image/gif")
 _ACTIVE_TAGS = ("script", "iframe", "object", "embed", "link", "meta", "base")
@@ -37,12 +52,30 @@ class _Group:
     """A sweep, or a run that stands alone."""
 
     runs: list[Run]
-    plots: list[Plot]
+    plots: list[tuple[str, str]]  # a description, and a PNG in base64
     unplotted: int
+
+
+@dataclass(frozen=True)
+class _Failure:
+    run: Run
+    text: str
+    cell: int | None  # the index of the cell that shows it
+
+    @property
+    def self_test(self) -> bool:
+        return self.text.startswith(SELF_TEST)
 
 
 def render_report(results: Results) -> str:
     results = results.replace(runs=as_sweeps(results.runs))
+    failures = sorted(
+        (each for run in results.runs for each in _failures(results, run)), key=lambda each: each.self_test
+    )
+    groups = sorted(_group(results.runs), key=lambda group: not any(map(results.objection, group.runs)))
+    # The run whose table and conclusion stand on the first screen.
+    lead = next((run for run in results.runs if run.summary.table), results.runs[0] if len(results.runs) == 1 else None)
+
     # Every string is escaped, unless `markup` has made it into HTML.
     environment = Environment(
         loader=PackageLoader(__name__, "."),
@@ -55,20 +88,28 @@ def render_report(results: Results) -> str:
         results=results,
         machine=results.machine,
         number={run.output: number for number, run in enumerate(results.runs, 1)},
+        subject=_subject([lead, *results.runs] if lead else results.runs),
+        checks_model=any(not metric.self_test for run in results.runs for metric in run.metrics.values()),
+        lead=lead,
+        failures=failures,
+        most_failures=_MOST_FAILURES,
+        metric_cells=_metric_cells,
+        is_self_test=is_self_test,
+        is_blank=_is_blank,
         key_plots=_key_plots,
         markup={"image": _image, "markdown": _markdown, "code": _code, "output": _output},
         tally=tally,
     )
-    environment.filters["abridged"] = lambda text: abridge(text, _LONGEST_TEXT)
+    environment.filters["abridged"] = lambda text, longest=_LONGEST_TEXT: abridge(text, longest)
+    environment.filters["bounds"] = Run.bounds_held
     environment.tests["objected_to"] = lambda run: results.objection(run) is not None
-    groups = _group(results.runs)
     page = environment.get_template("page.html.j2")
     parts = environment.get_template("notebook.html.j2").make_module()
 
     brief = _size(page.render(groups=groups, shown={}, brief=False)) > _MOST_VERDICT_BYTES
     room = _MOST_BYTES - _size(page.render(groups=groups, shown={}, brief=brief))
     shown = {}
-    for run in _worth_showing(results, groups):
+    for run in _worth_showing(failures, groups):
         pieces = {"plots": parts.plots(run), "notebook": parts.notebook(run)}  # type: ignore[attr-defined]
         if (size := sum(map(_size, pieces.values()))) <= room:
             shown[run.output] = pieces
@@ -80,6 +121,67 @@ def _size(html: str) -> int:
     return len(html.encode(errors="backslashreplace"))
 
 
+def _subject(runs: list[Run]) -> str:
+    """Models, layers and card. Without `labkit.summarize`, a run's basis or its parameters may still name them."""
+    layers: dict[str, list[str]] = {}
+    for run in runs:
+        stated = re.match(r"Weights: (.+?), layer (\d+)", run.basis or "")
+        model, layer = stated.groups() if stated else (run.parameters.get("model"), run.parameters.get("layer"))
+        model, layer = run.summary.model or model, run.summary.layer or layer
+        if model or layer is not None:
+            layers.setdefault(str(model or ""), []).extend([] if layer is None else [str(layer)])
+    models = [", ".join(filter(None, [model, _layers(own)])) for model, own in layers.items()]
+    devices = [run.summary.device for run in runs if run.summary.device]
+    devices = devices or [run.machine.get("card", "CPU") for run in runs if run.machine]
+    others = [f"{len(models) - 2} more"] if models[2:] else []
+    return abridge(" · ".join([*models[:2], *others, *dict.fromkeys(devices)]), 400)
+
+
+def _layers(names: list[str]) -> str:
+    names = sorted(set(names), key=lambda name: name.zfill(10))
+    if len(names) > _SHORT_SWEEP:
+        return f"{len(names)} layers from {names[0]} to {names[-1]}"
+    return f"layer{'s' * (not names[0].isdigit() or len(names) > 1)} {', '.join(names)}" if names else ""
+
+
+def _failures(results: Results, run: Run) -> list[_Failure]:
+    """Each cause of the objection to a run, with its cell."""
+    if (objection := results.objection(run)) is None:
+        return []
+    cells, recorded_in = run.executed.cells, _metric_cells(run)
+    found = [_Failure(run, error, index) for index, cell in enumerate(cells) if (error := cell_error(cell))]
+    found += [_Failure(run, _fault(run, name), recorded_in.get(name)) for name in filter(run.fails_on, run.metrics)]
+    if run.gave_no_verdict or not found:
+        begun = [index for index, cell in enumerate(cells) if cell.metadata.get("papermill", {}).get("start_time")]
+        found.insert(0, _Failure(run, objection, begun[-1] if begun and run.own_ending.gave_no_verdict else None))
+    elif run.baseline and (missing := run.baseline.named(Verdict.MISSING)) and run.own_ending.status != Status.FAILED:
+        found.append(_Failure(run, f"missing since the baseline: {', '.join(missing)}", None))
+    return found
+
+
+def _fault(run: Run, name: str) -> str:
+    metric = run.metrics[name]
+    return metric.fault(name, run.baseline.metrics[name].detail if run.baseline and not metric.failed else None)
+
+
+def _metric_cells(run: Run) -> dict[str, int]:
+    """Where each metric got the value that counts. If that cell's output was cleared, the cell of `finish()`."""
+    cells: dict[str, int] = {}
+    for index, cell in enumerate(run.executed.cells):
+        for log in cell_logs(cell):
+            cells |= {name: index for name in _counting(log, run) if not (log.is_verdict and name in cells)}
+    return cells
+
+
+def _counting(log: RunLog, run: Run) -> list[str]:
+    """A name may be recorded many times. As text, NaN equals itself."""
+    return [
+        name
+        for name, each in log.metrics.items()
+        if name in run.metrics and str(each.value) == str(run.metrics[name].value)
+    ]
+
+
 def _group(runs: list[Run]) -> list[_Group]:
     members: dict[tuple[str, str], list[Run]] = {}
     for run in runs:
@@ -89,23 +191,26 @@ def _group(runs: list[Run]) -> list[_Group]:
 
 
 def _sweep(runs: list[Run], most_plots: int) -> _Group:
+    from .plots import plot_metric  # matplotlib takes half a second to import
+
     # What failed comes first. Metrics that are named after the swept value have one point each, and come last.
-    counts = Counter(name for run in runs for name in run.metrics)
-    metrics = sorted(counts, key=lambda name: (not any(run.fails_on(name) for run in runs), -counts[name]))
+    failed = {name for run in runs for name in run.metrics if run.fails_on(name)}
+    counts = Counter(name for run in runs for name, each in run.metrics.items() if name in failed or not each.self_test)
+    metrics = sorted(counts, key=lambda name: (name not in failed, -counts[name]))
     return _Group(runs, [plot_metric(runs, name) for name in metrics[:most_plots]], len(metrics[most_plots:]))
 
 
-def _worth_showing(results: Results, groups: list[_Group]) -> list[Run]:
-    """The most wanted first: each group's first run, then the runs that did not pass, then the rest of short sweeps."""
+def _worth_showing(failures: list[_Failure], groups: list[_Group]) -> list[Run]:
+    """The most wanted first: what the first screen links to, each group's first run, other failures, short sweeps."""
+    failed = [failure.run for failure in failures]
     firsts = [group.runs[0] for group in groups]
-    failures = [run for run in results.runs if results.objection(run)]
     others = [run for group in groups if len(group.runs) <= _SHORT_SWEEP for run in group.runs]
-    wanted = {run.output: run for run in [*firsts, *failures, *others]}
+    wanted = {run.output: run for run in [*failed[:_MOST_FAILURES], *firsts, *failed, *others]}
     return [run for run in wanted.values() if any(cell.get("execution_count") for cell in run.executed.cells)]
 
 
 def _key_plots(notebook: NotebookNode) -> list[NotebookNode]:
-    outputs = [output for cell in tagged(notebook, "key-plot") for output in cell.outputs]
+    outputs = [output for cell in tagged(notebook, "key-plot") if not is_self_test(cell) for output in cell.outputs]
     return [output for output in outputs if any(kind in output.get("data", {}) for kind in _IMAGE_TYPES)]
 
 
@@ -113,41 +218,76 @@ def _code(source: str) -> Markup:
     return Markup(highlight(source, PythonLexer(), HtmlFormatter(nowrap=True)).rstrip())
 
 
-def _markdown(source: str, folder: Path, attachments: dict | None = None) -> Markup:
+def _markdown(source: str, folder: Path, anchor: str, attachments: dict | None = None) -> Markup:
     """Pictures that are attached, or lie in `folder`, are embedded."""
     renderer = IPythonRenderer(
         escape=False, embed_images=True, exclude_anchor_links=True, path=str(folder), attachments=attachments
     )
     try:
-        return _inert(MarkdownWithMath(renderer).render(source))
+        fragment = _inert(MarkdownWithMath(renderer).render(source))
     except (InvalidNotebook, OSError):  # a picture that cannot be read must not cost the report
         return _preformatted(source)
 
+    def place(name: object) -> str:
+        """Within this notebook's part of the page. Jupyter's #My-heading? and GitHub's #my-heading are the same."""
+        return f"{anchor}--" + re.sub(r"\W", "", unquote(str(name)).casefold())
 
-def _output(item: NotebookNode, folder: Path) -> Markup:
+    for target in fragment.select("h1, h2, h3, h4, h5, h6, [id], a[name]"):
+        target["id"] = place(target.get("id") or target.get("name") or target.text)
+    for link in fragment.select("a[href]"):
+        if (address := str(link["href"])).startswith("#"):
+            link["href"] = f"#{place(address)}"
+        elif not address.lower().startswith(("http://", "https://", "mailto:")):
+            del link["href"]  # the files beside a notebook do not travel with the report
+    return Markup(str(fragment))
+
+
+def _is_blank(item: NotebookNode) -> bool:
+    data = item.get("data", {})
+    return MIME_TYPE in data and not data.get("text/plain")
+
+
+def _output(item: NotebookNode, run: Run, anchor: str) -> Markup:
     if item.output_type == "stream":
         return _preformatted(item.text, item.name)
     if item.output_type == "error":
         return _preformatted("\n".join(item.traceback), "error")
+    if MIME_TYPE in item.data and (correction := _overruled(RunLog.model_validate(item.data[MIME_TYPE]), run)):
+        return Markup('<p class="overruled">✗ {}</p>').format(abridge(correction, _LONGEST_TEXT))
     if any(kind in item.data for kind in _IMAGE_TYPES):
         return _image(item)
     if "text/html" in item.data:
-        return _inert(item.data["text/html"])
+        return Markup(str(_inert(item.data["text/html"])))
     if "text/markdown" in item.data:
-        return _markdown(item.data["text/markdown"], folder)
+        return _markdown(item.data["text/markdown"], run.folder, anchor)
     return _preformatted(item.data.get("text/plain", ""))
+
+
+def _overruled(log: RunLog, run: Run) -> str | None:
+    """The kernel knew no baseline, so what it showed in green may have failed since."""
+    if log.is_verdict:
+        return f"Not passed: {run.message}" if run.status != run.own_ending.status else None
+    return (
+        "; ".join(_fault(run, name) for name in _counting(log, run) if run.fails_on(name) and not log.failure) or None
+    )
 
 
 def _image(item: NotebookNode) -> Markup:
     kind = next(kind for kind in _IMAGE_TYPES if kind in item.data)
     # A notebook holds SVG as text, and the other types in base64.
     encoded = b64encode(item.data[kind].encode()).decode() if kind == "image/svg+xml" else item.data[kind]
-    width = item.metadata.get(kind, {}).get("width")  # set when the picture has two pixels per point
-    return Markup('<img src="data:{};base64,{}" alt="{}"{}>').format(
+    metadata = item.metadata.get(kind, {})
+    width, caption = (
+        metadata.get("width"),
+        metadata.get("caption"),
+    )  # a width is set where there are more pixels than points
+    return Markup('<figure{}><div><img src="data:{};base64,{}" alt="{}"{}></div>{}</figure>').format(
+        Markup(' class="wide"') if isinstance(width, int) and width > _WIDEST_PLOT else "",
         kind,
         "".join(encoded.split()),
         item.data.get("text/plain", ""),
         Markup(' width="{}"').format(width) if width else "",
+        Markup("<figcaption>{}</figcaption>").format(caption) if caption else "",
     )
 
 
@@ -156,14 +296,14 @@ def _preformatted(text: str, kind: str = "") -> Markup:
     return Markup('<pre class="{}">{}</pre>').format(kind, html)
 
 
-def _inert(html: str) -> Markup:
+def _inert(html: str) -> BeautifulSoup:
     """Parsing closes the tags that a fragment leaves open. The page's policy blocks whatever else could run or load."""
     fragment = BeautifulSoup(f"<div>{html}</div>", "html.parser")
     for tag in fragment.find_all(_ACTIVE_TAGS):
         tag.extract()
     for picture in fragment.select('img:not([src^="data:"])'):
         picture.replace_with(f"[{picture.get('alt') or 'picture'}]")
-    return Markup(str(fragment))
+    return fragment
 
 
 def render_junit(results: Results) -> str:

@@ -9,7 +9,6 @@ import warnings
 from base64 import b64encode
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
 from io import BytesIO
 from itertools import takewhile
 from typing import Any
@@ -20,6 +19,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator
 from PIL import Image
 
+from ..baselines import allowed_noise
 from ..results import Run
 
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#000000")  # Okabe and Ito's, less the red
@@ -30,7 +30,7 @@ _LONGEST_LABEL = 20
 _CONTEXT = 2  # characters that a label keeps of a shared ending
 _LOGARITHMIC_SPAN = 30
 _STYLE: dict[Any, Any] = {
-    "font.size": 9,
+    "font.size": 9.5,  # 10 px on a phone
     "text.parse_math": False,
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -40,24 +40,16 @@ _STYLE: dict[Any, Any] = {
     "axes.formatter.limits": (-4, 6),
     "grid.color": "#e6e8eb",
     "legend.frameon": False,
-    "legend.fontsize": 8,
     "lines.markersize": 4,
 }
 
 
-@dataclass(frozen=True)
-class Plot:
-    metric: str
-    parameter: str
-    png: str  # in base64
-
-
-def plot_metric(runs: list[Run], metric: str) -> Plot:
-    """The parameter with the most values goes along the axis, and the others make a line each."""
+def plot_metric(runs: list[Run], metric: str) -> tuple[str, str]:
+    """A description, and a PNG in base64. The parameter with the most values is the axis, and the others make lines."""
     swept = dict.fromkeys(name for run in runs for name in run.swept)
     parameter = max(swept, key=lambda name: len({str(run.parameters.get(name)) for run in runs}))
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings(action="ignore"):  # about glyphs
-        figure = Figure(figsize=(4.9, 2.6), dpi=130, layout="constrained")
+        figure = Figure(figsize=(4.3, 2.9), dpi=150, layout="constrained")
         axes = figure.subplots()
         places = _lay_out(axes, parameter, [_setting(run, parameter) for run in runs])
         others = {name: _labels(_setting(run, name) for run in runs) for name in swept if name != parameter}
@@ -72,7 +64,7 @@ def plot_metric(runs: list[Run], metric: str) -> Plot:
         figure.savefig(drawn, format="png")
     packed = BytesIO()
     Image.open(drawn).convert("RGB").quantize(64, Image.Quantize.MAXCOVERAGE).save(packed, "png")  # a third the size
-    return Plot(metric, parameter, b64encode(packed.getvalue()).decode())
+    return f"{metric} against {parameter}", b64encode(packed.getvalue()).decode()
 
 
 def _lay_out(axes: Axes, parameter: str, values: list[Any]) -> list[float]:
@@ -81,7 +73,7 @@ def _lay_out(axes: Axes, parameter: str, values: list[Any]) -> list[float]:
     values = [value[0] if isinstance(value, list) and len(value) == 1 else value for value in values]
     if not all(type(value) in (int, float) for value in values):
         names = list(dict.fromkeys(map(str, values)))
-        slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if sum(map(len, names)) > 50 else {}
+        slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if sum(map(len, names)) > 36 else {}
         axes.set_xticks(range(len(names)), _labels(names).values(), **slant)
         return [names.index(str(value)) for value in values]
 
@@ -102,6 +94,29 @@ def _draw_line(axes: Axes, points: list[tuple[float, Run]], metric: str, label: 
     colour = _COLOURS[number % len(_COLOURS)]
     values = [_value(run, metric) for _, run in points]
     axes.plot(places, values, color=colour, marker=_MARKERS[number % len(_MARKERS)], label=label)
+    recorded = [(place, run.metrics[metric]) for place, run in points if math.isfinite(_value(run, metric))]
+    if bars := [
+        (place, each.value, allowed_noise(each, each)) for place, each in recorded if each.tolerance != math.inf
+    ]:
+        at, middles, noises = zip(*bars, strict=True)
+        axes.errorbar(at, middles, noises, linestyle="none", color=colour, alpha=0.3, elinewidth=5, label="noise")
+    for side in ("at_most", "at_least"):
+        limits = {
+            place: limit
+            for place, each in recorded
+            if (limit := getattr(each, side)) is not None and math.isfinite(limit)
+        }
+        if limits:
+            axes.plot(
+                list(limits),
+                list(limits.values()),
+                "--_",
+                color=_RED,
+                linewidth=1,
+                markersize=8,
+                label="bound",
+                zorder=1.8,
+            )
     before = [_before(run, metric) for _, run in points]
     if any(map(math.isfinite, before)):
         axes.plot(places, before, color=_GREY, linestyle=":", marker="_", markersize=8, label="baseline", zorder=1.9)
@@ -114,27 +129,29 @@ def _draw_line(axes: Axes, points: list[tuple[float, Run]], metric: str, label: 
 
 def _annotate(axes: Axes, runs: list[Run], name: str) -> None:
     metrics = [run.metrics[name] for run in runs if name in run.metrics]
-    axes.set_title(textwrap.fill(name, 60, max_lines=2), loc="left", fontsize=9.5, fontweight="bold")
+    axes.set_title(textwrap.fill(name, 42, max_lines=3), loc="left", fontsize=9.5, fontweight="bold")
     axes.set_ylabel(metrics[0].unit or "")
 
-    values = [metric.value for metric in metrics if math.isfinite(metric.value)]
+    # The axis takes in the bound, and reaches zero or spans a wide ratio. Fitted to the values, noise would fill it.
+    numbers = [number for each in metrics for number in (each.value, each.at_most, each.at_least) if number is not None]
+    values = [number for number in numbers if math.isfinite(number)]
     if values and 0 < _LOGARITHMIC_SPAN * min(values) < max(values):
         axes.set_yscale("log")
-        if max(values) < 1000 * min(values):  # powers of ten alone would be too few
+        axes.set_ylim(min(values) / 2, max(values) * 2)
+        if max(values) < 100 * min(values):  # powers of ten alone would be too few
             axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axes.yaxis.set_major_formatter(lambda value, _: f"{value:g}")
         axes.tick_params(axis="y", which="minor", left=False, labelleft=False)
-
-    # A distant bound would flatten the curve, so only one within the picture is drawn.
-    bottom, top = axes.get_ylim()
-    for bounds in ({metric.at_most for metric in metrics}, {metric.at_least for metric in metrics}):
-        if len(bounds) == 1 and (bound := bounds.pop()) is not None and bottom <= bound <= top:
-            axes.axhline(bound, color=_RED, linestyle="--", linewidth=1, label="bound", zorder=1.8)
+    elif any(values):
+        axes.axhline(0, color=_GREY, linewidth=0.8)
+    else:
+        axes.set_ylim(-0.1, 1)
 
     handles, labels = axes.get_legend_handles_labels()
     legend = dict(sorted(zip(labels, handles, strict=True), key=lambda entry: " = " not in entry[0]))  # lines first
     if 0 < len(legend) <= _MOST_LABELS:
-        axes.legend(legend.values(), legend.keys(), loc="upper left", bbox_to_anchor=(1, 1))
+        columns = max(1, 48 // (max(map(len, legend)) + 4))
+        axes.figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=columns, columnspacing=1)
 
 
 def _value(run: Run, metric: str) -> float:
