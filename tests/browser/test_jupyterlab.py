@@ -1,27 +1,33 @@
-"""A bundled notebook in JupyterLab, in a real browser. tests/runs/test_report.py opens the report in one."""
+"""`labkit lab`: its server, and a bundled notebook in a real browser."""
 
+import json
 import os
 import re
-import shutil
 import socket
 import subprocess
 import sys
 import time
+from contextlib import closing
+from http.client import HTTPConnection
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
-CHROMIUM = shutil.which("chromium")
 PATIENCE_MS = 180_000
 TOKEN = "for-this-test"
 
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs a browser: there is no `chromium` on PATH")
 
-
-@pytest.fixture
-def address(tmp_path):
-    """Of `labkit lab` on its own copy of the notebooks, with none of the user's settings."""
-    private = ["JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR", "XDG_CACHE_HOME"]
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    """`labkit lab` on its own copy of the notebooks, with none of the user's settings, and a rival kernel."""
+    tmp_path = tmp_path_factory.mktemp("lab")
+    rival = tmp_path / "JUPYTER_DATA_DIR/kernels/python3/kernel.json"
+    rival.parent.mkdir(parents=True)
+    rival.write_text(json.dumps({"argv": ["false"], "display_name": "Rival", "language": "python"}))
+    private = ["JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"]
     environment = os.environ | {name: str(tmp_path / name) for name in private} | {"CUDA_VISIBLE_DEVICES": ""}
+    environment |= {"PATH": os.defpath, "JUPYTER_PATH": environment["JUPYTER_DATA_DIR"]}
     settings = tmp_path / "JUPYTER_CONFIG_DIR/lab/user-settings/@jupyterlab/notebook-extension"
     settings.mkdir(parents=True)
     (settings / "tracker.jupyterlab-settings").write_text('{"windowingMode": "none"}')  # draw cells out of view too
@@ -35,14 +41,15 @@ def address(tmp_path):
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
         "--LabApp.extension_manager=readonly",
     ]
-    command = [sys.executable, "-m", "labkit", "lab", tmp_path / "notebooks", *options]
+    command = [sys.executable, "-m", "labkit", "lab", "my lab", *options]
     log = tmp_path / "server.log"
     with (
         log.open("w") as output,
         subprocess.Popen(command, cwd=tmp_path, env=environment, stdout=output, stderr=output) as server,
     ):
         try:
-            yield f"http://127.0.0.1:{port_once_listening(server, log)}"
+            address = f"http://127.0.0.1:{port_once_listening(server, log)}"
+            yield SimpleNamespace(address=address, pid=server.pid, folder=tmp_path)
         finally:
             server.terminate()
 
@@ -59,16 +66,34 @@ def port_once_listening(server, log):
     pytest.fail(f"JupyterLab did not start:\n{log.read_text()}")
 
 
-def test_run_a_notebook_move_a_control_and_see_the_figure_change(address):
-    from playwright.sync_api import expect, sync_playwright
+def test_kernels_are_this_environments_and_start_in_the_shells_folder(lab):
+    def ask(path, body=None):
+        with closing(HTTPConnection(lab.address.removeprefix("http://"), timeout=60)) as connection:
+            connection.request("POST" if body else "GET", f"/api/{path}?token={TOKEN}", body and json.dumps(body))
+            return json.load(connection.getresponse())
+
+    assert "01_load_weights.ipynb" in [entry["name"] for entry in ask("contents")["content"]]
+    assert "ipykernel_launcher" in ask("kernelspecs/python3")["spec"]["argv"]
+    name = "mine.ipynb"
+    session = ask("sessions", {"path": name, "name": name, "type": "notebook", "kernel": {"name": "python3"}})
+    # As it starts, the server also runs short-lived programs of its own.
+    children = [each for each in psutil.process_iter(["ppid", "cmdline"], ad_value=[]) if each.info["ppid"] == lab.pid]
+    [kernel] = [each for each in children if session["kernel"]["id"] in " ".join(each.info["cmdline"])]
+    assert kernel.cwd() == str(lab.folder)
+    assert kernel.environ()["PYTHONPATH"].endswith(str(lab.folder / "my lab"))
+
+
+def test_run_a_notebook_move_a_control_and_see_the_figure_change(lab, browser):
+    from playwright.sync_api import expect
 
     expect.set_options(timeout=PATIENCE_MS)
-    with sync_playwright() as driver:
-        page = driver.chromium.launch(executable_path=CHROMIUM).new_page()
+    with browser.new_page() as page:
         page.set_default_timeout(PATIENCE_MS)
         requests = []
         page.on("request", lambda request: requests.append(request.url))
-        page.goto(f"{address}/lab/tree/01_load_weights.ipynb?token={TOKEN}")
+        page.goto(f"{lab.address}/?token={TOKEN}")
+        page.get_by_role("heading", name="Start here").wait_for()
+        page.get_by_role("link", name="01 What is in it?").click()
         page.get_by_text("| Idle").wait_for()
         page.get_by_role("menuitem", name="Run", exact=True).click()
         page.get_by_text("Run All Cells", exact=True).click()
@@ -90,7 +115,7 @@ def test_run_a_notebook_move_a_control_and_see_the_figure_change(address):
         explorers = page.locator(".widget-vbox")
         assert_redraws(explorers.first, lambda blocks: blocks.locator(".noUi-handle").first.press("ArrowRight"))
         assert_redraws(explorers.last, lambda grid: grid.locator("select").last.select_option(index=1))
-        assert [url for url in requests if not url.startswith((address, "blob:", "data:"))] == []
+        assert [url for url in requests if not url.startswith((lab.address, "blob:", "data:"))] == []
 
         # A cell that fails takes the verdict back, and `finish()` does not give it again.
         verdicts, cells = page.locator(".jp-OutputArea b"), page.locator(".jp-CodeCell .cm-content")

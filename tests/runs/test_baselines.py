@@ -48,8 +48,9 @@ def test_a_regression_inside_the_bounds_fails_and_is_named(workspace):
         return workspace.run(source, "--baseline", baseline, *options)
 
     assert run(0.1, "--update-baseline").returncode == 0
+    assert workspace.runs["a"]["command"] == f"labkit run {source}"
     stored = baseline.read_bytes()
-    assert run(0.1).returncode == 0
+    assert workspace.report(workspace.out, "--baseline", baseline).returncode == 0
 
     done = run(0.12)
     message = "error is 0.12, worse than the baseline (was 0.1: +20.0%, noise 5.0%)"
@@ -71,11 +72,10 @@ def test_a_regression_inside_the_bounds_fails_and_is_named(workspace):
 
 
 def test_a_regression_still_fails_when_merged_with_a_run_of_other_parameters(workspace):
-    source = workspace.notebook(
-        "a", "labkit.record('error', size, at_most=9)", "labkit.finish()", parameters="size = 1"
-    )
-    assert workspace.run(source, "--baseline", "b.json", "--update-baseline", "--out", "good").returncode == 0
-    assert workspace.run(source, "-p", "size", 2, "--baseline", "b.json", "--out", "bad").returncode == 1
+    baseline = store(workspace, error(1))
+    for out, size, code in [("good", 1, 0), ("bad", 2, 1)]:
+        source = workspace.executed("a", error(size), {"size": size})
+        assert workspace.labkit("report", source, "--baseline", baseline, "--out", out).returncode == code
 
     assert workspace.labkit("report", "good", "bad", "--baseline", "b.json", "--out", workspace.out).returncode == 1
     judged = [(run["status"], run["swept"]) for run in workspace.results["runs"]]
@@ -170,8 +170,12 @@ def test_skipping_what_the_baseline_has_is_incomplete(workspace, rest):
 def test_each_point_of_a_sweep_has_its_own_entry_and_an_update_keeps_the_rest(workspace):
     cell = "labkit.record('error', layer + shift, better='lower'); labkit.finish()"
     source = workspace.notebook("a", cell, parameters="layer = 0\nshift = 0")
-    update = ["--baseline", store(workspace, error(9), notebook="other"), "--update-baseline"]
-    workspace.run(source, "--sweep", "layer", "1,2", *update)
+    update = ["--baseline", store(workspace, error(1), parameters={"layer": 1}, swept=["layer"]), "--update-baseline"]
+    stored = json.loads(update[1].read_text())
+    stored["runs"] += [
+        stored["runs"][0] | each for each in ({"parameters": {"layer": 2}}, {"notebook": "other", "swept": []})
+    ]
+    update[1].write_text(json.dumps(stored))
     workspace.run(source, "-p", "layer", 2, "-p", "shift", 3, *update)
 
     points = [workspace.executed(layer, error(0), {"layer": layer}) for layer in (1, 2, 3)]
@@ -179,7 +183,7 @@ def test_each_point_of_a_sweep_has_its_own_entry_and_an_update_keeps_the_rest(wo
     off = workspace.executed("off", {}, source="off", skipped=["no GPU"])
     done = workspace.report(*points, *others, off, *update[:2])
     *runs, skipped = workspace.results["runs"]
-    assert [run["baseline"]["metrics"]["error"]["before"] for run in runs] == [1, 5, "nan", 9, "nan"]
+    assert [run["baseline"]["metrics"]["error"]["before"] for run in runs] == [1, 5, "nan", 1, "nan"]
 
     # A run that the baseline lacks has not passed, but one that skipped itself is still skipped.
     for run, lack in [(runs[2], "a with this layer"), (runs[4], "unknown")]:
@@ -206,9 +210,7 @@ def test_a_run_passes_only_if_some_metric_was_compared(workspace, before, now, c
 
 def test_the_command_to_repeat_a_run_gives_the_same_verdict(workspace):
     source = workspace.notebook("a", "labkit.record('e', n, better='lower')", "labkit.finish()", parameters="n = 1")
-    workspace.run(source, "--baseline", "my base.json", "--update-baseline")
-    assert workspace.runs["a"]["command"] == f"labkit run {source}"
-
+    store(workspace, {"e": {"value": 1}}).rename(workspace.folder / "my base.json")
     workspace.run(source, "--sweep", "n", "2", "--baseline=my base.json", "--strict", "--timeout", 120)
     [run] = workspace.results["runs"]
     assert run["command"] == f"labkit run {source} -p n 2 --baseline 'my base.json' --strict --timeout 120"

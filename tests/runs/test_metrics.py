@@ -1,10 +1,9 @@
 import contextlib
 import math
-import subprocess
-import sys
 from importlib.metadata import version
 
 import numpy as np
+import papermill
 import pytest
 import torch
 
@@ -99,28 +98,23 @@ def test_a_value_that_is_not_finite_fails_without_a_bound(value):
         labkit.finish()
 
 
-@pytest.mark.parametrize(("error", "code"), [("0.5", 0), ("2.0", 1)])
-def test_plain_papermill_fails_when_a_bound_fails(workspace, error, code):
+def test_plain_papermill_fails_when_a_bound_fails(workspace):
     source = workspace.notebook("a", "labkit.record('e', error, at_most=1)", "labkit.finish()", parameters="error = 0")
-    command = [
-        "papermill",
-        source,
-        workspace.folder / "out.ipynb",
-        "-k",
-        "python3",
-        "-l",
-        "python",
-        "-p",
-        "error",
-        error,
-    ]
-    done = subprocess.run([sys.executable, "-m", *command], capture_output=True, text=True)
-    assert done.returncode == code
-    assert ("e is 2, expected at most 1" in done.stderr) == bool(code)
+    options = {"kernel_name": "python3", "language": "python", "progress_bar": False}
+    papermill.execute_notebook(source, workspace.folder / "1.ipynb", {"error": 0.5}, **options)
+    with pytest.raises(papermill.PapermillExecutionError, match="e is 2, expected at most 1"):
+        papermill.execute_notebook(source, workspace.folder / "2.ipynb", {"error": 2.0}, **options)
 
     # The source lies in the same folder, and is no run.
-    assert workspace.labkit("report", ".", "--out", workspace.out).returncode == code
-    [run] = workspace.results["runs"]
-    assert (run["notebook"], run["status"]) == ("a", "failed" if code else "passed")
-    assert (run["parameters"], run["metrics"]["e"]["value"]) == ({"error": float(error)}, float(error))
-    assert run["machine"]["torch"] == version("torch")
+    assert workspace.report(".").returncode == 1
+    runs = workspace.results["runs"]
+    assert [(run["notebook"], run["status"]) for run in runs] == [("a", "passed"), ("a", "failed")]
+    assert [(run["parameters"]["error"], run["metrics"]["e"]["value"]) for run in runs] == [(0.5, 0.5), (2, 2)]
+    assert runs[0]["machine"]["torch"] == version("torch")
+
+
+def test_summarize_takes_only_a_table_and_prints_nothing_else(capsys):
+    labkit.summarize(model="a", layer=0, device="CPU")
+    assert capsys.readouterr().out == ""
+    with pytest.raises(labkit.LabkitError, match=r"table must come from labkit\.views\.table, got list"):
+        labkit.summarize(table=[{"format": "nvfp4"}])

@@ -36,13 +36,14 @@ CASES = {
     "bad_output": (["display({'text/plain': 3}, raw=True)", FINISH], "failed", "cannot be stored"),
     "exits": ([PASS, "raise SystemExit(0)", FINISH], "incomplete", "finish()"),
     "crashes": ([PASS, "import os; os.kill(os.getpid(), 9)", FINISH], "crashed", "signal 9"),
-    "unbounded": (["labkit.record('e', float('inf'))", FINISH], "failed", "e is inf, expected a finite number"),
     "empty": ([FINISH], "incomplete", "no metric was recorded"),
     "skips": ([SKIP, FINISH], "skipped", "needs a GPU"),
 }
 
 
-def test_every_ending_has_its_status_and_costs_only_its_own_run(workspace):
+def test_every_ending_has_its_status_and_costs_only_its_own_run(workspace, monkeypatch):
+    loops, new_event_loop = [], asyncio.new_event_loop
+    monkeypatch.setattr(asyncio, "new_event_loop", lambda: loops.append(new_event_loop()) or loops[-1])
     done = workspace.run(*[workspace.notebook(name, *cells) for name, (cells, _, _) in CASES.items()])
     runs = workspace.runs
 
@@ -53,12 +54,15 @@ def test_every_ending_has_its_status_and_costs_only_its_own_run(workspace):
         assert cause is None or cause in done.stdout
         nbformat.validate(nbformat.read(workspace.out / runs[name]["output"], 4))
     assert "Traceback" not in done.stdout
+    assert {loop.is_closed() for loop in loops} == {True}
     assert "is \\x1b[truncated]" in done.stdout
     assert runs["bound"]["metrics"]["error"]["value"] == "nan"
+    marked = [cell.select_one(".code").text for cell in workspace.page.select(".failing")]
+    assert {"1 / 0", "%no_such_magic", CASES["crashes"][0][1], CASES["bound"][0][0]} <= set(marked)
     assert runs["crashes"]["metrics"]["error"]["passed"] is True
 
     suite = ElementTree.parse(workspace.out / "junit.xml").find("testsuite")
-    assert [suite.get(count) for count in ("tests", "failures", "errors", "skipped")] == ["13", "8", "3", "1"]
+    assert [suite.get(count) for count in ("tests", "failures", "errors", "skipped")] == ["12", "7", "3", "1"]
 
     # Each copy knows its own ending, without results.json.
     workspace.labkit("report", *[workspace.out / run["output"] for run in runs.values()], "--out", "again")
@@ -105,9 +109,10 @@ def test_format_1_of_results_json(workspace):
 
 
 def test_skips_and_the_exit_code(workspace):
-    """Three kernels serve every case, since `labkit report` exits by the same rule."""
-    notebooks = {"passes": [PASS], "skips": [SKIP], "both": [PASS, SKIP]}
-    done = workspace.run(*[workspace.notebook(name, *cells, FINISH) for name, cells in notebooks.items()], "--strict")
+    """`labkit run` and `labkit report` exit by one rule."""
+    for name, metrics in {"passes": {"error": 0}, "skips": {}, "both": {"error": 0}}.items():
+        workspace.executed(name, metrics, skipped=[] if name == "passes" else ["needs a GPU"])
+    done = workspace.run(workspace.notebook("a", PASS, SKIP, FINISH), "--strict")
     assert (done.returncode, workspace.results["passed"]) == (1, False)
 
     for names, options, code in [
@@ -117,7 +122,7 @@ def test_skips_and_the_exit_code(workspace):
         (["passes", "skips"], ["--strict"], 1),
         (["both"], ["--strict"], 1),
     ]:
-        copies = [workspace.out / f"{name}.ipynb" for name in names]
+        copies = [f"{name}.ipynb" for name in names]
         done = workspace.labkit("report", *copies, *options, "--out", workspace.out)
         assert (done.returncode, workspace.results["passed"]) == (code, code == 0), (names, options)
 
@@ -136,15 +141,15 @@ def test_a_kernel_that_cannot_start_is_a_crash_with_its_cause(workspace):
     assert "the kernel exited with code 1: broken install" in done.stdout
 
 
-@pytest.mark.parametrize(("number", "jobs"), [(signal.SIGINT, 2), (signal.SIGTERM, 1)])
-def test_an_interrupt_leaves_a_report_and_no_process(workspace, number, jobs):
+def test_an_interrupt_leaves_a_report_and_no_process(workspace):
+    jobs = 2
     hang = "import subprocess; child = subprocess.Popen(['sleep', '600']); open(f'ready{n}', 'w').close(); child.wait()"
     source = workspace.notebook("a", PASS, hang, parameters="n = 0")
     process = workspace.start("run", source, "--sweep", "n", f"0..{jobs}", "--jobs", jobs, CUDA_VISIBLE_DEVICES="")
     while process.poll() is None and len(list(workspace.folder.glob("ready*"))) < jobs:
         time.sleep(0.05)
     descendants = psutil.Process(process.pid).children(recursive=True)
-    process.send_signal(number)
+    process.send_signal(signal.SIGINT)
     output, _ = process.communicate(timeout=120)
 
     assert len(descendants) == 2 * jobs
@@ -178,16 +183,23 @@ def test_what_a_killed_batch_leaves_is_no_pass(workspace):
     assert len(list(workspace.out.glob("earlier/*/.roster.json"))) == 1
 
 
-@pytest.mark.parametrize(("handler", "reason"), [(signal.SIG_DFL, "interrupted"), (signal.SIG_IGN, "")])
-def test_a_hangup_interrupts_unless_under_nohup(handler, reason):
-    previous = signal.signal(signal.SIGHUP, handler)
+@pytest.mark.parametrize(
+    ("number", "handler", "reason"),
+    [
+        (signal.SIGTERM, signal.SIG_DFL, "interrupted"),
+        (signal.SIGHUP, signal.SIG_DFL, "interrupted"),
+        (signal.SIGHUP, signal.SIG_IGN, ""),
+    ],
+)
+def test_other_signals_interrupt_too_but_no_hangup_under_nohup(number, handler, reason):
+    previous = signal.signal(number, handler)
     try:
         with catch_interrupts() as interruption:
-            assert signal.getsignal(signal.SIGHUP) != signal.SIG_DFL
-            signal.raise_signal(signal.SIGHUP)
+            assert signal.getsignal(number) != signal.SIG_DFL
+            signal.raise_signal(number)
             assert interruption() == reason
     finally:
-        signal.signal(signal.SIGHUP, previous)
+        signal.signal(number, previous)
 
 
 def test_a_narrow_encoding_or_a_closed_pipe_raises_nothing():
@@ -212,11 +224,3 @@ def test_printed_text_keeps_its_place_and_a_long_line_holds_nothing_up(workspace
     workspace.run(workspace.notebook("a", f"{pieces}\ndisplay(1)\nprint('after')", FINISH))
     outputs = nbformat.read(workspace.out / "a.ipynb", 4).cells[1].outputs
     assert [output.get("text") for output in outputs] == ["100%\n" + "x" * 10**6, None, "after\n"]
-
-
-@pytest.mark.parametrize("cell", ["labkit.finish()", "import os; os._exit(3)"])
-def test_a_run_closes_its_event_loop(workspace, monkeypatch, cell):
-    loops, new_event_loop = [], asyncio.new_event_loop
-    monkeypatch.setattr(asyncio, "new_event_loop", lambda: loops.append(new_event_loop()) or loops[-1])
-    workspace.run(workspace.notebook("a", cell))
-    assert {loop.is_closed() for loop in loops} == {True}

@@ -5,6 +5,7 @@ import random
 from io import BytesIO
 
 import pytest
+from matplotlib.text import Text
 from nbformat.v4 import new_output
 from PIL import Image
 
@@ -114,13 +115,35 @@ def test_a_long_sweep_shows_the_first_run_and_as_many_failures_as_fit_in_10_mb(w
     assert all(page.select(link) for link in {tag["href"] for tag in page.select("[href]")} - {"#verdict"})
 
 
-def test_a_plot_has_a_line_for_each_value_of_the_other_parameter(workspace, monkeypatch):
+@pytest.fixture
+def drawn(monkeypatch):
+    """The axes of the report's plots."""
+    found, annotate = [], plots._annotate
+    monkeypatch.setattr(plots, "_annotate", lambda axes, *rest: (found.append(axes), annotate(axes, *rest)))
+    return found
+
+
+@pytest.mark.parametrize("bound", [None, 0.006, 1])
+def test_a_plot_shows_bound_and_noise_and_makes_no_trend_of_the_noise(workspace, drawn, bound):
+    values = [0.00200, 0.00201, 0.00202]
+    for layer, value in enumerate(values):
+        workspace.executed(layer, {"error": {"value": value, "at_most": bound}}, {"layer": layer})
+    workspace.report(".")
+
+    [axes] = drawn
+    to_height = axes.transScale + axes.transLimits
+    low, high, limit = (to_height.transform((1, value))[1] for value in (values[0], values[-1], bound or values[0]))
+    assert 0 < high - low < 0.02 and 0 < limit < 1
+    assert ("bound" in [line.get_label() for line in axes.lines]) == bool(bound)
+    assert axes.collections[0].get_segments()[0][:, 1].tolist() == pytest.approx([0.0019, 0.0021])
+    sizes = [text.get_fontsize() for text in axes.figure.findobj(Text) if text.get_text()]
+    assert min(sizes) / 72 / axes.figure.get_figwidth() * 358 >= 9  # pixels, on a phone
+
+
+def test_a_plot_has_a_line_for_each_value_of_the_other_parameter(workspace, drawn):
     points = {(256, "a"): 0.3, (1, "a"): 0.1, (16, "a"): 0.2, (1, "$b"): 0.4, (16, "$b"): 2, (256, "$b"): "nan"}
     for number, ((tokens, format), value) in enumerate(points.items()):
         workspace.executed(number, {"error": value}, {"format": format, "tokens": tokens})
-    drawn = []
-    annotate = plots._annotate
-    monkeypatch.setattr(plots, "_annotate", lambda axes, *rest: (drawn.append(axes), annotate(axes, *rest)))
     workspace.labkit("report", ".", "--out", workspace.out)
 
     [axes] = drawn
@@ -156,7 +179,7 @@ def test_many_metrics_and_long_texts_leave_the_failures_in_a_report_under_10_mb(
     workspace.labkit("report", workspace.executed("a", {"bad": 0}, outputs=outputs), "--out", ".")
     results = json.loads((workspace.folder / "results.json").read_text())
     [first] = results["runs"]
-    metrics = {f"{long[:2000]} {expert}": {"value": 0} for expert in range(80)}
+    metrics = {f"{long[:4000]} {expert}": {"value": 0} for expert in range(40)}
     for layer in range(1, 48):
         bad = {"bad": {"value": layer, "at_most": 46}}
         own = {"output": f"{layer}.ipynb", "parameters": {"layer": layer}, "metrics": metrics | bad}

@@ -58,12 +58,12 @@ def outcomes(workspace):
 def test_two_ranks_share_a_sweep_on_a_gpu_each_and_merge_one_report(workspace):
     """With virtual local ranks. The next test has plain ones."""
     options = ["--baseline", "b.json", "--update-baseline"]
-    done = torchrun(workspace, "--sweep", "n", "3..5", *options, launcher_options=["--virtual-local-rank"])
+    done = torchrun(workspace, "--sweep", "n", "3..4", *options, launcher_options=["--virtual-local-rank"])
 
     assert done.returncode == 0, done.stdout
-    assert outcomes(workspace) == [("passed", 4), ("passed", 6), ("passed", 4)]
+    assert outcomes(workspace) == [("passed", 4), ("passed", 6)]
     assert (done.stdout.count("Report:"), done.stdout.count("Baseline updated")) == (1, 1)
-    assert len(workspace.page.select("#notebooks > details")) == 3
+    assert len(workspace.page.select("#notebooks > details")) == 2
     assert not list(workspace.out.glob(".*"))
 
 

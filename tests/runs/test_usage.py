@@ -8,6 +8,7 @@ from labkit import LabkitError
 from labkit.runs import plan
 from labkit.runs.plan import plan_jobs
 
+BARS = "os.environ['HF_HUB_DISABLE_PROGRESS_BARS']"
 FINISH = "labkit.record('error', 0); labkit.finish()"
 
 
@@ -65,8 +66,10 @@ def test_bundled_notebooks_by_name_and_prefix(workspace, monkeypatch):
         plan.find_notebooks(["fused"])
 
 
-def test_a_bom_crlf_and_a_rival_kernel_change_nothing(workspace):
-    source = workspace.notebook("a", f"import sys; assert sys.executable == {sys.executable!r}", FINISH)
+def test_a_bom_crlf_and_a_rival_kernel_change_nothing_and_download_bars_are_off(workspace, monkeypatch):
+    monkeypatch.delenv("HF_HUB_DISABLE_PROGRESS_BARS", raising=False)
+    cells = [f"import os, sys; assert sys.executable == {sys.executable!r}", f"assert {BARS} == '1'"]
+    source = workspace.notebook("a", *cells, FINISH)
     notebook = json.loads(source.read_text())
     notebook["metadata"]["kernelspec"] = {"name": "gone", "display_name": "Gone"}
     source.write_text(json.dumps(notebook, indent=1), encoding="utf-8-sig", newline="\r\n")
@@ -78,23 +81,15 @@ def test_a_bom_crlf_and_a_rival_kernel_change_nothing(workspace):
     assert done.returncode == 0, done.stdout
 
 
-def test_plots_show_despite_an_output_widget_or_the_shells_backend(workspace):
+def test_plots_show_despite_an_output_widget_or_the_shells_backend_and_bars_if_the_user_asks(workspace):
     source = workspace.notebook(
         "a",
-        "import ipywidgets, matplotlib.pyplot as plt",
+        f"import os, ipywidgets, matplotlib.pyplot as plt; assert {BARS} == '0'",
         ("key-plot", "plt.plot([1, 2])"),
         ("key-plot", "ipywidgets.interact(lambda top=2: plt.plot([1, top]))"),
     )
-    workspace.run(source, MPLBACKEND="Agg")
+    workspace.run(source, MPLBACKEND="Agg", HF_HUB_DISABLE_PROGRESS_BARS="0")
     assert len(workspace.page.select("#key-plots img")) == 2
-
-
-def test_download_bars_are_off_unless_the_user_says_otherwise(workspace, monkeypatch):
-    monkeypatch.delenv("HF_HUB_DISABLE_PROGRESS_BARS", raising=False)
-    cell = "import os; labkit.record('off', int(os.environ['HF_HUB_DISABLE_PROGRESS_BARS']))"
-    for environment, expected in [({}, 1), ({"HF_HUB_DISABLE_PROGRESS_BARS": "0"}, 0)]:
-        workspace.run(workspace.notebook("a", cell), **environment)
-        assert workspace.runs["a"]["metrics"]["off"]["value"] == expected
 
 
 def test_no_source_is_overwritten(workspace):
