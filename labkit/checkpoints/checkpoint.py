@@ -224,7 +224,10 @@ class Matrix:
         return self.pieces[suffix]
 
     def any_of(self, *suffixes: str) -> Piece | None:
-        return next((self.pieces[suffix] for suffix in suffixes if suffix in self.pieces), None)
+        for suffix in suffixes:  # a generator would show in the time of a check-up
+            if suffix in self.pieces:
+                return self.pieces[suffix]
+        return None
 
 
 class Form(NamedTuple):

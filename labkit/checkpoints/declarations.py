@@ -56,6 +56,7 @@ class Declaration:
         self.quantization = quantization
         self._over_fp8 = over_fp8
         settings = quantization.settings
+        self._expert_dtype = settings.word("expert_dtype", "")
         weights = [group.section("weights") for group in settings.sections("config_groups").values()]
         sized = () if quantization.method == "auto-round" else (settings, *weights)  # its FP8 blocks are pairs
         self._group_sizes = {each.integer("group_size", 0, least=WHOLE_ROW) for each in sized} - {0}
@@ -87,17 +88,17 @@ class Declaration:
             return f"declares {self.summary}"
         if groups[0].skipped and groups[0].skipped.has(matrix.module):
             return "lists it among the modules that are not quantized"
-        nearest = min(quantization.groups, key=lambda group: group.distance(matrix.module))
-        is_named = nearest.targets and nearest.distance(matrix.module) < groups[0].distance(matrix.module)
-        if is_named and quantization.method != "fp8":  # where it is ModelOpt's table, which has its own turn
-            return f"gives it {nearest.unread or nearest.kind} weights"
+        # Under fp8 the table is ModelOpt's, which has a declaration of its own.
+        if len(groups) < len(quantization.groups) and quantization.method != "fp8":
+            nearest = min(quantization.groups, key=lambda group: group.distance(matrix.module))
+            if nearest.targets and nearest.distance(matrix.module) < groups[0].distance(matrix.module):
+                return f"gives it {nearest.kind} weights"
         if kind == "fp8" and all(bool(group.block) != (form.format == "fp8-block") for group in groups):
             return "gives no block size" if form.format == "fp8-block" else "gives it a scale for each block"
         if kind in _BLOCKS and self._group_sizes and _BLOCKS[kind] not in self._group_sizes and not groups[0].targets:
             return f"gives groups of {min(self._group_sizes)}, not {_BLOCKS[kind]}"
-        expert_dtype = quantization.settings.word("expert_dtype", "")
-        if routed and kind not in _EXPERT_DTYPES.get(expert_dtype, (kind,)):
-            return f"has expert_dtype {expert_dtype}"
+        if routed and kind not in _EXPERT_DTYPES.get(self._expert_dtype, (kind,)):
+            return f"has expert_dtype {self._expert_dtype}"
         bits = 8 if "8" in form.format else 4
         stated = {group.bits for group in groups} if kind == "int" else self._float_bits
         if stated and not stated & {0, bits}:
@@ -108,7 +109,8 @@ class Declaration:
         """The loader sizes blocks by one file, or by save_moe's own notes, so it does not hold the others to them."""
         kind = kind_of(form.format)
         if kind == "int" or form.format == "fp8-block":
-            if form.block and stated and _within(matrix, form.block) not in {_within(matrix, each) for each in stated}:
+            assert form.block is not None
+            if stated and _within(matrix, form.block) not in [_within(matrix, each) for each in stated]:
                 return f"gives groups of {stated[0][1]}" if kind == "int" else f"gives blocks of {list(stated[0])}"
         elif kind == "fp8" and self.quantization.method == "compressed-tensors" and matrix.rows > 1:
             agrees = self._strategies & {"", form.format.removeprefix("fp8-")}

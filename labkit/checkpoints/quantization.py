@@ -9,7 +9,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -158,14 +158,19 @@ class Quantization:
 
     def groups_for(self, module: str, kind: str) -> list[ConfigGroup]:
         """For a matrix whose kind is known, the likeliest first. A writer may rename modules, so none is left out."""
-        return sorted((group for group in self.groups if group.kind == kind), key=lambda group: group.distance(module))
+        groups = [group for group in self.groups if group.kind == kind]
+        return sorted(groups, key=lambda group: group.distance(module)) if len(groups) > 1 else groups
 
     def unread_format(self, module: str) -> str:
         """What the config gives this module, if labkit does not read that."""
-        if not any(group.unread for group in self.groups):
+        if not self._has_unread:
             return ""
         nearest = min(self.groups, key=lambda group: (group.distance(module), bool(group.unread)))
         return nearest.unread if nearest.aims_at(module) else ""
+
+    @cached_property
+    def _has_unread(self) -> bool:
+        return any(group.unread for group in self.groups)
 
 
 def read_quantization(

@@ -50,7 +50,8 @@ def write(folder, hidden, width, experts, form):
     config = {"model_type": "qwen3_moe", "hidden_size": hidden, "moe_intermediate_size": width}
     config |= {"num_experts": experts, "num_experts_per_tok": 8, "num_hidden_layers": LAYERS}
     if form.format != "bf16":
-        config["quantization_config"] = quantization_config(form, "nvfp4" if is_nvfp4 else "none", is_nvfp4, [])
+        routers = [f"model.layers.{layer}.mlp.gate" for layer in range(LAYERS)]
+        config["quantization_config"] = quantization_config(form, "nvfp4" if is_nvfp4 else "none", is_nvfp4, routers)
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
 
