@@ -7,12 +7,13 @@ from typing import Annotated
 import typer
 
 from ..errors import LabkitError
-from . import bench, checkpoints, diagnose, notebooks
+from . import bench, checkpoints, diagnose, notebooks, releases
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.add_typer(notebooks.commands)
 app.add_typer(checkpoints.commands)
 app.add_typer(diagnose.commands)
+app.add_typer(releases.commands)
 app.add_typer(bench.commands)
 
 

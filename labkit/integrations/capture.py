@@ -1,14 +1,20 @@
-"""capture: the activations that a real model feeds to one of its MoE layers."""
+"""capture: the activations that a real model feeds to its MoE blocks.
 
+transformers runs the model, but holds one decoder layer at a time, and labkit reads the tensors and runs the experts.
+"""
+
+import math
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import Module, ModuleList
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from ..checkpoints import load_moe
@@ -19,7 +25,7 @@ from ..checkpoints.hub import Hub
 from ..checkpoints.loading import Location, locate
 from ..checkpoints.samples import Sample
 from ..checkpoints.schemes import detect, read_values
-from ..checkpoints.sources import DTYPES, INDEX
+from ..checkpoints.sources import DTYPES, INDEX, Source
 from ..errors import LabkitError
 from ..formats.integer import WORD_BITS
 from .pretrained import (
@@ -33,52 +39,168 @@ from .pretrained import (
     tokenize,
 )
 
-_EMBEDDING_OR_LAYER = re.compile(r"embed\w*\.|layers\.(?P<layer>[0-9]+)\.")
-_ROUTED_EXPERTS = re.compile(r"\.(experts|input_linear|output_linear)\.")
+_LAYER = re.compile(r"(?:layers|blocks)\.([0-9]+)\.")
+_NOT_BEFORE_THE_LAYERS = re.compile(r"(norm|norm_f|output)\.|final|.*(head|mtp|unembed|vision|visual|audio|layers\.)")
+_ROUTED_EXPERTS = re.compile(r"(?<!shared_mlp)\.(experts|input_linear|output_linear)\.")
 _CODES = ("weight", "weight_packed", "qweight")
 _CODE_DTYPES = ("F8_E4M3", "U8", "I8", "I32")
 _BESIDE_THE_MATRIX = ("bias", "e_score_correction_bias", "tid2eid", "k_scale", "v_scale")
 
 
+class Captured(NamedTuple):
+    x: dict[int, Tensor]  # by layer, [T, H]: what the MoE block receives
+    residual_norms: dict[int, Tensor]  # by layer, [T]: of the residual stream after it
+    tokens: Tokens
+
+
 def capture(source: Location, text: str, layer: int | None = None) -> tuple[Tensor, Tensor]:
     """x [T, H] in the model's dtype and input_ids [T]: what the MoE block receives when the model reads the text.
 
-    Only the layers up to that one are read, on the CPU, and only one layer's experts are in memory at a time.
-    A quantized checkpoint runs on its decoded weights, with activations that are not rounded.
+    Only the layers up to that one are read, on the CPU, and only one is in memory at a time.
+    A quantized checkpoint runs on its dequantized weights, with activations that are not quantized.
     """
     x, tokens = capture_first(source, text, layer, None)
     return x, tokens.ids
 
 
-@printable_errors()
 def capture_first(source: Location, text: str, layer: int | None, most: int | None) -> tuple[Tensor, Tokens]:
     """For at most `most` tokens, on which those that follow have no bearing. None is all of them, or a refusal."""
+    captured = _capture(source, text, [layer], most, None)
+    return captured.x.popitem()[1], captured.tokens
+
+
+def capture_layers(
+    source: Location, text: str, layers: Collection[int], most: int, on_layer: Callable[[int], object]
+) -> Captured:
+    """Several layers in one pass, which also runs the last of them. `on_layer` is told of each before it is read."""
+    return _capture(source, text, layers, most, on_layer)
+
+
+@printable_errors()
+def _capture(
+    source: Location, text: str, layers: Collection[Any], most: int | None, on_layer: Callable[[int], object] | None
+) -> Captured:
     text = clean_text(text)
     located = locate(source, torch.device("cpu"))
     if isinstance(located, Sample):
         raise LabkitError(f"{located.label} is MoE layers alone and cannot read text: that takes a whole checkpoint")
     transformers = import_transformers("capturing activations")
-    block = Block(Checkpoint(located), layer)
+    block = Block(Checkpoint(located), max(layers))
     block.require_declared()
-    same_files = located.pinned if isinstance(located, Hub) else source
     longest = block.checkpoint.config.integer("max_position_embeddings", sys.maxsize)
     with quietly(transformers):
         tokens = tokenize(transformers, located, text, min(most or longest, longest))
         if tokens.total == 0 or (most is None and tokens.total != len(tokens.ids)):
             count = f"over {longest:,}" if tokens.total is None else f"{tokens.total:,}"
             raise LabkitError(f"the text is {count} tokens long, and {located.location} reads 1 to {longest:,}")
-        model = _load_without_experts(transformers, block)
-        for earlier in block.moe_layers[: block.moe_layers.index(block.layer)]:
-            _find_block(model, earlier).experts = _ExpertsOnDisk(same_files, earlier)
-        with blamed_on_transformers(located, "run"):
-            return _inputs_of(_find_block(model, block.layer), model, tokens.ids), tokens
+        wanted = {block.layer if layer is None else layer for layer in layers}
+        same_files = located.pinned if isinstance(located, Hub) else source
+        return _Pass(transformers, block, same_files, tokens, wanted, on_layer).run()
 
 
-class _Arrived(Exception):
-    """Ends the forward pass at the block's door."""
+class _Pass:
+    """One forward pass, up to the block. With `on_layer` it goes on to the end of that block's layer."""
+
+    def __init__(
+        self,
+        transformers: Any,
+        block: Block,
+        files: Location,
+        tokens: Tokens,
+        wanted: set[int],
+        on_layer: Callable[[int], object] | None,
+    ) -> None:
+        self._block, self._files, self._wanted, self._on_layer = block, files, wanted, on_layer
+        self._source: Source = block.checkpoint.source
+        self._weights = _DenseWeights(block)
+        self._captured = Captured({}, {}, tokens)
+        with blamed_on_transformers(self._source, "load"):
+            self._config = from_pretrained(transformers.AutoConfig, self._source).get_text_config()
+            vars(self._config).pop("quantization_config", None)  # labkit dequantizes, so no quantizer is needed
+            self._model_class = transformers.MODEL_MAPPING[type(self._config)]
+
+    @torch.no_grad()
+    def run(self) -> Captured:
+        model, _, missing = self._load(None)
+        # What follows the layers was not read. Should the pass use any of it, that shows.
+        for name in missing:
+            model.state_dict()[name].fill_(math.nan)
+        with blamed_on_transformers(self._source, "run"), suppress(_Arrived):
+            model(input_ids=self._captured.tokens.ids[None], use_cache=False)
+        if self._captured.x.keys() != self._wanted:
+            raise LabkitError(f"transformers does not run layer {self._block.layer} of {self._source.location}")
+        if not all(x.isfinite().all() for x in self._captured.x.values()):
+            refuse_missing(self._source, (name for name in missing if not _NOT_BEFORE_THE_LAYERS.match(name)))
+            raise LabkitError(f"{self._source.location} gives NaN or infinity on this text: try `labkit inspect` on it")
+        return self._captured
+
+    def _load(self, index: int | None) -> tuple[Any, Module | None, list[str]]:
+        """The language model with only that decoder layer; the layer; and what transformers found no tensor for."""
+        layers: list[Module] = []
+
+        def leave_out(parent: Module, name: str, child: Module) -> Module:
+            """Called as the model is put together, before its weights have any memory."""
+            if name == "experts":
+                return torch.nn.Identity()
+            if name not in ("layers", "blocks") or not isinstance(parent, self._model_class):
+                return child
+            layers.extend(child.children())
+            return ModuleList(
+                each if at == index else _LayerOnDisk(each, partial(self._run_layer, at))
+                for at, each in enumerate(layers)
+            )
+
+        weights = self._weights.read(index)
+        with blamed_on_transformers(self._source, "load"), register_module_module_registration_hook(leave_out):
+            model, report = self._model_class.from_pretrained(
+                None, config=self._config, state_dict=weights, dtype="auto", output_loading_info=True
+            )
+        return model, None if index is None else layers[index], list(report["missing_keys"])
+
+    def _run_layer(self, index: int, *arguments: Any, **keywords: Any) -> Any:
+        if self._on_layer:
+            self._on_layer(index)
+        _, layer, missing = self._load(index)
+        assert layer is not None
+        refuse_missing(self._source, filter(_LAYER.match, missing))
+        for module in layer.modules():
+            if type(module).__name__ == "DeepseekV4RMSNorm":
+                module.register_forward_hook(_keep_dtype)
+        if index in self._block.moe_layers:
+            block = _find_block(layer, index)
+            block.experts = _ExpertsOnDisk(self._files, index)
+            if index in self._wanted:
+                block.register_forward_pre_hook(partial(self._record, index), with_kwargs=True)
+        output = layer(*arguments, **keywords)
+        if index in self._wanted:
+            residual = output[0] if isinstance(output, tuple) else output
+            self._captured.residual_norms[index] = (
+                residual.reshape(len(self._captured.x[index]), -1).float().norm(dim=1)
+            )
+        if index == self._block.layer:
+            raise _Arrived
+        return output
+
+    def _record(self, index: int, block: Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        x = arguments[0] if arguments else keywords["hidden_states"]
+        self._captured.x[index] = x.reshape(-1, self._block.hidden_size).clone()
+        if index == self._block.layer and not self._on_layer:
+            raise _Arrived
 
 
-class _ExpertsOnDisk(torch.nn.Module):
+class _Arrived(BaseException):
+    """Ends the pass. It is no error, so nothing on its way may take it for one."""
+
+
+class _LayerOnDisk(Module):
+    """A decoder layer that is read when it is called, and not kept. The model may ask it for the layer's settings."""
+
+    def __init__(self, empty: Module, run: Callable[..., Any]) -> None:
+        super().__init__()
+        vars(self).update({name: value for name, value in vars(empty).items() if name[0] != "_"}, forward=run)
+
+
+class _ExpertsOnDisk(Module):
     """Reads the experts that the tokens choose when they arrive, and keeps none."""
 
     def __init__(self, source: Location, layer: int) -> None:
@@ -91,90 +213,61 @@ class _ExpertsOnDisk(torch.nn.Module):
         return chosen.routed(hidden_states, top_k_weights, top_k_index)
 
 
-def _load_without_experts(transformers: Any, block: Block) -> Any:
-    """The language model up to the block's layer. We read the tensors, so transformers needs no quantizer."""
-    source = block.checkpoint.source
-    with blamed_on_transformers(source, "load"):
-        config = from_pretrained(transformers.AutoConfig, source).get_text_config()
-        config.num_hidden_layers = block.layer + 1
-        for field in ("layer_types", "mlp_layer_types"):
-            if vars(config).get(field):
-                setattr(config, field, getattr(config, field)[: block.layer + 1])
-        vars(config).pop("quantization_config", None)
-        model_class = transformers.MODEL_MAPPING[type(config)]
-    weights = _read_dense_weights(block)
-    with blamed_on_transformers(source, "load"), register_module_module_registration_hook(_leave_out_experts):
-        model, report = model_class.from_pretrained(
-            None, config=config, state_dict=weights, dtype="auto", output_loading_info=True
-        )
-    refuse_missing(source, (name for name in report["missing_keys"] if _comes_before(name, block.layer)))
-    for module in model.modules():
-        if type(module).__name__ == "DeepseekV4RMSNorm":
-            module.register_forward_hook(_keep_dtype)
-    return model
+def _find_block(layer: Module, index: int) -> Module:
+    """By what it holds, since transformers' name for the block need not be the checkpoint's."""
+    for module in layer.modules():
+        if hasattr(module, "experts"):
+            return module
+    raise LabkitError(f"transformers builds layer {index} of this model without experts")
 
 
-def _keep_dtype(norm: torch.nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+def _keep_dtype(norm: Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
     """In transformers 5.17 this norm's float32 weight makes its output float32, which the next 16-bit layer refuses."""
     return output.to(inputs[0].dtype)
 
 
-def _leave_out_experts(parent: torch.nn.Module, name: str, child: torch.nn.Module) -> Any:
-    """Called as a model is put together, before its weights have any memory."""
-    return torch.nn.Identity() if name == "experts" else child
+class _DenseWeights:
+    """The tensors outside the routed experts, named from the language model down, as plain ones for transformers."""
 
+    def __init__(self, block: Block) -> None:
+        self._checkpoint = checkpoint = block.checkpoint
+        self._prefix = _LAYER.split(f"{block.prefix}.")[0]
+        self._keys: dict[int | None, list[tuple[str, str]]] = defaultdict(list)  # None is before the layers
+        for key, shard in _all_keys(checkpoint).items():
+            name = key.removeprefix(self._prefix)
+            match = _LAYER.match(name)
+            if key.startswith(self._prefix) and not (
+                _ROUTED_EXPERTS.search(name) if match else _NOT_BEFORE_THE_LAYERS.match(name)
+            ):
+                self._keys[int(match[1]) if match else None].append((key, shard))
+        modules = self._modules(self._keys[None])
+        embeddings = [pieces["weight"] for module, pieces in modules.items() if re.match("embed|wte", module)]
+        if not embeddings:
+            location = checkpoint.source.location
+            raise LabkitError(f"{location} has no {self._prefix}embed_tokens: reading text takes a whole model")
+        self._dtype = embeddings[0].dtype if embeddings[0].dtype.itemsize > 1 else torch.bfloat16
+        self._embedding = self._read(modules)
 
-def _find_block(model: Any, layer: int) -> torch.nn.Module:
-    """By what it holds, since transformers' name for the block need not be the checkpoint's."""
-    for module in model.layers[layer].modules():
-        if hasattr(module, "experts"):
-            return module
-    raise LabkitError(f"transformers builds layer {layer} of this model without experts")
+    def read(self, layer: int | None) -> dict[str, Tensor]:
+        """The embedding and that layer. Quantized matrices take the embedding's dtype."""
+        return self._embedding | ({} if layer is None else self._read(self._modules(self._keys[layer])))
 
-
-def _inputs_of(module: torch.nn.Module, model: Any, input_ids: Tensor) -> Tensor:
-    received = []
-
-    def stop(module: torch.nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-        received.append(arguments[0] if arguments else keywords["hidden_states"])
-        raise _Arrived
-
-    module.register_forward_pre_hook(stop, with_kwargs=True)
-    with torch.no_grad(), suppress(_Arrived):
-        model(input_ids=input_ids[None].to(model.device), use_cache=False)
-    return received[0].reshape(len(input_ids), -1).cpu()
-
-
-# The tensors outside the routed experts, as plain ones that transformers can load on any device.
-
-
-def _read_dense_weights(block: Block) -> dict[str, Tensor]:
-    """Up to the block's layer, named from the language model down. Quantized matrices take the embedding's dtype."""
-    checkpoint = block.checkpoint
-    prefix = block.prefix.rpartition("layers.")[0]
-    modules: dict[str, dict[str, Piece]] = defaultdict(dict)
-    for key, shard in _all_keys(checkpoint).items():
-        name = key.removeprefix(prefix)
-        if key.startswith(prefix) and _comes_before(name, block.layer) and not _ROUTED_EXPERTS.search(name):
-            module, _, suffix = name.rpartition(".")
+    def _modules(self, keys: Iterable[tuple[str, str]]) -> dict[str, dict[str, Piece]]:
+        checkpoint = self._checkpoint
+        modules: dict[str, dict[str, Piece]] = defaultdict(dict)
+        for key, shard in keys:
+            module, _, suffix = key.removeprefix(self._prefix).rpartition(".")
             entry = checkpoint.entry(key) if key in checkpoint.shard_of else checkpoint.header(shard)[key]
             modules[module][suffix] = Piece(checkpoint.source, entry).expect(DTYPES)
-    embeddings = [pieces["weight"] for module, pieces in modules.items() if module.startswith("embed")]
-    if not embeddings:
-        raise LabkitError(f"{checkpoint.source.location} has no {prefix}embed_tokens: reading text takes a whole model")
-    prefetch(piece for pieces in modules.values() for piece in pieces.values())
-    dtype = embeddings[0].dtype if embeddings[0].dtype.itemsize > 1 else torch.bfloat16
-    return {
-        f"{module}.{suffix}": tensor
-        for module, pieces in modules.items()
-        for suffix, tensor in _read_module(checkpoint, prefix + module, pieces, dtype).items()
-    }
+        return modules
 
-
-def _comes_before(name: str, layer: int) -> bool:
-    """Whether a tensor, named from the language model down, is the embedding or is in a layer up to that one."""
-    match = _EMBEDDING_OR_LAYER.match(name)
-    return match is not None and int(match["layer"] or 0) <= layer
+    def _read(self, modules: dict[str, dict[str, Piece]]) -> dict[str, Tensor]:
+        prefetch(piece for pieces in modules.values() for piece in pieces.values())
+        return {
+            f"{module}.{suffix}".lstrip("."): tensor
+            for module, pieces in modules.items()
+            for suffix, tensor in _read_module(self._checkpoint, self._prefix + module, pieces, self._dtype).items()
+        }
 
 
 def _all_keys(checkpoint: Checkpoint) -> Mapping[str, str]:
@@ -202,8 +295,9 @@ def _shape_of(checkpoint: Checkpoint, module: str, parts: dict[str, Piece], code
     if len(parts[codes].shape) != 2:
         raise parts[codes].wrong_shape("a matrix")
     first, second = parts[codes].shape
-    if parts[codes].entry.dtype != "I32":
-        return first, second if parts[codes].entry.dtype == "F8_E4M3" else 2 * second
+    if (dtype := parts[codes].entry.dtype) != "I32":
+        one_to_a_byte = dtype == "F8_E4M3" or (dtype == "I8" and "weight_scale" in parts)
+        return first, second if one_to_a_byte else 2 * second
     if "weight_shape" in parts:
         rows, columns = parts["weight_shape"].expect(["I32", "I64"], [2]).read().tolist()
         return rows, columns
@@ -211,6 +305,6 @@ def _shape_of(checkpoint: Checkpoint, module: str, parts: dict[str, Piece], code
     per_word = WORD_BITS // (rules[0].bits if rules else 4)
     if codes == "weight_packed":
         return first, second * per_word
-    if checkpoint.quantization.method == "awq":
+    if checkpoint.quantization.packing == "awq":
         return second * per_word, first
     return second, first * per_word  # GPTQ

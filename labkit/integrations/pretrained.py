@@ -50,10 +50,14 @@ class Tokens(NamedTuple):
     total: int | None  # in the whole text; None if it goes on past what was looked at
 
 
+def has_tokenizer(source: Source) -> bool:
+    """Without these files transformers makes up one that knows no words."""
+    return source.first_of(*_TOKENIZER_FILES) is not None
+
+
 def tokenize(transformers: Any, source: Source, text: str, most: int) -> Tokens:
     """The first `most` tokens. A tokenizer takes some 200 bytes for each character, so it sees little beyond them."""
-    # Without these files transformers makes up a tokenizer that knows no words.
-    if source.first_of(*_TOKENIZER_FILES) is None:
+    if not has_tokenizer(source):
         raise LabkitError(f"{source.location} has no tokenizer to read text with: expected {_TOKENIZER_FILES[0]} in it")
     with blamed_on_transformers(source, "load the tokenizer of"):
         tokenizer = from_pretrained(transformers.AutoTokenizer, source)

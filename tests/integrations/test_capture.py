@@ -48,6 +48,11 @@ def test_biases_and_transposed_experts(tmp_path):
     assert relative_error(labkit.capture(save_model(model, tmp_path), TEXT, 2)[0], received(model, 2)) < 1e-5
 
 
+def _unpacked_int8(rows, columns):
+    codes, scales = torch.randint(-127, 128, (rows, columns), dtype=torch.int8), torch.rand(rows, 1) / 500
+    return {"weight": codes, "weight_scale": scales}, codes * scales
+
+
 def _compressed(**weights):
     return {"quant_method": "compressed-tensors", "config_groups": {"all": {"weights": weights}}}
 
@@ -61,8 +66,13 @@ def _compressed(**weights):
         (handmade.packed(8, 16, symmetric=False), _compressed(num_bits=8, group_size=16)),
         (handmade.gptq(8, 16, act_order=True), {"quant_method": "gptq", "bits": 8, "group_size": 16}),
         (handmade.awq(16), {"quant_method": "awq", "bits": 4, "group_size": 16}),
+        (
+            handmade.awq(16),
+            {"quant_method": "auto-round", "packing_format": "auto_round:auto_awq", "bits": 4, "group_size": 16},
+        ),
+        (_unpacked_int8, _compressed(num_bits=8, strategy="channel") | {"format": "int-quantized"}),
     ],
-    ids=["fp8", "modelopt", "nvfp4", "packed", "gptq", "awq"],
+    ids=["fp8", "modelopt", "nvfp4", "packed", "gptq", "awq", "auto-round", "w8a8"],
 )
 def test_a_quantized_checkpoint_reads_as_its_values_do(write, settings, tiny, tmp_path):
     """Attention and the dense layer are quantized too, as they are in published checkpoints."""

@@ -26,7 +26,7 @@ _SIZES = {
 
 def tiny_model(family="qwen3_moe", **changes):
     """Three layers, in float32. Qwen3's first is dense."""
-    config = transformers.AutoConfig.for_model(family, **_COMMON | _SIZES[family] | changes)
+    config = transformers.AutoConfig.for_model(family, **_COMMON | _SIZES.get(family, {}) | changes)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
     for name, parameter in model.named_parameters():

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import labkit
+from labkit.formats import FORMATS
 from tests.checkpoints.handmade import copy_of, edit_tensors
 from tests.diagnosis.files.planting import damaged, errors, times
 from tests.golden.cases import GOLDEN, Case
@@ -93,13 +94,25 @@ def test_swapped_gate_and_up(name, ending, tmp_path):
     ]
 
 
-def test_channels_that_were_rescaled_on_purpose_do_not_fail(tmp_path):
+@pytest.mark.parametrize("format", ["int8", "mxfp4"])
+def test_factors_between_up_and_down_are_right_only_if_they_cancel(format, tmp_path):
+    """Those between the norm and the block take a whole checkpoint: tests/releases has them."""
     layer = labkit.load_moe(GOLDEN / "mixtral-bf16")
-    factors = torch.randn(layer.hidden_size).mul(0.5).exp().bfloat16()
-    labkit.save_moe(layer.replace(gate=layer.gate.dequantize() * factors).quantize("int8"), tmp_path)
-    result = labkit.checkup(tmp_path, GOLDEN / "mixtral-bf16")
-    assert result.ok
-    assert {finding.kind for finding in result.findings} == {"channels-rescaled"}
+    factors = torch.randn(layer.up.shape[:2], generator=torch.Generator().manual_seed(0)).mul(0.5).exp()
+    up, down = layer.up.dequantize() * factors[:, :, None], layer.down.dequantize() / factors[:, None]
+    for name, changes in {"both": {"up": up, "down": down}, "up": {"up": up}, "down": {"down": down}}.items():
+        labkit.save_moe(layer.replace(**changes).quantize(format), tmp_path / name)
+        result = labkit.checkup(tmp_path / name, GOLDEN / "mixtral-bf16")
+        assert result.ok == (name == "both")
+        assert {each.kind for each in result.findings} == {
+            "channels-rescaled" if result.ok else "rescaled-inconsistently"
+        }
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_plain_rounding_to_any_format_has_no_error(format, tmp_path):
+    labkit.save_moe(labkit.load_moe(GOLDEN / "mixtral-bf16").quantize(format), tmp_path)
+    assert errors(tmp_path, original=GOLDEN / "mixtral-bf16") == []
 
 
 def test_another_model_is_no_original():
