@@ -28,6 +28,7 @@ _HOMES = {
     "MoEConfig": "kernels.config",
     "MoELayer": "layer",
     "load_moe": "checkpoints",
+    "random_layer": "checkpoints",
     "save_moe": "checkpoints",
     "capture": "integrations.capture",
     "dump": "integrations.dump",

@@ -1,7 +1,7 @@
 """A call's arguments, checked and bound to their spec. The reference and every back end start from these records."""
 
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from functools import wraps
@@ -64,10 +64,33 @@ class Projection:
 
 @dataclass(frozen=True, eq=False)
 class Experts:
-    gate: Projection
+    gate: Projection | None  # None if the spec's activation has no gate
     up: Projection
     down: Projection
     spec: MoESpec
+    norm: Tensor | None = None  # [E, H]: the gains of an RMS norm on each expert's output
+
+    @property
+    def first(self) -> tuple[Projection, ...]:
+        """Those of the first GEMM."""
+        return (self.up,) if self.gate is None else (self.gate, self.up)
+
+    @property
+    def projections(self) -> tuple[Projection, ...]:
+        return (*self.first, self.down)
+
+    @property
+    def works_on_pairs(self) -> bool:
+        """Whether an expert's input or output is changed pair by pair, beyond the GEMMs and a weighted sum."""
+        return self.spec.weight_on_input or self.norm is not None
+
+    def plain(self) -> "Experts":
+        """Without those changes."""
+        return replace(self, spec=replace(self.spec, weight_on_input=False), norm=None)
+
+    def input_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """For an input that labkit computes itself. If it is to be quantized, that is its only rounding."""
+        return dtype if all(each.act_quant.format == "none" for each in self.first) else torch.float32
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,18 +101,25 @@ class Router:
     logit_bias: Tensor | None = None  # float32 [E]: added to the logits
     selection_bias: Tensor | None = None  # float32 [E]: steers the choice, never the weights
     hash_table: Tensor | None = None  # int64 [vocabulary, k]: each token id's experts, in place of a choice by rank
+    expert_scale: Tensor | None = None  # [E]: multiplies the weights, never the choice
+
+    @property
+    def ranks_logits(self) -> bool:
+        """A plain softmax does too, since two logits that differ can round to the same score."""
+        plain_softmax = self.spec.score == "softmax" and self.selection_bias is None and self.spec.groups == 1
+        return plain_softmax or self.spec.rank_by == "logits" or self.spec.score == "sparsemixer"
 
     def tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
     def check(self, experts: int) -> None:
         self.spec.check_routing(experts)
-        if self.logit_bias is not None:
-            require_shape("the router's bias", self.logit_bias, (experts,))
-        if self.selection_bias is not None:
-            require_shape("the router's selection bias", self.selection_bias, (experts,))
-            if self.spec.score == "softmax":
-                raise LabkitError("softmax routing takes neither a selection bias nor groups of experts")
+        vectors = {"bias": self.logit_bias, "selection bias": self.selection_bias, "expert_scale": self.expert_scale}
+        for name, vector in vectors.items():
+            if vector is not None:
+                require_shape(f"the router's {name}", vector, (experts,))
+        if self.spec.score == "sparsemixer" and (self.selection_bias is not None or self.hash_table is not None):
+            raise LabkitError("sparsemixer routing takes neither a selection bias nor a hash table")
         if (table := self.hash_table) is not None:
             name = "the router's hash table"
             require_shape(name, table, (*table.shape[:1], self.spec.top_k))
@@ -123,17 +153,26 @@ class Logits(NamedTuple):
 
 def describe_experts(w1: object, w2: object, spec: MoESpec) -> Experts:
     first_scale, second_scale = spec.input_scales or (None, None)
-    gate, up = _describe_gate_and_up(w1, spec.activations, first_scale)
+    gate, up = (_describe_gate_and_up if spec.gated else _describe_up)(w1, spec.activations, first_scale)
     down = describe_projection("w2 (down)", w2, spec.activations, second_scale)
-    expected = (gate.experts, gate.columns, gate.rows)
+    expected = (up.experts, up.columns, up.rows)
     if down.stack.shape != expected:
         raise LabkitError(f"w2 (down) has shape {list(down.stack.shape)}: expected [E, H, I] = {list(expected)}")
-    if not gate.stack.device == up.stack.device == down.stack.device:
-        devices = f"{gate.stack.device}, {up.stack.device} and {down.stack.device}"
-        raise LabkitError(f"gate, up and down are on {devices}: expected one device")
-    if spec.input_scales is not None and all(each.act_quant.format == "none" for each in (gate, up, down)):
+    experts = Experts(gate, up, down, spec)
+    devices = [each.stack.device for each in experts.projections]
+    if len(set(devices)) > 1:
+        raise LabkitError(f"{_listed(spec.roles)} are on {_listed(devices)}: expected one device")
+    if spec.input_scales is not None and all(each.act_quant.format == "none" for each in experts.projections):
         raise LabkitError("input_scales were given but the activations are not rounded: set activations too")
-    return Experts(gate, up, down, spec)
+    return experts
+
+
+def _listed(items: Sequence[object]) -> str:
+    return f"{', '.join(map(str, items[:-1]))} and {items[-1]}"
+
+
+def _describe_up(w1: object, activations: str, static_scale: Scale | None) -> tuple[None, Projection]:
+    return None, describe_projection("up", w1, activations, static_scale)
 
 
 def _describe_gate_and_up(w1: object, activations: str, static_scale: Scale | None) -> tuple[Projection, Projection]:
@@ -180,6 +219,10 @@ def choose_act_quant(stack: Encoding, activations: str, static_scale: Scale | No
     if isinstance(stack, mxfp4.Mxfp4 | mxfp4.PackedMxfp4):
         group_size = _MXFP4_ACTIVATION_GROUP
     return ActQuant("fp8", group_size, static_scale, power_of_two=activations == "fp8-ue8m0")
+
+
+def plain_projection(matrix: Tensor) -> Projection:
+    return describe_projection("the matrix", matrix, "none")
 
 
 def read_tokens(x: object, first: Projection, *, any_leading: bool = False) -> Tensor:

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +22,7 @@ from .arguments import (
     checks_keywords,
     describe_experts,
     held_ids,
+    plain_projection,
     read_ids,
     read_tokens,
     read_weights,
@@ -28,19 +30,19 @@ from .arguments import (
 from .errors import LabkitError
 from .formats import QuantizedTensor, fp8, nvfp4
 from .formats.act_quant import int8_scale_for
-from .formats.checks import FLOATS, choose, read_floats, require_finite, require_shape, require_tensor
+from .formats.checks import FLOATS, choose, is_integer, read_floats, require_finite, require_shape, require_tensor
 from .formats.tensor import as_quantized, merge_global_scales, quantize, read_device
-from .kernels import backend_for, config_for, pick_backend, should_check_ids
+from .kernels import backend_for, backend_name, config_for, pick_backend, should_check_ids
 from .kernels.config import MoEConfig
 from .kernels.custom_ops import entry_point, like_x, routing_like
-from .spec import CHOICES, MoESpec, Scale
+from .spec import ACTIVATION_FIELDS, CHOICES, NORMS_AND_PROJECTIONS, ROLES, MoESpec, Scale
 
-ROLES = ("gate", "up", "down")
 _ROUTER_EXTRAS = tuple(field.name for field in dataclasses.fields(Router) if field.name != "spec")
-_EXTRAS = (*_ROUTER_EXTRAS, *(f"{role}_bias" for role in ROLES))
+_AROUND_EXPERTS = ("latent_down", "input_norm", "output_norm", "latent_up", "final_norm")
+_EXTRAS = (*_ROUTER_EXTRAS, *(f"{role}_bias" for role in ROLES), *NORMS_AND_PROJECTIONS)
 _SPEC_FIELDS = tuple(field.name for field in dataclasses.fields(MoESpec))
-_ALSO_IN_SHARED_EXPERT = ("act_fn", "swiglu_limit", "clamp", "activations")
-_SCALE_FOR = {"fp8": fp8.scale_for, "nvfp4": nvfp4.global_scale_for, "int8": int8_scale_for}
+_ALSO_IN_SHARED_EXPERT = (*ACTIVATION_FIELDS, "activations")
+SCALE_FOR = {"fp8": fp8.scale_for, "nvfp4": nvfp4.global_scale_for, "int8": int8_scale_for}
 
 
 @dataclass(frozen=True)
@@ -71,14 +73,21 @@ class Origin:
 class MoELayer:
     """gate and up are [E, I, H], down is [E, H, I] and router is [E, H]. The options are the fields of `MoESpec`.
 
-    `extras` has the small tensors that some families add: logit_bias and selection_bias [E], hash_table
-    [vocabulary, k], and gate_bias, up_bias and down_bias [E, N].
+    gate is None for an activation that has none.
+
+    `extras` has the tensors that some families add. Each step below exists only if its tensor does:
+
+        logits = rms(x, router_norm) @ router.T + logit_bias      then selection_bias, expert_scale [E] or hash_table
+        h = rms(x @ latent_down.T, input_norm)                    so the experts' H may be narrower than the router's
+        y = sum of weight * rms(expert(h), expert_norm [E, H])    with gate_bias, up_bias and down_bias [E, N]
+        y = rms(y, output_norm) @ latent_up.T                     which is what `routed` gives
+        out = rms(y + shared_expert(x), final_norm)
 
     A shared expert is itself a layer of one expert, whose router may be None for a weight of 1.
     A layer never changes: the methods that would change it return a new one.
     """
 
-    gate: Weight
+    gate: Weight | None
     up: Weight
     down: Weight
     router: Tensor
@@ -90,7 +99,7 @@ class MoELayer:
 
     def __init__(
         self,
-        gate: Weight,
+        gate: Weight | None,
         up: Weight,
         down: Weight,
         router: Weight | None,
@@ -107,14 +116,15 @@ class MoELayer:
         for name in options.keys() - _SPEC_FIELDS:
             raise UnknownKeyword.of("MoELayer", name, (*_SPEC_FIELDS, "shared_expert", "extras"))
         origin = _origin or Origin()
-        gate, up, down = map(_read_stack, ROLES, (gate, up, down))
         spec = _with_activations(MoESpec(top_k, renormalize, **options), activations, input_scales, origin.stored)
-        first = describe_experts((gate, up), down, spec).gate
+        gate, up, down = _read_gate(gate, spec), _read_stack("up", up), _read_stack("down", down)
+        first = describe_experts(up if gate is None else (gate, up), down, spec).up
         if origin.held is not None and len(origin.held) != first.experts:
-            raise LabkitError(
-                f"gate has {first.experts} experts: expected the {len(origin.held)} that this shard holds"
-            )
-        router = _read_router(router, first, origin.held)
+            holds = f"the {len(origin.held)} that this shard holds"
+            raise LabkitError(f"{spec.roles[0]} has {first.experts} experts: expected {holds}")
+        extras = _read_extras(extras or {}, first.stack.device)
+        hidden = extras["latent_down"].shape[-1] if "latent_down" in extras else first.columns
+        router = _read_router(router, first, hidden, origin.held, spec.zero_experts)
         _check_shared_expert(shared_expert, router)
         vars(self).update(
             gate=gate,
@@ -122,14 +132,13 @@ class MoELayer:
             down=down,
             router=router,
             spec=spec,
-            extras=_read_extras(extras or {}, router.device),
+            extras=extras,
             shared_expert=shared_expert,
             _origin=origin,
-            _places=_places_of(origin.held, router),
+            _places=_places_of(origin.held, router, spec.zero_experts),
         )
         self._router().check(len(router))
-        for role, bias in self._biases.items():
-            require_shape(f"the bias of {role}", bias, getattr(self, role).shape[:2])
+        _check_extras(self)
 
     top_k = property(lambda self: self.spec.top_k)
     renormalize = property(lambda self: self.spec.renormalize)
@@ -144,8 +153,8 @@ class MoELayer:
 
     @property
     def num_experts(self) -> int:
-        """How many experts the router chooses among. A shard holds fewer: `gate.shape[0]`."""
-        return len(self.router)
+        """How many experts the router chooses among, without the zero experts. A shard holds fewer: `len(up)`."""
+        return len(self.router) - self.spec.zero_experts
 
     @property
     def device(self) -> torch.device:
@@ -192,8 +201,11 @@ class MoELayer:
         self, tokens: int, *, dtype: torch.dtype = torch.bfloat16, backend: str = "auto", gemm: str | None = None
     ) -> MoEConfig:
         """How the routed experts are run on so many tokens of this dtype, or would be with another `gemm`."""
-        unrouted = Logits(self.router[:0], self._router())
-        return config_for(tokens, dtype, self._experts(), unrouted, self._places, backend, gemm)
+        experts, router, dtype = self._experts(), self._router(), self._input_dtype(dtype)
+        if experts.works_on_pairs and is_integer(tokens) and tokens > 0:  # each is then run as a token, already routed
+            dtype = experts.input_dtype(dtype) if self.spec.weight_on_input else dtype
+            tokens, router = tokens * self.top_k, Router(MoESpec(score="sigmoid"))
+        return config_for(tokens, dtype, experts.plain(), Logits(self.router[:0], router), self._places, backend, gemm)
 
     def replace(self, **changes: Any) -> "MoELayer":
         """The layer with other constructor arguments. The activation and `activations` reach the shared expert."""
@@ -208,7 +220,7 @@ class MoELayer:
 
     def to(self, device: torch.device | str | int) -> "MoELayer":
         target = read_device(device)
-        moved = {name: getattr(self, name).to(target) for name in (*ROLES, "router")}
+        moved = {name: getattr(self, name).to(target) for name in (*self.spec.roles, "router")}
         return self.replace(**moved, shared_expert=self._shared(lambda shared: shared.to(target)))
 
     def quantize(self, format: str, **format_options: Any) -> "MoELayer":
@@ -251,7 +263,7 @@ class MoELayer:
         return self.replace(**changes)
 
     def __repr__(self) -> str:
-        held, inner, _ = self.gate.shape
+        held, inner, _ = self.up.shape
         experts = f"{held}" if held == self.num_experts else f"{held} of {self.num_experts}"
         shared = "" if self.shared_expert is None else " and a shared one"
         sizes = f"top-{self.top_k}, H {self.hidden_size}, I {inner}"
@@ -260,11 +272,16 @@ class MoELayer:
     @property
     def _formats(self) -> list[str]:
         """The distinct formats of gate, up and down."""
-        return list(dict.fromkeys(as_quantized(role, getattr(self, role)).format for role in ROLES))
+        return list(dict.fromkeys(as_quantized(role, getattr(self, role)).format for role in self.spec.roles))
 
     @property
     def _has_global_scales(self) -> bool:
-        return as_quantized("gate", self.gate).format == as_quantized("up", self.up).format == "nvfp4"
+        return all(each is not None and as_quantized("w1", each).format == "nvfp4" for each in (self.gate, self.up))
+
+    @property
+    def _wraps_experts(self) -> bool:
+        """Whether a norm or a latent projection lies between the experts and the layer's input or output."""
+        return any(name in self.extras for name in _AROUND_EXPERTS)
 
     @property
     def _is_only_its_shared_expert(self) -> bool:
@@ -276,7 +293,7 @@ class MoELayer:
 
     def _quantized(self, whose: str, format: str, options: dict[str, Any]) -> "MoELayer":
         matrices = {}
-        for role in ROLES:
+        for role in self.spec.roles:
             try:
                 matrices[role] = quantize(getattr(self, role), format, **options)
             except LabkitError as error:
@@ -294,11 +311,23 @@ class MoELayer:
 
     def _experts(self) -> Experts:
         """Described anew at each call, because plain tensors are used as they are then."""
-        experts = describe_experts((self.gate, self.up), self.down, self.spec)
-        biased: dict[str, Any] = {
+        experts = describe_experts(self.up if self.gate is None else (self.gate, self.up), self.down, self.spec)
+        changes: dict[str, Any] = {
             role: dataclasses.replace(getattr(experts, role), bias=bias) for role, bias in self._biases.items()
         }
-        return dataclasses.replace(experts, **biased) if biased else experts
+        return dataclasses.replace(experts, norm=self.extras.get("expert_norm"), **changes)
+
+    def _read_tokens(self, x: object) -> Tensor:
+        return read_tokens(x, plain_projection(self.router), any_leading=True)
+
+    def _input_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """Of what the experts receive, for an x of this dtype."""
+        made_here = "latent_down" in self.extras or "input_norm" in self.extras
+        return self._experts().input_dtype(dtype) if made_here and dtype in FLOATS else dtype
+
+    def _expert_inputs(self, x: Tensor) -> Tensor:
+        """What the experts receive for x [T, H], by the reference."""
+        return _enter(self, _reference_engine(), x).float()
 
     def _held_ids(self, ids: Tensor) -> Tensor:
         """Expert ids as places in this layer's matrices, and -1 for the experts that it does not hold."""
@@ -336,19 +365,22 @@ class LayerReference:
 
 
 class _Engine(NamedTuple):
-    """The functions are those of a `Backend`."""
+    """The functions are those of a `Backend` and of kernels/rowwise.py. The reference's always give float32."""
 
     router_logits: Callable[[Tensor, Tensor], Tensor]
     route: Callable[[Logits], Routing]
     run_experts: Callable[..., Tensor]
+    run_pairs: Callable[..., Tensor]
+    dense_product: Callable[[Tensor, Projection, torch.dtype], Tensor]
+    add_rms_norm: Callable[[Tensor, Tensor | None, Tensor | None, float, torch.dtype], Tensor]
+    add_zero_experts: Callable[[Tensor, Tensor, Tensor, int, Tensor | None], Tensor]
     checks_ids: bool  # whether it looks at the caller's expert ids and token ids, which waits for a GPU
+    config: MoEConfig | None = None  # forced on the routed experts
 
 
 @entry_point("layer", like_x)
 def _call_whole(x: Tensor, layer: MoELayer, input_ids: Tensor | None, backend: str, config: MoEConfig | None) -> Tensor:
-    return _whole(layer, _backend_engine(backend_for(config, backend), layer.device), x, input_ids, config=config).to(
-        x.dtype
-    )
+    return _whole(layer, _backend_engine(backend, layer.device, config), x, input_ids).to(x.dtype)
 
 
 @entry_point("layer_route", lambda x, layer, *others: routing_like(x, layer.top_k))
@@ -360,54 +392,103 @@ def _call_route(x: Tensor, layer: MoELayer, input_ids: Tensor | None, backend: s
 def _call_routed(
     x: Tensor, layer: MoELayer, weights: Tensor, ids: Tensor, backend: str, check_ids: bool, config: MoEConfig | None
 ) -> Tensor:
-    engine = _backend_engine(backend_for(config, backend), layer.device, check_ids)
-    return _routed(layer, engine, x, weights, ids, config).to(x.dtype)
+    return _routed(layer, _backend_engine(backend, layer.device, config, check_ids), x, weights, ids).to(x.dtype)
 
 
 def _whole(
-    layer: MoELayer,
-    engine: _Engine,
-    x: Tensor,
-    input_ids: Tensor | None,
-    dtype: torch.dtype | None = None,
-    config: MoEConfig | None = None,
+    layer: MoELayer, engine: _Engine, x: Tensor, input_ids: Tensor | None, dtype: torch.dtype | None = None
 ) -> Tensor:
-    shared = layer.shared_expert
+    x = layer._read_tokens(x)
+    rows, dtype, gain = as_rows(x), dtype or x.dtype, layer.extras.get("final_norm")
+    shared, summed = layer.shared_expert, dtype if gain is None else torch.float32
     if shared is not None and layer._is_only_its_shared_expert:
-        return _whole(shared, engine, x, None, dtype)
-    experts = layer._experts()
-    x = read_tokens(x, experts.gate, any_leading=True)
-    addend = None if shared is None else _whole(shared, engine, as_rows(x), None, torch.float32)
-    logits = _logits(layer, engine, x, input_ids)
-    return engine.run_experts(as_rows(x), experts, logits, layer._places, addend, dtype, config).view(x.shape)
+        y = _whole(shared, engine._replace(config=None), rows, None, summed)
+    else:
+        addend = None if shared is None else _whole(shared, engine._replace(config=None), rows, None, torch.float32)
+        y = _run(layer, engine, rows, _logits(layer, engine, x, input_ids), addend, summed)
+    return (y if gain is None else engine.add_rms_norm(y, None, gain, layer.spec.norm_eps, dtype)).view(x.shape)
 
 
 def _route(layer: MoELayer, engine: _Engine, x: Tensor, input_ids: Tensor | None) -> Routing:
-    x = read_tokens(x, layer._experts().gate, any_leading=True)
+    x = layer._read_tokens(x)
     weights, ids = engine.route(_logits(layer, engine, x, input_ids))
     shape = (*x.shape[:-1], layer.top_k)
     return weights.reshape(shape), ids.reshape(shape)
 
 
-def _routed(
-    layer: MoELayer, engine: _Engine, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, config: MoEConfig | None = None
-) -> Tensor:
-    experts = layer._experts()
-    x = read_tokens(x, experts.gate, any_leading=True)
-    ids = read_ids(topk_ids, x, layer.num_experts, check_values=engine.checks_ids)
+def _routed(layer: MoELayer, engine: _Engine, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
+    x = layer._read_tokens(x)
+    ids = read_ids(topk_ids, x, len(layer.router), check_values=engine.checks_ids)
     routing = as_rows(read_weights(topk_weights, ids, x)), as_rows(ids)
-    return engine.run_experts(as_rows(x), experts, routing, layer._places, None, None, config).view(x.shape)
+    return _run(layer, engine, as_rows(x), routing, None, x.dtype).view(x.shape)
 
 
 def _logits(layer: MoELayer, engine: _Engine, x: Tensor, input_ids: Tensor | None) -> Logits:
-    router = layer._router()
+    router, rows = layer._router(), as_rows(x)
     token_ids = router.read_input_ids(input_ids, x, check_values=engine.checks_ids)
-    return Logits(engine.router_logits(as_rows(x), layer.router.detach()), router, token_ids)
+    if "router_norm" in layer.extras:
+        rows = engine.add_rms_norm(rows, None, layer.extras["router_norm"], layer.spec.norm_eps, torch.float32)
+    return Logits(engine.router_logits(rows, layer.router.detach()), router, token_ids)
 
 
-def _backend_engine(backend: str, device: torch.device, check_ids: bool = False) -> _Engine:
+def _run(
+    layer: MoELayer, engine: _Engine, x: Tensor, routing: Logits | Routing, addend: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    """The routed experts with what lies around them, plus `addend`. Most layers have nothing there."""
+    gain, projection = layer.extras.get("output_norm"), layer.extras.get("latent_up")
+    tokens, eps = _enter(layer, engine, x), layer.spec.norm_eps
+    if gain is None and projection is None:
+        return _sum_experts(layer, engine, tokens, routing, addend, dtype)
+    last = dtype if addend is None else torch.float32
+    y = _sum_experts(layer, engine, tokens, routing, None, x.dtype if gain is None else torch.float32)
+    if gain is not None:
+        y = engine.add_rms_norm(y, None, gain, eps, last if projection is None else x.dtype)
+    if projection is not None:
+        y = engine.dense_product(y, plain_projection(projection), last)
+    return y if addend is None else engine.add_rms_norm(y, addend, None, eps, dtype)
+
+
+def _enter(layer: MoELayer, engine: _Engine, x: Tensor) -> Tensor:
+    projection, gain, dtype = (
+        layer.extras.get("latent_down"),
+        layer.extras.get("input_norm"),
+        layer._input_dtype(x.dtype),
+    )
+    if projection is not None:
+        x = engine.dense_product(x, plain_projection(projection), dtype if gain is None else torch.float32)
+    return x if gain is None else engine.add_rms_norm(x, None, gain, layer.spec.norm_eps, dtype)
+
+
+def _sum_experts(
+    layer: MoELayer, engine: _Engine, x: Tensor, routing: Logits | Routing, addend: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    held, experts = layer._origin.held, layer._experts()
+    if layer.spec.zero_experts and (held is None or 0 in held):  # as with the shared expert, one shard has them
+        routing = engine.route(routing) if isinstance(routing, Logits) else routing
+        addend = engine.add_zero_experts(x, *routing, layer.num_experts, addend)
+    run = engine.run_pairs if experts.works_on_pairs else engine.run_experts
+    return run(x, experts, routing, layer._places, addend, dtype, engine.config)
+
+
+def _backend_engine(
+    backend: str, device: torch.device, config: MoEConfig | None = None, check_ids: bool = False
+) -> _Engine:
+    backend = backend_for(config, backend)
     chosen = pick_backend(backend, device)
-    return _Engine(chosen.router_logits, chosen.route, chosen.run_experts, should_check_ids(backend, device, check_ids))
+    rowwise: Any = (
+        import_module(".kernels.rowwise", __package__) if backend_name(backend, device) == "triton" else chosen
+    )
+    return _Engine(
+        chosen.router_logits,
+        chosen.route,
+        chosen.run_experts,
+        rowwise.run_pairs,
+        chosen.dense_product,
+        rowwise.add_rms_norm,
+        rowwise.add_zero_experts,
+        should_check_ids(backend, device, check_ids),
+        config,
+    )
 
 
 def _reference_engine(intermediate: torch.dtype | None = None) -> _Engine:
@@ -423,7 +504,16 @@ def _reference_engine(intermediate: torch.dtype | None = None) -> _Engine:
         out = reference.run_experts(x, experts, weights, held_ids(ids, places), inner_dtype)
         return out if addend is None else out.add_(addend)
 
-    return _Engine(reference.router_logits, route, run_experts, checks_ids=True)
+    return _Engine(
+        reference.router_logits,
+        route,
+        run_experts,
+        run_experts,
+        lambda x, projection, _: reference.dense_product(x, projection),
+        lambda x, addend, gain, eps, _: reference.add_rms_norm(x, addend, gain, eps),
+        reference.add_zero_experts,
+        checks_ids=True,
+    )
 
 
 # Calibration: static input scales, from the largest value that enters each GEMM on a batch.
@@ -432,11 +522,11 @@ def _reference_engine(intermediate: torch.dtype | None = None) -> _Engine:
 def _calibrated(layer: MoELayer, batch: Tensor, input_ids: Tensor | None, routing: Routing | None) -> MoELayer:
     """Under "auto" the routed or the shared experts may round nothing. Those are left without scales."""
     shared = layer.shared_expert
-    if not any(rounded_to(part) in _SCALE_FOR for part in (layer, shared) if part is not None):
+    if not any(rounded_to(part) in SCALE_FOR for part in (layer, shared) if part is not None):
         raise LabkitError(f'activations={layer.activations!r} has no scales to calibrate: use "fp8", "nvfp4" or "int8"')
     scales = None
     if format := rounded_to(layer):
-        scales = [_SCALE_FOR[format](amax) for amax in _largest_inputs(layer, batch, input_ids, routing)]
+        scales = [SCALE_FOR[format](amax) for amax in _largest_inputs(layer, batch, input_ids, routing)]
     if shared is not None and rounded_to(shared):
         shared = _calibrated(shared, batch, None, None)
     return layer.replace(input_scales=scales, shared_expert=shared)
@@ -445,7 +535,7 @@ def _calibrated(layer: MoELayer, batch: Tensor, input_ids: Tensor | None, routin
 def rounded_to(layer: MoELayer) -> str | None:
     """No choice of `activations` rounds one matrix's input to FP8 and another's to NVFP4."""
     experts = layer._experts()
-    formats = (each.act_quant.format for each in (experts.gate, experts.up, experts.down))
+    formats = (each.act_quant.format for each in experts.projections)
     return next((format for format in formats if format != "none"), None)
 
 
@@ -454,15 +544,21 @@ def _largest_inputs(
 ) -> tuple[Tensor, Tensor]:
     """The amax that enters each GEMM when nothing is rounded."""
     experts = layer.replace(activations="none")._experts()
-    x = read_tokens(read_floats("calibrate", batch), experts.gate, any_leading=True)
+    x = layer._read_tokens(read_floats("calibrate", batch))
     if x.numel() == 0:
         raise LabkitError("calibrate has no tokens: expected a batch of the layer's inputs")
     require_finite("calibrate", x)
-    largest = x.abs().max()
+    tokens = layer._expert_inputs(as_rows(x))
+    largest = tokens.abs().max()
     if layer._is_only_its_shared_expert:
         return largest, largest  # there is no routed GEMM to use them
-    ids = layer._held_ids(as_rows(_expert_ids(layer, x, input_ids, routing)))
-    peaks = [piece.abs().max() for piece in reference.down_inputs(as_rows(x), experts, ids)]
+    weights, ids = _routing_for(layer, x, input_ids, routing)
+    factors = as_rows(read_weights(weights, ids, x)) if layer.spec.weight_on_input else None
+    if factors is not None:
+        largest = (tokens.abs().amax(1) * factors.abs().amax(1)).max()
+    peaks = [
+        piece.abs().max() for piece in reference.down_inputs(tokens, experts, layer._held_ids(as_rows(ids)), factors)
+    ]
     if not peaks:
         raise LabkitError("no token of calibrate is routed to an expert that this layer holds")
     peak = torch.stack(peaks).max()
@@ -470,15 +566,22 @@ def _largest_inputs(
     return largest, peak
 
 
-def _expert_ids(layer: MoELayer, x: Tensor, input_ids: Tensor | None, routing: Routing | None) -> Tensor:
+def _routing_for(layer: MoELayer, x: Tensor, input_ids: Tensor | None, routing: Routing | None) -> Routing:
     if routing is None:
-        return layer.reference.route(x, input_ids)[1]
+        return layer.reference.route(x, input_ids)
     if not isinstance(routing, tuple | list) or len(routing) != 2:
         raise LabkitError(f"routing is a {type(routing).__name__}: expected the pair (topk_weights, topk_ids)")
-    return read_ids(routing[1], x, layer.num_experts, check_values=True)
+    return routing[0], read_ids(routing[1], x, len(layer.router), check_values=True)
 
 
 # The constructor's arguments.
+
+
+def _read_gate(gate: Weight | None, spec: MoESpec) -> Weight | None:
+    if spec.gated != (gate is not None):
+        needs = "needs a gate [E, I, H]" if spec.gated else "has no gate: expected gate=None"
+        raise LabkitError(f"act_fn={spec.act_fn!r} {needs}")
+    return None if gate is None else _read_stack("gate", gate)
 
 
 def _read_stack(name: str, weight: Weight) -> Weight:
@@ -508,7 +611,7 @@ def _with_activations(spec: MoESpec, activations: str, input_scales: Any, stored
 def _activations_after(arguments: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """What a layer's `changes` imply for the arguments that say how its activations are quantized."""
     origin: Origin = changes.get("_origin") or arguments["_origin"]
-    replaced = [role for role in ROLES if role in changes]
+    replaced = [role for role in ROLES if changes.get(role) is not None and arguments[role] is not None]
     outlived = origin.follows_file and any(
         as_quantized(role, changes[role]).format != as_quantized(role, arguments[role]).format for role in replaced
     )
@@ -521,16 +624,17 @@ def _activations_after(arguments: Mapping[str, Any], changes: Mapping[str, Any])
     }
 
 
-def _read_router(router: Weight | None, gate: Projection, held: tuple[int, ...] | None) -> Tensor:
-    device = gate.stack.device
+def _read_router(router: Weight | None, up: Projection, hidden: int, held: tuple[int, ...] | None, zero: int) -> Tensor:
+    device = up.stack.device
     if router is None:
-        if gate.experts != 1 or held is not None:
+        if up.experts != 1 or held is not None:
             raise LabkitError("router is None: expected [E, H], which only a layer of one expert can do without")
-        return torch.zeros(1, gate.columns, dtype=torch.bfloat16, device=device)  # the softmax of one logit is 1
+        return torch.zeros(1, hidden, dtype=torch.bfloat16, device=device)  # the softmax of one logit is 1
     matrix = router.dequantize() if isinstance(router, QuantizedTensor) else router
     require_tensor("router", matrix, FLOATS)
-    experts = gate.experts if held is None or matrix.ndim != 2 else max(len(matrix), max(held, default=0) + 1)
-    require_shape("router", matrix, (experts, gate.columns))
+    whole = held is None or matrix.ndim != 2
+    rows = up.experts + zero if whole else max(len(matrix), max(held or (), default=0) + 1 + zero)
+    require_shape("router", matrix, (rows, hidden))
     if matrix.device != device:
         raise LabkitError(f"the router is on {matrix.device} and the experts on {device}: expected one device")
     return matrix
@@ -543,11 +647,34 @@ def _read_extras(extras: Mapping[str, Tensor], device: torch.device) -> dict[str
     return {name: require_tensor(name, extras[name], dtypes[name]).detach().to(device).contiguous() for name in extras}
 
 
-def _places_of(held: tuple[int, ...] | None, router: Tensor) -> Tensor | None:
-    """For a shard: each expert's place in its matrices. One more entry, -1, serves the ids -1 and E."""
-    if held is None:
+def _check_extras(layer: MoELayer) -> None:
+    """Those of the router are its own to check."""
+    held, _, latent = layer.up.shape
+    hidden = layer.hidden_size
+    if ("latent_down" in layer.extras) != ("latent_up" in layer.extras):
+        raise LabkitError("extras has one of latent_down and latent_up: expected both or neither")
+    for role, bias in layer._biases.items():
+        if role not in layer.spec.roles:
+            raise LabkitError(f"extras has {role}_bias, but act_fn={layer.spec.act_fn!r} has no {role}")
+        require_shape(f"the bias of {role}", bias, getattr(layer, role).shape[:2])
+    shapes = {
+        "router_norm": (hidden,),
+        "latent_down": (latent, hidden),
+        "input_norm": (latent,),
+        "expert_norm": (held, latent),
+        "output_norm": (latent,),
+        "latent_up": (hidden, latent),
+        "final_norm": (hidden,),
+    }
+    for name in shapes.keys() & layer.extras.keys():
+        require_shape(name, layer.extras[name], shapes[name])
+
+
+def _places_of(held: tuple[int, ...] | None, router: Tensor, zero_experts: int) -> Tensor | None:
+    """Each expert's place in the matrices, if some have none. One more entry, -1, serves the ids -1 and E."""
+    if held is None and not zero_experts:
         return None
-    places = {expert: place for place, expert in enumerate(held)}
+    places = {expert: place for place, expert in enumerate(range(len(router) - zero_experts) if held is None else held)}
     return torch.tensor([places.get(expert, -1) for expert in range(len(router) + 1)], device=router.device)
 
 

@@ -68,9 +68,9 @@ def fused_moe(
         top_k, renormalize, swiglu_limit=swiglu_limit, clamp=clamp, activations=activations, input_scales=input_scales
     )
     experts = describe_experts(w1, w2, spec)
-    tokens = read_tokens(x, experts.gate)
+    tokens = read_tokens(x, experts.up)
     logits = describe_logits(router_logits, spec)
-    check_logits(logits.values, tokens, experts.gate.experts)
+    check_logits(logits.values, tokens, experts.up.experts)
     return pick_backend(backend, x.device).run_experts(tokens, experts, logits, config=config).to(x.dtype)
 
 
@@ -106,8 +106,8 @@ def fused_experts(
     backend = backend_for(config, backend)
     spec = MoESpec(swiglu_limit=swiglu_limit, clamp=clamp, activations=activations, input_scales=input_scales)
     experts = describe_experts(w1, w2, spec)
-    tokens = read_tokens(x, experts.gate)
-    ids = read_ids(topk_ids, x, experts.gate.experts, check_values=should_check_ids(backend, x.device, check_ids))
+    tokens = read_tokens(x, experts.up)
+    ids = read_ids(topk_ids, x, experts.up.experts, check_values=should_check_ids(backend, x.device, check_ids))
     weights = read_weights(topk_weights, ids, x)
     return pick_backend(backend, x.device).run_experts(tokens, experts, (weights, ids), config=config).to(x.dtype)
 

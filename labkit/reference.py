@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu, softplus
+from torch.nn.functional import gelu, silu, softplus
 
 from .arguments import (
     Experts,
@@ -33,7 +33,7 @@ from .errors import LabkitError
 from .formats import QuantizedTensor
 from .formats.checks import FLOATS
 from .formats.encoding import Encoding
-from .spec import GPT_OSS_ALPHA, SUM_FLOOR, MoESpec, Scale
+from .spec import MoESpec, Scale
 
 __all__ = ["fused_experts", "fused_moe", "matmul", "quantize_activations", "route", "routed_matmul"]
 
@@ -46,32 +46,51 @@ def router_logits(x: Tensor, router: Tensor) -> Tensor:
 
 def choose_experts(logits: Tensor, router: Router, input_ids: Tensor | None = None) -> Routing:
     spec = router.spec
-    logits = logits.float()
-    if router.logit_bias is not None:
-        logits = logits + router.logit_bias
-    ids = (
-        _best(ranking(logits, router), spec.top_k) if router.hash_table is None else router.hash_table[input_ids].long()
-    )
-    weights = _scores(logits, spec).gather(1, ids)
+    logits = adjusted(logits, router)
+    table = router.hash_table
+    ids = _best(ranking(logits, router), spec.top_k) if table is None else table[input_ids].long()
+    mixed = spec.score == "sparsemixer"
+    weights = _sparsemixer(logits, ids, spec.jitter) if mixed else _scores(logits, spec).gather(1, ids)
     if spec.renormalize:
-        weights = weights / (weights.sum(1, keepdim=True) + SUM_FLOOR)
+        norm = weights.pow(spec.renormalize_p).sum(1, keepdim=True).pow(1 / spec.renormalize_p)
+        weights = weights / (norm + spec.renormalize_eps)
+    if router.expert_scale is not None:
+        weights = weights * router.expert_scale[ids]
     return weights * spec.scaling, ids
 
 
+def adjusted(logits: Tensor, router: Router) -> Tensor:
+    """With their bias, scale and soft cap."""
+    logits = logits.float() if router.logit_bias is None else logits.float() + router.logit_bias
+    return _softcap(logits * router.spec.logit_scale, router.spec.logit_softcap)
+
+
 def ranking(logits: Tensor, router: Router) -> Tensor:
-    """What the experts are ranked by, [T, E]. The logits already have their bias."""
+    """What the experts are ranked by, [T, E]. The logits are already `adjusted`."""
     spec = router.spec
-    if spec.score == "softmax":
-        return logits  # two logits that differ can round to the same score
-    merit = _scores(logits, spec)
+    merit = logits if router.ranks_logits else _scores(logits, spec)
     if router.selection_bias is not None:
         merit = merit + router.selection_bias
     if spec.groups == 1:
         return merit
     groups = merit.unflatten(1, (spec.groups, -1))
-    group_merit = groups.gather(2, _best(groups, 2)).sum(2)
+    group_merit = groups.gather(2, _best(groups, {"top2": 2, "max": 1}[spec.group_score])).sum(2)
     kept = torch.zeros_like(group_merit, dtype=torch.bool).scatter(1, _best(group_merit, spec.kept_groups), True)
     return groups.where(kept[..., None], -torch.inf).flatten(1)
+
+
+def _sparsemixer(logits: Tensor, ids: Tensor, jitter: float) -> Tensor:
+    weights, left = [], logits
+    for chosen in ids.split(1, dim=1):
+        best = logits.gather(1, chosen)
+        far = (best - logits) / logits.abs().maximum(best) > 2 * jitter
+        weights.append(left.masked_fill(far, -torch.inf).softmax(1).gather(1, chosen))
+        left = left.scatter(1, chosen, -torch.inf)
+    return torch.cat(weights, 1)
+
+
+def _softcap(values: Tensor, cap: float | None) -> Tensor:
+    return values if cap is None else cap * torch.tanh(values / cap)
 
 
 def _scores(logits: Tensor, spec: MoESpec) -> Tensor:
@@ -100,32 +119,74 @@ def run_experts(
         first_half = _first_half(experts, expert, intermediate)
         down = _linear(experts.down, expert)
         for tokens, slots in chunks:
-            out[tokens] += weights[tokens, slots, None].float() * down(first_half(x[tokens]))
+            weight = weights[tokens, slots, None].float()
+            before, after = (weight, 1.0) if experts.spec.weight_on_input else (1.0, weight)
+            out[tokens] += after * _expert_norm(down(first_half(before * x[tokens].float())), experts, expert)
     return out
 
 
-def activate(gate: Tensor, up: Tensor, spec: MoESpec, intermediate: torch.dtype = torch.float32) -> Tensor:
+def add_zero_experts(x: Tensor, weights: Tensor, ids: Tensor, first: int, addend: Tensor | None) -> Tensor:
+    """What the experts from `first` on give, each of which returns its input."""
+    out = weights.float().where(ids >= first, 0.0).sum(1, keepdim=True) * x.float()
+    return out if addend is None else out + addend
+
+
+def add_rms_norm(x: Tensor, addend: Tensor | None, gain: Tensor | None, eps: float) -> Tensor:
+    """The norm of the sum. Without a gain, there is no norm."""
+    total = x.float() if addend is None else x.float() + addend
+    return total if gain is None else _unit_rms(total, eps) * gain.float()
+
+
+def _unit_rms(values: Tensor, eps: float) -> Tensor:
+    return values / (values.square().mean(1, keepdim=True) + eps).sqrt()
+
+
+def _expert_norm(values: Tensor, experts: Experts, expert: int) -> Tensor:
+    if experts.norm is None:
+        return values
+    gain, eps = experts.norm[expert].float(), experts.spec.expert_norm_eps
+    return _unit_rms(values * gain, eps) if experts.spec.expert_norm_gain == "before" else _unit_rms(values, eps) * gain
+
+
+def activate(gate: Tensor | None, up: Tensor, spec: MoESpec, intermediate: torch.dtype = torch.float32) -> Tensor:
+    """`gate` is None for experts that have none."""
+
     def stored(values: Tensor) -> Tensor:
         return values.to(intermediate).float()
 
-    limit = spec.limit
-    gate = stored(gate)
-    up = stored(up).clamp(-limit, limit)
-    match spec.act_fn, spec.clamp:
-        case "swiglu", "before":
-            return stored(stored(silu(gate.clamp(max=limit))) * up)
-        case "swiglu", "after":
-            return stored(stored(silu(gate)).clamp(max=limit) * up)
-        case "gpt-oss", _:
-            gate = gate.clamp(max=limit)
-            return stored(stored(gate * torch.sigmoid(GPT_OSS_ALPHA * gate)) * (up + 1))
+    def capped(values: Tensor) -> Tensor:
+        if spec.clamp == "after" and spec.act_fn != "gpt-oss":
+            return stored(_nonlinearity(stored(values), spec)).clamp(max=spec.limit)
+        return stored(_nonlinearity(stored(values).clamp(max=spec.limit), spec))
+
+    if gate is None:
+        return capped(up)
+    up = stored(up).clamp(-spec.limit, spec.limit)
+    up = up + 1 if spec.act_fn == "gpt-oss" else _softcap(up, spec.up_softcap) if spec.act_fn == "situ" else up
+    return stored(capped(gate) * up)
+
+
+def _nonlinearity(values: Tensor, spec: MoESpec) -> Tensor:
+    match spec.act_fn:
+        case "swiglu":
+            return silu(values)
+        case "gpt-oss":
+            return values * torch.sigmoid(spec.swiglu_alpha * values)
+        case "geglu":
+            return gelu(values)
+        case "geglu-tanh":
+            return gelu(values, approximate="tanh")
+        case "situ":
+            return _softcap(values, spec.gate_softcap) * torch.sigmoid(values)
+        case "relu2":
+            return values.relu().square()
     raise spec.unimplemented("act_fn", "the reference")
 
 
 def _first_half(experts: Experts, expert: int, intermediate: torch.dtype) -> Callable[[Tensor], Tensor]:
-    gate = _linear(experts.gate, expert)
+    gate = experts.gate and _linear(experts.gate, expert)
     up = _linear(experts.up, expert)
-    return lambda tokens: activate(gate(tokens), up(tokens), experts.spec, intermediate)
+    return lambda tokens: activate(gate(tokens) if gate else None, up(tokens), experts.spec, intermediate)
 
 
 def _linear(projection: Projection, expert: int) -> Callable[[Tensor], Tensor]:
@@ -161,12 +222,12 @@ def _chunks(chosen: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         yield from zip(tokens.split(_TOKENS_AT_ONCE), slots.split(_TOKENS_AT_ONCE), strict=True)
 
 
-def down_inputs(x: Tensor, experts: Experts, ids: Tensor) -> Iterator[Tensor]:
-    """What the down GEMM receives before its rounding, in pieces of [some tokens, I]."""
+def down_inputs(x: Tensor, experts: Experts, ids: Tensor, weights: Tensor | None = None) -> Iterator[Tensor]:
+    """What the down GEMM receives before its rounding, in pieces of [some tokens, I]. `weights` scale the inputs."""
     for expert, chunks in _assignments(ids):
         first_half = _first_half(experts, expert, torch.float32)
-        for tokens, _ in chunks:
-            yield first_half(x[tokens])
+        for tokens, slots in chunks:
+            yield first_half(x[tokens] if weights is None else weights[tokens, slots, None].float() * x[tokens])
 
 
 def routed_product(x: Tensor, projection: Projection, ids: Tensor) -> Tensor:
@@ -213,9 +274,9 @@ def fused_moe(
         top_k, renormalize, swiglu_limit=swiglu_limit, clamp=clamp, activations=activations, input_scales=input_scales
     )
     experts = describe_experts(w1, w2, spec)
-    x = read_tokens(x, experts.gate)
+    x = read_tokens(x, experts.up)
     logits, router, _ = describe_logits(router_logits, spec)
-    check_logits(logits, x, experts.gate.experts)
+    check_logits(logits, x, experts.up.experts)
     weights, ids = choose_experts(logits, router)
     return run_experts(x, experts, weights, ids, read_intermediate(intermediate))
 
@@ -239,8 +300,8 @@ def fused_experts(
     """The definition of `labkit.fused_experts`."""
     spec = MoESpec(swiglu_limit=swiglu_limit, clamp=clamp, activations=activations, input_scales=input_scales)
     experts = describe_experts(w1, w2, spec)
-    x = read_tokens(x, experts.gate)
-    ids = read_ids(topk_ids, x, experts.gate.experts, check_values=True)
+    x = read_tokens(x, experts.up)
+    ids = read_ids(topk_ids, x, experts.up.experts, check_values=True)
     return run_experts(x, experts, read_weights(topk_weights, ids, x), ids, read_intermediate(intermediate))
 
 

@@ -318,7 +318,7 @@ def test_merging_reaches_a_shared_expert_that_alone_is_nvfp4():
         (lambda: make(swiglu_limt=2), "MoELayer has no argument 'swiglu_limt': did you mean 'swiglu_limit'"),
         (lambda: make().replace(topk=2), "did you mean 'top_k'"),
         (lambda: make().replace(top_k=5), "top_k is 5"),
-        (lambda: make().replace(gate=None), "gate is a NoneType"),
+        (lambda: make().replace(gate=None), "needs a gate"),
         (lambda: make().replace(router=None), "router is None"),
         (lambda: make().replace(router=ROUTER.T), r"router has shape \[32, 4\]: expected \[4, 32\]"),
         (lambda: make().replace(router=ROUTER.to("meta")), "the router is on meta"),

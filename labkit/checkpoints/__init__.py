@@ -1,12 +1,13 @@
 """From a folder, the hub or a sample to an MoELayer, and back.
 
 Bytes:    sources, hub and samples offer files; checkpoint turns them into named tensors.
-Meaning:  families says what a model computes; blocks which tensors make up a layer;
+Meaning:  families and options say what a model computes; blocks which tensors make up a layer;
           quantization, schemes and act_quant what format each matrix and its input are in.
-Layers:   loading reads one; saving writes one, through writers.
+Layers:   loading reads one; saving writes one, through writers; synthetic draws one from a config alone.
 """
 
 from .loading import describe_layer, load_moe
 from .saving import save_moe
+from .synthetic import random_layer
 
-__all__ = ["describe_layer", "load_moe", "save_moe"]
+__all__ = ["describe_layer", "load_moe", "random_layer", "save_moe"]

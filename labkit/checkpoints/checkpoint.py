@@ -94,7 +94,7 @@ class Checkpoint:
         shard_of: dict[str, str] = {}
         for shard in files:
             # Files of inputs or outputs may lie about, and have no layers in them.
-            for key in filter(lambda key: "layers." in key, self.header(shard)):
+            for key in filter(lambda key: "layers." in key or "blocks." in key, self.header(shard)):
                 if shard_of.setdefault(key, shard) != shard:
                     both = f"both {shard_of[key]} and {shard} hold {key}"
                     raise LabkitError(f"{self.source.location} has no {INDEX}, and {both}: give the file that you mean")

@@ -15,7 +15,7 @@ LARGEST_JSON = 100_000_000  # bytes; safetensors' own limit for a header
 
 # What save_moe has to say that no model's config has a field for goes under this key.
 ADDITIONS = "labkit"
-ADDITIONS_FORMAT = 1
+ADDITIONS_FORMAT = 2  # the newest
 
 _LARGEST_NUMBER = 2**31
 _REQUIRED: Any = object()
@@ -113,8 +113,8 @@ def parse_config(where: str, data: bytes) -> Config:
 
 def read_additions(config: Config) -> Config:
     additions = config.section(ADDITIONS)
-    if config.has(ADDITIONS) and additions.integer("format") != ADDITIONS_FORMAT:
-        raise additions.unknown("format", f"{ADDITIONS_FORMAT}. A newer labkit saved this checkpoint: upgrade")
+    if config.has(ADDITIONS) and additions.integer("format") > ADDITIONS_FORMAT:
+        raise additions.unknown("format", f"at most {ADDITIONS_FORMAT}. A newer labkit saved this checkpoint: upgrade")
     return additions
 
 

@@ -3,6 +3,7 @@
 import operator
 import os
 import re
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,10 +21,9 @@ from ..formats.tensor import read_device
 from ..layer import MoELayer, Origin, StoredActivations
 from ..spec import CHOICES, MoESpec
 from .act_quant import read_stored_activations
-from .blocks import ROLES, Block, detect_router, read_rule, spans
+from .blocks import Block, detect_router, read_rule, spans
 from .checkpoint import Checkpoint, Matrix, prefetch
 from .config import CONFIG, UnusableRounding, printable_errors
-from .families import with_additions
 from .samples import PREFIX, Sample
 from .schemes import Detected, detect, read_biases, read_stack, read_values, stack_bytes
 from .sources import SHARD_SUFFIX, Folder, Source, os_errors, refuse_unread_weights, stays_inside
@@ -34,6 +34,7 @@ Roles = Mapping[str, Sequence[Detected]]  # gate, up and down, each with one mat
 
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://|(?:www\.)?(?:huggingface|hf)\.co/", re.IGNORECASE)
 _OF_THE_MODEL = re.compile(r"config\.json|README\.md|model(?:-[0-9]+-of-[0-9]+)?\.safetensors(?:\.index\.json)?")
+_NOT_ADDITIVE = "this family normalizes the sum over its experts, so the outputs of shards do not add up"
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -59,12 +60,14 @@ def load_moe(
     activations = read_rounding(activations)
     target = read_device("cpu" if device is None else device)
     block = _open_block(source, layer, target)
-    held = _choose_experts(block, experts)
-    with_shared = _has_shared_expert(block) and (experts is None or 0 in held or not held)
+    held = choose_held(experts, block.stored_experts, block.prefix)
+    with_shared = block.needs_shared_expert and (experts is None or 0 in held or not held)
     if not held and not with_shared:
         raise LabkitError(
             f"no experts were asked for, and {block.prefix} has no shared expert: nothing is left to load"
         )
+    if len(held) < len(block.stored_experts) and block.has_norm_after_sum:
+        warnings.warn(f"{_NOT_ADDITIVE}: this one gives the layer's output without the other experts", stacklevel=3)
     return _load(block, held, with_shared, target, activations)
 
 
@@ -78,7 +81,9 @@ def load_share(
     each, left_over = divmod(len(block.stored_experts), ranks)
     start, stop = (at * each + min(at, left_over) for at in (rank, rank + 1))
     held = tuple(block.stored_experts[start:stop])
-    return _load(block, held, rank == 0 and _has_shared_expert(block), device, activations)
+    if ranks > 1 and block.has_norm_after_sum:
+        raise LabkitError(f"{block.checkpoint.source.location} cannot be split over ranks: {_NOT_ADDITIVE}")
+    return _load(block, held, rank == 0 and block.needs_shared_expert, device, activations)
 
 
 def read_rounding(activations: str | None) -> str | None:
@@ -97,66 +102,66 @@ def _open_block(source: Location, layer: int | None, device: torch.device) -> Bl
 def _load(
     block: Block, held: tuple[int, ...], with_shared: bool, target: torch.device, activations: str | None
 ) -> MoELayer:
-    spec = with_additions(block.family.spec(block.checkpoint.config), block.checkpoint.additions.section("routed"))
     router = detect_router(block)
-    rule = read_rule(block, spec)
+    rule = read_rule(block, block.spec)
     _check_rule(block, rule)
 
-    routed = {role: [detect(block.expert(expert, role)) for expert in held] for role in ROLES}
-    shared = {role: [detect(block.shared(role))] for role in ROLES} if with_shared else {}
+    routed = {role: [detect(block.expert(expert, role)) for expert in held] for role in block.roles}
+    shared = {role: [detect(block.shared(role))] for role in block.shared_spec.roles} if with_shared else {}
     if with_shared:
         block.require_shared_width_declared()
     _require_room(block, [*routed.values(), *shared.values()], len(held), target)
 
     def all_matrices() -> dict[str, list[Matrix]]:
-        return {role: [block.expert(expert, role) for expert in block.stored_experts] for role in ROLES}
+        return {role: [block.expert(expert, role) for expert in block.stored_experts] for role in block.roles}
 
     stored = _stored(block, "routed", routed, all_matrices, activations) if held else StoredActivations()
     whole = held == tuple(range(block.num_experts))
     origin = Origin(held=None if whole else held, stored=stored)
-    shared_expert = _load_shared(block, shared, spec, target, activations) if shared else None
-    return _assemble(block, routed, read_values(router), rule, origin, target, activations, shared_expert)
+    shared_expert = _load_shared(block, shared, target, activations) if shared else None
+    extras = rule.tensors() | block.extras("", held) | _read_biases(block, routed, required=block.family.biases)
+    return _assemble(block, routed, read_values(router), block.spec, extras, origin, target, activations, shared_expert)
 
 
-def _load_shared(
-    block: Block, matrices: Roles, routed: MoESpec, device: torch.device, activations: str | None
-) -> MoELayer:
-    spec = block.family.shared_spec(routed, block.has_shared_gate)
-    spec = with_additions(spec, block.checkpoint.additions.section("shared"))
-    gated = block.has_shared_gate or spec.score != "softmax"
-    gate = read_values(detect(block.shared_gate())) if gated else None
-    stored = _stored(block, "shared", matrices, lambda: {role: [block.shared(role)] for role in ROLES}, activations)
-    return _assemble(block, matrices, gate, Router(spec), Origin(stored=stored), device, activations)
+def _load_shared(block: Block, matrices: Roles, device: torch.device, activations: str | None) -> MoELayer:
+    spec = block.shared_spec
+    gate = read_values(detect(block.shared_gate())) if block.has_shared_gate or spec.score != "softmax" else None
+    stored = _stored(block, "shared", matrices, lambda: {role: [block.shared(role)] for role in matrices}, activations)
+    extras = block.extras("shared.", [0]) | _read_biases(block, matrices, required=False)
+    return _assemble(block, matrices, gate, spec, extras, Origin(stored=stored), device, activations)
+
+
+def _read_biases(block: Block, matrices: Roles, *, required: bool) -> dict[str, Tensor]:
+    prefetch(piece for role in matrices.values() for each in role for piece in each.matrix.pieces.values())
+    block.require_biases_declared(each.matrix for role in matrices.values() for each in role)
+    found = {
+        role: read_biases(stack, required=required and not block.is_saved) for role, stack in matrices.items() if stack
+    }
+    return {f"{role}_bias": bias for role, bias in found.items() if bias is not None}
 
 
 def _assemble(
     block: Block,
     matrices: Roles,
     router: Tensor | None,
-    rule: Router,
+    spec: MoESpec,
+    extras: Mapping[str, Tensor],
     origin: Origin,
     device: torch.device,
     activations: str | None,
     shared_expert: MoELayer | None = None,
 ) -> MoELayer:
-    prefetch(piece for role in matrices.values() for each in role for piece in each.matrix.pieces.values())
-    block.require_biases_declared(each.matrix for role in matrices.values() for each in role)
     # Each stack moves before the next is read, so the host never holds more than one on its way to a GPU.
-    gate, up, down = (
-        (read_stack(matrices[role]) if matrices[role] else _empty(block, role)).to(device) for role in ROLES
-    )
-    biases = {
-        role: read_biases(matrices[role], required=rule.spec.act_fn == "gpt-oss") for role in ROLES if matrices[role]
-    }
-    options: dict[str, Any] = vars(rule.spec) | {"activations": activations or "checkpoint"}
+    stacks = {role: (read_stack(each) if each else _empty(block, role)).to(device) for role, each in matrices.items()}
+    options: dict[str, Any] = vars(spec) | {"activations": activations or "checkpoint"}
     return MoELayer(
-        gate,
-        up,
-        down,
+        stacks.get("gate"),
+        stacks["up"],
+        stacks["down"],
         None if router is None else router.to(device),
         **options,
         shared_expert=shared_expert,
-        extras=rule.tensors() | {f"{role}_bias": bias for role, bias in biases.items() if bias is not None},
+        extras=extras,
         _origin=replace(
             origin,
             follows_file=activations is None,
@@ -189,27 +194,21 @@ def _stored(
 
 def _check_rule(block: Block, rule: Router) -> None:
     try:
-        rule.check(block.num_experts)
+        rule.check(block.router().rows)
     except LabkitError as error:
         raise LabkitError(f"{block.checkpoint.config.where}: {error}") from None
 
 
-def _has_shared_expert(block: Block) -> bool:
-    """Also if only the config says so, since leaving it out quietly would give plausible wrong numbers."""
-    field = block.family.shared_field
-    promised = bool(field and block.checkpoint.config.integer(field, 0, least=0))
-    return promised or block.has_shared_expert or block.has_shared_gate
-
-
-def _choose_experts(block: Block, experts: Any) -> tuple[int, ...]:
+def choose_held(experts: Any, available: Sequence[int], where: str) -> tuple[int, ...]:
+    """The argument `experts`, checked."""
     if experts is None:
-        return tuple(block.stored_experts)
-    stored = set(block.stored_experts)
+        return tuple(available)
+    stored = set(available)
     held: dict[int, None] = {}
     try:
         for expert in map(operator.index, experts):
             if expert not in stored:
-                raise LabkitError(f"there is no expert {expert} in {block.prefix}: it has {spans(stored)}")
+                raise LabkitError(f"there is no expert {expert} in {where}: it has {spans(stored)}")
             if expert in held:
                 raise LabkitError(f"experts names expert {expert} twice")
             held[expert] = None
@@ -256,8 +255,8 @@ def describe_layer(source: Location, layer: int | None = None, *, device: Device
     block = Block(Checkpoint(located), layer)
     detected = {
         "router": [detect_router(block)],
-        "experts": [detect(block.expert(expert, role)) for expert in block.stored_experts for role in ROLES],
-        "shared expert": [detect(block.shared(role)) for role in ROLES if block.has_shared_expert],
+        "experts": [detect(block.expert(expert, role)) for expert in block.stored_experts for role in block.roles],
+        "shared expert": [detect(block.shared(role)) for role in block.shared_spec.roles if block.has_shared_expert],
     }
     entries = map(block.checkpoint.entry, sorted(block.keys, key=_by_number))
     return LayerDescription(

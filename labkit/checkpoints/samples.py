@@ -15,11 +15,12 @@ from ..files import replacing
 from ..formats import nvfp4, quantize
 from ..formats.checks import choose
 from ..reference import activate
-from ..spec import MoESpec
-from .blocks import ROLES, SELECTION_BIAS
+from ..spec import ROLES, MoESpec
+from .blocks import SELECTION_BIAS
 from .checkpoint import Form
 from .config import CONFIG
-from .families import FAMILIES, PROJ_NAMES, W_NAMES
+from .families import FAMILIES
+from .options import PROJ_NAMES, W_NAMES
 from .sources import INDEX, Source, os_errors
 from .writers import matrix_tensors, on_cpu, quantization_config, write_shard
 

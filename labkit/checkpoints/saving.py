@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,20 +19,30 @@ from ..formats import QuantizedTensor
 from ..formats.tensor import as_quantized, view_parts
 from ..layer import MoELayer
 from ..spec import MoESpec
-from .blocks import HASH_TABLE, ROLES, SELECTION_BIAS, SHARED_GATE, spans
+from .blocks import HASH_TABLE, SELECTION_BIAS, SHARED_GATE, spans
 from .checkpoint import Form
-from .config import ADDITIONS, ADDITIONS_FORMAT, CONFIG, Config, printable_errors, read_additions
-from .families import FAMILIES, PROJ_NAMES, W_NAMES, Family, as_additions
+from .config import ADDITIONS, CONFIG, Config, printable_errors, read_additions
+from .families import FAMILIES, SAVED
 from .loading import Location, load_moe, read_path
+from .options import NOTED_FIELDS, PROJ_NAMES, W_NAMES, Family
 from .quantization import MIXED_METHOD, SIDE_FILES, WHOLE_ROW, kind_of
 from .sources import INDEX, SHARD_SUFFIX, SINGLE_SHARD, UNREAD_WEIGHTS, Folder, os_errors, read_header, visible_files
 from .writers import matrix_tensors, on_cpu, quantization_config, write_shard
 
+# Format 1 is a checkpoint of the layer's own family, with notes on what that cannot say. It has only these.
+_FORMAT_1_FAMILIES = (
+    *("qwen2_moe", "qwen3_moe", "qwen3_vl_moe", "qwen3_next", "qwen3_5_moe", "olmoe", "mixtral", "granitemoe"),
+    *("gpt_oss", "deepseek_v3", "deepseek_v4", "glm4_moe"),
+)
+_FORMAT_1_FIELDS = ("top_k", "renormalize", "score", "scaling", "groups", "kept_groups", "swiglu_limit", "clamp")
+_FORMAT_1_EXTRAS = {"logit_bias", "selection_bias", "hash_table", "gate_bias", "up_bias", "down_bias"}
+
+_NEVER_SHARED = ("logit_bias", "selection_bias", "hash_table", "latent_down")
 _LOCK = ".save_moe.lock"
 _LAYER_KEY = re.compile(r"model\.layers\.[0-9]{1,6}\.\w+\.")
 
 # The relative L2 by which rounding may move a matrix, with room for heavy tails. Unrelated matrices are 1.4 apart.
-_ROUNDING = {"fp8": 0.05, "int8": 0.05, "int4": 0.3, "nvfp4": 0.15, "mxfp4": 0.2}
+_ROUNDING = {"fp8": 0.05, "mxfp8": 0.05, "int8": 0.05, "int4": 0.3, "nvfp4": 0.15, "mxfp4": 0.2}
 _ROUNDING_OF_FLOATS = 0.005
 
 
@@ -47,6 +57,8 @@ def save_moe(layer: MoELayer, folder: Location, *, overwrite: bool = False) -> N
         raise LabkitError(f"layer is a {type(layer).__name__}: expected an MoELayer")
     if layer.shared_expert is not None and layer.shared_expert.shared_expert is not None:
         raise LabkitError("no checkpoint can hold a shared expert that has a shared expert of its own")
+    if layer.shared_expert is not None and layer.shared_expert.extras.keys() & _NEVER_SHARED:
+        raise LabkitError(f"no checkpoint can hold a shared expert with any of {', '.join(_NEVER_SHARED)}")
     target = read_path("folder", folder)
     config, tensors = _lay_out(layer)
     with os_errors(f"cannot save to {target}"), _alone_in(target):
@@ -55,7 +67,7 @@ def save_moe(layer: MoELayer, folder: Location, *, overwrite: bool = False) -> N
             _refuse_another_layer(target, layer)
         with replacing(target / CONFIG) as new_config, replacing(target / SINGLE_SHARD) as new_shard:
             new_config.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-            write_shard(new_shard, tensors, {ADDITIONS: str(ADDITIONS_FORMAT)})
+            write_shard(new_shard, tensors, {ADDITIONS: str(config[ADDITIONS]["format"])})
             # Two files cannot move in one step, and the new weights must never be read with the old config.
             (target / CONFIG).unlink(missing_ok=True)
 
@@ -108,13 +120,15 @@ class _Stack:
 def _lay_out(layer: MoELayer) -> tuple[dict[str, Any], dict[str, Tensor]]:
     shared = layer.shared_expert
     model_type = layer._origin.model_type or ("qwen3_moe" if shared is None else "qwen2_moe")
-    family = FAMILIES[model_type.removesuffix("_text")]
+    name = model_type.removesuffix("_text")
+    in_format_1 = name in _FORMAT_1_FAMILIES and _fits_format_1(layer) and _fits_format_1(shared)
+    family = FAMILIES[name] if in_format_1 else SAVED
     block = f"model.layers.{layer._origin.layer_index}.{family.block}"
     names = W_NAMES if family.w_names else PROJ_NAMES
-    stacks = [_Stack(layer, role, f"{block}.experts.*.{names[role]}") for role in ROLES]
+    stacks = [_Stack(layer, role, f"{block}.experts.*.{names[role]}") for role in layer.spec.roles]
     routers = {f"{block}.{family.router}": layer}
     if shared is not None:
-        stacks += [_Stack(shared, role, f"{block}.{family.shared_name}.{names[role]}") for role in ROLES]
+        stacks += [_Stack(shared, role, f"{block}.{family.shared_name}.{names[role]}") for role in shared.spec.roles]
         if _has_gate(shared):
             routers[f"{block}.{SHARED_GATE}"] = shared
 
@@ -128,9 +142,22 @@ def _lay_out(layer: MoELayer) -> tuple[dict[str, Any], dict[str, Tensor]]:
             HASH_TABLE: rule.hash_table,
         }
         tensors |= {f"{module}.{suffix}": on_cpu(tensor) for suffix, tensor in named.items() if tensor is not None}
+    extras = {**layer.extras, **{f"shared.{name}": each for name, each in (shared.extras if shared else {}).items()}}
+    for name in extras.keys() & family.extras.keys():
+        tensors[f"{block}.{family.extras[name]}.weight"] = on_cpu(extras[name])
 
     config = {"model_type": model_type, **_family_fields(layer, family), **_quantization_fields(stacks, [*routers])}
     return config | {ADDITIONS: _additions(layer, family, config, stacks)}, tensors
+
+
+def _fits_format_1(layer: MoELayer | None) -> bool:
+    if layer is None:
+        return True
+    spec = layer.spec
+    said = replace(MoESpec(act_fn=spec.act_fn), **{name: getattr(spec, name) for name in _FORMAT_1_FIELDS})
+    steered_softmax = spec.score == "softmax" and (spec.groups > 1 or "selection_bias" in layer.extras)
+    known = spec.act_fn in ("swiglu", "gpt-oss") and spec.score != "sparsemixer" and not steered_softmax
+    return known and _noted(said, SAVED) == _noted(spec, SAVED) and layer.extras.keys() <= _FORMAT_1_EXTRAS
 
 
 def _family_fields(layer: MoELayer, family: Family) -> dict[str, Any]:
@@ -138,16 +165,17 @@ def _family_fields(layer: MoELayer, family: Family) -> dict[str, Any]:
     layers = layer._origin.layer_index + 1
     fields: dict[str, Any] = {
         "hidden_size": layer.hidden_size,
-        family.width_field: layer.gate.shape[1],
+        family.width_field: layer.up.shape[1],
         family.experts_field: layer.num_experts,
         "num_experts_per_tok": layer.top_k,
-        "norm_topk_prob": layer.renormalize,
         "num_hidden_layers": layers,
-        "hidden_act": "silu",
     }
+    if family is SAVED:
+        return fields | ({"moe_latent_size": layer.up.shape[2]} if "latent_down" in layer.extras else {})
+    fields |= {"norm_topk_prob": layer.renormalize, "hidden_act": "silu"}
     if family.shared_field:
-        width = 0 if layer.shared_expert is None else layer.shared_expert.gate.shape[1]
-        fields[family.shared_field] = width if family.gated_shared_expert else math.ceil(width / layer.gate.shape[1])
+        width = 0 if layer.shared_expert is None else layer.shared_expert.up.shape[1]
+        fields[family.shared_field] = width if family.gated_shared_expert else math.ceil(width / layer.up.shape[1])
     if family.selection_bias:
         fields["scoring_func"] = spec.score
         fields["routed_scaling_factor"] = spec.scaling
@@ -184,26 +212,34 @@ def _declared_form(stack: _Stack, quantized: list[_Stack]) -> Form:
 
 
 def _additions(layer: MoELayer, family: Family, config: dict[str, Any], stacks: list[_Stack]) -> dict[str, Any]:
-    additions = {
-        "format": ADDITIONS_FORMAT,
-        "routed": _unsaid(layer, family.spec(Config(CONFIG, config | {ADDITIONS: {}}))),
+    additions: dict[str, Any] = {
+        "format": 2 if family is SAVED else 1,
+        "routed": _unsaid(layer, family.spec(Config(CONFIG, config | {ADDITIONS: {}})), family),
         "matrices": {stack.modules: stack.note() for stack in stacks},
     }
     if layer.shared_expert is not None:
         usual = family.shared_spec(layer.spec, _has_gate(layer.shared_expert))
-        additions["shared"] = _unsaid(layer.shared_expert, usual)
+        additions["shared"] = _unsaid(layer.shared_expert, usual, family)
     if layer._origin.held is not None:
         additions["held"] = list(layer._origin.held)
     return additions
 
 
-def _unsaid(layer: MoELayer, said: MoESpec) -> dict[str, Any]:
+def _unsaid(layer: MoELayer, said: MoESpec, family: Family) -> dict[str, Any]:
     """What a reader would get wrong from the family's fields and the tensors alone."""
-    changes = {name: value for name, value in as_additions(layer.spec).items() if value != as_additions(said)[name]}
+    usual = _noted(said, family)
+    changes = {name: value for name, value in _noted(layer.spec, family).items() if value != usual[name]}
     scales = layer.input_scales
     if scales and torch.tensor(scales, dtype=torch.float32).tolist() != list(scales):
         changes["input_scales"] = list(scales)
     return changes
+
+
+def _noted(spec: MoESpec, family: Family) -> dict[str, Any]:
+    """The inverse of `with_additions`."""
+    noted = {name: getattr(spec, name) for name in (NOTED_FIELDS if family is SAVED else _FORMAT_1_FIELDS)}
+    noted["swiglu_limit"] = 0.0 if spec.limit == math.inf else spec.limit
+    return noted if family is SAVED else noted | {"gpt_oss_activation": spec.act_fn == "gpt-oss"}
 
 
 def _has_gate(shared: MoELayer) -> bool:
@@ -249,11 +285,13 @@ def _has_weights_of(layer: MoELayer | None, saved: MoELayer | None) -> bool:
     """Layers may share a router, or have none, so only the experts tell them apart."""
     if layer is None or saved is None:
         return saved is None
+    if layer.spec.roles != saved.spec.roles:
+        return False
     places = _places(layer)
     pairs = (
         (as_quantized(role, getattr(layer, role))[places[expert]], as_quantized(role, getattr(saved, role))[place])
         for expert, place in _places(saved).items()
-        for role in ROLES
+        for role in layer.spec.roles
     )
     return (
         torch.equal(layer.router.cpu().float(), saved.router.float())

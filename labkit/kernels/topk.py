@@ -8,12 +8,11 @@ import triton.language as tl
 from torch import Tensor
 
 from ..arguments import Logits, Router, Routing
-from ..spec import SUM_FLOOR
+from .activations import softcap
 from .launch import card_of, launch
 from .permute import contiguous
 from .ptx import INFINITY, MAGNITUDE_BITS, cast, follow_previous_kernel
 
-_SUM_FLOOR = tl.constexpr(SUM_FLOOR)
 _ABSENT = tl.constexpr(-(2**31))  # a key below that of -inf, for padding and for what is already taken
 
 
@@ -40,7 +39,26 @@ def _sqrt_softplus(logits: tl.tensor) -> tl.tensor:
     return tl.sqrt(tl.maximum(logits, 0.0) + log1p)
 
 
-_SCORES = {"softmax": _softmax, "sigmoid": _sigmoid, "sqrtsoftplus": _sqrt_softplus}
+@triton.jit
+def _unscored(logits: tl.tensor) -> tl.tensor:
+    return logits
+
+
+@triton.jit
+def _sparsemixer(logits: tl.tensor, chosen: tl.tensor, TOP_K: tl.constexpr, JITTER: tl.constexpr) -> tl.tensor:
+    """Each choice's softmax among the logits near it that no earlier slot took."""
+    slots, left = tl.arange(0, chosen.shape[1]), logits
+    weights = tl.zeros(chosen.shape, tl.float32)
+    for slot in range(TOP_K):
+        is_chosen = tl.arange(0, logits.shape[1]) == tl.sum(tl.where(slots == slot, chosen, 0), 1)[:, None]
+        best = tl.sum(tl.where(is_chosen, logits, 0.0), 1)[:, None]
+        far = (best - logits) / tl.maximum(tl.abs(logits), best) > 2 * JITTER
+        weights = tl.where(slots == slot, 1 / tl.sum(tl.where(far, 0.0, tl.exp(left - best)), 1)[:, None], weights)
+        left = tl.where(is_chosen, -INFINITY, left)
+    return weights
+
+
+_SCORES = {"softmax": _softmax, "sigmoid": _sigmoid, "sqrtsoftplus": _sqrt_softplus, "sparsemixer": _unscored}
 
 
 # Ranking
@@ -92,6 +110,8 @@ class _Steering(NamedTuple):
     biases: tuple  # of one [E], or none
     GROUPS: tl.constexpr
     KEPT_GROUPS: tl.constexpr
+    GROUP_SCORE: tl.constexpr  # as in MoESpec
+    RANKS_LOGITS: tl.constexpr
 
 
 class _Table(NamedTuple):
@@ -112,8 +132,8 @@ def _by_logit(state: tl.tuple, batch: _Batch, E: tl.constexpr, TOP_K: tl.constex
 
 
 @triton.jit
-def _by_score(state: _Steering, batch: _Batch, E: tl.constexpr, TOP_K: tl.constexpr, SLOTS: tl.constexpr) -> tl.tensor:
-    merit = _plus(batch.scores, state.biases, E)
+def _by_merit(state: _Steering, batch: _Batch, E: tl.constexpr, TOP_K: tl.constexpr, SLOTS: tl.constexpr) -> tl.tensor:
+    merit = _plus(batch.logits if state.RANKS_LOGITS else batch.scores, state.biases, E)
     experts = tl.arange(0, merit.shape[1])
     keys = ranking_keys(merit, experts < E)
     if state.GROUPS > 1:
@@ -122,9 +142,13 @@ def _by_score(state: _Steering, batch: _Batch, E: tl.constexpr, TOP_K: tl.conste
         worth = tl.zeros_like(merit)
         for group in range(state.GROUPS):
             first, others = take_best(tl.where(group_of == group, keys, _ABSENT), experts)
-            second, _ = take_best(others, experts)
-            best_two = (experts == first[:, None]) | (experts == second[:, None])
-            worth = tl.where(group_of == group, tl.sum(tl.where(best_two, merit, 0.0), 1)[:, None], worth)
+            if state.GROUP_SCORE == "top2":
+                second, _ = take_best(others, experts)
+                counted = (experts == first[:, None]) | (experts == second[:, None])
+            else:
+                tl.static_assert(state.GROUP_SCORE == "max")
+                counted = experts == first[:, None]
+            worth = tl.where(group_of == group, tl.sum(tl.where(counted, merit, 0.0), 1)[:, None], worth)
         group_keys = ranking_keys(worth, experts < E)
         for _ in range(state.KEPT_GROUPS):
             best_group = take_best(group_keys, experts)[0] // (E // state.GROUPS)
@@ -150,7 +174,12 @@ class RouterArgs(NamedTuple):
     score: Any
     chooser: _Chooser
     scaling: float
-    RENORMALIZE: tl.constexpr
+    expert_scales: tuple  # of one [E], or none
+    LOGIT_SCALE: tl.constexpr
+    LOGIT_SOFTCAP: tl.constexpr  # or 0
+    JITTER: tl.constexpr  # of sparsemixer, and negative for any other score
+    NORM_P: tl.constexpr  # or 0, not to renormalize
+    NORM_EPS: tl.constexpr
     E: tl.constexpr
     TOP_K: tl.constexpr
     BE: tl.constexpr  # E, padded
@@ -163,14 +192,25 @@ def choose_experts(router: RouterArgs, tokens: tl.tensor) -> tl.tuple:
     E: tl.constexpr = router.E
     experts = tl.arange(0, router.BE)
     loaded = cast(tl.load(router.logits + tokens[:, None] * E + experts, (experts < E)[None, :], 0.0), tl.float32)
-    biased = tl.where(experts < E, _plus(loaded, router.biases, E), -INFINITY)
+    biased = _plus(loaded, router.biases, E)
+    if router.LOGIT_SCALE != 1:
+        biased *= router.LOGIT_SCALE
+    biased = tl.where(experts < E, softcap(biased, router.LOGIT_SOFTCAP), -INFINITY)
     scores = router.score(biased)
     chosen = router.chooser.choose(router.chooser.state, _Batch(tokens, biased, scores), E, router.TOP_K, router.SLOTS)
 
     counts = tl.arange(0, router.SLOTS) < router.TOP_K
-    picked = tl.where(counts, tl.gather(scores, tl.maximum(chosen, 0), 1), 0.0)
-    if router.RENORMALIZE:
-        picked /= tl.sum(picked, 1)[:, None] + _SUM_FLOOR
+    if router.JITTER >= 0:
+        picked = _sparsemixer(biased, chosen, router.TOP_K, router.JITTER)
+    else:
+        picked = tl.where(counts, tl.gather(scores, tl.maximum(chosen, 0), 1), 0.0)
+    if router.NORM_P == 1:
+        picked /= tl.sum(picked, 1)[:, None] + router.NORM_EPS
+    elif router.NORM_P != 0:
+        powers = tl.sum(tl.exp(tl.log(picked) * router.NORM_P), 1)[:, None]
+        picked /= tl.exp(tl.log(powers) / router.NORM_P) + router.NORM_EPS
+    for i in tl.static_range(len(router.expert_scales)):
+        picked *= cast(tl.load(router.expert_scales[i] + chosen, counts & (chosen >= 0), 0.0), tl.float32)
     return picked * router.scaling, chosen
 
 
@@ -196,12 +236,12 @@ def _chooser_for(router: Router, input_ids: Tensor | None) -> _Chooser:
         return _Chooser(
             _by_table, _Table(router.hash_table.contiguous(), input_ids.contiguous(), len(router.hash_table))
         )
-    if router.spec.score == "softmax":
+    spec = router.spec
+    if router.ranks_logits and router.selection_bias is None and spec.groups == 1:
         return _Chooser(_by_logit, ())
-    steering = _Steering(
-        _present(router.selection_bias), tl.constexpr(router.spec.groups), tl.constexpr(router.spec.kept_groups)
-    )
-    return _Chooser(_by_score, steering)
+    choices = spec.groups, spec.kept_groups, spec.group_score, router.ranks_logits
+    steering = _Steering(_present(router.selection_bias), *map(tl.constexpr, choices))
+    return _Chooser(_by_merit, steering)
 
 
 def router_of(unrouted: Logits) -> RouterArgs:
@@ -215,7 +255,12 @@ def router_of(unrouted: Logits) -> RouterArgs:
         score=_SCORES[router.spec.score],
         chooser=_chooser_for(router, input_ids),
         scaling=float(router.spec.scaling),
-        RENORMALIZE=tl.constexpr(router.spec.renormalize),
+        expert_scales=_present(router.expert_scale),
+        LOGIT_SCALE=tl.constexpr(router.spec.logit_scale),
+        LOGIT_SOFTCAP=tl.constexpr(router.spec.logit_softcap or 0.0),
+        JITTER=tl.constexpr(router.spec.jitter if router.spec.score == "sparsemixer" else -1.0),
+        NORM_P=tl.constexpr(router.spec.renormalize_p if router.spec.renormalize else 0.0),
+        NORM_EPS=tl.constexpr(router.spec.renormalize_eps),
         E=tl.constexpr(experts),
         TOP_K=tl.constexpr(router.spec.top_k),
         BE=tl.constexpr(max(32, triton.next_power_of_2(experts))),
@@ -246,4 +291,7 @@ def route(unrouted: Logits, *, id_dtype: torch.dtype = torch.int64) -> Routing:
 
 def ranks_logits(router: Router) -> bool:
     """Whether it takes the experts of the largest logits as they are, which a GEMM can find for itself."""
-    return router.spec.score == "softmax" and router.logit_bias is None and router.hash_table is None
+    spec = router.spec
+    steered = any(each is not None for each in (router.logit_bias, router.selection_bias, router.hash_table))
+    adjusted = spec.logit_scale != 1 or spec.logit_softcap is not None
+    return router.ranks_logits and spec.groups == 1 and not steered and not adjusted

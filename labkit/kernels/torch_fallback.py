@@ -1,16 +1,16 @@
 """The fallback for devices without our kernels: sort the tokens by expert, then one matmul per expert and matrix."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu, softplus
+from torch.nn.functional import gelu, rms_norm, silu, softplus
 
-from ..arguments import Experts, Logits, Projection, Router, Routing, held_ids
+from ..arguments import Experts, Logits, Projection, Routing, held_ids
 from ..formats.act_quant import ActQuant
 from ..formats.encoding import Encoding
 from ..formats.plain import Plain
-from ..spec import GPT_OSS_ALPHA, SUM_FLOOR, MoESpec
+from ..spec import MoESpec
 
 _SCRATCH_VALUES = 2**28  # the most per-slot outputs that are held at once
 
@@ -18,6 +18,15 @@ _SCORES = {
     "softmax": lambda logits: logits.softmax(1),
     "sigmoid": torch.sigmoid,
     "sqrtsoftplus": lambda logits: softplus(logits).sqrt(),
+    "sparsemixer": lambda logits: logits,  # which are scored once the choice is made
+}
+_NONLINEARITIES: dict[str, Callable[[Tensor, MoESpec], Tensor]] = {
+    "swiglu": lambda gate, spec: silu(gate),
+    "gpt-oss": lambda gate, spec: silu(spec.swiglu_alpha * gate) / spec.swiglu_alpha,
+    "geglu": lambda gate, spec: gelu(gate),
+    "geglu-tanh": lambda gate, spec: gelu(gate, approximate="tanh"),
+    "situ": lambda gate, spec: _softcapped(gate, spec.gate_softcap) * gate.sigmoid(),
+    "relu2": lambda up, spec: up.relu().square_(),
 }
 
 
@@ -27,20 +36,37 @@ def router_logits(x: Tensor, router: Tensor) -> Tensor:
 
 def route(unrouted: Logits) -> Routing:
     logits, router, input_ids = unrouted
+    spec = router.spec
+    if spec.score not in _SCORES:
+        raise spec.unimplemented("score", "the PyTorch fallback")
     logits = logits.float() if router.logit_bias is None else logits.float() + router.logit_bias
-    if router.spec.score not in _SCORES:
-        raise router.spec.unimplemented("score", "the PyTorch fallback")
-    scores = _SCORES[router.spec.score](logits)
+    logits = _softcapped(logits if spec.logit_scale == 1 else logits * spec.logit_scale, spec.logit_softcap)
+    scores = _SCORES[spec.score](logits)
     if router.hash_table is not None:
         ids = router.hash_table[input_ids].long()
     else:
-        merit = logits if router.spec.score == "softmax" else scores
+        merit = logits if router.ranks_logits else scores
         if router.selection_bias is not None:
             merit = merit + router.selection_bias
-        ids = _top(_within_best_groups(merit, router), router.spec.top_k)
-    weights = scores.gather(1, ids)
-    total = weights.sum(1, keepdim=True) + SUM_FLOOR if router.spec.renormalize else 1.0
-    return weights / total * router.spec.scaling, ids
+        ids = _top(_within_best_groups(merit, spec), spec.top_k)
+    weights = _sparsemixer(logits, ids, spec.jitter) if spec.score == "sparsemixer" else scores.gather(1, ids)
+    if spec.renormalize:
+        weights /= torch.linalg.vector_norm(weights, spec.renormalize_p, 1, keepdim=True) + spec.renormalize_eps
+    return weights * (
+        spec.scaling if router.expert_scale is None else spec.scaling * router.expert_scale[ids].float()
+    ), ids
+
+
+def _sparsemixer(logits: Tensor, ids: Tensor, jitter: float) -> Tensor:
+    """[T, k, E] at once: each slot's rivals are the experts near it that no earlier slot took."""
+    best, others = logits.gather(1, ids)[:, :, None], logits[:, None, :]
+    own = ids[:, :, None] == torch.arange(logits.shape[1], device=ids.device)
+    out = (own.cumsum(1) > own) | ((best - others) / torch.maximum(others.abs(), best) > 2 * jitter)
+    return 1 / (others - best).exp().masked_fill(out, 0).sum(2)
+
+
+def _softcapped(values: Tensor, cap: float | None) -> Tensor:
+    return values if cap is None else values.div(cap).tanh_().mul_(cap)
 
 
 def _top(merit: Tensor, count: int) -> Tensor:
@@ -55,12 +81,12 @@ def _top(merit: Tensor, count: int) -> Tensor:
     return torch.cat(places, 1)
 
 
-def _within_best_groups(merit: Tensor, router: Router) -> Tensor:
-    if router.spec.groups == 1:
+def _within_best_groups(merit: Tensor, spec: MoESpec) -> Tensor:
+    if spec.groups == 1:
         return merit
-    groups = merit.unflatten(1, (router.spec.groups, -1))
-    worth = groups.topk(2).values.sum(2)
-    dropped = torch.ones_like(worth, dtype=torch.bool).scatter_(1, _top(worth, router.spec.kept_groups), False)
+    groups = merit.unflatten(1, (spec.groups, -1))
+    worth = groups.topk({"top2": 2, "max": 1}[spec.group_score]).values.sum(2)
+    dropped = torch.ones_like(worth, dtype=torch.bool).scatter_(1, _top(worth, spec.kept_groups), False)
     return groups.masked_fill(dropped[..., None], -torch.inf).flatten(1)
 
 
@@ -76,21 +102,45 @@ def run_experts(
     weights, ids = route(routing) if isinstance(routing, Logits) else routing
     ids = held_ids(ids, places)
     top_k = ids.shape[1]
-    working = _working_dtype(x, experts.gate, experts.up, experts.down)
+    working = _working_dtype(x, *experts.projections)
     out = x.new_empty(x.shape, dtype=dtype)
     step = max(1, _SCRATCH_VALUES // (top_k * x.shape[1]))
     for start in range(0, len(x), step):
         chunk = slice(start, start + step)
         slots = x.new_zeros(ids[chunk].numel(), x.shape[1], dtype=torch.float32)
         for expert, pairs in _pairs_by_expert(ids[chunk]):
-            tokens = x[chunk][pairs // top_k]
-            gate = _project(tokens, experts.gate, expert, working)
-            up = _project(tokens, experts.up, expert, working)
-            result = _project(_activate(gate, up, experts.spec), experts.down, expert, working)
-            slots[pairs] = result * weights[chunk].flatten()[pairs, None].float()
+            tokens, weight = x[chunk][pairs // top_k], weights[chunk].flatten()[pairs, None].float()
+            if experts.spec.weight_on_input:
+                slots[pairs] = _run_expert(tokens * weight, experts, expert, working)
+            else:
+                slots[pairs] = _run_expert(tokens, experts, expert, working) * weight
         total = slots.unflatten(0, (-1, top_k)).sum(1)  # in slot order, where index_add_ would race
         out[chunk] = total if addend is None else total + addend[chunk]
     return out
+
+
+run_pairs = run_experts  # which takes every pair on its own anyway
+
+
+def _run_expert(tokens: Tensor, experts: Experts, expert: int, dtype: torch.dtype) -> Tensor:
+    spec = experts.spec
+    sums = [_project(tokens, projection, expert, dtype).float() for projection in experts.first]
+    result = _project(_activate(sums, spec), experts.down, expert, dtype).float()
+    if experts.norm is None:
+        return result
+    if spec.expert_norm_gain == "before":
+        return rms_norm(result * experts.norm[expert], result.shape[1:], eps=spec.expert_norm_eps)
+    return rms_norm(result, result.shape[1:], experts.norm[expert].float(), spec.expert_norm_eps)
+
+
+def add_zero_experts(x: Tensor, weights: Tensor, ids: Tensor, first: int, addend: Tensor | None) -> Tensor:
+    out = x * weights.float().masked_fill(ids < first, 0).sum(1, keepdim=True)
+    return out if addend is None else out.add_(addend)
+
+
+def add_rms_norm(x: Tensor, addend: Tensor | None, gain: Tensor | None, eps: float, dtype: torch.dtype) -> Tensor:
+    total = x.float() if addend is None else x + addend
+    return (total if gain is None else rms_norm(total, gain.shape, gain.float(), eps)).to(dtype)
 
 
 def routed_product(x: Tensor, projection: Projection, ids: Tensor) -> Tensor:
@@ -144,14 +194,18 @@ def _linear(tokens: Tensor, matrix: Tensor) -> Tensor:
     return torch.mm(tokens, matrix.T, out=tokens.new_empty(len(tokens), len(matrix)))
 
 
-def _activate(gate: Tensor, up: Tensor, spec: MoESpec) -> Tensor:
-    gate, limit = gate.float(), spec.limit
-    up = up.float().clamp_(-limit, limit)
-    match spec.act_fn, spec.clamp:
-        case "swiglu", "before":
-            return silu(gate.clamp_(max=limit)) * up
-        case "swiglu", "after":
-            return silu(gate).clamp_(max=limit) * up
-        case "gpt-oss", _:
-            return silu(GPT_OSS_ALPHA * gate.clamp_(max=limit)) / GPT_OSS_ALPHA * (up + 1)
-    raise spec.unimplemented("act_fn", "the PyTorch fallback")
+def _activate(sums: list[Tensor], spec: MoESpec) -> Tensor:
+    """`sums` has gate and up, or up alone."""
+    if spec.act_fn not in _NONLINEARITIES:
+        raise spec.unimplemented("act_fn", "the PyTorch fallback")
+    nonlinearity, limit = _NONLINEARITIES[spec.act_fn], spec.limit
+    if spec.clamp == "after" and spec.act_fn != "gpt-oss":
+        activated = nonlinearity(sums[0], spec).clamp_(max=limit)
+    else:
+        activated = nonlinearity(sums[0].clamp_(max=limit), spec)
+    if not spec.gated:
+        return activated
+    up = sums[1].clamp_(-limit, limit)
+    if spec.act_fn == "gpt-oss":
+        return activated * (up + 1)
+    return activated * (_softcapped(up, spec.up_softcap) if spec.act_fn == "situ" else up)

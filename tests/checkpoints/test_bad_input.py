@@ -113,8 +113,8 @@ def test_a_config_that_cannot_be_read(damage, cause, tmp_path):
 @pytest.mark.parametrize(
     ("name", "fields", "phrases"),
     [
-        ("qwen3-bf16", {"model_type": "llama"}, ["model_type is 'llama'", "qwen3_moe"]),
-        ("qwen3-bf16", {"hidden_act": "gelu"}, ["hidden_act is 'gelu'"]),
+        ("qwen3-bf16", {"model_type": "llama"}, ["model_type is 'llama'", "experts.N.up_proj.weight"]),
+        ("qwen3-bf16", {"hidden_act": "mish"}, ["hidden_act is 'mish'"]),
         ("qwen3-bf16", {"num_experts_per_tok": None}, ["no num_experts_per_tok"]),
         ("qwen3-bf16", {"num_experts_per_tok": 7}, ["config.json", "top_k is 7"]),
         ("qwen3-bf16", {"norm_topk_prob": "false"}, ["norm_topk_prob is 'false'"]),
@@ -124,7 +124,7 @@ def test_a_config_that_cannot_be_read(damage, cause, tmp_path):
         ("qwen3-bf16", {"moe_intermediate_size": 32}, ["experts.0.gate_proj.weight", "[64, 128]", "[32, 128]"]),
         ("qwen3-bf16-fused", {"moe_intermediate_size": 32}, ["experts.gate_up_proj", "[4, 128, 128]"]),
         ("qwen3-bf16", {"quantization_config": {"quant_method": "quark"}}, ["'quark'", "gptq"]),
-        ("qwen3-bf16", {"labkit": {"format": 2}}, ["newer labkit"]),
+        ("qwen3-bf16", {"labkit": {"format": 3}}, ["newer labkit"]),
         ("qwen3-bf16", {"hidden_act": None}, ["hidden_act is null"]),
         ("qwen3-bf16", {"decoder_sparse_step": None}, ["decoder_sparse_step is null"]),
         ("qwen3-bf16", {"decoder_sparse_step": 2}, ["makes it dense", "decoder_sparse_step 2"]),

@@ -154,7 +154,7 @@ def test_someone_elses_checkpoint_is_left_alone(kept, tmp_path):
     assert contents(folder) == before
 
 
-@pytest.mark.parametrize("notes", [{"runs": 3}, {"format": 1}, {"format": 2, "matrices": {}}, "mine"])
+@pytest.mark.parametrize("notes", [{"runs": 3}, {"format": 1}, {"format": 3, "matrices": {}}, "mine"])
 def test_a_config_is_not_ours_for_having_our_name_in_it(notes, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(qwen3_config(labkit=notes)))
     with pytest.raises(labkit.LabkitError, match="which save_moe did not write"):

@@ -112,7 +112,7 @@ def test_a_nan_logit_shows_in_its_own_row_only(route, options):
     ("options", "message"),
     [
         ({"score": "tanh"}, "unknown score"),
-        ({"groups": 2}, "softmax routing takes neither"),
+        ({"score": "sparsemixer", "groups": 2}, "sparsemixer routing takes no groups"),
         ({"score": "sigmoid", "groups": 3}, "cannot be cut into 3"),
         ({"score": "sigmoid", "groups": 4}, "cannot choose 3 experts from 1 of 4"),
         ({"score": "sigmoid", "selection_bias": torch.zeros(7)}, r"selection bias has shape \[7\]"),

@@ -1,0 +1,43 @@
+"""Each activation's time beside SwiGLU's for the same bytes and FLOPs, on a GPU. Exits 1 if one is over 5% slower.
+
+Times are `labkit.time`'s: GPU time in a CUDA graph, with a cold L2.
+"""
+
+import sys
+from functools import partial
+
+import torch
+
+import labkit
+
+EXPERTS, TOP_K, HIDDEN, WIDTH = 128, 8, 2048, 768
+BAR = 1.05
+GATED = {
+    "gpt-oss": {"swiglu_limit": 7.0},
+    "geglu": {},
+    "geglu-tanh": {},
+    "situ": {"gate_softcap": 4.0, "up_softcap": 25.0},
+}
+
+
+def main():
+    slowest = 0.0
+    for format in ("bf16", "fp8-block", "nvfp4"):
+        # Two matrices that are half as wide again have the weights of three.
+        swiglu, wide = (
+            labkit.random_layer(f"{EXPERTS},{TOP_K},{HIDDEN},{width}", format=format, device="cuda")
+            for width in (WIDTH, WIDTH * 3 // 2)
+        )
+        layers = {name: swiglu.replace(act_fn=name, **options) for name, options in GATED.items()}
+        layers["relu2"] = wide.replace(gate=None, act_fn="relu2")
+        for tokens in (1, 64, 4096):
+            x = torch.randn(tokens, HIDDEN, device="cuda", dtype=torch.bfloat16)
+            base = labkit.time(partial(swiglu, x)).median_us
+            ratios = {name: labkit.time(partial(layer, x)).median_us / base for name, layer in layers.items()}
+            slowest = max(slowest, *ratios.values())
+            print(f"{format:10}{tokens:5} tokens {base:7.1f} us ", *(f" {name} {r:.3f}" for name, r in ratios.items()))
+    return int(slowest > BAR)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
