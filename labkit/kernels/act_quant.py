@@ -163,7 +163,7 @@ def _store_nvfp4_values(
 ) -> None:
     size, negative, scale_codes = _quantize_nvfp4(values, scale)
     products = tl.where(negative, -size, size) * decode_e4m3(scale_codes).to(tl.float32)[:, :, None]
-    _store(out, cast(products.reshape(values.shape[0], values.shape[1]), tl.bfloat16), starts, counts, 1)
+    _store(out, cast(products.reshape(values.shape[0], values.shape[1]), out.dtype.element_ty), starts, counts, 1)
 
 
 @triton.jit
@@ -172,7 +172,7 @@ def _store_e2m1_values(
 ) -> None:
     """Under a scale that is a power of two, so that BF16 holds each product."""
     size = _e2m1_magnitudes(values * tl.div_rn(1.0, scale)[:, None]) * scale[:, None]
-    _store(out, cast(tl.where(values < 0, -size, size), tl.bfloat16), starts, counts, 1)
+    _store(out, cast(tl.where(values < 0, -size, size), out.dtype.element_ty), starts, counts, 1)
 
 
 @triton.jit
@@ -181,16 +181,23 @@ def _store_e4m3_values(
 ) -> None:
     """Likewise."""
     codes = encode_e4m3(values * tl.div_rn(1.0, scale)[:, None])
-    _store(out, cast(decode_e4m3(codes).to(tl.float32) * scale[:, None], tl.bfloat16), starts, counts, 1)
+    _store(out, cast(decode_e4m3(codes).to(tl.float32) * scale[:, None], out.dtype.element_ty), starts, counts, 1)
 
 
 @triton.jit
-def _store_int8_values(
+def _store_e4m3_levels(
+    out: tl.tensor, values: tl.tensor, scale: tl.tensor, starts: tl.tensor, counts: tl.tensor
+) -> None:
+    _store(out, cast(decode_e4m3(encode_e4m3(_divide_rows(values, scale))), out.dtype.element_ty), starts, counts, 1)
+
+
+@triton.jit
+def _store_int8_levels(
     out: tl.tensor, values: tl.tensor, scale: tl.tensor, starts: tl.tensor, counts: tl.tensor
 ) -> None:
     levels = tl.clamp(_divide_rows(values, scale), -_INT8_MAX - 1, _INT8_MAX, propagate_nan=tl.PropagateNan.ALL)
     ROUNDER: tl.constexpr = 1.5 * 2.0**23  # whose last bit is worth 1
-    _store(out, cast(levels + ROUNDER - ROUNDER, tl.bfloat16), starts, counts, 1)
+    _store(out, cast(levels + ROUNDER - ROUNDER, out.dtype.element_ty), starts, counts, 1)
 
 
 @triton.jit
@@ -305,21 +312,26 @@ def to_nvfp4(x: Tensor, act_quant: ActQuant) -> nvfp4.Nvfp4:
     return nvfp4.Nvfp4(codes[None], scales.view(elements.E4M3)[None], global_scale)
 
 
-def to_16_bits(x: Tensor, act_quant: ActQuant, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
-    """Quantized tokens as values that BF16 holds exactly, and each token's scale [T, 1] unless it is in them.
+def to_16_bits(
+    x: Tensor, act_quant: ActQuant, dtype: torch.dtype, *, beside_sort: bool = False
+) -> tuple[Tensor, Tensor | None]:
+    """Quantized tokens as values that 16 bits hold exactly, and each token's scale [T, 1] unless it is in them.
 
-    That is how a format is emulated where the card has no tensor cores for it. Tokens that are not to be quantized
-    go to the top of float16's range instead.
+    That is how a format is emulated where no tensor core multiplies it by the weights'. Groups within a token must have
+    powers of two for scales. Tokens that are not to be quantized go to the top of float16's range instead.
     """
+    in_groups = act_quant.static_scale is None and PER_TOKEN < act_quant.group_size
+    if in_groups and dtype == torch.float16:
+        return to_16_bits(to_16_bits(x, act_quant, torch.bfloat16)[0], ActQuant(), dtype)
     encoder = {
+        "fp8": _store_e4m3_values if in_groups else _store_e4m3_levels,
         "nvfp4": _store_nvfp4_values,
         "mxfp4": _store_e2m1_values,
         "mxfp8": _store_e4m3_values,
-        "int8": _store_int8_values,
+        "int8": _store_int8_levels,
         "none": _store_fp16,
     }[act_quant.format]
     values = x.new_empty(x.shape, dtype=dtype)
-    scales = _quantize(
-        x, ActQuant(power_of_two=True) if act_quant.format == "none" else act_quant, _Step(encoder, values)
-    )
-    return values, scales if act_quant.group_size == PER_TOKEN else None
+    how = ActQuant(power_of_two=True) if act_quant.format == "none" else act_quant
+    scales = _quantize(x, how, _Step(encoder, values), beside_sort=beside_sort)
+    return values, None if in_groups else scales

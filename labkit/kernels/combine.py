@@ -1,14 +1,20 @@
-"""From pairs back to tokens: each token's weighted sum of its experts' results."""
+"""The sums that follow a GEMM: each token's weighted sum of its experts' results, and the parts of a split K."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from .act_quant import quantize_units_to_fp8
+from .activations import Epilogue, activate
+from .config import FP8_GROUP
 from .launch import launch
-from .ptx import LINE_BYTES, cast, discard_lines, follow_previous_kernel, forget_loads
+from .ptx import LINE_BYTES, cast, discard_lines, follow_previous_kernel, follow_previous_kernel_with_next, forget_loads
 from .topk import RouterArgs, choose_experts
+
+_GROUP = tl.constexpr(FP8_GROUP)
 
 
 class Choices(NamedTuple):
@@ -113,5 +119,53 @@ def combine(results: Tensor, choices: Choices, experts: int, addend: Tensor | No
         TOP_K=len(results) // tokens,
         BLOCK=block,
         DISCARDS=in_whole_lines and tokens > 16,  # fewer gained nothing by it
+        num_warps=1,
+    )
+
+
+# The sums of a GEMM whose K was split
+
+
+@triton.jit
+def sum_partials(
+    partials: tl.tensor,
+    epilogue: Epilogue,
+    out: tl.tuple,
+    N: tl.constexpr,
+    SPLITS: tl.constexpr,
+    MATRICES: tl.constexpr,
+) -> None:
+    """In the order of K, which gives the same bits every time."""
+    follow_previous_kernel_with_next()
+    pair = tl.program_id(0)
+    columns = (tl.program_id(1) * _GROUP + tl.arange(0, _GROUP))[None, :]
+    sums: tl.tuple = ()
+    for matrix in tl.static_range(MATRICES):
+        total = tl.zeros((1, _GROUP), tl.float32)
+        for split in tl.static_range(SPLITS):
+            total += tl.load(partials + ((pair * SPLITS + split) * MATRICES + matrix) * N + columns, columns < N, 0.0)
+        sums = sums + (total,)
+    results = activate(sums, epilogue)
+    if len(out) == 2:
+        codes, scales = quantize_units_to_fp8(results)
+        tl.store(out[0] + pair * N + columns, codes.to(tl.float8e4nv, bitcast=True))
+        tl.store(out[1] + pair * (N // _GROUP) + tl.program_id(1) + tl.arange(0, 1), scales)
+    else:
+        tl.store(out[0] + pair * N + columns, cast(results, out[0].dtype.element_ty), columns < N)
+
+
+def sum_splits(partials: Tensor, epilogue: Epilogue, out: Sequence[Tensor]) -> None:
+    """`out` has the results, [pairs, N], and after them their scales if they are to be quantized to FP8."""
+    pairs, splits, matrices, outputs = partials.shape
+    launch(
+        sum_partials,
+        (pairs, triton.cdiv(outputs, FP8_GROUP)),
+        partials.device,
+        partials=partials,
+        epilogue=epilogue,
+        out=tuple(out),
+        N=outputs,
+        SPLITS=splits,
+        MATRICES=matrices,
         num_warps=1,
     )

@@ -28,6 +28,7 @@ GEMMS = ("decode", "prefill", "generic", "torch")
 _ASKED_FOR = "it was asked for"
 _ENOUGH_PROGRAMS = 400  # three for each of Hopper's SMs, so that one dequantizes while the others wait
 _LONG_ROWS = 2048
+_THIN = 512  # the columns of a thin expert's down
 # Up to so many pairs for each expert, many small programs are as fast as a few wide ones, or faster.
 _NARROW_PAIRS = 24
 _NARROW_16_BIT_PAIRS = 56
@@ -94,6 +95,8 @@ class Tile:
     block_k: int
     warps: int = 4
     stages: int = 2
+    splits: int = 1  # decode: the programs that share K. A launch then adds their sums, so a token's last bits change
+    blocks: int = 1  # decode: the blocks of rows that a program takes one after another
     interleaves: bool = False  # generic: gate and up go through one dot, so that a warpgroup can take 32 rows of each
     gathers: bool = False  # prefill: the tokens are first copied into sorted order, from which TMA can fetch them
     pairs_steps: bool = False  # prefill: the producer fetches two steps at a time
@@ -121,6 +124,7 @@ class MoEConfig:
     fuses_topk: bool = False  # decode: the GEMMs and the combine rank the logits, and no launch routes
     fuses_act_quant: bool = False  # gate and up quantize to FP8: their own input in decode, and down's in prefill
     overlaps: bool = False  # down starts on the lower experts while gate and up end
+    batch_invariant: bool = False  # no K is split, the router's included: a token gets the same bits in any batch
     reason: str = dataclasses.field(default="", compare=False)  # why it is not tuned
 
     def __post_init__(self) -> None:
@@ -141,10 +145,12 @@ class MoEConfig:
         of_tiles = {name: changes.pop(name) for name in Tile.__dataclass_fields__ if name in changes}
         for name in changes.keys() - vars(self).keys():
             raise UnknownKeyword.of("MoEConfig.replace", name, [*vars(self), *Tile.__dataclass_fields__])
-        if self.gemm == "torch" and (of_tiles or changes.keys() - {"reason"}):
+        if self.gemm == "torch" and (of_tiles or changes.keys() - {"reason", "batch_invariant"}):
             raise LabkitError(f"the PyTorch fallback has no tiles to change. It was chosen because {self.reason}")
         if "block_m" in changes:
             changes.setdefault("widths", (changes["block_m"],))
+        if changes.get("batch_invariant"):
+            of_tiles.setdefault("splits", 1)
         if "gemm" in changes:
             changes.setdefault("reason", _ASKED_FOR if changes["gemm"] in ("generic", "torch") else "")
         config = dataclasses.replace(self, **changes)
@@ -208,7 +214,9 @@ class _Load(NamedTuple):
         return self.pairs / self.experts
 
 
-def select_config(problem: Problem, tokens: int, card: Card, gemm: str | None = None) -> MoEConfig:
+def select_config(
+    problem: Problem, tokens: int, card: Card, gemm: str | None = None, *, batch_invariant: bool = False
+) -> MoEConfig:
     """The GEMMs agree on `gemm` and block_m, so that they can share one permutation."""
     pairs = ceil(tokens * problem.top_k * (problem.experts / problem.choosable))
     load = _Load(tokens, pairs, problem.experts, card)
@@ -218,46 +226,53 @@ def select_config(problem: Problem, tokens: int, card: Card, gemm: str | None = 
         kind, load
     )
     experts_seldom_repeat = tokens == 1 or 8 * tokens * problem.top_k <= problem.choosable
-    config = MoEConfig(gemm, block_m, widths, sorts=not (problem.dense or experts_seldom_repeat), reason=reason)
+    config = MoEConfig(
+        gemm,
+        block_m,
+        widths,
+        sorts=not (problem.dense or experts_seldom_repeat),
+        batch_invariant=batch_invariant,
+        reason=reason,
+    )
     # Quantizing in a decode GEMM takes up to 1 µs off a layer. Wider tiles gained nothing by it, and down lost.
     config = config.replace(
         fuses_topk=_can_fuse_topk(config, problem), fuses_act_quant=_can_fuse_act_quant(config, problem)
     )
-    choose_tile = {"decode": _decode_tile, "prefill": _prefill_tile, "generic": _generic_tile}[gemm]
     tiles = {}
     for name, shape in zip(("gate_up", "down"), problem.gemms, strict=False):
         fuses = config.fuses_act_quant and name == "gate_up"
-        tile = choose_tile(shape, config, load, fuses)
+        if gemm == "decode":
+            may_split = name == "gate_up" and len(problem.gemms) == 2 and not batch_invariant
+            tile = _decode_tile(shape, config, load, fuses, may_split)
+        else:
+            tile = _prefill_tile(shape, config, load) if gemm == "prefill" else _generic_tile(shape, config, load)
         result_bytes = tokens * problem.top_k * shape.n * (1 if fuses and gemm == "prefill" else shape.output_bytes)
         # Up to 5% off a layer. With more results than stay in L2 it cost 1%, and unsorted pairs gained nothing.
         evicts = config.tuned and config.sorts and _is_memory_bound(shape, load) and result_bytes <= _HALF_OF_L2_BYTES
         has_sorted_input = problem.dense or name == "down"
         tiles[name] = tile.replace(evicts_weights=evicts, gathers=tile.gathers and not has_sorted_input)
-    return config.replace(
-        **tiles, overlaps=_can_overlap(config, problem) and _overlap_pays(problem.gemms[0], config, load)
-    )
+    config = config.replace(**tiles)
+    return config.replace(overlaps=_can_overlap(config, problem) and _overlap_pays(problem.gemms[0], config, load))
 
 
 def _choose_gemm(problem: Problem, load: _Load) -> tuple[str, str]:
     """With the reason, if it is the generic one. Narrow tiles also serve many tokens if wide ones leave SMs idle."""
     shapes, sms = problem.gemms, load.card.sms
-    if reason := _why_not("prefill", problem, load.tokens):
+    if reason := _why_not_tuned(problem, load.tokens):
         return "generic", reason
     if all(not _has_few_pairs(each, load) and 2 * _wide_jobs(each, load) > sms for each in shapes):
         return "prefill", ""
     if not all(_has_few_pairs(each, load) or 4 * _wide_jobs(each, load) <= sms for each in shapes):
         return "generic", "so many tokens are too many for the decode GEMM, and too few to fill the card in prefill"
-    return ("generic", reason) if (reason := _why_not("decode", problem, load.tokens)) else ("decode", "")
+    return "decode", ""
 
 
-def _why_not(gemm: str, problem: Problem, tokens: int) -> str:
+def _why_not_tuned(problem: Problem, tokens: int) -> str:
     for shape in problem.gemms:
         if shape.not_sm90:
             return shape.not_sm90
         if tokens * problem.top_k * shape.k >= 2**31:
             return "the offsets into so many tokens would not fit 32 bits"
-        if gemm == "decode" and shape.k % 128:
-            return f"the decode GEMM needs a K that is a multiple of 128, not {shape.k}"
     return ""
 
 
@@ -290,10 +305,18 @@ def _can_fuse_act_quant(config: MoEConfig, problem: Problem) -> bool:
     return config.gemm == "prefill" and last.kind == Kind.FP8 and last.input_in_fp8_groups
 
 
+def quantizes_for_down(config: MoEConfig, problem: Problem) -> bool:
+    """Whether down's input leaves gate and up in FP8: from the prefill GEMM, or from the sum of a split K."""
+    down = problem.gemms[-1]
+    if config.gemm == "prefill":
+        return config.fuses_act_quant
+    return config.tiles[0].splits > 1 and down.kind == Kind.FP8 and down.input_in_fp8_groups
+
+
 def _can_overlap(config: MoEConfig, problem: Problem) -> bool:
     """No launch may come between the two."""
     down_is_next = problem.gemms[-1].input_as_it_is or (config.gemm == "prefill" and config.fuses_act_quant)
-    return len(problem.gemms) == 2 and config.tuned and config.sorts and down_is_next
+    return len(problem.gemms) == 2 and config.tuned and config.sorts and down_is_next and config.tiles[0].splits == 1
 
 
 def _overlap_pays(first: GemmShape, config: MoEConfig, load: _Load) -> bool:
@@ -314,6 +337,8 @@ def _most_stages(tile: Tile, shape: GemmShape, config: MoEConfig, fuses: bool, s
     if config.gemm == "decode":
         # Sums leave through shared memory too, and Triton lays only the widest tile's over the stages.
         reserved = _RESERVED_BYTES + tile.block_n * max(config.widths[:-1], default=0) * _LARGEST_OUTPUT_BYTES
+        if tile.blocks > 1:  # and not even those, if the stages are still in use
+            reserved += tile.block_n * shape.matrices * config.block_m * _LARGEST_OUTPUT_BYTES
         if fuses:
             reserved += tile.block_k * config.block_m + _RESERVED_BYTES  # a step's codes and scales
     elif config.gemm == "prefill":
@@ -337,27 +362,53 @@ def _decode_widths(kind: Kind, load: _Load) -> tuple[int, tuple[int, ...]]:
     return 32, (16, 32)
 
 
-def _decode_tile(shape: GemmShape, config: MoEConfig, load: _Load, fuses: bool) -> Tile:
+def _decode_tile(shape: GemmShape, config: MoEConfig, load: _Load, fuses: bool, may_split: bool) -> Tile:
     """The programs that share an SM divide its memory into their stages.
 
     So a GEMM of few programs has many stages, and cannot crowd onto the SMs that are free first.
     """
-    token_tiles = _token_tiles(config, load)
-    has_programs_to_spare = token_tiles * ceil(shape.n / 128) > 4 * load.card.sms
-    block_n = 128 if shape.matrices == 1 and config.block_m > 8 and has_programs_to_spare else 64
-    residents = _residents(token_tiles * ceil(shape.n / block_n), shape.kind, load.card)
+    token_tiles, sms = _token_tiles(config, load), load.card.sms
+    block_n, blocks = _decode_rows(shape, config.block_m, token_tiles, sms)
+    programs = token_tiles * ceil(shape.n / (block_n * blocks))
+    residents = _residents(programs, shape.kind, load.card)
 
     block_k = 128 if shape.kind == Kind.DIRECT else 256  # DRAM gives 3% less if a row is read 128 bytes at a time
-    if shape.matrices == 1 and config.block_m == 8 and residents <= 2:
+    if shape.matrices == 1 and config.block_m == 8 and residents <= 2 and shape.k > _THIN:
         block_k *= 2  # few others can fill the gap between its steps
-    tile = Tile(block_n, gcd(block_k, shape.k))
+    block_k = gcd(block_k, shape.k) if shape.k % 128 == 0 else min(block_k, 256 if shape.k > 1024 else 128)
+    steps = ceil(shape.k / block_k)
+    if may_split and (splits := _splits(shape, steps, programs, sms)) > 1:
+        return Tile(block_n, block_k, splits=splits)
 
-    stages = min(
-        _most_stages(tile, shape, config, fuses, load.card.shared_memory // residents), shape.k // tile.block_k
-    )
+    tile = Tile(block_n, block_k, blocks=blocks)
+    stages = min(_most_stages(tile, shape, config, fuses, load.card.shared_memory // residents), blocks * steps)
     if shape.matrices == 2 and shape.kind != Kind.DIRECT:
         stages = min(stages, 3)  # leaves room for the next GEMM to start; 16-bit weights gain more by more stages
+    if shape.matrices == 1 and shape.k <= _THIN:
+        stages = min(stages, 3 if shape.kind == Kind.DIRECT else 2)  # more programs hide more of each one's start
     return tile.replace(stages=max(2, stages))
+
+
+def _decode_rows(shape: GemmShape, block_m: int, token_tiles: int, sms: int) -> tuple[int, int]:
+    """block_n and blocks. A short row is over before its program has got going, so one takes more: up to 23% off."""
+    wide_programs = token_tiles * ceil(shape.n / 128)
+    if shape.matrices == 2:
+        return 64, 1
+    if shape.k > _THIN:
+        return 128 if wide_programs > 4 * sms and (block_m > 8 or shape.k <= 2 * _THIN) else 64, 1
+    if wide_programs > 4 * sms:
+        return 128, max(blocks for blocks in (1, 2, 4) if blocks == 1 or wide_programs >= 8 * sms * blocks)
+    if wide_programs > 2 * sms:
+        return 64, 2  # so that all can run at once
+    return 128 if wide_programs > sms else 64, 1
+
+
+def _splits(shape: GemmShape, steps: int, programs: int, sms: int) -> int:
+    """For long rows that are too few to fill the card. With rows of 2,048 the extra launch cost what it saved."""
+    if shape.k < 3072 or programs > (sms // 2 if shape.kind == Kind.DIRECT else 2 * sms):
+        return 1
+    choices = [each for each in range(1, 9 if programs <= sms else 5) if shape.kind != Kind.FP8 or steps % each == 0]
+    return min(choices, key=lambda splits: ceil(steps / splits))
 
 
 def _residents(programs: int, kind: Kind, card: Card) -> int:
@@ -381,12 +432,12 @@ def _prefill_widths(kind: Kind, load: _Load) -> tuple[int, tuple[int, ...]]:
     return 128, (64, 96, 128, 160)
 
 
-def _prefill_tile(shape: GemmShape, config: MoEConfig, load: _Load, fuses: bool) -> Tile:
+def _prefill_tile(shape: GemmShape, config: MoEConfig, load: _Load) -> Tile:
     """A step is 128 bytes of each token, or twice that."""
     memory_bound = _is_memory_bound(shape, load)
     reads_long_runs = shape.kind == Kind.DIRECT and memory_bound  # 6% off a layer that waits for DRAM
     has_short_steps = shape.kind == Kind.DEQUANT and config.block_m <= 64  # whose fixed costs would set the pace
-    takes_twice = (reads_long_runs or has_short_steps) and shape.k % 128 == 0
+    takes_twice = (reads_long_runs or has_short_steps) and (shape.k % 128 == 0 or shape.k > 1024)
     tile = Tile(
         block_n=2 * PREFILL_SIDE // shape.matrices,
         block_k=128 if takes_twice or shape.kind == Kind.FP8 else 64,
@@ -394,7 +445,7 @@ def _prefill_tile(shape: GemmShape, config: MoEConfig, load: _Load, fuses: bool)
         # An FP8 step cannot be deeper than a block, so a longer read takes two: up to 3% off.
         pairs_steps=shape.kind == Kind.FP8 and memory_bound and shape.k % 256 == 0,
     )
-    return tile.replace(stages=_most_stages(tile, shape, config, fuses, load.card.shared_memory))
+    return tile.replace(stages=_most_stages(tile, shape, config, False, load.card.shared_memory))
 
 
 def _repays_a_gather(shape: GemmShape, load: _Load) -> bool:
@@ -425,7 +476,7 @@ def _generic_widths(kind: Kind, load: _Load) -> tuple[int, tuple[int, ...]]:
     return (256, (64, 128, 256, 288)) if kind == Kind.DEQUANT else (128, (64, 128, 160))
 
 
-def _generic_tile(shape: GemmShape, config: MoEConfig, load: _Load, fuses: bool) -> Tile:
+def _generic_tile(shape: GemmShape, config: MoEConfig, load: _Load) -> Tile:
     if shape.kind == Kind.FLOAT32:
         tile = Tile(32, 64, warps=8, stages=2)
     elif load.card.capability != HOPPER:
@@ -436,7 +487,7 @@ def _generic_tile(shape: GemmShape, config: MoEConfig, load: _Load, fuses: bool)
         tile = _wide_tile(shape, config.block_m)
     tile = tile.replace(block_k=gcd(tile.block_k, shape.k_divides))
     return tile.replace(
-        stages=max(1, min(tile.stages, _most_stages(tile, shape, config, fuses, load.card.shared_memory)))
+        stages=max(1, min(tile.stages, _most_stages(tile, shape, config, False, load.card.shared_memory)))
     )
 
 
@@ -474,8 +525,10 @@ def _wide_tile(shape: GemmShape, block_m: int) -> Tile:
 
 def check_config(config: MoEConfig, problem: Problem, tokens: int, card: Card) -> None:
     """Refuse what would not fit, or would be wrong."""
-    if config.tuned and (reason := _why_not(config.gemm, problem, tokens)):
+    if config.tuned and (reason := _why_not_tuned(problem, tokens)):
         raise _refusal(f"the {config.gemm} GEMM cannot run, since {reason}")
+    if any(tile.splits > 1 for tile in config.tiles[0 if config.batch_invariant else 1 :]):
+        raise _refusal("only gate_up can split K, and only without batch_invariant")
     if len(config.tiles) != len(problem.gemms):
         raise _refusal("it needs a tile for gate_up and one for down")
     _check_widths(config, min(shape.kind for shape in problem.gemms))
@@ -539,8 +592,12 @@ def _why_not_tile(tile: Tile, shape: GemmShape, config: MoEConfig, is_first: boo
     for name, choices in allowed.items():
         if getattr(tile, name) not in choices:
             return f"{name} is {getattr(tile, name)}, and here the {gemm} GEMM takes {_either(choices)}"
-    if config.tuned and shape.k % tile.block_k:
-        return f"block_k {tile.block_k} does not divide K = {shape.k}"
+    if gemm != "decode" and (tile.splits, tile.blocks) != (1, 1):
+        return "only the decode GEMM takes splits and blocks"
+    if tile.splits > min(32, ceil(shape.k / tile.block_k)):
+        return f"{tile.splits} splits are more than 32, or than the steps of {tile.block_k} in K = {shape.k}"
+    if config.tuned and in_fp8 and shape.k % (tile.block_k * tile.splits):
+        return f"in FP8, block_k times splits must divide K = {shape.k}"
     is_possible = {
         "interleaves": gemm == "generic" and shape.kind == Kind.DEQUANT and shape.matrices == 2,
         "gathers": gemm == "prefill" and is_first and config.sorts and not shape.act_order,

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from ..formats import packing
-from .ptx import cast, decode_e4m3, drain_dots, halves, mask_or, multiply, multiply_add, subtract
+from .ptx import cast, decode_e4m3, drain_dots, halves, mask_or, multiply, multiply_add, subtract, subtract_from_halves
 
 _TILE = tl.constexpr(packing.TILE)
 _LANES = tl.constexpr(packing.LANES)
@@ -277,6 +277,7 @@ class IntegerLayout(NamedTuple):
     BITS: tl.constexpr
     GROUP_SIZE: tl.constexpr
     SCALE_DTYPE: tl.constexpr
+    SCALES: tl.constexpr  # false if they are left for the sum
 
 
 @triton.constexpr_function
@@ -334,7 +335,8 @@ def split_group_words(group_words: tl.tensor, CARRIER: tl.constexpr) -> tl.tuple
 @triton.constexpr_function
 def product_dtype(carrier: tl.dtype, scale_dtype: tl.dtype, dtype: tl.dtype) -> tl.dtype:
     """In which a level times its scale is rounded just once on its way to `dtype`."""
-    return dtype if carrier == scale_dtype == dtype else tl.float32
+    fits = scale_dtype == dtype or (dtype == tl.float16 and scale_dtype == tl.bfloat16)
+    return dtype if carrier == dtype and fits else tl.float32
 
 
 @triton.jit
@@ -354,13 +356,16 @@ def integer(
     drain_dots(DRAIN)
     places = _group_places(layout, strip, k, K, BK)
     scale_bits, zero_points = split_group_words(tl.load(layout.group_words + places), floats.dtype)
-    if layout.SCALE_DTYPE == tl.float32:
-        scales = tl.load(layout.wide_scales[0] + places)
-    else:
-        scales = scale_bits.to(layout.SCALE_DTYPE, bitcast=True)
-    PRODUCT: tl.constexpr = product_dtype(floats.dtype, layout.SCALE_DTYPE, DTYPE)
     levels = subtract(floats, _repeat_columns(zero_points, BK))
-    return cast(multiply(cast(levels, PRODUCT), _repeat_columns(cast(scales, PRODUCT), BK)), DTYPE)
+    if not layout.SCALES:
+        return cast(levels, DTYPE)
+    else:
+        if layout.SCALE_DTYPE == tl.float32:
+            scales = tl.load(layout.wide_scales[0] + places)
+        else:
+            scales = scale_bits.to(layout.SCALE_DTYPE, bitcast=True)
+        PRODUCT: tl.constexpr = product_dtype(floats.dtype, layout.SCALE_DTYPE, DTYPE)
+        return cast(multiply(cast(levels, PRODUCT), _repeat_columns(cast(scales, PRODUCT), BK)), DTYPE)
 
 
 # Symmetric int4 with BF16 scales
@@ -369,6 +374,7 @@ def integer(
 _LOW_CODES = tl.constexpr(0x000F_000F)
 _HIGH_CODES = tl.constexpr(0x00F0_00F0)
 _MINUS_ZERO_POINT = tl.constexpr(-8 * 2.0**-133)
+_FP16_64 = tl.constexpr(0x5400)  # in which the bit four above the last is worth 1
 SYMMETRIC_INT4_LEFT_OVER = 2.0 ** (133 - 127)
 SYMMETRIC_INT4_FP16_BOOST = tl.constexpr(2.0**17)  # takes a matrix's largest weights to the top of FP16's range
 
@@ -411,8 +417,27 @@ def scale_subnormal_codes(codes: tl.tensor, factors: tl.tensor, offsets: tl.tens
     if DTYPE == tl.bfloat16:
         return multiply_add(codes, factors, offsets)
     else:
-        exact = multiply_add(cast(codes, tl.float32), cast(factors, tl.float32), cast(offsets, tl.float32))
-        return cast(exact * SYMMETRIC_INT4_FP16_BOOST if DTYPE == tl.float16 else exact, DTYPE)
+        return multiply_add(cast(codes, tl.float32), cast(factors, tl.float32), cast(offsets, tl.float32))
+
+
+@triton.jit
+def fp16_levels(words: tl.tensor) -> tl.tensor:
+    """Code words [BK / 64, BN, 8] to each code minus 8, in FP16 [BN, BK], whose subnormals have too little range."""
+    first, second = _two_pairs_of_levels(words)
+    third, fourth = _two_pairs_of_levels(words >> 8)
+    return in_column_order(halves(_join_four(first, second, third, fourth), tl.float16))
+
+
+@triton.jit
+def _two_pairs_of_levels(words: tl.tensor) -> tl.tuple:
+    low = mask_or(words, _LOW_CODES, _FP16_1024 * _BOTH_HALVES)
+    high = mask_or(words, _HIGH_CODES, _FP16_64 * _BOTH_HALVES)
+    return subtract_from_halves(low, _FP16_1024 + 8), subtract_from_halves(high, _FP16_64 + 8 * 16)
+
+
+@triton.jit
+def fp16_scales(scales: tl.tensor) -> tl.tensor:
+    return cast(_times(scales, SYMMETRIC_INT4_FP16_BOOST * 2.0**-133), tl.float16)
 
 
 @triton.jit
@@ -427,7 +452,8 @@ def symmetric_int4(
     DRAIN: tl.constexpr,
 ) -> tl.tensor:
     """(code - 8) * scale, relative to the matrix's largest scale."""
-    values = subnormal_codes(_load_words(codes, layout.row_tiles, strip, k, K, BK, WORDS=8))
+    code_words = _load_words(codes, layout.row_tiles, strip, k, K, BK, WORDS=8)
+    values = fp16_levels(code_words) if DTYPE == tl.float16 else subnormal_codes(code_words)
     drain_dots(DRAIN)
     rows = strip.rows[:, None]
     words = paired_scale_words(layout, strip.expert, rows, _groups_of_step(k, K, BK, layout.GROUP_SIZE), K)
@@ -435,7 +461,10 @@ def symmetric_int4(
     is_first = rows & _ROWS_APART == 0
     own_half = tl.load(words, is_first, 0) << 16 | tl.load(words, ~is_first, 0)
     _, scales = halves(own_half.to(tl.uint32, bitcast=True), tl.bfloat16).split()
-    low, high, offsets = factors_and_offsets(_repeat_columns(scales, BK // 16))
-    factors = tl.join(low, high).reshape(scales.shape[0], BK // 8)
-    offsets = tl.join(offsets, offsets).reshape(factors.shape)
-    return scale_subnormal_codes(values, _repeat_columns(factors, BK), _repeat_columns(offsets, BK), DTYPE)
+    if DTYPE == tl.float16:
+        return multiply(values, _repeat_columns(fp16_scales(scales), BK))
+    else:
+        low, high, offsets = factors_and_offsets(_repeat_columns(scales, BK // 16))
+        factors = tl.join(low, high).reshape(scales.shape[0], BK // 8)
+        offsets = tl.join(offsets, offsets).reshape(factors.shape)
+        return scale_subnormal_codes(values, _repeat_columns(factors, BK), _repeat_columns(offsets, BK), DTYPE)

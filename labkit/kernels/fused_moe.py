@@ -18,8 +18,8 @@ from ..formats.encoding import Encoding
 from ..formats.plain import Plain
 from . import act_quant
 from .activations import IDENTITY, Epilogue, epilogue_for
-from .combine import combine, routed_choices, stored_choices
-from .config import FP8_GROUP, MoEConfig, Problem, Tile, check_config, select_config
+from .combine import combine, routed_choices, stored_choices, sum_splits
+from .config import FP8_GROUP, MoEConfig, Problem, Tile, check_config, quantizes_for_down, select_config
 from .grouped_gemm import run_generic
 from .launch import card_of, compile_side_by_side
 from .operands import Gemm, Input, Scales, from_quantized
@@ -106,7 +106,7 @@ def _launch_layer(
     # 4. Gate and up, with the activation. In sorted order TMA can fetch the results: up to 7% off down's time.
     ahead = layer.problem.experts // 2 if config.overlaps else 0
     writes_sorted = config.gemm == "prefill" and not down.shape.act_order
-    quantizes = config.fuses_act_quant and config.gemm == "prefill"
+    quantizes = quantizes_for_down(config, layer.problem)
     hidden = [x.new_empty(plan.pairs, down.shape.k, dtype=E4M3 if quantizes else gate_up.out_dtype)]
     if quantizes:
         hidden.append(x.new_empty(1, plan.pairs, down.shape.k // FP8_GROUP, dtype=torch.float32))
@@ -145,6 +145,10 @@ def _run_gemm(
     if config.gemm == "prefill":
         [tokens] = [each.sorted_by(plan) for each in inputs] if tile.gathers else inputs
         run_prefill(gemm, tokens, plan, config, tile, epilogue, out, promised, writes_sorted)
+    elif tile.splits > 1:
+        partials = out[0].new_empty(plan.pairs, tile.splits, gemm.shape.matrices, gemm.shape.n, dtype=torch.float32)
+        run_decode(gemm, inputs[0], plan, config, tile, IDENTITY, partials, promised)
+        sum_splits(partials, epilogue, out)
     elif config.gemm == "decode":
         run_decode(gemm, inputs[0], plan, config, tile, epilogue, out[0], promised)
     else:

@@ -73,7 +73,12 @@ def _accumulate(
     updated: tl.tuple = ()
     for i in tl.static_range(len(sums)):
         token_tile = token_tiles[i % len(tokens)]
-        if len(weights[i].scaling.each_step) + len(tokens[i % len(tokens)].scaling.each_step) == 0:
+        if (
+            len(weights[i].scaling.each_step)
+            + len(tokens[i % len(tokens)].scaling.each_step)
+            + weights[i].DTYPE.is_fp8()
+            == 0
+        ):
             total = _add_dot(weight_tiles[i], token_tile, sums[i])
         else:
             # A fresh dot for each step also keeps long sums out of Hopper's FP8 accumulator, which is short of bits.

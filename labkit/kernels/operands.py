@@ -112,6 +112,8 @@ def _plain(stack: Plain) -> _Stack:
 
 def _fp8(stack: Fp8) -> _Stack:
     scales = Scales(stack.scales, stack.block)
+    if stack.name == "fp8-channel":
+        return _row_major(stack.codes, torch.bfloat16, at_end=(scales,))
     return _row_major(stack.codes, torch.bfloat16, k_divides=scales.k_divides, each_step=(scales,))
 
 
@@ -142,7 +144,7 @@ def _symmetric_int4(stack: PackedSymmetricInt4) -> _Stack:
         stack,
         dequant.symmetric_int4,
         dequant.SymmetricInt4Layout(stack.scale_words, stack.words.shape[1], tl.constexpr(stack.group_size)),
-        torch.float32,
+        torch.float16,  # three bits of a level, and eight of its scale
         at_end=(_by_row(stack.largest, stack),),
         gain=dequant.SYMMETRIC_INT4_LEFT_OVER,
         fp16_boost=dequant.SYMMETRIC_INT4_FP16_BOOST.value,
@@ -151,17 +153,25 @@ def _symmetric_int4(stack: PackedSymmetricInt4) -> _Stack:
 
 
 def _integer(stack: PackedInteger) -> _Stack:
+    """A row that is one group has its scale applied to the sum, so that its levels go to the dot as they are."""
+    by_row = stack.group_words.shape[1] == 1
     layout = dequant.IntegerLayout(
         group_words=stack.group_words,
-        wide_scales=() if stack.wide_scales is None else (stack.wide_scales,),
+        wide_scales=() if stack.wide_scales is None or by_row else (stack.wide_scales,),
         row_tiles=stack.words.shape[1],
         rows=stack.rows,
         BITS=tl.constexpr(stack.bits),
         GROUP_SIZE=tl.constexpr(stack.group_size),
-        SCALE_DTYPE=tl.constexpr(_TRITON_DTYPES[stack.scale_dtype]),
+        SCALE_DTYPE=tl.constexpr(tl.bfloat16 if by_row else _TRITON_DTYPES[stack.scale_dtype]),
+        SCALES=tl.constexpr(not by_row),
     )
-    at_end = (_by_row(stack.left_over, stack),)
-    return _packed(stack, dequant.integer, layout, torch.float32, at_end=at_end, column_order=_column_order(stack))
+    at_end = [_by_row(stack.left_over, stack)]
+    if by_row:
+        scales = stack.group_words.view(stack.scale_dtype)[..., ::2] if stack.wide_scales is None else stack.wide_scales
+        at_end.append(Scales(scales.mT, (1, stack.columns)))
+    few_bits = stack.bits == 4 and stack.symmetric and stack.scale_dtype == torch.bfloat16
+    exact_in = torch.float16 if by_row or few_bits else torch.float32
+    return _packed(stack, dequant.integer, layout, exact_in, at_end=tuple(at_end), column_order=_column_order(stack))
 
 
 _STACKS: dict[type, Callable[[Any], _Stack]] = {
@@ -229,14 +239,20 @@ def _sorted_scales(scales: Scales, plan: Plan) -> Scales:
     return Scales(gather_sorted(scales.values[0], pairs_per_row, plan)[None], (1, columns))
 
 
-def _form_of(dtype: torch.dtype, projection: Projection) -> Form:
+def _form_of(dtype: torch.dtype, projection: Projection, stack: _Stack) -> Form:
+    """Quantized tokens are emulated in 16 bits, unless both operands are FP8 or their groups have arbitrary scales."""
     how = projection.act_quant
     if how.format == "none":
         return Form(dtype, quantized=False, k_divides=0)
-    if how.format != "fp8":
-        return Form(torch.bfloat16, quantized=True, k_divides=0)
-    grouped = how.static_scale is None and how.group_size != PER_TOKEN and how.group_size < projection.columns
-    return Form(E4M3, quantized=True, k_divides=how.group_size if grouped else 0)
+    in_groups = how.static_scale is None and how.group_size != PER_TOKEN
+    if how.format == "fp8" and (stack.codes.dtype == E4M3 or (in_groups and not how.power_of_two)):
+        return Form(
+            E4M3, quantized=True, k_divides=how.group_size if in_groups and how.group_size < projection.columns else 0
+        )
+    # Float16 rounds an integer weight by less than an FP8 tensor core rounds its sums.
+    is_close_enough = how.format == "fp8" and stack.codes.dtype == torch.int32 and stack.exact_in == torch.float32
+    in_fp16 = stack.exact_in == torch.float16 or is_close_enough
+    return Form(torch.float16 if in_fp16 else torch.bfloat16, quantized=True, k_divides=0)
 
 
 def _quantize(source: Tensor, pairs_per_row: int, how: ActQuant, form: Form, beside_sort: bool) -> Input:
@@ -244,7 +260,7 @@ def _quantize(source: Tensor, pairs_per_row: int, how: ActQuant, form: Form, bes
         return Input(contiguous(source), pairs_per_row)
     if form.dtype == E4M3:
         return _from_fp8(act_quant.to_fp8(source, how, beside_sort=beside_sort), pairs_per_row)
-    values, by_row = act_quant.to_16_bits(source, how, form.dtype)
+    values, by_row = act_quant.to_16_bits(source, how, form.dtype, beside_sort=beside_sort)
     scales = () if by_row is None else (Scales(by_row[None], (pairs_per_row, values.shape[1])),)
     return Input(values, pairs_per_row, scales)
 
@@ -297,7 +313,10 @@ class Gemm:
         card = card_of(first.stack.device)
         by_weights = {weights: _stack_of(weights) for weights in {each.stack for each in projections}}
         stacks = [by_weights[each.stack] for each in projections]
-        forms = [tokens if isinstance(tokens, Form) else _form_of(tokens, each) for each in projections]
+        forms = [
+            tokens if isinstance(tokens, Form) else _form_of(tokens, *each)
+            for each in zip(projections, stacks, strict=True)
+        ]
         k_divides = _common_depth(stacks, forms)
         self._matrices = [
             _Matrix(projection, stack, form, _dot_dtype(stack, form, k_divides, card))
@@ -392,21 +411,25 @@ def _dot_dtype(stack: _Stack, form: Form, k_divides: int, card: Card) -> torch.d
         warnings.warn("This GPU has no FP8 tensor cores, so FP8 is emulated: exact, but at BF16's rate.", stacklevel=1)
     elif both_fp8 and k_divides % _SHALLOWEST_FP8_DOT == 0:
         return E4M3
-    return stack.exact_in
+    return form.dtype if form.dtype == torch.float16 else stack.exact_in
 
 
 def _can_share_tokens(matrices: Sequence[_Matrix]) -> bool:
     first, last = matrices[0], matrices[-1]
     in_own_order = first.stack.column_order or last.stack.column_order
     same_order = first.stack is last.stack or not in_own_order
-    return same_order and first.dtype == last.dtype and first.projection.act_quant == last.projection.act_quant
+    return (
+        same_order
+        and (first.dtype, first.form) == (last.dtype, last.form)
+        and first.projection.act_quant == last.projection.act_quant
+    )
 
 
 def _kind(matrices: Sequence[_Matrix], token_operands: int) -> Kind:
     dtypes = {each.dtype for each in matrices}
     if torch.float32 in dtypes:
         return Kind.FLOAT32
-    if any(each.stack.each_step or each.form.k_divides for each in matrices):
+    if E4M3 in dtypes or any(each.stack.each_step or each.form.k_divides for each in matrices):
         return Kind.FP8 if dtypes == {E4M3} else Kind.SCALED
     if any(each.form.dtype == torch.float16 and each.dtype == torch.bfloat16 for each in matrices):
         return Kind.SCALED  # whose tiles leave room for the tokens' two terms
@@ -440,13 +463,13 @@ def _why_not_sm90_matrix(matrix: _Matrix, kind: Kind, card: Card) -> str:
         return f"K is {projection.columns}, which is no multiple of {step}"
     if isinstance(layout, dequant.Strides):
         if kind == Kind.DEQUANT:
-            return "the weights are wider than the activations"
+            return "row-major weights would have to be converted to the activations' dtype"
         # TMA must see all the experts' rows as one matrix.
         if layout.row != projection.columns or layout.expert % projection.columns or not suits_tma(stack.codes, card):
             return "the weights' rows are strided or unaligned"
         if not all(each.grid(projection.first_row, PREFILL_SIDE).UNIFORM for each in stack.each_step):
             return f"FP8 scales change within {PREFILL_SIDE} rows"
-        return "FP8 weights have a bias" if kind == Kind.FP8 and projection.bias is not None else ""
+        return ""
     if projection.first_row % packing.TILE:
         return f"up starts at row {projection.first_row} of w1, which is no multiple of {packing.TILE}"
     # Each row of a tile brings one word of scales.

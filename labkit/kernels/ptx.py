@@ -80,6 +80,13 @@ def forget_loads() -> None:
 
 
 @triton.jit
+def prefetch_into_l2(pointers: tl.tensor) -> None:
+    """Safe before the wait for the previous kernel, since L2 is where that one's stores go."""
+    if _compiled_for(90):
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
 def discard_lines(starts: tl.tensor, wanted: tl.tensor) -> None:
     """Let L2 drop these lines without writing them to DRAM, once the program's loads are done. They then hold junk."""
     if _compiled_for(90, 90):
@@ -175,6 +182,18 @@ def subtract(a: tl.tensor, b: tl.tensor) -> tl.tensor:
         return cast(cast(a, tl.float32) - cast(b, tl.float32), a.dtype)
     else:
         return a - b
+
+
+@triton.jit
+def subtract_from_halves(word: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """From both of a word's float16 halves, the float16 that has these bits."""
+    if _interpreted():
+        constant = tl.cast(BITS, tl.uint16).to(tl.float16, bitcast=True)
+        low, high = (halves(word, tl.float16) - constant).to(tl.uint16, bitcast=True).to(tl.uint32).split()
+        return low | high << 16
+    else:
+        code: tl.constexpr = "sub.f16x2 $0, $1, $2;"
+        return tl.inline_asm_elementwise(code, "=r,r,r", [word, BITS * 0x1_0001], tl.uint32, is_pure=True, pack=1)
 
 
 @triton.jit

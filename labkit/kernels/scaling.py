@@ -94,10 +94,12 @@ def factor(weight_grids: tl.tuple, token_grids: tl.tuple, strip: Strip, part: Pa
 
 
 @triton.jit
-def finish(total: tl.tensor, weights: Weights, tokens: Tokens, strip: Strip, part: Part) -> tl.tensor:
+def finish(
+    total: tl.tensor, weights: Weights, tokens: Tokens, strip: Strip, part: Part, biased: tl.tensor = True
+) -> tl.tensor:
     """Apply what could wait until the sum was complete."""
     if len(weights.scaling.at_end) + len(tokens.scaling.at_end) > 0:
         total *= factor(weights.scaling.at_end, tokens.scaling.at_end, strip, part, 0) * weights.gain
     for i in tl.static_range(len(weights.biases)):
-        total += _read_grid(weights.biases[i], strip.expert, 0, strip.rows - weights.first_row, 0, AXIS=1)
+        total += _read_grid(weights.biases[i], strip.expert, 0, strip.rows - weights.first_row, 0, AXIS=1) * biased
     return total

@@ -41,6 +41,12 @@ RECIPES = {
     "int4-zeros-act-order": ("int4", {"group_size": 64, "symmetric": False, "act_order": True}, BF16, {}),
     "int8": ("int8", {"group_size": -1, "dtype": FP16}, FP16, {}),
     "fp8-block": ("fp8-block", {}, BF16, {"swiglu_limit": 1.0, "clamp": "after"}),
+    "w4a8": ("int4", {}, BF16, {"activations": "fp8"}),
+    "w4a8-fp16-scales": ("int4", {"symmetric": False, "dtype": FP16}, BF16, {"activations": "fp8"}),
+    "w8a8": ("int8", {"group_size": -1}, BF16, {"activations": "int8"}),
+    "int4-by-row": ("int4", {"group_size": -1, "dtype": FP32}, BF16, {}),
+    "mxfp4-ue8m0": ("mxfp4", {}, BF16, {"activations": "fp8-ue8m0"}),
+    "fp8-channel": ("fp8-channel", {}, BF16, {}),
     "fp8-ue8m0": ("fp8-block", {}, FP16, {"activations": "fp8-ue8m0"}),
     "fp8-static": ("fp8-tensor", {}, BF16, {"input_scales": (3 / 448, 2 / 448)}),
 }
@@ -249,3 +255,42 @@ def test_gemms_that_rank_the_logits_agree_with_the_routing_kernel(recipe, tokens
             assert ("route_tokens" in launched) == ("act-order" in recipe)  # which moves columns by the ids
             want = labkit.fused_experts(x, w1, w2, *labkit.route(each, top_k, renormalize=renormalize), **options)
             torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+
+
+@each_gemm
+@pytest.mark.parametrize("format", ["bf16", "nvfp4", "int8"])
+def test_a_last_step_that_reaches_past_k(gemm, format):
+    w1, w2 = expert_weights(5, 1088, 192, format, **{"group_size": 64} if format == "int8" else {})
+    arguments = (randn(70, 1088), w1, w2, *routing(70, 5, 3))
+    hold(by_both(gemm, lambda: labkit.fused_experts(*arguments)), labkit.reference.fused_experts(*arguments), format)
+
+
+def biased_layer(format, hidden, inner, **options):
+    shapes = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
+    stacks = [matrices(6, *shape, format) for shape in shapes.values()]
+    extras = {f"{role}_bias": randn(6, shape[0], scale=0.3) for role, shape in shapes.items()}
+    return labkit.MoELayer(*stacks, randn(6, hidden), 2, renormalize=True, extras=extras, **options)
+
+
+@each_gemm
+@pytest.mark.parametrize("format", ["fp8-block", "fp8-channel"])
+def test_fp8_with_biases(gemm, format):
+    layer, x = biased_layer(format, 384, 256), randn(200, 384)
+    chosen = routing(200, 6, 2)
+    hold(by_both(gemm, lambda: layer.routed(x, *chosen)), layer.reference.routed(x, *chosen), format)
+
+
+@pytest.mark.parametrize("tokens", [1, 30])
+@pytest.mark.parametrize(("format", "hidden"), [("bf16", 1088), ("nvfp4", 1088), ("int4", 1536), ("fp8-block", 1536)])
+def test_a_split_k_is_right_and_repeatable_and_blocks_change_no_bit(format, hidden, tokens):
+    layer, x = biased_layer(format, hidden, 384, swiglu_limit=1.0), randn(tokens, hidden)
+    weights, ids = routing(tokens, 6, 2)
+    ids[1::5, 0] = -1
+    whole = layer.config(tokens, gemm="decode").replace(splits=1, blocks=1, stages=2, fuses_topk=False, overlaps=False)
+    assert same_bits(
+        layer.routed(x, weights, ids, config=whole.replace(blocks=4)), layer.routed(x, weights, ids, config=whole)
+    )
+    split = whole.replace(gate_up=whole.gate_up.replace(splits=3))
+    got = layer.routed(x, weights, ids, config=split)
+    hold(got, layer.reference.routed(x, weights, ids), format)
+    assert all(same_bits(got, layer.routed(x, weights, ids, config=split)) for _ in range(20))

@@ -119,17 +119,30 @@ def _quantize_tokens(staged: "Any") -> gl.tuple:
 
 
 @gluon.jit
+def _block_of(task: Task, job: Job, block: int) -> Job:
+    return Job(job.expert, job.block * task.BLOCKS + block, job.start, job.size, job.tiles)
+
+
+@gluon.jit
+def _column_of(task: Task, step: int) -> int:
+    """A program counts its steps through all its blocks of rows."""
+    within_block = step if task.BLOCKS == 1 else step % task.STEPS
+    return (gl.program_id(0) % task.SPLITS * task.STEPS + within_block) * task.BK
+
+
+@gluon.jit
 def _fetch_weights(pipe: Pipeline, step: int, task: Task, codes: gl.tuple, job: Job) -> None:
     stage, _ = stage_and_phase(pipe, step)
+    block = job if task.BLOCKS == 1 else _block_of(task, job, step // task.STEPS)
     mbarrier.expect(pipe.full.index(stage), len(task.weights) * codes[0].block_type.nbytes)
     for side in gl.static_range(len(task.weights)):
-        fetch_side(pipe, stage, task, codes[side], job, step * task.BK, side)
+        fetch_side(pipe, stage, task, codes[side], block, _column_of(task, step), side)
 
 
 @gluon.jit
 def _fetch_tokens(pipe: Pipeline, step: int, task: Task, rows: Part) -> None:
     stage, _ = stage_and_phase(pipe, step)
-    gather(pipe.tokens[0].index(stage), task, rows, step * task.BK)
+    gather(pipe.tokens[0].index(stage), task, rows, _column_of(task, step))
     async_copy.mbarrier_arrive(pipe.full.index(stage), increment_count=False)
 
 
@@ -191,7 +204,7 @@ def _add_fp8_step(pipe: Pipeline, step: int, task: Task, sums: gl.tuple, job: Jo
     """Each block has a fresh dot and a scale. The scales are loaded first, so that they arrive during the wait."""
     scales: gl.tuple = ()
     for first in gl.static_range(0, task.BK, _BLOCK):
-        scales = scales + (_block_scales(task, job, part, step * task.BK + first),)
+        scales = scales + (_block_scales(task, job, part, _column_of(task, step) + first),)
     stage = wait_until_full(pipe, step)
     staged = pipe.tokens[0].index(stage).slice(0, sums[0].shape[1])
     if task.QUANTIZES_TOKENS:
@@ -213,25 +226,31 @@ def _add_fp8_step(pipe: Pipeline, step: int, task: Task, sums: gl.tuple, job: Jo
 
 @gluon.jit
 def _run_job(pipe: Pipeline, task: Task, codes: gl.tuple, job: Job, rows: Part, WIDTH: gl.constexpr) -> None:
-    STEPS: gl.constexpr = task.K // task.BK
+    STEPS: gl.constexpr = task.BLOCKS * task.STEPS
     STAGES: gl.constexpr = pipe.full.shape[0]
     SUMS: gl.constexpr = sums_layout(WIDTH, task.weights[0].DTYPE)
     part = inputs_of(task, job, gl.arange(0, WIDTH, gl.SliceLayout(0, SUMS)))
-    sums = (gl.zeros([_TILE, WIDTH], gl.float32, SUMS),) * len(task.weights)
-    for step in range(STEPS):
-        before_step(task, job.expert, step, STEPS)
-        if task.weights[0].DTYPE.is_fp8():
-            sums = _add_fp8_step(pipe, step, task, sums, job, part)
-        else:
-            sums = _add_step(pipe, step, task, sums)
-        if STEPS > STAGES and step < STEPS - STAGES:  # Triton 3.6 can crash on the branch when it is dead
-            if task.weights[0].IN_REGISTERS:
-                fence_async_shared()
-            barrier()
-            _fetch_weights(pipe, step + STAGES, task, codes, job)
-            _fetch_tokens(pipe, step + STAGES, task, rows)
-    retire(pipe)
-    store_sums(task, job, sums, FIRST_PAIR=0, FIRST_ROW=0)
+    for number in range(task.BLOCKS):
+        block = _block_of(task, job, number)
+        sums = (gl.zeros([_TILE, WIDTH], gl.float32, SUMS),) * len(task.weights)
+        for done in range(task.STEPS):
+            step = number * task.STEPS + done
+            before_step(task, job.expert, step, STEPS)
+            if task.weights[0].DTYPE.is_fp8():
+                sums = _add_fp8_step(pipe, step, task, sums, block, part)
+            else:
+                sums = _add_step(pipe, step, task, sums)
+            if STEPS > STAGES and step < STEPS - STAGES:  # Triton 3.6 can crash on the branch when it is dead
+                if task.weights[0].IN_REGISTERS:
+                    fence_async_shared()
+                barrier()
+                _fetch_weights(pipe, step + STAGES, task, codes, job)
+                _fetch_tokens(pipe, step + STAGES, task, rows)
+        if task.BLOCKS == 1:
+            retire(pipe)  # so that the sums can leave through the stages' memory
+        store_sums(task, block, sums, FIRST_PAIR=0, FIRST_ROW=0)
+    if task.BLOCKS > 1:
+        retire(pipe)
     if task.overlap.promised > 0 and job.expert < task.overlap.promised:
         publish_results(task)
 
@@ -247,7 +266,7 @@ def decode_gemm(
     WEIGHTS_AHEAD: gl.constexpr,
 ) -> None:
     SIDES: gl.constexpr = len(task.weights)
-    FIRST_STEPS: gl.constexpr = min(STAGES, task.K // task.BK)
+    FIRST_STEPS: gl.constexpr = min(STAGES, task.BLOCKS * task.STEPS)
     codes = (first_codes, second_codes)
     TOKEN_DTYPE: gl.constexpr = task.tokens.data.dtype.element_ty
     pipe = make_pipeline(first_codes, SIDES, SCALE_WORDS, TOKEN_DTYPE, task.BM, task.BM, task.BK, STAGES)
@@ -255,14 +274,14 @@ def decode_gemm(
         gdc_launch_dependents()
     else:
         gdc_wait()
-    blocks = gl.cdiv(task.N, SIDES * _TILE // task.MATRICES)
-    job = find_job(task.schedule, pairs, gl.program_id(0), blocks, task.BM, task.BM)
+    blocks = gl.cdiv(task.N, task.BLOCKS * SIDES * _TILE // task.MATRICES)
+    job = find_job(task.schedule, pairs, gl.program_id(0) // task.SPLITS, blocks, task.BM, task.BM)
     arrive_unless_promised(task, job.expert, job.size > 0)
     if WEIGHTS_AHEAD:
         for step in range(gl.where(job.size > 0, FIRST_STEPS, 0)):
             _fetch_weights(pipe, step, task, codes, job)
         if job.size > 0:
-            prefetch_weight_scales(task, job, INTO_L2)
+            prefetch_weight_scales(task, _block_of(task, job, 0), INTO_L2)
         forget_loads()
     rows = rows_for(pipe.tokens[0], task, job, 0)
     if WEIGHTS_AHEAD:
@@ -283,11 +302,12 @@ def run_decode(
     """If the tokens are just made, the first weights are fetched while the GEMM before is still making them.
 
     That GEMM lets this one start only once all before it have ended, so the plan is there to be read.
+    If K is split, `out` is float32 [pairs, splits, matrices, N], for `sum_splits`.
     """
     task, codes = describe_task(gemm, tokens, plan, config, tile, epilogue, [out], promised, DECODE_SIDE)
     launch(
         decode_gemm,
-        (plan.slots * triton.cdiv(gemm.shape.n, tile.block_n),),
+        (plan.slots * triton.cdiv(gemm.shape.n, tile.blocks * tile.block_n) * tile.splits,),
         out.device,
         task=task,
         first_codes=codes[0],

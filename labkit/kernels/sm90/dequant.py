@@ -151,10 +151,13 @@ def _group_words(layout: IntegerLayout, strip: Strip, k: int, K: gl.constexpr) -
 def _integer(words: gl.tensor, scale_words: gl.tensor, weights: Weights, OPERAND: gl.constexpr) -> gl.tensor:
     floats = dequant.offset_codes(words, weights.layout, weights.DTYPE)
     scale_bits, zero_points = dequant.split_group_words(scale_words, floats.dtype)
-    PRODUCT: gl.constexpr = dequant.product_dtype(floats.dtype, weights.layout.SCALE_DTYPE, weights.DTYPE)
-    scale = scale_bits.to(weights.layout.SCALE_DTYPE, bitcast=True).to(PRODUCT)
     levels = gl.convert_layout(floats, OPERAND, assert_trivial=True) - _spread(zero_points, OPERAND)
-    return (levels.to(PRODUCT) * _spread(scale, OPERAND)).to(weights.DTYPE)
+    if not weights.layout.SCALES:
+        return levels.to(weights.DTYPE)
+    else:
+        PRODUCT: gl.constexpr = dequant.product_dtype(floats.dtype, weights.layout.SCALE_DTYPE, weights.DTYPE)
+        scale = scale_bits.to(weights.layout.SCALE_DTYPE, bitcast=True).to(PRODUCT)
+        return (levels.to(PRODUCT) * _spread(scale, OPERAND)).to(weights.DTYPE)
 
 
 @gluon.jit
@@ -164,14 +167,18 @@ def _paired_scale_words(layout: SymmetricInt4Layout, strip: Strip, k: int, K: gl
 
 @gluon.jit
 def _symmetric_int4(words: gl.tensor, scale_words: gl.tensor, weights: Weights, OPERAND: gl.constexpr) -> gl.tensor:
-    codes = gl.convert_layout(dequant.subnormal_codes(words), OPERAND, assert_trivial=True)
+    codes = dequant.fp16_levels(words) if weights.DTYPE == gl.float16 else dequant.subnormal_codes(words)
+    codes = gl.convert_layout(codes, OPERAND, assert_trivial=True)
     # A lane's two rows have the same word, so the first row's will do, and the second is never read.
     of_first_rows, _ = scale_words.reshape(4, 2, _ROWS_APART, _LANES).permute(0, 2, 3, 1).split()
     by_row = halves(of_first_rows, gl.bfloat16).permute(0, 3, 1, 2).reshape(1, _TILE, _LANES)
-    low, high, offsets = dequant.factors_and_offsets(by_row)
-    twice = gl.join(gl.join(low, high), gl.join(low, high))
-    in_turn = gl.join(twice, twice).permute(0, 1, 2, 4, 5, 3)
-    return dequant.scale_subnormal_codes(codes, _spread(in_turn, OPERAND), _spread(offsets, OPERAND), weights.DTYPE)
+    if weights.DTYPE == gl.float16:
+        return codes * _spread(dequant.fp16_scales(by_row), OPERAND)
+    else:
+        low, high, offsets = dequant.factors_and_offsets(by_row)
+        twice = gl.join(gl.join(low, high), gl.join(low, high))
+        in_turn = gl.join(twice, twice).permute(0, 1, 2, 4, 5, 3)
+        return dequant.scale_subnormal_codes(codes, _spread(in_turn, OPERAND), _spread(offsets, OPERAND), weights.DTYPE)
 
 
 # By the format's dequantizer for the generic GEMM.

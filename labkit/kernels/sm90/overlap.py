@@ -89,7 +89,7 @@ def before_first_job(task: Task) -> None:
 
 @gluon.jit
 def _has_published(task: Task, pipe: "Any", late_steps: int) -> gl.tensor:
-    return late_steps >= pipe.full.shape[0] + task.K // task.BK
+    return late_steps >= pipe.full.shape[0] + task.STEPS
 
 
 @gluon.jit
@@ -107,7 +107,7 @@ def before_job(task: Task, pipe: "Any", expert: int, late_steps: int) -> int:
         ):
             _arrive(task, "release")
             gdc_launch_dependents()
-        late_steps += task.K // task.BK
+        late_steps += task.STEPS
     return late_steps
 
 

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+import triton
 import triton.experimental.gluon.language as gl
 from torch import Tensor
 from triton.experimental import gluon
@@ -70,6 +71,9 @@ class Task(NamedTuple):
     BM: gl.constexpr
     WIDTHS: gl.constexpr
     BK: gl.constexpr
+    STEPS: gl.constexpr  # of one sum. The last may reach past K, where the operands read as zeros
+    SPLITS: gl.constexpr  # the programs that share K. If there are several, each stores its sums as they are
+    BLOCKS: gl.constexpr  # of rows, which a program takes one after another
     STEPS_IN_PAIRS: gl.constexpr  # whether the producer takes two steps at a time
     SIDE: gl.constexpr  # the rows of each side
     MATRICES: gl.constexpr  # 2 if the epilogue joins the sides, 1 if each has outputs of its own
@@ -109,6 +113,9 @@ def describe_task(
         BM=gl.constexpr(config.block_m),
         WIDTHS=gl.constexpr(config.widths),
         BK=gl.constexpr(tile.block_k),
+        STEPS=gl.constexpr(triton.cdiv(gemm.shape.k, tile.block_k * tile.splits)),
+        SPLITS=gl.constexpr(tile.splits),
+        BLOCKS=gl.constexpr(tile.blocks),
         STEPS_IN_PAIRS=gl.constexpr(tile.pairs_steps),
         SIDE=gl.constexpr(side_rows),
         MATRICES=gl.constexpr(len(weights)),
@@ -335,7 +342,10 @@ def gather(buffer: "Any", task: Task, part: Part, k: int) -> None:
     """By pointers, because TMA cannot gather."""
     columns = gl.arange(0, task.BK, gl.SliceLayout(0, _gather_layout(buffer.dtype, buffer.shape[0])))
     offsets = (part.pairs // task.tokens.pairs_per_row * task.K)[:, None] + columns[None, :]
-    cp_async(buffer, task.tokens.data + k + offsets, part.live[:, None])
+    wanted = part.live[:, None]
+    if task.SPLITS * task.STEPS * task.BK > task.K:
+        wanted = wanted & (k + columns < task.K)[None, :]
+    cp_async(buffer, task.tokens.data + k + offsets, wanted)
 
 
 @gluon.jit
@@ -351,9 +361,10 @@ def fetch_side(
     if len(pipe.scales) > 0:
         words = gl.arange(0, pipe.scales[0].shape[1], ONE_EACH)
         strip = strip_of_side(task, job, WHICH_SIDE, words % task.SIDE)
-        scales = task.staging.find_scales(
-            task.weights[WHICH_SIDE].layout, strip, k + words // task.SIDE * _TILE, task.K
-        )
+        columns = k + words // task.SIDE * _TILE
+        if task.SPLITS * task.STEPS * task.BK > task.K:
+            columns = gl.minimum(columns, task.K - _TILE)
+        scales = task.staging.find_scales(task.weights[WHICH_SIDE].layout, strip, columns, task.K)
         cp_async(pipe.scales[WHICH_SIDE].index(stage), scales)
 
 
@@ -420,7 +431,7 @@ def _halves(tile: gl.tensor, AXIS: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def store_rows(
-    task: Task, job: Job, tile: gl.tensor, FIRST: gl.constexpr, first_column: int, AXIS: gl.constexpr
+    task: Task, job: Job, tile: gl.tensor, FIRST: gl.constexpr, first_column: int, AXIS: gl.constexpr, plane: int = 0
 ) -> None:
     """`tile` is [the job's pairs from FIRST on, outputs]. AXIS is the one along which a thread holds many values."""
     DTYPE: gl.constexpr = task.out[0].dtype.element_ty
@@ -429,11 +440,11 @@ def store_rows(
     COLUMNS: gl.constexpr = tile.shape[1]
     if PAIRS * COLUMNS * BITS > 8 * BYTES_AT_ONCE:
         first, second = _halves(tile, AXIS)
-        store_rows(task, job, first, FIRST, first_column, AXIS)
+        store_rows(task, job, first, FIRST, first_column, AXIS, plane)
         if AXIS == 0:
-            store_rows(task, job, second, FIRST + PAIRS // 2, first_column, AXIS)
+            store_rows(task, job, second, FIRST + PAIRS // 2, first_column, AXIS, plane)
         else:
-            store_rows(task, job, second, FIRST, first_column + COLUMNS // 2, AXIS)
+            store_rows(task, job, second, FIRST, first_column + COLUMNS // 2, AXIS, plane)
     else:
         RUN: gl.constexpr = 128 // BITS
         LANES: gl.constexpr = COLUMNS // RUN
@@ -441,7 +452,10 @@ def store_rows(
         part = outputs_of(task, job, FIRST + gl.arange(0, PAIRS, gl.SliceLayout(1, ROW_MAJOR)))
         staged = gl.allocate_shared_memory(DTYPE, [PAIRS, COLUMNS], gl.NVMMASharedLayout(128, BITS), tile.to(DTYPE))
         columns = first_column + gl.arange(0, COLUMNS, gl.SliceLayout(0, ROW_MAJOR))
-        starts = task.out[0] + part.pairs.to(gl.int64) * task.N
+        starts = (
+            task.out[0]
+            + (part.pairs.to(gl.int64) * (1 if task.SPLITS == 1 else task.SPLITS * task.MATRICES) + plane) * task.N
+        )
         wanted = part.live[:, None] & (columns < task.N)[None, :]
         gl.store(starts[:, None] + columns[None, :], staged.load(ROW_MAJOR), wanted)
 
@@ -455,8 +469,13 @@ def store_sums(task: Task, job: Job, sums: gl.tuple, FIRST_PAIR: gl.constexpr, F
     finished: gl.tuple = ()
     for side in gl.static_range(len(sums)):
         strip = strip_of_side(task, job, side, rows)
-        finished = finished + (finish(sums[side], task.weights[side], task.tokens, strip, part),)
-        if len(finished) == task.MATRICES:
-            results = activate(finished, task.epilogue).permute(1, 0)
-            store_rows(task, job, results, FIRST_PAIR, first_output(task, job, side) + FIRST_ROW, AXIS=0)
-            finished = ()
+        column = first_output(task, job, side) + FIRST_ROW
+        if task.SPLITS > 1:
+            split = gl.program_id(0) % task.SPLITS
+            partial = finish(sums[side], task.weights[side], task.tokens, strip, part, split == 0).permute(1, 0)
+            store_rows(task, job, partial, FIRST_PAIR, column, 0, split * task.MATRICES + side % task.MATRICES)
+        else:
+            finished = finished + (finish(sums[side], task.weights[side], task.tokens, strip, part),)
+            if len(finished) == task.MATRICES:
+                store_rows(task, job, activate(finished, task.epilogue).permute(1, 0), FIRST_PAIR, column, AXIS=0)
+                finished = ()

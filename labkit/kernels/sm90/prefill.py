@@ -95,7 +95,7 @@ def _fetch_job(pipe: Pipeline, step: int, task: Task, codes: gl.tuple, token_des
     prefetch_weight_scales(task, job, INTO_L1)
     prefetch_token_scales(task, job)
 
-    for done in range(task.K // task.BK):
+    for done in range(task.STEPS):
         stage = wait_until_empty(pipe, step + done)
         if task.STEPS_IN_PAIRS and done % 2 == 0:
             wait_until_empty(pipe, step + done + 1)  # so that the next step's copies follow at once
@@ -110,7 +110,6 @@ def _fetch_job(pipe: Pipeline, step: int, task: Task, codes: gl.tuple, token_des
 @gluon.jit
 def _produce(pipe: Pipeline, task: Task, codes: gl.tuple, token_descriptor: "Any", pairs: int, jobs: int) -> gl.tuple:
     """Returns the count that `before_job` keeps."""
-    STEPS: gl.constexpr = task.K // task.BK
     blocks = gl.cdiv(task.N, 2 * task.SIDE // task.MATRICES)
     step = gl.to_tensor(0)
     late_steps = gl.to_tensor(0)
@@ -121,7 +120,7 @@ def _produce(pipe: Pipeline, task: Task, codes: gl.tuple, token_descriptor: "Any
             announce_job(pipe, step, job)
             late_steps = before_job(task, pipe, job.expert, late_steps)
             _fetch_job(pipe, step, task, codes, token_descriptor, job)
-            step += STEPS
+            step += task.STEPS
         number = task.schedule.next_job(task.schedule.tables, number, task.MATRICES)
     announce_end(pipe, step)
     gdc_wait()  # or this kernel could end before the one that it overlaps
@@ -190,7 +189,7 @@ def _multiply_16_bit(pipe: Pipeline, step: int, task: Task, WIDTH: gl.constexpr,
     """
     first = [_zeros(part) for part in _token_parts(pipe, 0, WIDTH)]
     second = first
-    for done in range(task.K // task.BK):
+    for done in range(task.STEPS):
         stage = wait_until_full(pipe, step + done)
         staged = _staged_tiles(pipe, stage, task, GROUP)
         if task.weights[0].IN_REGISTERS or not task.READS_SORTED:
@@ -225,8 +224,27 @@ def _run_16_bit_job(pipe: Pipeline, step: int, task: Task, job: Job, GROUP: gl.c
 
 @gluon.jit
 def _weight_scale(task: Task, job: Job, WHICH_SIDE: gl.constexpr, k: int) -> gl.tensor:
-    row = strip_of_side(task, job, WHICH_SIDE, 0).rows
-    return gl.load(grid_pointers(task.weights[WHICH_SIDE].scaling.each_step[0], job.expert, row, k))
+    grids = task.weights[WHICH_SIDE].scaling.each_step
+    if len(grids) > 0:
+        return gl.load(grid_pointers(grids[0], job.expert, strip_of_side(task, job, WHICH_SIDE, 0).rows, k))
+    else:
+        return 1.0
+
+
+@gluon.jit
+def _finish_side(sums: gl.tensor, factors: gl.tensor, task: Task, job: Job, WHICH_SIDE: gl.constexpr) -> gl.tensor:
+    """Times the tokens' `factors`, and with the scale and the bias of each row of weights, where it has them."""
+    scales = task.weights[WHICH_SIDE].scaling.at_end
+    biases = task.weights[WHICH_SIDE].biases
+    rows = strip_of_side(task, job, WHICH_SIDE, gl.arange(0, SIDE, gl.SliceLayout(0, _SUMS))).rows
+    for i in gl.static_range(len(scales)):
+        factors = factors * gl.load(grid_pointers(scales[i], job.expert, rows, 0))[None, :]
+    sums *= factors
+    for i in gl.static_range(len(biases)):
+        sums += gl.load(grid_pointers(biases[i], job.expert, rows - task.weights[WHICH_SIDE].first_row, 0)).to(
+            gl.float32
+        )[None, :]
+    return sums
 
 
 @gluon.jit
@@ -257,14 +275,13 @@ def _side_by_side(left: gl.tensor, right: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _multiply_fp8(pipe: Pipeline, step: int, task: Task, job: Job, GROUP: gl.constexpr) -> gl.tuple:
     """Each side's sums. A step goes in quarters, so that one is scaled while the next is multiplied."""
-    STEPS: gl.constexpr = task.K // task.BK
     zeros = gl.zeros([_TOKENS, _HALF], gl.float32, _SUMS)
     sums = (zeros, zeros, zeros, zeros)
     even = zeros  # the dots of quarters 0 and 2
     odd = zeros
     rows = inputs_of(task, job, GROUP * _TOKENS + gl.arange(0, _TOKENS, gl.SliceLayout(1, _SUMS))).pairs
     of_tokens = _token_scales(task.tokens.scaling.each_step, rows, 0)
-    for done in range(STEPS):
+    for done in range(task.STEPS):
         stage = wait_until_full(pipe, step + done)
         tokens = pipe.tokens[0].index(stage).slice(GROUP * _TOKENS, _TOKENS).load(gl.DotOperandLayout(0, _SUMS, 4))
 
@@ -273,7 +290,7 @@ def _multiply_fp8(pipe: Pipeline, step: int, task: Task, job: Job, GROUP: gl.con
         # Any sooner, and these would need registers beside the tokens' addresses, which then spill.
         first_scales = (of_tokens * _weight_scale(task, job, 0, done * task.BK))[:, None]
         second_scales = (of_tokens * _weight_scale(task, job, 1, done * task.BK))[:, None]
-        of_tokens = _token_scales(task.tokens.scaling.each_step, rows, min(done + 1, STEPS - 1) * task.BK)
+        of_tokens = _token_scales(task.tokens.scaling.each_step, rows, min(done + 1, task.STEPS - 1) * task.BK)
         even = warpgroup_mma_wait(1, deps=[even_running])
         sum_0 = settled(sums[0] + even * first_scales)
 
@@ -290,7 +307,8 @@ def _multiply_fp8(pipe: Pipeline, step: int, task: Task, job: Job, GROUP: gl.con
         sums = (sum_0, sum_1, sum_2, sums[3] + odd * second_scales)
 
     at_end = _token_scales(task.tokens.scaling.at_end, rows, 0)[:, None]
-    return _side_by_side(sums[0], sums[1]) * at_end, _side_by_side(sums[2], sums[3]) * at_end
+    first = _finish_side(_side_by_side(sums[0], sums[1]), at_end, task, job, 0)
+    return first, _finish_side(_side_by_side(sums[2], sums[3]), at_end, task, job, 1)
 
 
 @gluon.jit
@@ -305,7 +323,7 @@ def _quantize_results(task: Task, job: Job, results: gl.tensor, GROUP: gl.conste
 @gluon.jit
 def _run_fp8_job(pipe: Pipeline, step: int, task: Task, job: Job, GROUP: gl.constexpr) -> None:
     if job.size <= GROUP * _TOKENS:
-        for done in range(task.K // task.BK):
+        for done in range(task.STEPS):
             wait_until_full(pipe, step + done)
             release(pipe, step + done)
     else:
@@ -326,7 +344,7 @@ def _consume(pipe: Pipeline, task: Task, RUN_JOB: gl.constexpr, GROUP: gl.conste
     expert, block, start, size = await_job(pipe, step)
     while size > 0:
         RUN_JOB(pipe, step, task, Job(expert, block, start, size), GROUP)
-        step += task.K // task.BK
+        step += task.STEPS
         expert, block, start, size = await_job(pipe, step)
 
 
