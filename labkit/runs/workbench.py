@@ -45,7 +45,7 @@ def open_lab(folder: Path, options: list[str]) -> NoReturn:
         # As if this environment were activated: its programs and its "python3" kernel come first.
         "PATH": _prepend(sysconfig.get_path("scripts"), "PATH"),
         "JUPYTER_PATH": _prepend(os.path.join(sys.prefix, "share", "jupyter"), "JUPYTER_PATH"),
-        # Settings that open the start page, and show Markdown rendered.
+        # Opens the start page, rendered. Saves widgets too, or a reopened notebook would say "model not found".
         "JUPYTER_CONFIG_PATH": _prepend(str(Path(__file__).with_name("jupyter")), "JUPYTER_CONFIG_PATH"),
     }
     defaults = [

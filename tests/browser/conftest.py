@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from tests.runs.conftest import shared_workspace  # noqa: F401
+from tests.runs.conftest import quick_starts, shared_workspace  # noqa: F401
 
 
 @pytest.fixture(scope="module")
@@ -11,5 +11,5 @@ def browser():
         pytest.skip("needs a browser: there is no `chromium` on PATH")
     from playwright.sync_api import sync_playwright
 
-    with sync_playwright() as driver, driver.chromium.launch(executable_path=chromium) as launched:
+    with sync_playwright() as driver, driver.chromium.launch(executable_path=chromium, args=["--disable-gpu"]) as launched:
         yield launched

@@ -112,10 +112,15 @@ def test_run_a_notebook_move_a_control_and_see_the_figure_change(lab, browser):
             figure.evaluate("image => image.decode()")
             assert figure.screenshot() != before
 
-        explorers = page.locator(".widget-vbox")
-        assert_redraws(explorers.first, lambda blocks: blocks.locator(".noUi-handle").first.press("ArrowRight"))
+        explorers = page.locator(".jp-OutputArea:has(.widget-vbox)")
+        assert_redraws(explorers.nth(1), lambda blocks: blocks.locator(".noUi-handle").first.press("ArrowRight"))
         assert_redraws(explorers.last, lambda grid: grid.locator("select").last.select_option(index=1))
         assert [url for url in requests if not url.startswith((lab.address, "blob:", "data:"))] == []
+
+        # Without their state, the controls of a reopened notebook would say "model not found".
+        with page.expect_request(lambda request: request.method == "PUT" and "/api/contents/" in request.url) as saved:
+            page.keyboard.press("Control+s")
+        assert "widgets" in saved.value.post_data_json["content"]["metadata"]
 
         # A cell that fails takes the verdict back, and `finish()` does not give it again.
         verdicts, cells = page.locator(".jp-OutputArea b"), page.locator(".jp-CodeCell .cm-content")

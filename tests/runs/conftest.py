@@ -99,6 +99,17 @@ def _cell(cell):
     return new_markdown_cell(source) if tag == "markdown" else new_code_cell(source, metadata={"tags": [tag]})
 
 
+@pytest.fixture(scope="module", autouse=True)
+def quick_starts(tmp_path_factory):
+    """Kernels and commands start without two optional packages, which take up to half of their time to import."""
+    folder = tmp_path_factory.mktemp("absent")
+    for name in ("debugpy", "rfc3987_syntax"):
+        (folder / f"{name}.py").write_text("raise ImportError")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+        yield
+
+
 @pytest.fixture
 def workspace(tmp_path):
     return Workspace(tmp_path)
