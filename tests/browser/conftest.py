@@ -11,5 +11,8 @@ def browser():
         pytest.skip("needs a browser: there is no `chromium` on PATH")
     from playwright.sync_api import sync_playwright
 
-    with sync_playwright() as driver, driver.chromium.launch(executable_path=chromium, args=["--disable-gpu"]) as launched:
+    with (
+        sync_playwright() as driver,
+        driver.chromium.launch(executable_path=chromium, args=["--disable-gpu"]) as launched,
+    ):
         yield launched

@@ -118,9 +118,9 @@ def test_run_a_notebook_move_a_control_and_see_the_figure_change(lab, browser):
         assert [url for url in requests if not url.startswith((lab.address, "blob:", "data:"))] == []
 
         # Without their state, the controls of a reopened notebook would say "model not found".
-        with page.expect_request(lambda request: request.method == "PUT" and "/api/contents/" in request.url) as saved:
+        with page.expect_response(lambda answer: answer.request.method == "PUT" and "/api/contents/" in answer.url):
             page.keyboard.press("Control+s")
-        assert "widgets" in saved.value.post_data_json["content"]["metadata"]
+        assert "widgets" in json.loads((lab.folder / "my lab/01_load_weights.ipynb").read_bytes())["metadata"]
 
         # A cell that fails takes the verdict back, and `finish()` does not give it again.
         verdicts, cells = page.locator(".jp-OutputArea b"), page.locator(".jp-CodeCell .cm-content")

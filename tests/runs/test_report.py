@@ -124,5 +124,13 @@ def test_a_self_test_that_fails_is_labkits_failure_and_hides_none_of_the_models(
     assert tally.startswith("The failure is labkit's own")
     assert workspace.page.select(".failing .self-test[open]")
 
+    stored = workspace.results  # without its notebook, only the message tells of an exception
+    stored["runs"][0]["message"] = f"ValueError; {stored['runs'][0]['message']}"
+    (workspace.folder / "alone.json").write_text(
+        json.dumps(stored | {"runs": [stored["runs"][0] | {"output": "gone"}]})
+    )
+    workspace.report("alone.json")
+    assert "labkit's own" not in workspace.page.select_one(".tally").text
+
     assert "labkit's own" not in with_self_test(workspace, value, {"error": 2}, error)[1]
     assert workspace.page.select_one(".failures a").text == "error is 2, expected at most 1"

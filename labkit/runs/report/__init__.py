@@ -151,7 +151,7 @@ def _failures(results: Results, run: Run) -> list[_Failure]:
     cells, recorded_in = run.executed.cells, _metric_cells(run)
     found = [_Failure(run, error, index) for index, cell in enumerate(cells) if (error := cell_error(cell))]
     found += [_Failure(run, _fault(run, name), recorded_in.get(name)) for name in filter(run.fails_on, run.metrics)]
-    if run.gave_no_verdict or not found:
+    if not any(objection.startswith(each.text[:100]) for each in found):  # a crash, say, or the notebook is lost
         begun = [index for index, cell in enumerate(cells) if cell.metadata.get("papermill", {}).get("start_time")]
         found.insert(0, _Failure(run, objection, begun[-1] if begun and run.own_ending.gave_no_verdict else None))
     elif run.baseline and (missing := run.baseline.named(Verdict.MISSING)) and run.own_ending.status != Status.FAILED:
