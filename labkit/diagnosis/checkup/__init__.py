@@ -15,14 +15,15 @@ from typing import Any, TypeVar
 import torch
 from huggingface_hub.utils import tqdm  # type: ignore[attr-defined]
 
-from ...checkpoints.blocks import ROLES, Block, Blocks, find_blocks, spans
+from ...checkpoints.blocks import Block, Blocks, family_of, find_blocks, spans
 from ...checkpoints.checkpoint import Checkpoint, prefetch
 from ...checkpoints.config import CONFIG, UnknownFormat, printable_errors
-from ...checkpoints.families import find_family
 from ...checkpoints.loading import Location, locate
 from ...checkpoints.samples import Sample
+from ...checkpoints.schemes import Detected
 from ...checkpoints.sources import INDEX, Source
 from ...errors import LabkitError
+from ...spec import ROLES
 from .findings import Checkup, ExpertFigures, Findings, codes_of, counted
 from .headers import (
     Slot,
@@ -40,7 +41,7 @@ from .values import ELEMENTS, Figures, Reader, ValueChecks, check_integers, chec
 
 _CPU = torch.device("cpu")
 _QUIET_SECONDS = 1.0  # a check-up that is over by then shows no bar
-_LAYER = re.compile(r"(?:^|\.)layers\.([0-9]{1,6})\.")
+_LAYER = re.compile(r"(?:^|\.)(?:layers|blocks)\.([0-9]{1,6})\.")
 _WITHOUT_AN_ORIGINAL = (
     "swapped nibbles, swizzled scales, swapped gate and up, or any other wrong values in a well-formed file. "
     "Give the original to check for these"
@@ -83,7 +84,7 @@ def checkup(
 class _Survey:
     def __init__(self, source: Source, original: Checkpoint | None, reader: Reader, findings: Findings) -> None:
         self._checkpoint = TolerantCheckpoint(source, findings)
-        find_family(self._checkpoint.config)
+        family_of(self._checkpoint)  # an unknown one is refused before any shard is a finding
         findings.shard_of = self._checkpoint.shard_of
         self._blocks = find_blocks(self._checkpoint)
         self._original = original
@@ -182,21 +183,40 @@ class _Survey:
             for contradiction in declaration.about_gptq_version(downs):
                 self._findings.contradicted(contradiction)
         check_neighbours(matrices, figures, self._findings)
+        self._check_extras(block, matrices)
         self._experts += [_summarize(block.layer, expert, figures) for expert in block.stored_experts]
-        self._unread_matrices += len(ROLES) * len(block.stored_experts) - sum(s.expert is not None for s in figures)
+        self._unread_matrices += len(block.roles) * len(block.stored_experts) - sum(
+            s.expert is not None for s in figures
+        )
+
+    def _check_extras(self, block: Block, matrices: Mapping[Slot, Detected]) -> None:
+        """Norms, projections and whatever else the block has beside its matrices and its routing."""
+        seen = {piece.entry.key for each in matrices.values() for piece in each.matrix.pieces.values()}
+        with suppress(LabkitError):
+            seen |= {piece.entry.key for piece in block.router().pieces.values()}
+        finite = [self._is_finite(key) for key in block.keys if key not in seen]
+        if all(finite):  # or the loader would refuse the same value in other words
+            for part, held in (("", block.stored_experts), ("shared.", [0]))[: 1 + block.needs_shared_expert]:
+                with self._findings.catching("config-mismatch", "", shard=CONFIG):
+                    block.extras(part, held)
+
+    def _is_finite(self, key: str) -> bool:
+        """labkit does not know what attention or an embedding should hold, but NaN is wrong anywhere."""
+        with self._findings.catching("broken-file", key):
+            entry = self._checkpoint.entry(key)
+            return entry.dtype not in ELEMENTS or not math.isnan(
+                self._values.largest(entry, range(math.prod(entry.shape)))
+            )
+        return False
 
     def _check_others(self, keys: Sequence[str]) -> None:
-        """labkit does not know what attention or an embedding should hold, but NaN is wrong anywhere."""
         checkpoint, findings = self._checkpoint, self._findings
         present = set(self._blocks)
         for key in _with_progress(keys, "other tensors"):
             match = _LAYER.search(key)
             findings.layer = int(match[1]) if match else None
             present.update([int(match[1])] if match else [])
-            with findings.catching("broken-file", key):
-                entry = checkpoint.entry(key)
-                if entry.dtype in ELEMENTS:
-                    self._values.largest(entry, range(math.prod(entry.shape)))
+            self._is_finite(key)
         with findings.catching("config-mismatch", "", shard=CONFIG):
             check_dense_layers(checkpoint.config, keys, findings)
         findings.layer = None

@@ -11,16 +11,15 @@ from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
-from ...checkpoints.blocks import HASH_TABLE, ROLES, SELECTION_BIAS, Block, Blocks, read_rule
+from ...checkpoints.blocks import HASH_TABLE, SELECTION_BIAS, Block, Blocks, read_rule
 from ...checkpoints.checkpoint import Checkpoint, Matrix, Piece
 from ...checkpoints.config import CONFIG, Config, TensorError, UnknownFormat
 from ...checkpoints.declarations import Declaration, declarations_in
-from ...checkpoints.families import find_family, with_additions
+from ...checkpoints.families import find_family
 from ...checkpoints.quantization import SIDE_FILES, ConfigGroup, Quantization, kind_of, read_quantization
 from ...checkpoints.schemes import INPUT_SCALES, Detected, detect
 from ...checkpoints.sources import INDEX, Entry, Source
 from ...errors import LabkitError
-from ...spec import MoESpec
 from .findings import Findings, InBrokenShard, Severity, codes_of
 
 _NEVER_IN_AWQ = (".g_idx", ".weight_packed", ".weight_scale", ".weight_scale_inv")
@@ -167,15 +166,13 @@ def take_inventory(block: Block, findings: Findings) -> dict[Slot, Detected]:
         else:
             _explain(matrix, refusal, examples, findings)
     findings.not_checked += [f"the {part} of layer {block.layer}: {reason}" for part, reason in unchecked.items()]
-    for role in ROLES:
-        _compare_tensors(
-            [each for slot, each in readable.items() if slot.part == "experts" and slot.role == role], findings
-        )
-    spec = with_additions(block.family.spec(block.checkpoint.config), block.checkpoint.additions.section("routed"))
-    for slot, each in readable.items() if spec.act_fn == "gpt-oss" else ():
-        if slot.part == "experts" and "bias" not in each.matrix.pieces:
-            findings.missing(each.matrix, "bias", "gpt-oss's experts need one")
-    _check_routing(block, spec, findings)
+    for role in block.roles:
+        siblings = [each for slot, each in readable.items() if slot.part == "experts" and slot.role == role]
+        _compare_tensors(siblings, findings)
+        for each in siblings if block.family.biases and not block.is_saved else ():
+            if "bias" not in each.matrix.pieces:
+                findings.missing(each.matrix, "bias", "this family's experts need one")
+    _check_routing(block, findings)
     return readable
 
 
@@ -207,15 +204,10 @@ def _slots(block: Block) -> Iterator[Slot]:
     if block.num_experts > _MOST_EXPERTS_PER_KEY + len(block.keys):
         raise LabkitError(f"{config.where} gives {block.num_experts:,} experts: {block.prefix} cannot hold that many")
     yield Slot("router")
-    yield from (Slot("experts", expert, role) for expert in block.stored_experts for role in ROLES)
-    promised = block.family.shared_field and config.integer(block.family.shared_field, 0, least=0)
-    if promised or block.has_shared_expert or block.has_shared_gate:
-        yield from (Slot("shared expert", None, role) for role in ROLES)
-        spec = block.family.shared_spec(block.family.spec(config), block.has_shared_gate)
-        if (
-            block.has_shared_gate
-            or with_additions(spec, block.checkpoint.additions.section("shared")).score != "softmax"
-        ):
+    yield from (Slot("experts", expert, role) for expert in block.stored_experts for role in block.roles)
+    if block.needs_shared_expert:
+        yield from (Slot("shared expert", None, role) for role in block.shared_spec.roles)
+        if block.has_shared_gate or block.shared_spec.score != "softmax":
             yield Slot("shared gate")
 
 
@@ -260,16 +252,16 @@ def _compare_tensors(siblings: list[Detected], findings: Findings) -> None:
                     findings.missing(each.matrix, suffix, "the other experts have one")
 
 
-def _check_routing(block: Block, spec: MoESpec, findings: Findings) -> None:
+def _check_routing(block: Block, findings: Findings) -> None:
     try:
         router = block.router()
     except LabkitError:
         return  # the inventory has said so
     extra = router.any_of(HASH_TABLE, SELECTION_BIAS, "bias") or codes_of(router)
     with findings.catching("bad-routing", extra.entry.key, shard=extra.entry.shard):
-        rule = read_rule(block, spec)
+        rule = read_rule(block, block.spec)
         with findings.catching("config-mismatch", codes_of(router).entry.key):
-            rule.check(block.num_experts)
+            rule.check(router.rows)
 
 
 def check_block(block: Block, matrices: Mapping[Slot, Detected], findings: Findings) -> None:
@@ -278,7 +270,7 @@ def check_block(block: Block, matrices: Mapping[Slot, Detected], findings: Findi
     with findings.catching("config-mismatch", "", shard=CONFIG):
         block.require_biases_declared(each.matrix for slot, each in matrices.items() if slot.role)
     with findings.catching("config-mismatch", "", shard=CONFIG):
-        if Slot("shared expert", None, "gate") in matrices:
+        if Slot("shared expert", None, "up") in matrices:
             block.require_shared_width_declared()
     try:
         block.require_built()
@@ -291,7 +283,9 @@ def check_dense_layers(config: Config, keys: Iterable[str], findings: Findings) 
     family = find_family(config)
     for match in filter(None, map(_DENSE_MLP.fullmatch, keys)):
         findings.layer = layer = int(match[1])
-        if layer < config.integer("num_hidden_layers", layer + 1, least=0) and not family.why_dense(config, layer):
+        if layer < config.integer("num_hidden_layers", layer + 1, least=0) and not family.why_dense(
+            family.at(config, layer), layer
+        ):
             findings.add("config-mismatch", match[0], f"Layer {layer} is dense, but the config gives it experts.")
 
 

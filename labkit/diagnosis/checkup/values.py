@@ -17,7 +17,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...checkpoints.blocks import ROLES
 from ...checkpoints.checkpoint import Matrix, Piece
 from ...checkpoints.declarations import Declaration
 from ...checkpoints.quantization import kind_of
@@ -25,6 +24,7 @@ from ...checkpoints.schemes import INPUT_SCALES, Detected, read_values
 from ...checkpoints.sources import DTYPES, Entry, Source, os_errors
 from ...errors import LabkitError
 from ...formats.elements import E2M1_MAX, E4M3_MAX
+from ...spec import ROLES
 from .findings import Findings, Severity, codes_of
 from .headers import Slot
 
@@ -195,7 +195,7 @@ class ValueChecks:
 
     def _codes(self, matrix: Matrix, piece: Piece, format: str) -> float:
         """The largest magnitude of float codes. Any bits are valid as packed ones, so a glance at those will do."""
-        entry, extent = piece.entry, piece.extent
+        entry, extent = matrix.checkpoint.entry(piece.entry.key), piece.extent  # as stored: DBRX's piece is reshaped
         if format in _LARGEST_CODE:
             largest = 1.0
             empty = not self._reader.pattern(entry, extent.start) and not any(

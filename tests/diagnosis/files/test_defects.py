@@ -22,7 +22,9 @@ def test_a_healthy_checkpoint_is_read_whole_and_matches_itself(case):
     assert {expert.distance for expert in labkit.checkup(case.folder, case.folder).experts} == {0}
 
 
-@pytest.mark.parametrize("format", ["fp32", "fp8-block", "fp8-channel", "fp8-tensor", "nvfp4", "mxfp4", "int4", "int8"])
+@pytest.mark.parametrize(
+    "format", ["fp32", "fp8-block", "fp8-channel", "fp8-tensor", "nvfp4", "mxfp4", "mxfp8", "int4", "int8"]
+)
 def test_a_saved_layer_is_healthy_beside_its_original(format, tmp_path):
     labkit.save_moe(labkit.load_moe(GOLDEN / "deepseek-v3-bf16").quantize(format), tmp_path)
     assert errors(tmp_path, original=GOLDEN / "deepseek-v3-bf16") == []
