@@ -27,7 +27,7 @@ from .arguments import (
 )
 from .formats import QuantizedTensor
 from .kernels import backend_for, pick_backend, should_check_ids
-from .kernels.config import MoEConfig
+from .kernels.config import Configuring
 from .kernels.custom_ops import entry_point, like_x, routing_like
 from .spec import MoESpec, Scale
 
@@ -60,7 +60,7 @@ def fused_moe(
     activations: str = "auto",
     input_scales: Sequence[Scale] | None = None,
     backend: str = "auto",
-    config: MoEConfig | None = None,
+    config: Configuring = None,
 ) -> Tensor:
     """`route`, then `fused_experts`."""
     backend = backend_for(config, backend)
@@ -89,7 +89,7 @@ def fused_experts(
     input_scales: Sequence[Scale] | None = None,
     check_ids: bool = False,
     backend: str = "auto",
-    config: MoEConfig | None = None,
+    config: Configuring = None,
 ) -> Tensor:
     """Each token's weighted sum of down(silu(gate(x)) * up(x)) over the experts that it names, [T, H].
 

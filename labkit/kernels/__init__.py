@@ -12,7 +12,7 @@ from ..errors import LabkitError
 from ..formats.act_quant import ActQuant
 from ..formats.checks import FLOATS, as_python, choose, is_integer
 from ..formats.encoding import Encoding
-from .config import FIRST_WITH_FP8, GEMMS, MoEConfig
+from .config import FIRST_WITH_FP8, GEMMS, Configuring, MoEConfig
 
 _BACKENDS = ("auto", "triton", "torch")
 _OLDEST_CAPABILITY = (8, 0)  # the first with BF16 tensor cores
@@ -31,7 +31,7 @@ class Backend(Protocol):
         places: Tensor | None = None,  # of a shard, as `held_ids` takes them
         addend: Tensor | None = None,  # float32 [T, H], added before the result is rounded
         dtype: torch.dtype | None = None,  # of the result, if it is not x's
-        config: MoEConfig | None = None,
+        config: Configuring = None,
     ) -> Tensor: ...
     def routed_product(self, x: Tensor, projection: Projection, ids: Tensor) -> Tensor: ...
     def dense_product(self, x: Tensor | Encoding, projection: Projection, dtype: torch.dtype) -> Tensor: ...
@@ -67,9 +67,9 @@ def backend_name(backend: str, device: torch.device) -> str:
     return backend
 
 
-def backend_for(config: MoEConfig | None, backend: str) -> str:
+def backend_for(config: Configuring, backend: str) -> str:
     """A config says which back end it is for."""
-    if config is None:
+    if config is None or (isinstance(config, str) and choose("config", config, ("batch-invariant",))):
         return backend
     if not isinstance(config, MoEConfig):
         raise LabkitError(f"config is {config!r}: expected what layer.config(tokens) gives")

@@ -60,6 +60,28 @@ def routed_choices(router: RouterArgs) -> Choices:
     return Choices(_make_choices, router)
 
 
+class Addend(NamedTuple):
+    """A shared expert's results, or anything else that is added to each token's sum."""
+
+    values: Any  # [T, H]
+    find_weight: Any  # (state, token) -> its factor
+    state: Any
+
+
+@triton.jit
+def _same_weight(weight: float, token: int) -> float:
+    return weight
+
+
+@triton.jit
+def _gated_weight(router: RouterArgs, token: int) -> tl.tensor:
+    return tl.sum(choose_experts(router, token + tl.arange(0, 1))[0])
+
+
+def weighted(values: Tensor, weight: RouterArgs | float) -> Addend:
+    return Addend(values, _gated_weight if isinstance(weight, RouterArgs) else _same_weight, weight)
+
+
 @triton.jit
 def _discard(results: tl.tensor, token: int, first: int, H: int, TOP_K: tl.constexpr, BLOCK: tl.constexpr) -> None:
     """Nothing reads the results again, so those that are still in L2 need never reach DRAM: up to 4% off a layer."""
@@ -94,13 +116,14 @@ def combine_pairs(
         result = tl.load(results + (token * TOP_K + slot) * H + columns, columns < H, eviction_policy="evict_first")
         total += tl.where((expert >= 0) & (expert < E), weight * cast(result, tl.float32), 0.0)
     for i in tl.static_range(len(addends)):
-        total += tl.load(addends[i] + token * H + columns, columns < H)
+        values = cast(tl.load(addends[i].values + token * H + columns, columns < H), tl.float32)
+        total += values * addends[i].find_weight(addends[i].state, token)
     tl.store(out + token * H + columns, cast(total, out.dtype.element_ty), columns < H)
     if DISCARDS:
         _discard(results, token, first, H, TOP_K, BLOCK)
 
 
-def combine(results: Tensor, choices: Choices, experts: int, addend: Tensor | None, out: Tensor) -> None:
+def combine(results: Tensor, choices: Choices, experts: int, addends: Sequence[Tensor | Addend], out: Tensor) -> None:
     """This spoils `results`."""
     tokens, hidden = out.shape
     block = 64 if tokens <= 16 else 256 if tokens <= 256 else 512  # few tokens need more programs to share the work
@@ -112,7 +135,7 @@ def combine(results: Tensor, choices: Choices, experts: int, addend: Tensor | No
         out.device,
         results=results,
         choices=choices,
-        addends=() if addend is None else (addend,),
+        addends=tuple(weighted(each, 1.0) if isinstance(each, Tensor) else each for each in addends),
         out=out,
         E=experts,
         H=hidden,

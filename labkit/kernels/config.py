@@ -11,7 +11,7 @@ import dataclasses
 from dataclasses import dataclass
 from enum import IntEnum
 from math import ceil, gcd
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ..arguments import UnknownKeyword
 from ..display import Table
@@ -172,6 +172,14 @@ class MoEConfig:
         return self._table()._repr_html_()
 
 
+# What `config=` takes. With the word, each call selects its own config, which is batch-invariant.
+Configuring = MoEConfig | Literal["batch-invariant"] | None
+
+
+def is_batch_invariant(config: Configuring) -> bool:
+    return config.batch_invariant if isinstance(config, MoEConfig) else config is not None
+
+
 def _read_fields(record: Tile | MoEConfig) -> None:
     def count(name: str, value: object) -> int:
         if not is_integer(number := as_python(value)) or number < 1:
@@ -242,7 +250,7 @@ def select_config(
     for name, shape in zip(("gate_up", "down"), problem.gemms, strict=False):
         fuses = config.fuses_act_quant and name == "gate_up"
         if gemm == "decode":
-            may_split = name == "gate_up" and len(problem.gemms) == 2 and not batch_invariant
+            may_split = name == "gate_up" and not batch_invariant
             tile = _decode_tile(shape, config, load, fuses, may_split)
         else:
             tile = _prefill_tile(shape, config, load) if gemm == "prefill" else _generic_tile(shape, config, load)
@@ -313,10 +321,14 @@ def quantizes_for_down(config: MoEConfig, problem: Problem) -> bool:
     return config.tiles[0].splits > 1 and down.kind == Kind.FP8 and down.input_in_fp8_groups
 
 
-def _can_overlap(config: MoEConfig, problem: Problem) -> bool:
-    """No launch may come between the two."""
+def adds_no_launch(config: MoEConfig, problem: Problem) -> bool:
+    """Between the two GEMMs."""
     down_is_next = problem.gemms[-1].input_as_it_is or (config.gemm == "prefill" and config.fuses_act_quant)
-    return len(problem.gemms) == 2 and config.tuned and config.sorts and down_is_next and config.tiles[0].splits == 1
+    return down_is_next and config.tiles[0].splits == 1
+
+
+def _can_overlap(config: MoEConfig, problem: Problem) -> bool:
+    return len(problem.gemms) == 2 and config.tuned and config.sorts and adds_no_launch(config, problem)
 
 
 def _overlap_pays(first: GemmShape, config: MoEConfig, load: _Load) -> bool:

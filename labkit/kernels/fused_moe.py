@@ -11,29 +11,52 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..arguments import Experts, Logits, Projection, Routing
+from ..arguments import Experts, Logits, Projection, Router, Routing
 from ..formats.act_quant import ActQuant
 from ..formats.elements import E4M3
 from ..formats.encoding import Encoding
 from ..formats.plain import Plain
 from . import act_quant
 from .activations import IDENTITY, Epilogue, epilogue_for
-from .combine import combine, routed_choices, stored_choices, sum_splits
-from .config import FP8_GROUP, MoEConfig, Problem, Tile, check_config, quantizes_for_down, select_config
+from .combine import Addend, combine, routed_choices, stored_choices, sum_splits, weighted
+from .config import (
+    FP8_GROUP,
+    Configuring,
+    MoEConfig,
+    Problem,
+    Tile,
+    adds_no_launch,
+    check_config,
+    is_batch_invariant,
+    quantizes_for_down,
+    select_config,
+)
 from .grouped_gemm import run_generic
 from .launch import card_of, compile_side_by_side
 from .operands import Gemm, Input, Scales, from_quantized
 from .permute import Plan, contiguous, dense_plan, sort_by_expert, to_places, unsorted_plan
+from .router import logits_by_gemv
 from .sm90.decode import ranked_plan, run_decode
+from .sm90.pipeline import COPY_BYTES, Handover
 from .sm90.prefill import run_prefill
-from .topk import ranks_logits, route, router_of
+from .topk import RouterArgs, ranks_logits, route, router_of
 
 __all__ = ["dense_product", "encode_tokens", "route", "routed_product", "router_logits", "run_experts"]
 
 # Longer inputs go in chunks of tokens. That bounds the scratch, and keeps offsets into it within 32 bits.
 _CHUNK_VALUES = 2**29
 
+_MOST_TOKENS_FOR_GEMV = 32
+
 _compiled: set[Hashable] = set()
+
+
+class SharedExpert(NamedTuple):
+    """One whose GEMMs run beside those of the routed experts, and whose results their combine adds."""
+
+    experts: Experts
+    router: Router
+    gate: Tensor  # its router's matrix, [1, H]
 
 
 class _Layer(NamedTuple):
@@ -46,30 +69,41 @@ class _Layer(NamedTuple):
     problem: Problem
 
 
+class _Run(NamedTuple):
+    """The routed experts or the shared one in one call, with the scratch that their GEMMs write."""
+
+    layer: _Layer
+    config: MoEConfig
+    plan: Plan
+    partials: list[Tensor]  # of one [pairs, splits, matrices, I] if gate and up split K
+    hidden: list[Tensor]  # [pairs, I]; then their scales, if they leave gate and up in FP8
+    results: Tensor  # [pairs, H]
+
+
 def run_experts(
     x: Tensor,
     experts: Experts,
     routing: Logits | Routing,
     places: Tensor | None = None,
-    addend: Tensor | None = None,
+    addend: Tensor | SharedExpert | None = None,
     dtype: torch.dtype | None = None,
-    config: MoEConfig | None = None,
+    config: Configuring = None,
 ) -> Tensor:
     out = x.new_empty(x.shape, dtype=dtype)
-    if experts.gate.experts == 0:
-        return out.zero_() if addend is None else out.copy_(addend)
-    layer = _describe(experts, routing, places, x.dtype)
+    if experts.up.experts == 0:
+        return out.copy_(addend) if isinstance(addend, Tensor) else out.zero_()
+    layer, card = _describe(experts, routing, places, x.dtype), card_of(x.device)
     for chunk in _chunks(len(x), layer.problem):
         tokens = x[chunk]
-        if config is not None:
-            check_config(config, layer.problem, len(tokens), card_of(x.device))
-        chosen = config or select_config(layer.problem, len(tokens), card_of(x.device))
+        if isinstance(config, MoEConfig):
+            check_config(chosen := config, layer.problem, len(tokens), card)
+        else:
+            chosen = select_config(layer.problem, len(tokens), card, batch_invariant=is_batch_invariant(config))
         own = routing.of_tokens(chunk) if isinstance(routing, Logits) else (routing[0][chunk], routing[1][chunk])
-        launch_layer = partial(
-            _launch_layer, tokens, layer, own, chosen, None if addend is None else addend[chunk], out[chunk]
-        )
-        # A prefill GEMM takes seconds to compile, so the two should not wait for each other.
-        if chosen.gemm == "prefill" and (key := (layer.problem, chosen)) not in _compiled:
+        added = addend[chunk] if isinstance(addend, Tensor) else addend
+        launch_layer = partial(_launch_layer, tokens, layer, own, chosen, added, out[chunk])
+        # A prefill GEMM takes seconds to compile, so they should not wait for each other.
+        if chosen.gemm == "prefill" and (key := (layer.problem, chosen, type(addend))) not in _compiled:
             compile_side_by_side(launch_layer, x)
             _compiled.add(key)
         launch_layer()
@@ -77,11 +111,19 @@ def run_experts(
 
 
 def _launch_layer(
-    x: Tensor, layer: _Layer, routing: Logits | Routing, config: MoEConfig, addend: Tensor | None, out: Tensor
+    x: Tensor,
+    layer: _Layer,
+    routing: Logits | Routing,
+    config: MoEConfig,
+    addend: Tensor | SharedExpert | None,
+    out: Tensor,
 ) -> None:
-    gate_up, down, top_k = layer.gate_up, layer.down, layer.problem.top_k
-    gate_up_tile, down_tile = config.tiles
     x = contiguous(x)
+    shared = None
+    addends: list[Tensor | Addend] = [addend] if isinstance(addend, Tensor) else []
+    if isinstance(addend, SharedExpert):
+        shared = _shared_run(x, addend.experts, config)
+        addends = [weighted(shared.results, _shared_weight(x, addend))]
 
     # 1. Top-k, and 2. permute. Tokens that are too few to sort may need a launch for neither.
     route_now = partial(route, id_dtype=torch.int32)  # a third quicker to sort than int64
@@ -92,35 +134,101 @@ def _launch_layer(
         weights, ids = map(contiguous, route_now(routing) if isinstance(routing, Logits) else routing)
         ids = ids if layer.places is None else to_places(ids, layer.places)
         plan, choices = _permute(ids, layer.problem, config), stored_choices(weights, ids)
-    # Allocated first: the GEMMs overlap, so the second may not write over anything that the first has freed.
-    results = x.new_empty(plan.pairs, down.shape.n, dtype=down.out_dtype)
+    if shared and not adds_no_launch(shared.config, shared.layer.problem):
+        config = config.replace(overlaps=False)
+    routed = _allocate(x, layer, config, plan)
+    leads, beside = ("leads", "beside") if shared and _can_run_side_by_side(x, routed, shared) else ("", "")
 
-    # 3. Quantize the tokens, beside the sort. Nothing may come between, and deterministic mode fills each new tensor.
-    if config.fuses_act_quant and config.gemm == "decode":
-        tokens = [Input(x, top_k, awaits_quantization=True)]
-    else:
-        tokens = gate_up.quantize(
-            x, top_k, beside_sort=plan.is_sorted and not torch.are_deterministic_algorithms_enabled()
-        )
+    # 3. Quantize the tokens.
+    tokens = _quantize_tokens(routed, x)
+    shared_tokens = _quantize_tokens(shared, x) if shared else []
 
-    # 4. Gate and up, with the activation. In sorted order TMA can fetch the results: up to 7% off down's time.
-    ahead = layer.problem.experts // 2 if config.overlaps else 0
-    writes_sorted = config.gemm == "prefill" and not down.shape.act_order
-    quantizes = quantizes_for_down(config, layer.problem)
-    hidden = [x.new_empty(plan.pairs, down.shape.k, dtype=E4M3 if quantizes else gate_up.out_dtype)]
-    if quantizes:
-        hidden.append(x.new_empty(1, plan.pairs, down.shape.k // FP8_GROUP, dtype=torch.float32))
-    _run_gemm(gate_up, tokens, plan, config, gate_up_tile, layer.activation, hidden, ahead, writes_sorted)
+    # 4. Gate and up, with the activation.
+    if shared:
+        _gate_up(shared, shared_tokens, leads)
+    _gate_up(routed, tokens, beside)
 
-    # 5. Quantize those, and 6. down.
-    [activated] = (
-        [Input(hidden[0], 1, (Scales(hidden[1], (1, FP8_GROUP)),))] if quantizes else down.quantize(hidden[0], 1)
-    )
-    activated = activated._replace(is_sorted=writes_sorted, just_made=True, ready=ahead)
-    _run_gemm(down, [activated], plan, config, down_tile, IDENTITY, [results])
+    # 5. Add up a split K, and quantize the activation.
+    hidden = _quantize_hidden(routed)
+    shared_hidden = _quantize_hidden(shared) if shared else []
+
+    # 6. Down.
+    _down(routed, hidden, leads)
+    if shared:
+        _down(shared, shared_hidden, beside)
 
     # 7. Combine.
-    combine(results, choices, layer.problem.experts, addend, out)
+    combine(routed.results, choices, layer.problem.experts, addends, out)
+
+
+def _allocate(x: Tensor, layer: _Layer, config: MoEConfig, plan: Plan) -> _Run:
+    """Before any GEMM: they overlap, so none may write over what another has freed."""
+    first, splits = layer.gate_up.shape, config.tiles[0].splits
+    partials = [x.new_empty(plan.pairs, splits, first.matrices, first.n, dtype=torch.float32)] if splits > 1 else []
+    if quantizes_for_down(config, layer.problem):
+        scales = x.new_empty(1, plan.pairs, first.n // FP8_GROUP, dtype=torch.float32)
+        hidden = [x.new_empty(plan.pairs, first.n, dtype=E4M3), scales]
+    else:
+        hidden = [x.new_empty(plan.pairs, first.n, dtype=layer.gate_up.out_dtype)]
+    results = x.new_empty(plan.pairs, layer.down.shape.n, dtype=layer.down.out_dtype)
+    return _Run(layer, config, plan, partials, hidden, results)
+
+
+def _quantize_tokens(run: _Run, x: Tensor) -> list[Input]:
+    problem = run.layer.problem
+    if run.config.fuses_act_quant and run.config.gemm == "decode":
+        return [Input(x, problem.top_k, awaits_quantization=True)]
+    # The quantizer can run beside the sort if nothing comes between them. Deterministic mode fills each new tensor.
+    beside_sort = run.plan.is_sorted and not torch.are_deterministic_algorithms_enabled()
+    inputs = run.layer.gate_up.quantize(x, problem.top_k, beside_sort=beside_sort)
+    return [each._replace(is_sorted=problem.dense) for each in inputs]
+
+
+def _gate_up(run: _Run, tokens: Sequence[Input], role: str) -> None:
+    epilogue, out = (IDENTITY, run.partials) if run.partials else (run.layer.activation, run.hidden)
+    handover = Handover(_experts_ahead(run), _writes_sorted(run), role)
+    _run_gemm(run.layer.gate_up, tokens, run.plan, run.config, run.config.tiles[0], epilogue, out, handover)
+
+
+def _quantize_hidden(run: _Run) -> list[Input]:
+    for partials in run.partials:
+        sum_splits(partials, run.layer.activation, run.hidden)
+    values, *scales = run.hidden
+    inputs = [Input(values, 1, (Scales(scales[0], (1, FP8_GROUP)),))] if scales else run.layer.down.quantize(values, 1)
+    return [each._replace(is_sorted=_writes_sorted(run), just_made=True, ready=_experts_ahead(run)) for each in inputs]
+
+
+def _down(run: _Run, hidden: Sequence[Input], role: str) -> None:
+    tile = run.config.tiles[1]
+    _run_gemm(run.layer.down, hidden, run.plan, run.config, tile, IDENTITY, [run.results], Handover(role=role))
+
+
+def _experts_ahead(run: _Run) -> int:
+    return run.layer.problem.experts // 2 if run.config.overlaps else 0
+
+
+def _writes_sorted(run: _Run) -> bool:
+    """In sorted order TMA can fetch the activation: up to 7% off down's time."""
+    return run.config.gemm == "prefill" and not run.layer.down.shape.act_order
+
+
+def _shared_run(x: Tensor, experts: Experts, routed: MoEConfig) -> _Run:
+    layer = _describe(experts, None, None, x.dtype)
+    config = select_config(layer.problem, len(x), card_of(x.device), batch_invariant=routed.batch_invariant)
+    return _allocate(x, layer, config, dense_plan(len(x), config.block_m, x.device))
+
+
+def _shared_weight(x: Tensor, shared: SharedExpert) -> RouterArgs | float:
+    spec = shared.router.spec
+    if spec.score == "softmax" and 1 + spec.renormalize_eps == 1 and not shared.router.tensors():
+        return spec.scaling  # the softmax of one logit is 1
+    return router_of(Logits(logits_by_gemv(x, contiguous(shared.gate)), shared.router))
+
+
+def _can_run_side_by_side(x: Tensor, *runs: _Run) -> bool:
+    """Nothing may come between two GEMMs: neither the columns of act-order, nor a copy that aligns x."""
+    act_order = any(shape.act_order for run in runs for shape in run.layer.problem.gemms)
+    return all(run.config.gemm == "decode" for run in runs) and not act_order and x.data_ptr() % COPY_BYTES == 0
 
 
 def _permute(ids: Tensor, problem: Problem, config: MoEConfig) -> Plan:
@@ -135,41 +243,32 @@ def _run_gemm(
     tile: Tile,
     epilogue: Epilogue,
     out: Sequence[Tensor],
-    promised: int = 0,
-    writes_sorted: bool = False,
+    handover: Handover,
 ) -> None:
-    """`out` has the results, [pairs, N], and after them their scales if they are quantized to FP8.
-
-    The results of the experts below `promised` are stored before the next kernel starts.
-    """
+    """`out` has the results, [pairs, N], and after them their scales if they are quantized to FP8."""
     if config.gemm == "prefill":
         [tokens] = [each.sorted_by(plan) for each in inputs] if tile.gathers else inputs
-        run_prefill(gemm, tokens, plan, config, tile, epilogue, out, promised, writes_sorted)
-    elif tile.splits > 1:
-        partials = out[0].new_empty(plan.pairs, tile.splits, gemm.shape.matrices, gemm.shape.n, dtype=torch.float32)
-        run_decode(gemm, inputs[0], plan, config, tile, IDENTITY, partials, promised)
-        sum_splits(partials, epilogue, out)
+        run_prefill(gemm, tokens, plan, config, tile, epilogue, out, handover)
     elif config.gemm == "decode":
-        run_decode(gemm, inputs[0], plan, config, tile, epilogue, out[0], promised)
+        run_decode(gemm, inputs[0], plan, config, tile, epilogue, out[0], handover)
     else:
         run_generic(gemm, inputs, plan, config, tile, epilogue, out[0])
 
 
-def _describe(experts: Experts, routing: Logits | Routing, places: Tensor | None, dtype: torch.dtype) -> _Layer:
+def _describe(experts: Experts, routing: Logits | Routing | None, places: Tensor | None, dtype: torch.dtype) -> _Layer:
     # float16 lacks the range for what lies inside a layer, even where the layer's result fits it.
     results_dtype = torch.float32 if dtype == torch.float16 else dtype
     # An activation that is to be quantized is kept in float32, so that it is rounded only once.
     hidden_dtype = results_dtype if experts.down.act_quant.format == "none" else torch.float32
-    gate_up = Gemm([experts.gate, experts.up], dtype, dtype, hidden_dtype)
+    gate_up = Gemm(experts.first, dtype, dtype, hidden_dtype)
     down = Gemm([experts.down], hidden_dtype, dtype, results_dtype)
     held = experts.down.experts
-    problem = Problem(
-        gemms=(gate_up.shape, down.shape),
-        experts=held,
-        choosable=held if places is None else len(places) - 1,
-        top_k=routing.router.spec.top_k if isinstance(routing, Logits) else routing[1].shape[1],
-        ranks_logits=isinstance(routing, Logits) and places is None and ranks_logits(routing.router),
-    )
+    problem = Problem((gate_up.shape, down.shape), held, held if places is None else len(places) - 1, top_k=1)
+    if isinstance(routing, Logits):
+        ranks = places is None and ranks_logits(routing.router)
+        problem = problem._replace(top_k=routing.router.spec.top_k, ranks_logits=ranks)
+    else:
+        problem = problem._replace(dense=True) if routing is None else problem._replace(top_k=routing[1].shape[1])
     return _Layer(gate_up, epilogue_for(experts.spec), down, places, problem)
 
 
@@ -207,14 +306,16 @@ def routed_product(x: Tensor, projection: Projection, ids: Tensor) -> Tensor:
     gemm = Gemm([projection], x.dtype, x.dtype, x.dtype)
     problem = Problem((gemm.shape,), projection.experts, projection.experts, top_k=ids.shape[1])
     for chunk in _chunks(len(x), problem):
-        config = select_config(problem, len(ids[chunk]), card_of(x.device))
+        config = select_config(problem, len(ids[chunk]), card_of(x.device), batch_invariant=True)
         plan = _permute(contiguous(ids[chunk]), problem, config)
         tokens = gemm.quantize(x[chunk], problem.top_k)
-        _run_gemm(gemm, tokens, plan, config, config.tiles[0], IDENTITY, [out[chunk].flatten(0, 1)])
+        _run_gemm(gemm, tokens, plan, config, config.tiles[0], IDENTITY, [out[chunk].flatten(0, 1)], Handover())
     return out
 
 
-def dense_product(x: Tensor | Encoding, projection: Projection, dtype: torch.dtype) -> Tensor:
+def dense_product(
+    x: Tensor | Encoding, projection: Projection, dtype: torch.dtype, batch_invariant: bool = True
+) -> Tensor:
     out = torch.empty(x.shape[-2], projection.rows, dtype=dtype, device=x.device)
     if len(out) == 0:
         return out
@@ -224,17 +325,26 @@ def dense_product(x: Tensor | Encoding, projection: Projection, dtype: torch.dty
     else:
         gemm = Gemm([projection], x.dtype, x.dtype, dtype)
         [tokens] = gemm.quantize(x, 1)
-    config = select_config(Problem((gemm.shape,), 1, 1, top_k=1, dense=True), len(out), card_of(x.device))
+    config = select_config(
+        Problem((gemm.shape,), 1, 1, top_k=1, dense=True), len(out), card_of(x.device), batch_invariant=batch_invariant
+    )
     plan = dense_plan(len(out), config.block_m, x.device)
-    # With one matrix, pairs and sorted places are the same.
-    _run_gemm(gemm, [tokens._replace(is_sorted=True)], plan, config, config.tiles[0], IDENTITY, [out])
+    tokens = tokens._replace(is_sorted=True)  # with one matrix, pairs and sorted places are the same
+    [tile] = config.tiles
+    sums = out if tile.splits == 1 else out.new_empty(len(out), tile.splits, 1, projection.rows, dtype=torch.float32)
+    _run_gemm(gemm, [tokens], plan, config, tile, IDENTITY, [sums], Handover())
+    if tile.splits > 1:
+        sum_splits(sums, IDENTITY, [out])
     return out
 
 
-def router_logits(x: Tensor, router: Tensor) -> Tensor:
+def router_logits(x: Tensor, router: Tensor, config: Configuring = None) -> Tensor:
     """Neither side is rounded, and the sum is float32."""
+    invariant = is_batch_invariant(config)
+    if len(x) <= _MOST_TOKENS_FOR_GEMV and not invariant:
+        return logits_by_gemv(contiguous(x), contiguous(router))
     tokens = contiguous(x, x.dtype if x.dtype == router.dtype else torch.float32)
-    return dense_product(tokens, Projection(Plain(router[None]), 0, len(router), ActQuant()), torch.float32)
+    return dense_product(tokens, Projection(Plain(router[None]), 0, len(router), ActQuant()), torch.float32, invariant)
 
 
 def encode_tokens(x: Tensor, how: ActQuant) -> Encoding:

@@ -1,4 +1,4 @@
-"""The router's logits for a few tokens. A GEMM would give the whole product to one or two programs."""
+"""The router's logits for a few tokens or for one expert, where a GEMM would leave all to one or two programs."""
 
 import torch
 import triton
@@ -23,8 +23,8 @@ def router_gemv(
     BE: tl.constexpr,
     BH: tl.constexpr,
 ) -> None:
-    tokens = tl.program_id(1) * BT + tl.arange(0, BT)
-    experts = tl.program_id(0) * BE + tl.arange(0, BE)
+    tokens = tl.program_id(0).to(tl.int64) * BT + tl.arange(0, BT)
+    experts = tl.program_id(1) * BE + tl.arange(0, BE)
     columns = tl.arange(0, BH)
     rows = router + tl.minimum(experts, E - 1)[None, :, None] * H
     prefetch_into_l2(rows + tl.minimum(64 * tl.arange(0, triton.next_power_of_2((H + 63) // 64)), H - 1))
@@ -38,16 +38,14 @@ def router_gemv(
     tl.store(logits + tokens[:, None] * E + experts, total, (tokens < T)[:, None] & (experts < E))
 
 
-def logits_of_few(x: Tensor, router: Tensor, tile: tuple[int, int, int] | None = None) -> Tensor:
-    """Of contiguous operands, in float32."""
+def logits_by_gemv(x: Tensor, router: Tensor) -> Tensor:
+    """Of contiguous operands, in float32. For one token that takes 1 to 2 µs, where the GEMM takes 4 to 11."""
     (tokens, hidden), experts = x.shape, len(router)
     logits = x.new_empty(tokens, experts, dtype=torch.float32)
-    block_t, block_e, warps = tile or (1 if tokens == 1 else 2, 1 if tokens <= 4 else 2, 4)
-    if card_of(x.device).interpreted:
-        block_t, block_e = 4, 32
+    block_t, block_e = (8, 16) if card_of(x.device).interpreted else (2, min(experts, 2))
     launch(
         router_gemv,
-        (triton.cdiv(experts, block_e), triton.cdiv(tokens, block_t)),
+        (triton.cdiv(tokens, block_t), triton.cdiv(experts, block_e)),
         x.device,
         x=x,
         router=router,
@@ -58,6 +56,6 @@ def logits_of_few(x: Tensor, router: Tensor, tile: tuple[int, int, int] | None =
         BT=block_t,
         BE=block_e,
         BH=min(triton.next_power_of_2(hidden), _LONGEST_RUN),
-        num_warps=warps,
+        num_warps=8,
     )
     return logits

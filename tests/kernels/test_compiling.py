@@ -306,7 +306,7 @@ def test_results_are_discarded_only_in_whole_lines(card, tokens, hidden, start, 
     results = memory[-memory.data_ptr() % 128 // 2 + start :][: tokens * hidden].view(tokens, hidden)
     choices = combine.stored_choices(torch.ones(tokens, 1), torch.zeros(tokens, 1, dtype=torch.int64))
     with compiling_for(card) as kernels:
-        combine.combine(results, choices, 1, None, torch.empty_like(results))
+        combine.combine(results, choices, 1, [], torch.empty_like(results))
     assert ("discard.global" in kernels[0].asm["ptx"]) == discards
 
 

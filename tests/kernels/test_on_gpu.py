@@ -54,9 +54,48 @@ def test_qwen3_is_right_and_gives_the_same_bits_twenty_times(format, activations
 def test_a_token_has_the_same_bits_alone_and_in_a_batch(format, activations):
     layer = qwen3(format, activations)
     x = randn(8192, 2048)
-    alone = layer(x[:1])
+    alone = layer(x[:1], config="batch-invariant")
     for tokens in (16, 128, 704, 8192):
-        assert same_bits(layer(x[:tokens])[:1], alone), tokens
+        assert same_bits(layer(x[:tokens], config="batch-invariant")[:1], alone), tokens
+
+
+@pytest.mark.parametrize("format", ["bf16", "fp8-block", "int4"])
+def test_thin_experts_split_k_unless_the_call_is_batch_invariant(format):
+    layer = make_layer(format, 32, 8, 7168, 256, shared_expert=make_layer(format, 1, 1, 7168, 256))
+    x = randn(600, 7168)
+    assert layer.config(1).gate_up.splits > 1 or not layer.config(1).tuned
+    alone = layer(x[:1], config="batch-invariant")
+    for tokens in (1, 8, 64, 600):
+        got = layer(x[:tokens])
+        hold(got, layer.reference(x[:tokens]), format)
+        assert same_bits(layer(x[:tokens]), got)
+        assert same_bits(layer(x[:tokens], config="batch-invariant")[:1], alone), tokens
+
+
+@pytest.mark.parametrize(
+    ("routed", "shared", "score"),
+    [
+        ("nvfp4", "nvfp4", "softmax"),
+        ("fp8-block", "fp8-block", "sigmoid"),
+        ("int4", "bf16", "sigmoid"),
+        ("bf16", "fp8-block", "softmax"),
+    ],
+)
+@pytest.mark.parametrize("tokens", [1, 12, 128, 3000])
+def test_a_shared_expert_beside_the_routed_ones_reads_only_its_own_call(routed, shared, score, tokens):
+    """In a graph the calls reuse one another's scratch, and each kernel starts before the one ahead of it has ended."""
+    shared_expert = make_layer(shared, 1, 1, 2048, 1536, score=score).replace(renormalize=False)
+    layer = make_layer(routed, 128, 8, 2048, 768, shared_expert=shared_expert)
+    batches = [randn(tokens, 2048) for _ in range(6)]
+    want = [(layer(x), torch.cuda.synchronize())[0] for x in batches]
+    apart = layer.reference.routed(batches[0], *layer.route(batches[0])) + shared_expert.reference(batches[0])
+    hold(want[0], apart, "fp8-block" if "fp8-block" in (routed, shared) else routed)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        got = [layer(x) for x in batches]
+    for _ in range(20):
+        graph.replay()
+        assert all(map(same_bits, got, want))
 
 
 @each_recipe

@@ -23,7 +23,7 @@ from ..dequant import Strip
 from ..launch import launch
 from ..operands import Gemm, Input
 from ..permute import PAST_L1, Job, Plan, find_job, plan_by_pair
-from ..ptx import forget_loads
+from ..ptx import end_after_previous_kernel, forget_loads
 from ..scaling import Part, factor
 from ..topk import RouterArgs, ranking_keys, take_best
 from ..triton_compat import barrier, gluon_kernel
@@ -34,6 +34,7 @@ from .pipeline import (
     INTO_L2,
     SWIZZLE_BYTES,
     THREADS,
+    Handover,
     Pipeline,
     Task,
     describe_task,
@@ -264,16 +265,20 @@ def decode_gemm(
     SCALE_WORDS: gl.constexpr,
     STAGES: gl.constexpr,
     WEIGHTS_AHEAD: gl.constexpr,
+    ROLE: gl.constexpr,
 ) -> None:
+    """One that leads lets the next start as soon as it has itself waited. The one beside it then need not wait."""
     SIDES: gl.constexpr = len(task.weights)
     FIRST_STEPS: gl.constexpr = min(STAGES, task.BLOCKS * task.STEPS)
     codes = (first_codes, second_codes)
     TOKEN_DTYPE: gl.constexpr = task.tokens.data.dtype.element_ty
     pipe = make_pipeline(first_codes, SIDES, SCALE_WORDS, TOKEN_DTYPE, task.BM, task.BM, task.BK, STAGES)
-    if WEIGHTS_AHEAD:
-        gdc_launch_dependents()
-    else:
+    if ROLE == "beside":
+        forget_loads()
+    elif not WEIGHTS_AHEAD:
         gdc_wait()
+    if (WEIGHTS_AHEAD and ROLE == "") or (not WEIGHTS_AHEAD and ROLE == "leads"):
+        gdc_launch_dependents()
     blocks = gl.cdiv(task.N, task.BLOCKS * SIDES * _TILE // task.MATRICES)
     job = find_job(task.schedule, pairs, gl.program_id(0) // task.SPLITS, blocks, task.BM, task.BM)
     arrive_unless_promised(task, job.expert, job.size > 0)
@@ -286,6 +291,8 @@ def decode_gemm(
     rows = rows_for(pipe.tokens[0], task, job, 0)
     if WEIGHTS_AHEAD:
         await_tokens(task, job.expert, job.size > 0)
+        if ROLE == "leads":
+            gdc_launch_dependents()
     if job.size > 0:
         for step in range(FIRST_STEPS):
             if not WEIGHTS_AHEAD:
@@ -294,17 +301,26 @@ def decode_gemm(
         for i in gl.static_range(len(task.WIDTHS)):
             if job.size <= task.WIDTHS[i] and job.size > (task.WIDTHS[i - 1] if i > 0 else 0):
                 _run_job(pipe, task, codes, job, rows, task.WIDTHS[i])
+    if ROLE == "beside":
+        end_after_previous_kernel()
 
 
 def run_decode(
-    gemm: Gemm, tokens: Input, plan: Plan, config: MoEConfig, tile: Tile, epilogue: Epilogue, out: Tensor, promised: int
+    gemm: Gemm,
+    tokens: Input,
+    plan: Plan,
+    config: MoEConfig,
+    tile: Tile,
+    epilogue: Epilogue,
+    out: Tensor,
+    handover: Handover,
 ) -> None:
     """If the tokens are just made, the first weights are fetched while the GEMM before is still making them.
 
     That GEMM lets this one start only once all before it have ended, so the plan is there to be read.
     If K is split, `out` is float32 [pairs, splits, matrices, N], for `sum_splits`.
     """
-    task, codes = describe_task(gemm, tokens, plan, config, tile, epilogue, [out], promised, DECODE_SIDE)
+    task, codes = describe_task(gemm, tokens, plan, config, tile, epilogue, [out], handover, DECODE_SIDE)
     launch(
         decode_gemm,
         (plan.slots * triton.cdiv(gemm.shape.n, tile.blocks * tile.block_n) * tile.splits,),
@@ -315,6 +331,7 @@ def run_decode(
         pairs=plan.pairs,
         SCALE_WORDS=tile.block_k if task.weights[0].IN_REGISTERS else 0,  # one for each row of each 64 x 64 tile
         STAGES=tile.stages,
-        WEIGHTS_AHEAD=tokens.just_made,
+        WEIGHTS_AHEAD=tokens.just_made and handover.role != "beside",
+        ROLE=handover.role,
         num_warps=tile.warps,
     )

@@ -31,7 +31,7 @@ from ..scaling import Part, Tokens, finish, grid_pointers, strip_of
 from ..triton_compat import arrive_for_warpgroup, barrier, cp_async, tma_load, tma_load_evict_first
 from .dequant import STAGINGS
 
-_COPY_BYTES = 16  # the unit in which tokens are fetched
+COPY_BYTES = 16  # the unit in which tokens are fetched
 _LINE_WORDS = 64  # packed codes are seen as lines of this many words
 SIDE = gl.constexpr(PREFILL_SIDE)  # in the prefill GEMM
 CONSUMERS = gl.constexpr(2)  # its warpgroups that multiply
@@ -49,6 +49,15 @@ BYTES_AT_ONCE = gl.constexpr(STORE_BYTES)
 
 
 # What every warpgroup of a launch is told, and how it finds a job's rows
+
+
+class Handover(NamedTuple):
+    """What a GEMM does for the kernel after it."""
+
+    promised: int = 0  # the results of the experts below this are stored before that one starts
+    writes_sorted: bool = False
+    # Of two decode GEMMs that need nothing from each other, the first "leads" and the second runs "beside" it.
+    role: str = ""
 
 
 class Overlap(NamedTuple):
@@ -91,13 +100,12 @@ def describe_task(
     tile: Tile,
     epilogue: Epilogue,
     out: Sequence[Tensor],
-    promised: int,
+    handover: Handover,
     side_rows: int,
-    writes_sorted: bool = False,
 ) -> tuple[Task, list[TensorDescriptor]]:
     """And a descriptor of each matrix's codes."""
     [tokens] = gemm.tokens([source], plan)
-    if tokens.data.data_ptr() % _COPY_BYTES:
+    if tokens.data.data_ptr() % COPY_BYTES:
         tokens = tokens._replace(data=tokens.data.clone())
     codes, weights = zip(*gemm.weights(side_rows), strict=True)
     task = Task(
@@ -107,7 +115,7 @@ def describe_task(
         staging=STAGINGS[weights[0].dequantize],
         epilogue=epilogue,
         out=tuple(out),
-        overlap=Overlap(gl.constexpr(source.ready), gl.constexpr(promised)),
+        overlap=Overlap(gl.constexpr(source.ready), gl.constexpr(handover.promised)),
         N=gemm.shape.n,
         K=gl.constexpr(gemm.shape.k),
         BM=gl.constexpr(config.block_m),
@@ -120,7 +128,7 @@ def describe_task(
         SIDE=gl.constexpr(side_rows),
         MATRICES=gl.constexpr(len(weights)),
         READS_SORTED=gl.constexpr(source.is_sorted and config.gemm == "prefill"),
-        WRITES_SORTED=gl.constexpr(writes_sorted),
+        WRITES_SORTED=gl.constexpr(handover.writes_sorted),
         QUANTIZES_TOKENS=gl.constexpr(source.awaits_quantization),
         EVICTS_WEIGHTS=gl.constexpr(tile.evicts_weights),
     )

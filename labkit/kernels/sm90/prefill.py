@@ -36,6 +36,7 @@ from .overlap import after_last_job, before_first_job, before_job
 from .pipeline import (
     INTO_L1,
     SIDE,
+    Handover,
     Pipeline,
     Task,
     announce_end,
@@ -400,10 +401,9 @@ def run_prefill(
     tile: Tile,
     epilogue: Epilogue,
     out: Sequence[Tensor],
-    promised: int,
-    writes_sorted: bool,
+    handover: Handover,
 ) -> None:
-    task, codes = describe_task(gemm, tokens, plan, config, tile, epilogue, out, promised, PREFILL_SIDE, writes_sorted)
+    task, codes = describe_task(gemm, tokens, plan, config, tile, epilogue, out, handover, PREFILL_SIDE)
     in_fp8 = gemm.shape.kind == Kind.FP8
     jobs = plan.slots * triton.cdiv(gemm.shape.n, tile.block_n)
     launch(
