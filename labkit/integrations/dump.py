@@ -1,10 +1,10 @@
 """`dump`: save what each MoE block of a running torch model takes and gives, for `labkit diagnose`."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -39,7 +39,7 @@ def dump(model: Module, folder: Location) -> Iterator[None]:
     make_folder(path)
     earlier = _earlier_dump(path)
     latest: dict[str, Tensor] = {}  # of the model's own call
-    recorders = {layer: _Recorder(latest) for layer in blocks}
+    recorders = {layer: _Recorder(latest, len(block.ends)) for layer, block in blocks.items()}
 
     def note_tokens(_: Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         ids = keywords.get("input_ids", arguments[0] if arguments else None)
@@ -50,11 +50,11 @@ def dump(model: Module, folder: Location) -> Iterator[None]:
     with ExitStack() as hooks:
         hooks.enter_context(model.register_forward_pre_hook(note_tokens, with_kwargs=True))
         for layer, block in blocks.items():
-            recorder, experts = recorders[layer], getattr(block, "experts", block)
-            hooks.enter_context(block.register_forward_pre_hook(recorder.enter, with_kwargs=True))
-            if isinstance(experts, Module):
-                hooks.enter_context(experts.register_forward_pre_hook(recorder.note_routing, with_kwargs=True))
-            hooks.enter_context(block.register_forward_hook(recorder.leave))
+            recorder = recorders[layer]
+            hooks.enter_context(block.start.register_forward_pre_hook(recorder.enter, with_kwargs=True))
+            hooks.enter_context(block.experts.register_forward_pre_hook(recorder.note_routing, with_kwargs=True))
+            for end in block.ends:
+                hooks.enter_context(end.register_forward_hook(recorder.leave))
         try:
             yield
         finally:  # a model that fails on its own NaN is the one to look at
@@ -70,14 +70,21 @@ def dump(model: Module, folder: Location) -> Iterator[None]:
         )
 
 
+class _Block(NamedTuple):
+    start: Module  # whose input is x
+    experts: Module  # whose arguments may hold the routing
+    ends: Sequence[Module]  # whose outputs add up to the block's
+
+
 class _Recorder:
-    def __init__(self, latest: Mapping[str, Tensor]) -> None:
+    def __init__(self, latest: Mapping[str, Tensor], ends: int) -> None:
         self.calls: list[dict[str, Tensor]] = []
-        self._latest = latest
+        self._latest, self._ends = latest, ends
+        self._outputs: list[Tensor] = []
         self._call: dict[str, Tensor] = {}  # empty unless one is being recorded
 
     def enter(self, _: Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-        self._call = {}
+        self._call, self._outputs = {}, []
         x = next((each for each in _tensors([arguments, keywords]) if each.is_floating_point()), None)
         if x is None or not x.numel() or sum(len(call["x"]) for call in self.calls) >= _ENOUGH_TOKENS:
             return
@@ -95,10 +102,12 @@ class _Recorder:
                 return
 
     def leave(self, _: Module, __: object, result: object) -> None:
-        call, self._call = self._call, {}
-        output = next(_tensors(result), None)
+        call, output = self._call, next(_tensors(result), None)
         if call and output is not None and output.numel() == call["x"].numel():
-            self.calls.append(call | {"output": _kept(output).reshape(call["x"].shape)})
+            self._outputs.append(_kept(output).reshape(call["x"].shape))
+            if len(self._outputs) == self._ends:
+                self.calls.append(call | {"output": sum(self._outputs[1:], self._outputs[0])})
+                self._call = {}
 
     def joined(self) -> dict[str, Tensor]:
         names = set.intersection(*map(set, self.calls))
@@ -118,7 +127,7 @@ def _tensors(value: object) -> Iterator[Tensor]:
             yield from _tensors(item)
 
 
-def _find_blocks(model: Module) -> dict[int, Module]:
+def _find_blocks(model: Module) -> dict[int, _Block]:
     """The outermost modules that hold `experts` or are named for an MoE, by the last number in their path."""
     found: dict[int, tuple[str, Module]] = {}
     inside: set[Module] = set()
@@ -134,7 +143,16 @@ def _find_blocks(model: Module) -> dict[int, Module]:
         found[layer] = name, module
     if not found:
         raise LabkitError(f"{type(model).__name__} has no MoE block: expected a module that holds `experts`")
-    return {layer: module for layer, (_, module) in found.items()}
+    return {layer: _block_of(each, model.get_submodule(name.rpartition(".")[0])) for layer, (name, each) in found.items()}
+
+
+def _block_of(module: Module, parent: Module) -> _Block:
+    """In two families the decoder layer itself adds the shared expert, which is a part of labkit's layer."""
+    experts, beside = dict(module.named_children()).get("experts", module), dict(parent.named_children())
+    if "post_feedforward_layernorm_2" in beside:  # Gemma's two branches each lie between their own norms
+        ends = [beside[f"post_feedforward_layernorm_{branch}"] for branch in (1, 2)]
+        return _Block(beside["pre_feedforward_layernorm"], experts, ends)
+    return _Block(module, experts, [module, beside["shared_mlp"]] if "shared_mlp" in beside else [module])  # Granite
 
 
 def _earlier_dump(folder: Path) -> set[Path]:
