@@ -15,6 +15,8 @@ from torch import Tensor
 from ..analysis.comparison import Comparison
 from ..arguments import checks_keywords
 from ..errors import LabkitError
+from ..formats import QuantizedTensor
+from ..formats.encoding import Packed, by_runs
 from ..layer import MoELayer, Routing
 from .expert_fits import inside_the_experts
 from .faults import MISTAKES
@@ -50,6 +52,7 @@ _MOST_LEFT = 0.5  # of the error. A fault that only nudges an output under the l
 _SAME_FIT = 0.1  # of the limit: differences below this decide nothing
 _PRICE_OF_FITTING = 0.2  # how much nearer a replay must be if it reads numbers off the output
 _NEAR_MISS = 8  # times the limit: twice as far as an emulation in 16 bits has been seen to land
+_MOST_COPIED = 2**31  # bytes of a layer
 _SUBTLE = ("one-global-scale", "wrong-clamp", "gain")  # whose rarer forms can stay within what rounding allows
 _STEP_OF_STAGE = {
     "router_logits": "routing",
@@ -96,6 +99,7 @@ def diagnose(
 @torch.no_grad()
 def judge_trial(trial: Trial, stages: Mapping[str, Tensor] | None = None) -> Diagnosis:
     with torch.autocast(trial.x.device.type, enabled=False):
+        trial = _unpacked(trial)
         judge = Judge(trial)
         search = _search(judge, None)
         if _is_open(judge, search):
@@ -103,6 +107,17 @@ def judge_trial(trial: Trial, stages: Mapping[str, Tensor] | None = None) -> Dia
                 if not _is_open(rarer, again := _search(rarer, near)):
                     return _verdict(rarer, again._replace(shown=search.shown), stages)
         return _verdict(judge, search, stages)
+
+
+def _unpacked(trial: Trial) -> Trial:
+    """A GPU's weights are in the kernels' order. Undoing that for each expert of each replay takes a third of the time."""
+    layer, changes = trial.layer, {}
+    for role in ("gate", "up", "down") if layer.nbytes <= _MOST_COPIED else ():
+        weight = getattr(layer, role)
+        if isinstance(weight, QuantizedTensor) and isinstance(stack := weight._encoding, Packed):
+            plain = by_runs(stack, lambda run, stack=stack: stack.select(run).unpacked())  # type: ignore[misc]
+            changes[role] = replace(weight, _encoding=plain)
+    return replace(trial, layer=layer.replace(**changes)) if changes else trial
 
 
 def _is_open(judge: Judge, search: _Search) -> bool:
@@ -164,7 +179,7 @@ def _within_tolerance(honest: Fit, bits: BitwiseFinding) -> Diagnosis:
         return Diagnosis(None, honest.comparison)
     fault, words, step = bits.mistake[:3]
     return Diagnosis(
-        fault, honest.comparison, step=step, tokens=bits.tokens, _cause=words, _facts={"evidence": bits.evidence}
+        fault, honest.comparison, step=step, tokens=bits.tokens, cause=words, _facts={"evidence": bits.evidence}
     )
 
 
@@ -190,7 +205,7 @@ def _evident_fault(judge: Judge) -> Diagnosis:
             hazard, step = explain_non_finite(judge, broken.any(1))
             cause += hazard
         channels = () if broken.any(0).all() else tuple(broken.any(0).nonzero().flatten().tolist())
-        return Diagnosis("non-finite", error, step=step, tokens=tokens, channels=channels, _cause=cause)
+        return Diagnosis("non-finite", error, step=step, tokens=tokens, channels=channels, cause=cause)
     tokens = tuple(trial.numbers.tolist())
     twins = [Claim("rows-dropped", "", None, tokens=tokens)]
     if judge.shared is None:
@@ -199,7 +214,7 @@ def _evident_fault(judge: Judge) -> Diagnosis:
             Claim("expert-missing", "", None, experts=tuple(ids[trial.layer._held_ids(ids) >= 0].unique().tolist()))
         )
     facts = {"evidence": _describe_rivals(twins)}
-    return Diagnosis("all-zero", error, tokens=tokens, _cause="every value of the output is zero", _facts=facts)
+    return Diagnosis("all-zero", error, tokens=tokens, cause="every value of the output is zero", _facts=facts)
 
 
 def _describe_rivals(claims: Iterable[Claim]) -> str:
@@ -283,7 +298,7 @@ def _of_claim(judge: Judge, claim: Claim, facts: Mapping[str, str]) -> Diagnosis
         factor=claim.factor,
         tokens=claim.tokens or judge.trial.numbered(judge.wrong_tokens(judge.honest)),
         experts=claim.experts,
-        _cause=claim.words,
+        cause=claim.words,
         _facts=facts,
     )
 

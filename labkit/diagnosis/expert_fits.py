@@ -149,7 +149,7 @@ def _activation(sample: _Sample) -> Explanation | None:
     weighted = [term._replace(values=term.values * sample.weights) for term in terms]
     if not (solved := sample.solve(weighted, len(curves) * _KNOTS, before_down=True)):
         return None
-    kept = slice(None, None, max(1, hidden.numel() // 8192) | 1)
+    kept = slice(None, None, max(1, hidden.numel() // 2048) | 1)
     points = [each.flatten()[kept] for each in (up if gate is None else gate, up, hidden + _evaluate(terms, solved[0]))]
     return Explanation(_describe_activation(sample, *points), solved[1])
 

@@ -92,7 +92,7 @@ class Diagnosis:
     ties: tuple[int, ...] = ()  # the same over a tie, to float32's last bits
     caught: tuple[str, ...] = ()  # the faults that this input would have shown
     missed: tuple[str, ...] = ()  # those that this layer can have, and this input would not have shown
-    _cause: str = ""
+    cause: str = ""  # one sentence on what went wrong
     _rivals: tuple[str, ...] = ()  # other faults that would give the same output
     _doubt: str = ""  # about something that was given beside a right output
     _facts: Mapping[str, str] = field(default_factory=dict)
@@ -126,7 +126,7 @@ class Diagnosis:
         if self.fault is None and self._doubt:
             return f"Doubtful: {self._doubt}."
         if self.fault is not None:
-            return f"Wrong, {self.fault}: {self._cause}."
+            return f"Wrong, {self.fault}: {self.cause}."
         right = f"Right, leaving out the non-finite {named('token', self._left_out)}" if self._left_out else "Right"
         unseen = [*self.missed, *["a wrong routing (it has no input_ids)"] * self._routing_unchecked]
         return f"{right}, but a weak pass: this input cannot show {either(unseen)}." if self.weak else f"{right}."

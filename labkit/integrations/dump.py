@@ -143,7 +143,9 @@ def _find_blocks(model: Module) -> dict[int, _Block]:
         found[layer] = name, module
     if not found:
         raise LabkitError(f"{type(model).__name__} has no MoE block: expected a module that holds `experts`")
-    return {layer: _block_of(each, model.get_submodule(name.rpartition(".")[0])) for layer, (name, each) in found.items()}
+    return {
+        layer: _block_of(each, model.get_submodule(name.rpartition(".")[0])) for layer, (name, each) in found.items()
+    }
 
 
 def _block_of(module: Module, parent: Module) -> _Block:

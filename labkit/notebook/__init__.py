@@ -6,7 +6,7 @@ People keep copies of the notebooks, so every name in `__all__` keeps working fr
 from ..analysis.layers import clipped_shares, error_budget, format_of, limits_of
 from ..analysis.statistics import drift, histogram, median_by_expert, rerouted_share
 from .checks import check_files, check_in_interpreter, record_error, record_times, transformers_output
-from .examples import damaged_sample, describe_files, planted_faults, values, with_act_order
+from .examples import damaged_sample, describe_files, new_kernels, planted_faults, values, with_act_order
 from .lab import load_layer, pick_device, setup
 from .latency import (
     recorded,
@@ -37,6 +37,7 @@ __all__ = [
     "limits_of",
     "load_layer",
     "median_by_expert",
+    "new_kernels",
     "pick_device",
     "planted_faults",
     "read_with_model",

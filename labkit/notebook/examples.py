@@ -1,11 +1,13 @@
 """Material for the notebooks: a damaged checkpoint, a layer's weights to look at, and outputs with planted faults."""
 
+import inspect
 import re
 import shutil
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -146,6 +148,35 @@ def slice_of(layer: MoELayer, x: Tensor, routing: Routing) -> Slice:
 
 def _expert_size(layer: MoELayer) -> int:
     return 3 * layer.gate.shape[1] * layer.hidden_size
+
+
+# The reader's own kernels.
+
+
+def new_kernels(namespace: Mapping[str, Any], before: Mapping[str, Any]) -> dict[str, Callable[..., Tensor]]:
+    """What `namespace` has gained since `before` that takes a kernel's five arguments, and is no other's helper."""
+    old = set(map(id, before.values()))
+    new = {name: each for name, each in namespace.items() if id(each) not in old and _is_kernel(each)}
+    codes = {name: getattr(inspect.unwrap(each), "__code__", None) for name, each in new.items()}
+    called = {name for caller, code in codes.items() for name in _names_in(code) if name != caller}
+    return {name: each for name, each in new.items() if name not in called and not re.fullmatch(r"_+\d*", name)}
+
+
+def _is_kernel(value: Any) -> bool:
+    if isinstance(value, type) or not callable(value) or hasattr(value, "warmup"):  # Triton's kernels have that
+        return False
+    try:
+        inspect.signature(value.forward if isinstance(value, torch.nn.Module) else value).bind(*range(5))
+    except (TypeError, ValueError):
+        return False
+    return not str(getattr(value, "__module__", "")).startswith(("torch.", "triton."))  # an import, such as einsum
+
+
+def _names_in(code: CodeType | None) -> Iterator[str]:
+    if code is not None:
+        yield from code.co_names
+        for inner in code.co_consts:
+            yield from _names_in(inner if isinstance(inner, CodeType) else None)
 
 
 # Outputs with a fault planted in them, for showing `diagnose` at work.

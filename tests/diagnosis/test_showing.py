@@ -42,3 +42,20 @@ def test_every_kind_of_verdict_can_be_drawn():
     plants = notebook.planted_faults(lab, layer)
     for fault, words in (("none", "Right"), ("non-finite", "non-finite"), ("rows-dropped", "rows-dropped")):
         assert words in repr(views.evidence(labkit.diagnose(layer, lab.x, plants[fault]()), basis=""))
+
+
+def test_a_readers_kernels_are_found_under_any_name():
+    namespace = {}
+    exec("def earlier(a, b, c, d, e): pass", namespace)
+    before = dict(namespace)
+    cell = """
+from functools import partial
+from torch import einsum
+from labkit import fused_experts as imported
+def helper(a, b, c, d, e): pass
+def two(a, b): pass
+def _mine(x, w1, w2, weights, ids, block=16): return [helper(x, w1, w2, weights, ids) for _ in x]
+tuned = partial(imported, backend="torch")
+"""
+    exec(cell, namespace)
+    assert list(notebook.new_kernels(namespace, before)) == ["imported", "_mine", "tuned"]
