@@ -14,7 +14,6 @@ from ..formats.act_quant import ActQuant
 from ..formats.checks import FLOATS
 from ..layer import MoELayer
 from ..reference import activate, down_inputs, routed_product
-from ..spec import GPT_OSS_ALPHA
 from .interpreter import is_interpreting
 
 _TOKENS = 64
@@ -88,12 +87,12 @@ def hard_cases(layer: MoELayer, dtype: torch.dtype) -> list[Case]:
     cases.append(uneven._replace(weights=uneven.weights * sums[:, None]))
 
     experts = layer._experts()
-    roundings = [each.act_quant for each in (experts.gate, experts.up, experts.down)]
+    roundings = [each.act_quant for each in experts.projections]
     # Right quantizers differ in the floor of their scales, and float16 has no digits left down there.
     if dtype != torch.float16 and all(each.format == "none" for each in roundings):
         cases.append(case("small tokens", _SMALL * normal(_TOKENS, hidden)))
     if experts.spec.limit != math.inf:
-        searched = 0 if experts.down.act_quant.format == "none" else _VALUES_SEARCHED // (top_k * experts.gate.rows)
+        searched = 0 if experts.down.act_quant.format == "none" else _VALUES_SEARCHED // (top_k * experts.up.rows)
         drawn = normal(max(_CLAMPED_TOKENS, min(searched, _MOST_TOKENS_SEARCHED)), hidden)
         cases += _at_the_clamp(layer, case("at the clamp", drawn))
     elif all(each.static_scale is None for each in roundings):  # which would only clip them
@@ -118,11 +117,11 @@ def _with_codes_on_edge(layer: MoELayer, drawn: Case) -> Case:
     """
     if len(drawn.x) == _CLAMPED_TOKENS:
         return drawn
-    experts, ids = layer._experts(), layer._held_ids(drawn.ids)
+    experts, ids, x = layer._experts(), layer._held_ids(drawn.ids), layer._expert_inputs(drawn.x)
     activation = experts.spec
-    gate, up = (routed_product(drawn.x, each, ids).flatten(0, 1) for each in (experts.gate, experts.up))
-    hidden, cut = activate(gate, up, activation), gate > activation.limit
-    sharpness = GPT_OSS_ALPHA if activation.act_fn == "gpt-oss" else 1.0
+    gate, up = (routed_product(x, each, ids).flatten(0, 1) for each in (experts.gate or experts.up, experts.up))
+    hidden, cut = activate(experts.gate and gate, up, activation), gate > activation.limit
+    sharpness = activation.swiglu_alpha if activation.act_fn == "gpt-oss" else 1.0
     gap = math.exp(-sharpness * activation.limit)  # between the limit and its SiLU, as a share
     right = experts.down.act_quant.apply(hidden)
     picked = torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
@@ -147,8 +146,8 @@ def _large(layer: MoELayer, case: Case) -> list[Case]:
 def _rms_of_gate_and_up(layer: MoELayer, case: Case) -> tuple[Tensor, Tensor]:
     """Each [T], of the part that grows with the token."""
     experts, ids = layer._experts(), layer._held_ids(case.ids)
-    linear = (replace(each, bias=None, act_quant=ActQuant()) for each in (experts.gate, experts.up))
-    gate, up = (routed_product(case.x, each, ids).square().mean((1, 2)).sqrt() for each in linear)
+    linear = (replace(each, bias=None, act_quant=ActQuant()) for each in (experts.gate or experts.up, experts.up))
+    gate, up = (routed_product(layer._expert_inputs(case.x), each, ids).square().mean((1, 2)).sqrt() for each in linear)
     return gate, up
 
 
@@ -159,7 +158,7 @@ def _scaled(layer: MoELayer, case: Case, factors: Tensor) -> list[Case]:
     if not x.abs().max() <= most:
         return []
     output = layer.reference.routed(x, case.weights, case.ids)
-    values = [output, *down_inputs(x, layer._experts(), layer._held_ids(case.ids))]
+    values = [output, *down_inputs(layer._expert_inputs(x), layer._experts(), layer._held_ids(case.ids))]
     return [case._replace(x=x)] if all(each.abs().max() <= most for each in values) else []
 
 

@@ -21,6 +21,7 @@ from ..formats.checks import dtype_name, is_number, read_flag, read_floats
 from ..formats.plain import DTYPES
 from ..layer import MoELayer
 from ..records import Timing
+from ..spec import NORMS_AND_PROJECTIONS
 from .cases import UNWRITTEN, Case, changing_inputs, hard_cases, invariant_cases
 from .diagnose import judge_trial
 from .findings import read_stages
@@ -48,11 +49,11 @@ def check_kernel(
 ) -> KernelCheck:
     """Hold `fn(x, w1, w2, topk_weights, topk_ids)` to the layer's routed experts, on hard cases and invariants.
 
-    w1 is [E, 2I, H] with the gate rows first, or a (gate, up) pair if the weights are quantized. `fn` applies the
-    layer's options, such as `swiglu_limit`, itself. With `isolate` it runs in another process, so that a crash, or a
-    call longer than `timeout` seconds, costs one case. `inputs` adds a case and sets the dtype of all: x, or a
-    safetensors file such as a replay. A failure leaves a replay in a new temporary folder; `replays` names another
-    folder, or is None for no file.
+    w1 is [E, 2I, H] with the gate rows first, a (gate, up) pair if the weights are quantized, or up if there is no
+    gate. `fn` applies the layer's options, such as `swiglu_limit`, itself. With `isolate` it runs in another process,
+    so that a crash, or a call longer than `timeout` seconds, costs one case. `inputs` adds a case and sets the dtype of
+    all: x, or a safetensors file such as a replay. A failure leaves a replay in a new temporary folder; `replays` names
+    another folder, or is None for no file.
 
     In place of `fn`, give a safetensors file with an engine's `x` and `output` to have that judged.
     """
@@ -66,7 +67,7 @@ def check_kernel(
     if not is_number(timeout) or not timeout > 0:
         raise LabkitError(f"timeout is {timeout!r}: expected a positive number of seconds")
     folder = None if replays is None or isinstance(replays, bool) else read_path("replays", replays)
-    layer = layer.replace(shared_expert=None)
+    layer = _routed_alone(layer)
     cases = _cases(layer, inputs)
     typical = next(case for case in cases if case.name == "typical")
     variants = invariant_cases(typical)
@@ -112,6 +113,12 @@ def check_kernel(
     return _beside_ours(check, timing, layer, cases[0])
 
 
+def _routed_alone(layer: MoELayer) -> MoELayer:
+    """The layer whose output is `layer.routed`'s."""
+    extras = {name: tensor for name, tensor in layer.extras.items() if name != "final_norm"}
+    return layer.replace(shared_expert=None, extras=extras)
+
+
 def _cases(layer: MoELayer, inputs: Tensor | Location | None) -> list[Case]:
     if inputs is None:
         return hard_cases(layer, DTYPES.get(layer._formats[0], torch.bfloat16))
@@ -125,6 +132,7 @@ def _cases(layer: MoELayer, inputs: Tensor | Location | None) -> list[Case]:
         raise LabkitError("inputs: this layer picks its experts by token id: give a file that holds x and input_ids")
     trial = read_trial(layer, x, x, input_ids, routing)
     weights, ids = trial.routing or layer.reference.route(trial.x, trial.input_ids)
+    ids = ids.where(ids < layer.num_experts, -1)  # a zero expert is no work for a kernel
     return [Case(_GIVEN, trial.x, weights.contiguous(), ids.contiguous()), *hard_cases(layer, x.dtype)]
 
 
@@ -201,7 +209,7 @@ def _with_replay(check: KernelCheck, folder: Path | None, layer: MoELayer, case:
 
 def _check_saved(saved: Saved, layer: MoELayer) -> KernelCheck:
     if saved.is_replay:
-        layer = layer.replace(shared_expert=None)
+        layer = _routed_alone(layer)
         if saved.get("output") is None:
             raise LabkitError(f"{saved.path} is the replay of a call that gave no output: pass it as inputs=, with fn")
     x = saved.need("x")
@@ -216,12 +224,16 @@ def _check_saved(saved: Saved, layer: MoELayer) -> KernelCheck:
 
 
 def _describe_setting(layer: MoELayer, dtype: torch.dtype, interpreted: bool) -> str:
-    rounding = layer._experts().gate.act_quant.format
+    rounding = layer._experts().up.act_quant.format
     words = [repr(layer), f"x in {dtype_name(dtype)}", f"activations={rounding}", f"swiglu_limit={layer.swiglu_limit}"]
     if layer._biases:
         words.append("with biases, which a kernel has to add itself")
-    if layer.spec.act_fn == "gpt-oss":
-        words.append("gpt-oss's activation")
+    if layer.spec.act_fn != "swiglu":
+        words.append(f"{layer.spec.act_fn}'s activation")
+    if around := [name for name in NORMS_AND_PROJECTIONS if name in layer.extras and name != "router_norm"]:
+        words.append(f"with {' and '.join(around)}, which a kernel has to apply itself")
+    if layer.spec.weight_on_input:
+        words.append("the routing weight on the experts' inputs")
     if layer.device.type == "cuda":
         words.append(torch.cuda.get_device_name(layer.device))
     if interpreted:

@@ -110,9 +110,9 @@ def judge_trial(trial: Trial, stages: Mapping[str, Tensor] | None = None) -> Dia
 
 
 def _unpacked(trial: Trial) -> Trial:
-    """A GPU's weights are in the kernels' order. Undoing that for each expert of each replay takes a third of the time."""
+    """On a GPU, weights are in the kernels' order. Undoing that once for all replays saves a quarter of the ops."""
     layer, changes = trial.layer, {}
-    for role in ("gate", "up", "down") if layer.nbytes <= _MOST_COPIED else ():
+    for role in layer.spec.roles if layer.nbytes <= _MOST_COPIED else ():
         weight = getattr(layer, role)
         if isinstance(weight, QuantizedTensor) and isinstance(stack := weight._encoding, Packed):
             plain = by_runs(stack, lambda run, stack=stack: stack.select(run).unpacked())  # type: ignore[misc]

@@ -16,8 +16,7 @@ from ..formats.integer import Integer, join_fields
 from ..formats.mxfp4 import Mxfp4
 from ..formats.nvfp4 import Nvfp4, under_one_global_scale
 from ..formats.plain import Plain
-from ..layer import ROLES
-from ..spec import GPT_OSS_ALPHA
+from ..spec import GPT_OSS_ALPHA, ROLES
 from .replay import Expert, Linear, Matrix, Misreading, Mistake
 
 Change = Callable[[Linear, int], Linear | None]  # of a matrix, and its expert's place
@@ -109,12 +108,12 @@ def _clamp_after(expert: Expert, gate: Linear) -> Expert | None:
     # gpt-oss's activation has no such order, but clamping the gate where it reaches the limit comes to the same.
     reach = limit
     for _ in range(_STEPS_TO_A_FIXED_POINT):
-        reach = limit * (1 + math.exp(-GPT_OSS_ALPHA * reach))
+        reach = limit * (1 + math.exp(-expert.spec.swiglu_alpha * reach))
     return _clamp_only_up(expert._replace(gate=gate._replace(bounds=(-math.inf, reach))))
 
 
 def _clamp_before(expert: Expert) -> Expert | None:
-    if (expert.spec.act_fn, expert.spec.clamp) != ("swiglu", "after") or expert.spec.limit == math.inf:
+    if expert.spec.act_fn == "gpt-oss" or expert.spec.clamp != "after" or expert.spec.limit == math.inf:
         return None
     return expert._replace(spec=replace(expert.spec, clamp="before"))
 

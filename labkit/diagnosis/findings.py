@@ -12,11 +12,11 @@ from ..analysis.comparison import Comparison, compare, limits_for
 from ..errors import LabkitError
 from ..formats.checks import choose, dtype_name, read_floats
 from ..layer import MoELayer
-from ..reference import activate, routed_product, router_logits
+from ..reference import activate, adjusted
 from ..spec import CHOICES
 from .replay import Fit, Judge, share_used
 from .results import named, percent
-from .trial import Trial, honest_routings, roundings_of
+from .trial import Trial, honest_routings, plain_logits, roundings_of
 
 MOST_FROM_ROUNDING = 0.3  # in the median row
 
@@ -108,18 +108,20 @@ def read_stages(stages: object, trial: Trial, tokens: int) -> dict[str, Tensor]:
     if not isinstance(stages, Mapping):
         raise LabkitError(f"stages is a {type(stages).__name__}: expected a mapping from {', '.join(STAGES)}")
     layer = trial.layer
-    widths = {"router_logits": layer.num_experts, "down_out": layer.hidden_size, "shared_out": layer.hidden_size}
+    widths = {"router_logits": len(layer.router), "down_out": layer.down.shape[1], "shared_out": layer.hidden_size}
     read = {}
     for typed, value in stages.items():
         name = choose("stage", typed, STAGES)
         tensor = read_floats(f"stage {name}", value)
-        shape = [tokens, widths.get(name, layer.gate.shape[1])]
+        shape = [tokens, widths.get(name, layer.up.shape[1])]
         if name in _FOR_EACH_SLOT:
             if trial.routing is None:
                 raise LabkitError(f"stage {name} is in the order of topk_ids: give the routing too")
             shape.insert(1, trial.routing[1].shape[1])
         if name == "shared_out" and layer.shared_expert is None:
             raise LabkitError("stage shared_out was given, but the layer has no shared expert")
+        if name == "gate_out" and layer.gate is None:
+            raise LabkitError("stage gate_out was given, but the layer's experts have no gate")
         if tensor.shape[-1:] != (shape[-1],) or tensor.numel() != torch.Size(shape).numel():
             raise LabkitError(f"stage {name} has shape {list(tensor.shape)}: expected {shape}")
         read[name] = tensor.to(layer.device).reshape(shape)[trial.numbers]
@@ -130,7 +132,7 @@ def first_bad_stage(judge: Judge, stages: Mapping[str, Tensor]) -> tuple[str, fl
     """Its name and its relative L2."""
     trial = judge.trial
     held = trial.layer._held_ids(judge.routings.ids[: len(trial.x)])
-    for name, wants in _references(judge, held):
+    for name, wants in _references(judge):
         if name not in stages:
             continue
         got = stages[name]
@@ -145,24 +147,25 @@ def first_bad_stage(judge: Judge, stages: Mapping[str, Tensor]) -> tuple[str, fl
     return None
 
 
-def _references(judge: Judge, held: Tensor) -> Iterator[tuple[str, list[Tensor]]]:
-    """Each stage with its honest forms. It is lazy, so nothing after a bad stage is computed."""
-    trial, experts = judge.trial, judge.routed.experts
-    logits = router_logits(trial.x, trial.layer.router.detach())
-    bias = trial.layer._router().logit_bias
-    yield "router_logits", [logits] if bias is None else [logits + bias, logits]
-    gate = routed_product(trial.x, experts.gate, held)
-    yield "gate_out", [gate]
-    up = routed_product(trial.x, experts.up, held)
-    yield "up_out", [up]
-    hidden = [activate(gate, up, experts.spec, dtype) for dtype in judge.intermediates]
-    yield "activation", hidden
-    downs = [routed_product(each.flatten(0, 1), experts.down, held.reshape(-1, 1)) for each in hidden]
-    downs = [each.view(*held.shape, -1) for each in downs]
-    weights = judge.routings.weights[: len(held), :, None]
-    yield "down_out", [*downs, *(each * weights for each in downs)]  # many kernels apply the weight in this GEMM
+def _references(judge: Judge) -> Iterator[tuple[str, list[Tensor]]]:
+    """Each stage with its honest forms."""
+    trial, routed = judge.trial, judge.routed
+    pair = routed.pair[: len(trial.x)]
+
+    def by_slot(values: Tensor) -> Tensor:
+        return torch.nn.functional.pad(values, (0, 0, 0, 1))[pair]
+
+    logits, router = plain_logits(trial.layer, trial.x), trial.layer._router()
+    yield "router_logits", [adjusted(logits, router), logits]
+    if routed.gate is not None:
+        yield "gate_out", [by_slot(routed.gate)]
+    yield "up_out", [by_slot(routed.up)]
+    hidden = (activate(routed.gate, routed.up, routed.experts.spec, dtype) for dtype in judge.intermediates)
+    yield "activation", list(map(by_slot, hidden))
+    downs = routed.results[:, pair]
+    yield "down_out", [*downs, *downs * routed.weights[: len(pair), :, None]]  # many kernels apply the weight here
     if judge.shared is not None:
-        yield "shared_out", list(judge.shared.right[:, : len(held)])
+        yield "shared_out", list(judge.shared.right[:, : len(pair)])
 
 
 # The sentences that go with a verdict.
@@ -262,7 +265,7 @@ def review_given_routing(trial: Trial) -> tuple[Tensor, str] | None:
         words.append(f"The layer's router picks other experts for {named('token', trial.numbered(~allowed))}.")
     error = compare(given[same], wanted[: len(ids)][same])
     # One token may be as far off as a step of its largest logit allows, which the median token is not.
-    step = torch.finfo(torch.bfloat16).eps * router_logits(trial.x[same], layer.router.detach()).abs().amax(1)
+    step = torch.finfo(torch.bfloat16).eps * plain_logits(layer, trial.x[same]).abs().amax(1)
     off = same.masked_scatter(same, error.row_errors.float().to(same.device) > _SAME_WEIGHTS + 2 * step)
     if error.median_row > _SAME_WEIGHTS and abs(error.gain - 1) > error.median_row / 2:
         words.append(f"The weights are {error.gain:.3g} times the router's: check their renormalization and scaling.")
@@ -280,7 +283,7 @@ def lacks_token_ids(trial: Trial) -> bool:
 def _by_expert(layer: MoELayer, weights: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
     """How often each row names each expert, and with what weight. Those that a shard does not hold do not count."""
     columns = layer._held_ids(ids) + 1
-    zeros = weights.new_zeros(len(ids), layer.gate.shape[0] + 1)
+    zeros = weights.new_zeros(len(ids), layer.up.shape[0] + 1)
     counts, sums = (zeros.scatter_add(1, columns, each) for each in (torch.ones_like(weights), weights))
     return counts[:, 1:], sums[:, 1:]
 

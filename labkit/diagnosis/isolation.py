@@ -37,6 +37,7 @@ from ..formats.plain import Plain
 from ..formats.tensor import as_quantized
 from ..layer import MoELayer
 from ..records import Timing
+from ..spec import ROLES
 from .cases import INVARIANTS, Arguments, Case, Invariant, WroteToArguments, changing_inputs
 from .interpreter import interpret, interpreted_launches, is_interpreting
 
@@ -74,12 +75,10 @@ class Calls:
 
     @classmethod
     def of(cls, fn: Callable[..., Any], layer: MoELayer, cases: list[Case]) -> "Calls":
-        gate, up, down = (_as_given(layer, role) for role in ("gate", "up", "down"))
+        gate, up, down = (_as_given(layer, role) if role in layer.spec.roles else None for role in ROLES)
         joined = isinstance(gate, Tensor) and isinstance(up, Tensor) and gate.dtype == up.dtype
-        w1 = torch.cat([gate, up], 1) if joined else (gate, up)
-        # A copy, like the joined w1, so that a kernel that writes to its weights cannot move the reference.
-        w2 = down.clone(memory_format=torch.contiguous_format) if isinstance(down, Tensor) else down
-        return cls(fn, w1, w2, [case._replace(ids=layer._held_ids(case.ids)) for case in cases])
+        w1 = torch.cat([gate, up], 1) if joined else _copied(up) if gate is None else (gate, up)
+        return cls(fn, w1, _copied(down), [case._replace(ids=layer._held_ids(case.ids)) for case in cases])
 
     @torch.no_grad()
     def run(self, index: int) -> Outcome:
@@ -164,6 +163,11 @@ def _shortened(message: str) -> str:
     line = " ".join(message.split())
     half = _LONGEST_MESSAGE // 2
     return line if len(line) <= _LONGEST_MESSAGE else f"{line[:half]} ... {line[-half:]}"
+
+
+def _copied(weight: Any) -> Any:
+    """So that a kernel that writes to its weights cannot move the reference."""
+    return weight.clone(memory_format=torch.contiguous_format) if isinstance(weight, Tensor) else weight
 
 
 def _as_given(layer: MoELayer, role: str) -> Any:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..analysis.comparison import Comparison, Limits, compare, limits_for
-from ..arguments import Experts, Projection
+from ..arguments import Experts, Projection, as_rows
 from ..formats.act_quant import ActQuant
 from ..formats.encoding import Encoding
 from ..formats.fp8 import Fp8
@@ -22,7 +22,7 @@ from ..formats.integer import Integer, PackedIntegerCodes
 from ..formats.nvfp4 import Nvfp4
 from ..formats.plain import Plain
 from ..layer import MoELayer
-from ..reference import activate, product
+from ..reference import _expert_norm, activate, add_rms_norm, add_zero_experts, product
 from ..spec import MoESpec
 from .trial import Trial, honest_routings
 
@@ -68,7 +68,9 @@ class Judge:
         rounded = trial.rounds_activations
         # Unless their product is quantized, 16-bit intermediates are just a little more noise.
         self.intermediates = list(dict.fromkeys([torch.float32, torch.bfloat16, trial.dtype][: 3 if rounded else 1]))
-        arithmetic = Arithmetic(self.intermediates, trial.operands, trial.first_outputs)
+        inputs = min(trial.operands, trial.first_outputs, key=lambda dtype: dtype.itemsize)  # if a norm makes them
+        inputs = inputs if layer._wraps_experts else torch.float32
+        arithmetic = Arithmetic(self.intermediates, trial.operands, trial.first_outputs, inputs)
         self.routed = Part(layer, x, token, routings.ids, routings.weights, arithmetic)
         self.shared = None
         self.right = self.routed.right
@@ -87,7 +89,8 @@ class Judge:
     @property
     def is_linear(self) -> bool:
         """Whether the output is a weighted sum of what down gives, as the fits need."""
-        return True
+        layer = self.trial.layer
+        return not (layer._wraps_experts or self.routed.experts.works_on_pairs or layer.spec.zero_experts)
 
     @cached_property
     def honest(self) -> Fit:
@@ -99,11 +102,11 @@ class Judge:
 
     def own_rows(self, replay: Tensor) -> Tensor:
         """[T, H]: in float32 throughout, and on the reference's own routing."""
-        return replay[0, : len(self.trial.x)]
+        return self._finished(replay[0, : len(self.trial.x)])
 
     def fit(self, replay: Tensor) -> Fit:
         style, row = self.nearest(replay)
-        want = replay[style, row]
+        want = self._finished(replay[style, row])
         comparison = compare(self.trial.output, want)
         return Fit(style, row, want, comparison, share_used(comparison, self.limits))
 
@@ -121,7 +124,7 @@ class Judge:
 
     def distances(self, replay: Tensor) -> Tensor:
         """[S, R], relative to the output. Dividing first keeps the squares of a wildly wrong one finite."""
-        miss, size = (replay - self._output) / self._size, (self._output / self._size).norm(dim=1)
+        miss, size = (self._finished(replay) - self._output) / self._size, (self._output / self._size).norm(dim=1)
         return (miss.norm(dim=2) / size.clamp(min=1)).nan_to_num(nan=torch.inf)
 
     def least_by_token(self, values: Tensor) -> Tensor:
@@ -157,6 +160,10 @@ class Judge:
         # With an expert for each token, that would only say the same thing again.
         return tuple(sorted(blamed)) if 2 * len(blamed) <= int(wrong.sum()) else ()
 
+    def _finished(self, rows: Tensor) -> Tensor:
+        """A replay is the sum of the routed and the shared experts, before any norm on it."""
+        return _normed(rows, self.trial.layer, "final_norm")
+
     def _with_noise(self, limits: Limits) -> Limits:
         assert self.trial.noise is not None
         sizes = self.reference.norm(dim=1)
@@ -177,6 +184,10 @@ class Judge:
         return replace(strict, whole=whole, median_row=median)
 
 
+def _normed(rows: Tensor, layer: MoELayer, name: str) -> Tensor:
+    return add_rms_norm(as_rows(rows), None, layer.extras.get(name), layer.spec.norm_eps).view_as(rows)
+
+
 def share_used(comparison: Comparison, limits: Limits) -> float:
     return max(criterion.used for criterion in comparison.criteria(limits))
 
@@ -192,7 +203,7 @@ def _limits(trial: Trial, backend: str) -> tuple[Limits, Limits]:
             backend=backend,
         )
         for experts in parts
-        for projection in (experts.gate, experts.up, experts.down)
+        for projection in experts.projections
     ]
     return min(found, key=lambda limits: limits.whole), max(found, key=lambda limits: limits.whole)
 
@@ -272,6 +283,7 @@ class Arithmetic(NamedTuple):
     intermediates: Sequence[torch.dtype]  # each gives a replay of its own
     operands: torch.dtype
     first_outputs: torch.dtype
+    inputs: torch.dtype
 
 
 class Runner:
@@ -279,7 +291,7 @@ class Runner:
 
     def __init__(self, experts: Experts, tokens: Tensor, arithmetic: Arithmetic) -> None:
         self._experts = experts
-        self._intermediates, self._operands, self._first_outputs = arithmetic
+        self._intermediates, self._operands, self._first_outputs, _ = arithmetic
         self._rounded = cache(lambda act_quant: act_quant.apply(tokens))
         self._products: dict[tuple[Matrix, ActQuant], Tensor] = {}
 
@@ -299,7 +311,7 @@ class Runner:
     def down(self, expert: Expert, hidden: Tensor) -> Tensor:
         """[S, n, I] to [S, n, H]."""
         result = self._product(self._experts.down.act_quant.apply(hidden.flatten(0, 1)), expert.down) + expert.down.bias
-        return result.unflatten(0, hidden.shape[:2])
+        return _expert_norm(result, self._experts, expert.place).unflatten(0, hidden.shape[:2])
 
     def _first(self, linear: Linear, act_quant: ActQuant) -> Tensor:
         if self._operands != torch.float32:  # the factor is then rounded with the weights, so nothing can be shared
@@ -329,14 +341,21 @@ class Part:
         self, layer: MoELayer, x: Tensor, token: Tensor, ids: Tensor, weights: Tensor, arithmetic: Arithmetic
     ) -> None:
         self.layer, self.experts, self.weights, self.arithmetic = layer, layer._experts(), weights, arithmetic
-        self._x = x
-        places, none = layer._held_ids(ids), self.experts.up.experts * len(x)
-        keys = (places * len(x) + token[:, None]).where(places >= 0, none)
+        self._x = x = layer._expert_inputs(x).to(arithmetic.inputs).float()
+        self._token, self._ids = token, ids
+        # Where the weight goes into the expert, no two slots have the same input.
+        weighted = layer.spec.weight_on_input
+        source = torch.arange(ids.numel(), device=ids.device).view_as(ids) if weighted else token[:, None]
+        sources = max(ids.numel(), len(x))
+        places, none = layer._held_ids(ids), self.experts.up.experts * sources
+        keys = (places * sources + source).where(places >= 0, none)
         pairs, inverse = torch.cat([keys.flatten(), keys.new_tensor([none])]).unique(return_inverse=True)
         self.pair = inverse[:-1].view(ids.shape)  # [R, k]: P for a slot that names no expert here
-        self.token, self.place = pairs[:-1] % len(x), pairs[:-1] // len(x)  # [P]
+        self.place, source = pairs[:-1] // sources, pairs[:-1] % sources  # [P]
+        self.token = token[source // ids.shape[1]] if weighted else source
+        inputs = x[self.token] * weights.flatten()[source, None] if weighted else x[self.token]
         used, counts = (each.tolist() for each in self.place.unique_consecutive(return_counts=True))
-        self._inputs = dict(zip(used, x[self.token].split(counts), strict=True))
+        self._inputs = dict(zip(used, inputs.split(counts), strict=True))
 
         results, gates, ups = [], [], []
         for expert, run in self.runners():
@@ -369,11 +388,16 @@ class Part:
         return torch.cat([*results, self.weights.new_zeros(styles, 1, self.experts.down.rows)], 1)
 
     def total(self, weights: Tensor, results: Tensor | None = None) -> Tensor:
-        results = self.results if results is None else results
+        """The weighted sum, and what the layer does to it. A weight on an expert's input can only be kept or zeroed."""
+        layer, results = self.layer, self.results if results is None else results
         out = results.new_zeros(len(results), len(weights), results.shape[2])
         for pair, weight in zip(self.pair.T, weights.T, strict=True):
-            out += results[:, pair] * weight[:, None]
-        return out
+            out += results[:, pair] * (weight != 0 if layer.spec.weight_on_input else weight)[:, None]
+        if layer.spec.zero_experts and 0 in (layer._origin.held or [0]):
+            out += add_zero_experts(self._x[self._token], weights, self._ids, layer.num_experts, None)
+        out = _normed(out, layer, "output_norm")
+        projection = layer.extras.get("latent_up")
+        return out if projection is None else product(as_rows(out), projection).unflatten(0, out.shape[:2])
 
     def replay(self, mistakes: Sequence[Mistake]) -> dict[Mistake, Tensor]:
         """Those of the mistakes that some expert in use allows."""

@@ -100,9 +100,9 @@ def write_replay(folder: Path, layer: MoELayer, case: Case, output: Tensor | Non
 
 def _facts_of(layer: MoELayer) -> dict[str, Any]:
     return {
-        "shape": list(layer.gate.shape),
+        "shape": list(layer.up.shape),
         "formats": layer._formats,
-        "activations": layer._experts().gate.act_quant.format,
+        "activations": layer._experts().up.act_quant.format,
         "swiglu_limit": layer.swiglu_limit,
         "clamp": layer.clamp,
         "index": layer._origin.layer_index,

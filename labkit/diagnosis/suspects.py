@@ -247,7 +247,7 @@ def read_last_bits(judge: Judge, hidden: Collection[str]) -> BitwiseFinding:
     nothing = BitwiseFinding(None, (), "", frozenset())
     routed = judge.routed
     # Engines differ in where they round the sum with a shared expert.
-    if judge.shared is not None or routed.gate is None or not any(routed.clamped()):
+    if judge.shared is not None or not judge.is_linear or routed.gate is None or not any(routed.clamped()):
         return nothing
     if not any(mistake.fault in hidden for mistake in CLAMP_MISTAKES):
         return nothing

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..arguments import Router, as_rows, read_ids, read_tokens, read_weights
+from ..arguments import Router, as_rows, read_ids, read_weights
 from ..errors import LabkitError
 from ..formats.act_quant import ActQuant
 from ..formats.checks import dtype_name, read_floats, require_shape
 from ..layer import MoELayer, Routing
-from ..reference import choose_experts, ranking, router_logits
+from ..reference import add_rms_norm, adjusted, choose_experts, ranking, router_logits
 from .results import named
 
 _COARSEST_FIRST = (torch.bfloat16, torch.float16, torch.float32)
@@ -59,7 +59,7 @@ class Trial:
 def roundings_of(layer: MoELayer) -> list[ActQuant]:
     """Of the input of each GEMM, the shared expert's included."""
     parts = [part._experts() for part in (layer, layer.shared_expert) if part is not None]
-    return [projection.act_quant for part in parts for projection in (part.gate, part.up, part.down)]
+    return [projection.act_quant for part in parts for projection in part.projections]
 
 
 def read_layer(layer: object) -> MoELayer:
@@ -67,13 +67,14 @@ def read_layer(layer: object) -> MoELayer:
         raise LabkitError(f"layer is a {type(layer).__name__}: expected an MoELayer, such as load_moe gives")
     if layer.shared_expert is not None and layer.shared_expert.shared_expert is not None:
         raise LabkitError("layer's shared expert has a shared expert of its own: expected at most one")
-    return layer.shared_expert if layer.shared_expert and layer._is_only_its_shared_expert else layer
+    alone = layer._is_only_its_shared_expert and "final_norm" not in layer.extras
+    return layer.shared_expert if layer.shared_expert and alone else layer
 
 
 def read_trial(layer: object, x: object, output: object, input_ids: object, routing: object) -> Trial:
     """Tensors are moved to the layer's device, since saved ones come back on the CPU."""
     layer = read_layer(layer)
-    x = read_tokens(read_floats("x", x).to(layer.device), layer._experts().gate, any_leading=True)
+    x = layer._read_tokens(read_floats("x", x).to(layer.device))
     output = read_floats("output", output).to(layer.device)
     rows = as_rows(x)
     if output.shape[-1:] != x.shape[-1:] or output.numel() != x.numel():
@@ -113,7 +114,7 @@ def read_routing(routing: object, x: Tensor, layer: MoELayer) -> Routing:
     if not isinstance(routing, tuple | list) or len(routing) != 2:
         raise LabkitError(f"routing is a {type(routing).__name__}: expected the pair (topk_weights, topk_ids)")
     weights, ids = (_as_engines_keep(each, x, 1) for each in routing)
-    ids = read_ids(ids, x, layer.num_experts, check_values=True)
+    ids = read_ids(ids, x, len(layer.router), check_values=True)
     return as_rows(read_weights(weights, ids, x)).float(), as_rows(ids).long()
 
 
@@ -188,10 +189,16 @@ def honest_routings(trial: Trial) -> Routings:
     )
 
 
+def plain_logits(layer: MoELayer, x: Tensor, operands: torch.dtype = torch.float32) -> Tensor:
+    """Before their bias, scale and cap."""
+    normed = add_rms_norm(x, None, layer.extras.get("router_norm"), layer.spec.norm_eps)
+    return router_logits(normed.to(operands), layer.router.detach().to(operands))
+
+
 def _logit_versions(trial: Trial) -> Iterator[Tensor]:
     """The logits with their bias: in float32, then as routers that work in 16 bits have them."""
     router = trial.layer.router.detach()
-    logits = router_logits(trial.x, router)
+    logits = plain_logits(trial.layer, trial.x)
     bias = trial.layer._router().logit_bias
     biased = logits if bias is None else logits + bias
     yield biased
@@ -201,19 +208,24 @@ def _logit_versions(trial: Trial) -> Iterator[Tensor]:
         yield biased.to(dtype).float()
         if bias is not None:
             yield logits.to(dtype).float() + bias
-    if router.dtype != trial.dtype != torch.float32:  # the router's own weights are narrowed with the model's
-        yield (router_logits(trial.x, router.to(trial.dtype)) + (0 if bias is None else bias)).to(trial.dtype).float()
+    # The router's own weights, or what its norm gives, are narrowed with the model's.
+    if trial.dtype != torch.float32 and (router.dtype != trial.dtype or "router_norm" in trial.layer.extras):
+        yield (plain_logits(trial.layer, trial.x, trial.dtype) + (0 if bias is None else bias)).to(trial.dtype).float()
 
 
 def _other_choices(versions: list[Tensor], ids: Tensor, rule: Router, dtype: torch.dtype) -> Tensor:
     """Rows of (token, its k experts). Nudging the logits finds them under any rule, groups of experts included."""
     if rule.hash_table is not None:
         return ids.new_empty(0, 1 + rule.spec.top_k)
-    own = ids.sort().values
+
+    def in_order(chosen: Tensor) -> Tensor:
+        return chosen if rule.spec.score == "sparsemixer" else chosen.sort().values  # its weights depend on the order
+
+    own = in_order(ids)
     token = torch.arange(len(ids), device=ids.device)
     found = []
     for batch in chain([torch.stack(versions)], _nudged(versions[0], dtype)):
-        chosen = choose_experts(batch.flatten(0, 1), rule)[1].sort().values.unflatten(0, batch.shape[:2])
+        chosen = in_order(choose_experts(batch.flatten(0, 1), rule)[1]).unflatten(0, batch.shape[:2])
         differs = (chosen != own).any(2)
         found.append(torch.cat([token.expand_as(differs)[differs][:, None], chosen[differs]], 1))
     choices = torch.cat(found)
@@ -240,6 +252,6 @@ def _weights_of(ids: Tensor, logits: Tensor, rule: Router) -> Tensor:
 def _tied(logits: Tensor, rule: Router) -> Tensor:
     if rule.hash_table is not None or rule.spec.top_k == logits.shape[1]:
         return torch.zeros(len(logits), dtype=torch.bool, device=logits.device)
-    merits = ranking(logits, rule).topk(rule.spec.top_k + 1).values
+    merits = ranking(adjusted(logits, rule), rule).topk(rule.spec.top_k + 1).values
     # Even two equal rows of a router can give logits that differ in their last bits.
     return merits[:, -2] - merits[:, -1] <= _TIE * merits[:, 0].abs().clamp(min=1)

@@ -111,7 +111,7 @@ def with_act_order(layer: MoELayer, format: str, *, group_size: int) -> MoELayer
         return quantize(stack, format, group_size=group_size, g_idx=ranks // group_size)
 
     shared = layer.shared_expert and with_act_order(layer.shared_expert, format, group_size=group_size)
-    matrices = {role: regrouped(getattr(layer, role)) for role in ("gate", "up", "down")}
+    matrices = {role: regrouped(getattr(layer, role)) for role in layer.spec.roles}
     return layer.replace(**matrices, shared_expert=shared)
 
 
@@ -147,7 +147,7 @@ def slice_of(layer: MoELayer, x: Tensor, routing: Routing) -> Slice:
 
 
 def _expert_size(layer: MoELayer) -> int:
-    return 3 * layer.gate.shape[1] * layer.hidden_size
+    return len(layer.spec.roles) * layer.up.shape[1] * layer.up.shape[2]
 
 
 # The reader's own kernels.
@@ -186,7 +186,6 @@ def _names_in(code: CodeType | None) -> Iterator[str]:
 
 Plant = Callable[[], Tensor]
 
-_ROLES = ("gate", "up", "down")
 _TILE = 16
 
 
@@ -226,23 +225,26 @@ def _faulty_layers(layer: MoELayer) -> Iterator[tuple[str, Callable[[], MoELayer
     formats = set(layer._formats)
 
     def each(change: Callable[[QuantizedTensor], Any]) -> Callable[[], MoELayer]:
-        return lambda: layer.replace(**{role: change(as_quantized(role, getattr(layer, role))) for role in _ROLES})
+        return lambda: layer.replace(
+            **{role: change(as_quantized(role, getattr(layer, role))) for role in layer.spec.roles}
+        )
 
-    yield "gate-up-swapped", lambda: layer.replace(gate=layer.up, up=layer.gate)
+    if layer.gate is not None:
+        yield "gate-up-swapped", lambda: layer.replace(gate=layer.up, up=layer.gate)
     if formats <= {"nvfp4", "mxfp4", "int4"}:
         yield "nibbles-swapped", each(_with_nibbles_swapped)
-    if formats == {"nvfp4"}:
+    if formats == {"nvfp4"} and layer.gate is not None:
         gate, up = as_quantized("gate", layer.gate), as_quantized("up", layer.up)
         yield "one-global-scale", lambda: layer.replace(up=_with(up, global_scale=gate.parts()["global_scale"]))
     if formats <= {"int4", "int8"}:
         yield "zero-point-off-by-one", each(_with_zero_points_raised)
-        if "g_idx" in as_quantized("gate", layer.gate)[:1].parts():
+        if "g_idx" in as_quantized("up", layer.up)[:1].parts():
             yield "g-idx-ignored", each(partial(_with, g_idx=None))
     if layer.swiglu_limit is not None:
         yield "no-clamp", lambda: layer.replace(swiglu_limit=None)
         if (layer.spec.act_fn, layer.clamp) == ("swiglu", "before"):
             yield "clamp-after-silu", lambda: layer.replace(clamp="after")
-    if layer.renormalize:
+    if layer.renormalize and not layer.spec.weight_on_input:
         yield "not-renormalized", lambda: layer.replace(renormalize=False)
 
 

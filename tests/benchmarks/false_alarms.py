@@ -14,7 +14,10 @@ import labkit
 from labkit.reference import activate
 from tests.diagnosis.planting import Engine
 from tests.golden.cases import CASES
+from tests.kernels.test_specs import ACTIVATIONS, ROUTERS, STRUCTURES, make_layer
 
+KINDS = ACTIVATIONS | ROUTERS | STRUCTURES
+SOURCES = (*CASES, *KINDS)
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 FORMATS = ("fp16", "fp32", "fp8-block", "fp8-channel", "fp8-tensor", "nvfp4", "mxfp4", "int4", "int8")
 
@@ -78,20 +81,27 @@ def load(case, activations, device):
     return case.load(activations=activations, device=device)
 
 
+@cache
+def of_kind(name):
+    torch.manual_seed(0)
+    return make_layer(KINDS[name], dtype=torch.bfloat16)
+
+
 def judged(seed, device="cpu"):
     """The style of one seeded right output, and its diagnosis."""
     draw = random.Random(seed)
-    case = CASES[seed % len(CASES)]
-    layer = load(case, draw.choice(["none", "checkpoint"]), device)
-    if "bf16" in case.name and layer.hidden_size % 32 == 0 == layer.down.shape[2] % 32:
+    case = SOURCES[seed % len(SOURCES)]
+    layer = load(case, draw.choice(["none", "checkpoint"]), device) if case in CASES else of_kind(case).to(device)
+    if layer._formats == ["bf16"] and draw.random() < 0.75:
         layer = layer.quantize(draw.choice(FORMATS)).with_activations(draw.choice(["auto", "fp8", "nvfp4"]))
     tokens = draw.choice([1, 3, 16, 40, 100])
     x = torch.randn(tokens, layer.hidden_size, generator=torch.Generator().manual_seed(seed))
     x[0, :4] *= draw.choice([1, 30])
     x = x.to(device, draw.choice(DTYPES))
-    input_ids = case.expected(device)["input_ids"]
+    input_ids = case.expected(device)["input_ids"] if case in CASES else None
     input_ids = None if input_ids is None else input_ids.flatten()[torch.arange(tokens) % input_ids.numel()]
-    style = draw.choice(STYLES)
+    by_hand_too = not (layer._wraps_experts or layer._experts().works_on_pairs or layer.spec.zero_experts)
+    style = draw.choice(STYLES if by_hand_too else STYLES[:2])
     if style == "labkit":
         output = layer(x, input_ids)
     elif style == "the reference in 16 bits":
@@ -114,10 +124,10 @@ def main():
         rerouted += len(found.flips + found.ties)
         if not found:
             alarms[style] += 1
-            print(f"seed {seed}, {CASES[seed % len(CASES)]}, {style}: {found}", flush=True)
+            print(f"seed {seed}, {SOURCES[seed % len(SOURCES)]}, {style}: {found}", flush=True)
     for style in STYLES:
         print(f"{style:36}{alarms[style]} alarms in {runs[style]}")
-    print(f"{alarms.total()} alarms in {runs.total()} outputs of {len(CASES)} checkpoints on {arguments.device}.")
+    print(f"{alarms.total()} alarms in {runs.total()} outputs of {len(SOURCES)} layers on {arguments.device}.")
     print(f"{rerouted} tokens took other experts over a near tie.")
     raise SystemExit(bool(alarms))
 

@@ -81,11 +81,15 @@ IN_THE_EXPERTS = [
 
 def route_in_16_bits(layer, x, input_ids):
     """The layer's own rule, reading rounded logits through an identity for a router."""
+    if (gain := layer.extras.get("router_norm")) is not None:
+        x = torch.nn.functional.rms_norm(x.float(), gain.shape, gain.float(), layer.spec.norm_eps).to(x.dtype)
     logits = (x.float() @ layer.router.float().T).to(x.dtype).float()
-    count = layer.num_experts
-    stack = torch.zeros(count, 1, count)
+    count = len(layer.router)
+    stack = torch.zeros(layer.num_experts, 1, count, device=x.device)
     options = vars(layer.spec) | {"activations": "none", "input_scales": None, "extras": layer._router().tensors()}
-    router = labkit.MoELayer(stack, stack, stack.mT, torch.eye(count), **options)
+    router = labkit.MoELayer(
+        stack, stack, stack.mT, torch.eye(count, device=x.device), **options | {"act_fn": "swiglu"}
+    )
     return router.route(logits, input_ids, backend="torch")
 
 
@@ -98,6 +102,9 @@ class Engine:
         self.routed = self.experts(layer, self.weights, self.ids)
         self.shared = self.shared_expert(layer.shared_expert) if layer.shared_expert else torch.zeros_like(x)
         self.right = self.routed + self.shared
+        if (gain := layer.extras.get("final_norm")) is not None:
+            normed = torch.nn.functional.rms_norm(self.right.float(), gain.shape, gain.float(), layer.spec.norm_eps)
+            self.right = normed.to(x.dtype)
 
     def route(self, layer):
         if self.sloppy:
