@@ -1,4 +1,4 @@
-"""The MoE implementations that `labkit bench` times: labkit and its peers.
+"""The MoE implementations that `labkit bench` times: labkit, its peers, and a user's own kernel.
 
 A builder starts from bfloat16 weights and makes its own copy. Quantizing and repacking are not timed.
 """
@@ -6,10 +6,12 @@ A builder starts from bfloat16 weights and makes its own copy. Quantizing and re
 # mypy: disable-error-code="import-not-found"
 
 import json
+import sys
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
-from importlib.util import find_spec
+from importlib.util import find_spec, module_from_spec, spec_from_file_location
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -18,8 +20,12 @@ from torch import Tensor
 
 from ..errors import LabkitError
 from ..formats import quantize
+from ..formats.plain import DTYPES
+from ..formats.tensor import as_quantized, view_parts
+from ..layer import MoELayer
 from ..ops import fused_moe
-from .results import FORMATS, OURS
+from .models import Format
+from .results import OURS
 
 _DISTRIBUTIONS = {"transformers": "transformers", "vllm": "vllm", "humming": "humming-kernels"}  # by module
 PACKAGES = tuple(_DISTRIBUTIONS.values())
@@ -27,6 +33,7 @@ PACKAGES = tuple(_DISTRIBUTIONS.values())
 
 # From x [T, H] and router logits [T, E]: softmax, top-k, renormalise, SwiGLU experts, weighted sum.
 Run = Callable[[Tensor, Tensor], Tensor]
+Kernel = Callable[..., Tensor]  # of x, w1, w2, topk_weights and topk_ids
 
 
 class Weights(NamedTuple):
@@ -37,8 +44,11 @@ class Weights(NamedTuple):
 
 class Implementation(NamedTuple):
     build: Callable[[Weights, str], Run]
-    formats: tuple[str, ...]
+    formats: tuple[str, ...] | None  # None for all
     modules: tuple[str, ...] = ()
+
+    def takes(self, format: str) -> bool:
+        return self.formats is None or format in self.formats
 
     def missing(self) -> list[str]:
         """As pip names them."""
@@ -46,8 +56,40 @@ class Implementation(NamedTuple):
 
 
 def ours(weights: Weights, format: str) -> Run:
-    w1, w2 = (quantize(w.clone(), format) for w in (weights.w1, weights.w2))
-    return lambda x, logits: fused_moe(x, w1, w2, logits, weights.top_k, renormalize=True)
+    stored, activations = Format.read(format)
+    w1, w2 = (quantize(w.clone(), stored) for w in (weights.w1, weights.w2))
+    return lambda x, logits: fused_moe(x, w1, w2, logits, weights.top_k, renormalize=True, activations=activations)
+
+
+def load_kernel(place: str) -> tuple[str, Kernel]:
+    """The name that results give it, and the function that `file.py:function` names."""
+    file, colon, function = place.strip().rpartition(":")
+    path = Path(file).expanduser()
+    if not (colon and function.isidentifier() and path.suffix == ".py"):
+        raise LabkitError(f"--kernel is {place!r}: expected file.py:function")
+    if not path.is_file():
+        raise LabkitError(f"--kernel: there is no file {path.absolute()}")
+    spec = spec_from_file_location(f"labkit_kernel_{len(sys.modules)}", path.absolute())
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = module_from_spec(spec)
+    sys.path.append(str(path.absolute().parent))  # for the modules beside it
+    try:
+        spec.loader.exec_module(module)
+    except (Exception, SystemExit) as error:
+        raise LabkitError(f"--kernel: importing {path} raised {type(error).__name__}: {error}") from error
+    if not callable(kernel := getattr(module, function, None)):
+        raise LabkitError(f"--kernel: {path} has no function {function}")
+    return f"{path.name}:{function}", kernel
+
+
+def on_weights_of(layer: MoELayer, kernel: Kernel) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+    """The kernel as a function of x and the routing, with the weights as `check_kernel` gives them."""
+    first = [as_quantized("w1", matrix) for matrix in (layer.gate, layer.up) if matrix is not None]
+    w1: Any = tuple(first) if len(first) > 1 else first[0]
+    w2: Any = as_quantized("w2", layer.down)
+    if all(matrix.format in DTYPES for matrix in (*first, w2)):
+        w1, w2 = torch.cat([view_parts(matrix)["codes"] for matrix in first], 1), view_parts(w2)["codes"]
+    return lambda x, weights, ids: kernel(x, w1, w2, weights, ids)
 
 
 def _transformers(implementation: str, weights: Weights, _format: str) -> Run:
@@ -188,9 +230,15 @@ def _marlin_nvfp4(weights: Weights) -> tuple[Tensor, ...]:
 _WEIGHTS = {
     "int4": {"dtype": "int4", "group_size": 128},
     "nvfp4": {"dtype": "float4e2m1", "group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"},
+    "mxfp4": {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"},
     "fp8-block": {"dtype": "float8e4m3", "group_size": 128, "group_size_n": 128},
 }
-_INPUTS = {"fp8-block": {"dtype": "float8e4m3", "group_size": 128}}
+_INPUTS = {  # with the groups that labkit uses: none means a scale for each token
+    "fp8-block": {"dtype": "float8e4m3", "group_size": 128},
+    "int4+fp8": {"dtype": "float8e4m3"},
+    "mxfp4+fp8": {"dtype": "float8e4m3", "group_size": 128},
+}
+_HUMMING_FORMATS = tuple(_WEIGHTS | _INPUTS)
 _SWIGLU = {"activation_type": "binary_split", "activation_impl": "b * __fdividef(a, 1.0f + __expf(-a))"}
 
 
@@ -201,7 +249,7 @@ class _HummingGemm:
         from humming.tune import get_heuristics_config
 
         experts, rows, columns = w.shape
-        schemes = dict(_WEIGHTS[format]), _INPUTS.get(format)
+        schemes = dict(_WEIGHTS[Format.read(format).weights]), dict(_INPUTS.get(format, {}))
         with w.device:  # or its empty weights, gigabytes of them, are made on the host and copied
             self._layer = HummingLayer(rows, columns, *schemes, num_experts=experts, torch_dtype=w.dtype)
         self._layer.load_from_unquantized(w)
@@ -271,13 +319,13 @@ def _humming_grouped(weights: Weights, format: str) -> Run:
 
 
 IMPLEMENTATIONS = {
-    OURS: Implementation(ours, tuple(FORMATS)),
+    OURS: Implementation(ours, None),
     "hf-eager": Implementation(partial(_transformers, "eager"), ("bf16",), ("transformers",)),
     "hf-grouped": Implementation(partial(_transformers, "grouped_mm"), ("bf16",), ("transformers",)),
     "vllm-triton": Implementation(_vllm_triton, ("bf16", "fp8-block"), ("vllm",)),
     "openai-triton": Implementation(_openai_triton, ("bf16",), ("vllm",)),
     "deepgemm": Implementation(_deepgemm, ("fp8-block",), ("vllm",)),
     "marlin": Implementation(_marlin, ("int4", "nvfp4"), ("vllm",)),
-    "humming": Implementation(_humming_indexed, ("fp8-block", "int4", "nvfp4"), ("vllm", "humming")),
-    "humming-grouped": Implementation(_humming_grouped, ("fp8-block", "int4", "nvfp4"), ("vllm", "humming")),
+    "humming": Implementation(_humming_indexed, _HUMMING_FORMATS, ("vllm", "humming")),
+    "humming-grouped": Implementation(_humming_grouped, _HUMMING_FORMATS, ("vllm", "humming")),
 }

@@ -1,4 +1,4 @@
-"""What `labkit bench` measures and finds: its models and formats, its JSON, and its tables."""
+"""The named models of `labkit bench`, and what it finds: its JSON and its tables."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -20,30 +20,27 @@ class Model(NamedTuple):
     hidden: int
     inner: int
     tokens: tuple[int, ...]
+    shared: int = 0  # the shared expert's intermediate size, which only the whole layer has
+    source: str = ""  # the folder or hub id whose config gave all this
+    declared: str = ""  # the format that this config names
 
 
-class Format(NamedTuple):
-    bits: float  # for each weight, scales included
-    worst_error: float  # relative L2 against the unquantized weights: it catches gross faults, not a kernel's rounding
-    fp8_arithmetic: bool = False
-
+SERVED_TOKENS = (1, 8, 64, 512, 4096)
 
 MODELS = {
     "qwen3-30b": Model("Qwen3-30B-A3B", 128, 8, 2048, 768, (1, 16, 128, 704, 8192)),
     "mixtral": Model("Mixtral-8x7B", 8, 2, 4096, 14336, (1, 64, 512, 4096)),
-    "dsv4-48": Model("DeepSeek-V4, 48 experts", 48, 6, 7168, 3072, (5, 128, 1024, 8192)),
+    "dsv4-48": Model("DeepSeek-V4, 48 experts", 48, 6, 7168, 3072, (5, 128, 1024, 8192), 3072),
+    "dsv3-tp8": Model("DeepSeek-V3, TP8", 256, 8, 7168, 256, SERVED_TOKENS, 256),  # one tensor-parallel slice
+    "qwen3-next": Model("Qwen3-Next-80B-A3B", 512, 10, 2048, 512, SERVED_TOKENS, 512),
+    "gpt-oss-20b": Model("gpt-oss-20b", 32, 4, 2880, 2880, SERVED_TOKENS),
 }
 
-FORMATS = {
-    "bf16": Format(16, 0.01),
-    "fp8-block": Format(8, 0.08, fp8_arithmetic=True),
-    "int4": Format(4.125, 0.25),
-    "nvfp4": Format(4.5, 0.2),
-}
+SUITES = {"standard": ("qwen3-30b", "mixtral", "dsv4-48"), "served": ("dsv3-tp8", "qwen3-next", "gpt-oss-20b")}
 
 
 def title_of(model: str) -> str:
-    """A file may name a model that this release does not know."""
+    """Sizes, a folder and a hub id are their own title."""
     return MODELS[model].title if model in MODELS else model
 
 
@@ -94,14 +91,27 @@ class Benchmark(BaseModel):
     ceilings: dict[str, float]
     points: list[Point] = Field(validation_alias="heats", serialization_alias="heats")
     absent: dict[str, str] = {}  # implementations that are not installed, and what each lacks
+    sizes: dict[str, str] = {}  # each model's E,k,H,I
+    whole_layer: bool = False
+    kernels: list[str] = []  # the user's own implementations
 
     @property
     def failed(self) -> bool:
-        """Whether labkit itself was wrong, or gave no output, anywhere."""
-        return any(OURS in point.failures for point in self.points)
+        """Whether labkit or a user's kernel was wrong, or gave no output, anywhere."""
+        return any(name in point.failures for point in self.points for name in (OURS, *self.kernels))
+
+    @property
+    def job(self) -> str:
+        return (
+            "the whole layer, router and shared expert included"
+            if self.whole_layer
+            else "from router logits to the output"
+        )
 
     @property
     def routing(self) -> str:
+        if self.whole_layer:
+            return "a random router"
         return f"routing skewed by {self.skew:g}" if self.skew else "even routing"
 
     @property
@@ -159,7 +169,7 @@ def summary(benchmark: Benchmark) -> str:
 
 def report(benchmark: Benchmark) -> str:
     """Every implementation's time in each format, the summary, and why any time is missing."""
-    parts = [f"{benchmark.card}, {benchmark.routing}. GPU time in µs from router logits to the output, with a cold L2."]
+    parts = [f"{benchmark.card}, {benchmark.routing}. GPU time in µs, {benchmark.job}, with a cold L2."]
     parts += [f"{format}\n\n{_details(benchmark.points_in(format))}" for format in benchmark.formats]
     if any(OURS in point.results for point in benchmark.points):
         parts.append(f"labkit, with its speed-up over the best peer\n\n{summary(benchmark)}")
@@ -184,6 +194,10 @@ def _notes(benchmark: Benchmark) -> list[str]:
     notes = []
     if not all(result.captured for point in benchmark.points for result in point.results.values()):
         notes.append("† It cannot be captured in a CUDA graph, so the host's time is included.")
+    if not benchmark.whole_layer:
+        for model, sizes in benchmark.sizes.items():
+            if model not in MODELS and not model.startswith(sizes):
+                notes.append(f"{model} gave only its sizes, E,k,H,I = {sizes}: --whole-layer times its own arithmetic.")
     places = defaultdict(list)
     for point in benchmark.points:
         for name, reason in point.failures.items():

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..arguments import Projection
-from ..formats.fp8 import Fp8
+from ..formats.plain import Plain
 from ..kernels import has_fp8_tensor_cores
 from ..layer import MoELayer
 from ..records import Point, Sweep
@@ -21,7 +21,7 @@ _ROUNDS = 4
 class Work:
     bytes: float  # that must cross the memory bus
     flops: float = 0.0
-    fp8_flops: float = 0.0  # with both operands in FP8
+    fp8_flops: float = 0.0  # on 8-bit tensor cores: quantized weights with 8-bit activations
 
     def __add__(self, other: "Work") -> "Work":
         return Work(self.bytes + other.bytes, self.flops + other.flops, self.fp8_flops + other.fp8_flops)
@@ -68,7 +68,7 @@ def gemm_work(projection: Projection, matrices_read: int, rows: int) -> Work:
     stack_bytes = sum(tensor.nbytes for tensor in projection.stack.tensors().values())
     read = stack_bytes * matrices_read / max(1, projection.experts)
     flops = 2 * rows * projection.rows * projection.columns
-    in_fp8 = isinstance(projection.stack, Fp8) and projection.act_quant.format == "fp8"
+    in_fp8 = not isinstance(projection.stack, Plain) and projection.act_quant.format in ("fp8", "mxfp8", "int8")
     return Work(read, fp8_flops=flops) if in_fp8 else Work(read, flops)
 
 

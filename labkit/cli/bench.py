@@ -12,12 +12,12 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from ..bench.results import FORMATS, MODELS, Benchmark, progress, report
+from ..bench.results import MODELS, Benchmark, progress, report
 from ..errors import LabkitError
 
 commands = typer.Typer()
 
-_LISTS = ("--models", "--formats", "--tokens", "--contenders")
+_LISTS = ("--models", "--formats", "--tokens", "--contenders", "--kernel")
 
 
 class _CommandWithLists(TyperCommand):
@@ -41,8 +41,27 @@ def _names(help: str) -> Any:
 
 @commands.command(cls=_CommandWithLists)
 def bench(
-    models: Annotated[list[str] | None, _names(f"Only these of {', '.join(MODELS)}.")] = None,
-    formats: Annotated[list[str] | None, _names(f"Only these of {', '.join(FORMATS)}.")] = None,
+    models: Annotated[
+        list[str] | None,
+        _names(
+            "Sizes as E,k,H,I; a model's folder or hub id, of which only the config is read; "
+            f"the suites standard (the default) and served; or some of their models: {', '.join(MODELS)}."
+        ),
+    ] = None,
+    formats: Annotated[
+        list[str] | None,
+        _names(
+            "Formats of the weights, each perhaps with one for the activations: int4+fp8 is W4A8. "
+            "By default bf16, fp8-block, int4, nvfp4 and a config's own; with --kernel, a config's own or bf16."
+        ),
+    ] = None,
+    kernel: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FILE.py:FUNCTION", help="Time function(x, w1, w2, topk_weights, topk_ids) too."),
+    ] = None,
+    whole_layer: Annotated[
+        bool, typer.Option("--whole-layer", help="Include the router's GEMM and the shared expert. Without peers.")
+    ] = False,
     contenders: Annotated[
         list[str] | None, _names("Only these, such as labkit, hf-grouped, vllm-triton or marlin.")
     ] = None,
@@ -54,11 +73,13 @@ def bench(
 ) -> None:
     """Time labkit on this GPU, beside the roofline bound and whichever other MoE kernels are installed.
 
-    Each output is checked before it is timed. Exits 1 if labkit's is wrong or fails, and 2 on bad usage or no GPU.
+    Each output is checked before it is timed. Exits 1 if labkit or your kernel fails, and 2 on bad usage or no GPU.
     """
     from ..bench import suite
 
-    chosen = suite.read_suite(models or [], formats or [], tokens or [], skew, contenders or [])
+    chosen = suite.read_suite(
+        models or [], formats or [], tokens or [], contenders or [], kernel or [], skew, whole_layer
+    )
     device = suite.require_gpu()
     path = out and out.expanduser()
     with _claim(path) if path else nullcontext():

@@ -154,7 +154,7 @@ def speedups(results: str | Path) -> Picture:
         raise LabkitError(f"{results} has no point at which both labkit and a peer were timed")
     peers = ", ".join(sorted({point.best_peer for point in benchmark.points if point.best_peer}))
     basis = (
-        f"From router logits to the output, with {benchmark.routing}: GPU time in a CUDA graph, cold L2. "
+        f"{benchmark.job.capitalize()}, with {benchmark.routing}: GPU time in a CUDA graph, cold L2. "
         f"labkit is slower at {sum(ratio < 1 for ratio in ratios)} of {len(ratios)} points. "
         f"The fastest peer is chosen anew at each point, and was one of: {peers}."
     )

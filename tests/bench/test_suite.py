@@ -1,18 +1,24 @@
 import json
-from functools import partial
+import shutil
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 from typer.testing import CliRunner
 
+import labkit
+import labkit.formats
 from labkit import LabkitError
 from labkit.bench import implementations, results, suite
 from labkit.bench.implementations import IMPLEMENTATIONS, Implementation, ours
+from labkit.bench.models import Format
 from labkit.bench.results import Benchmark, Point, Result
 from labkit.bench.roofline import Ceilings
-from labkit.bench.suite import Runner
+from labkit.bench.timing import CudaClock
 from labkit.cli.bench import commands
+from labkit.spec import CHOICES
+from tests.golden.cases import GOLDEN
 
 CPU = torch.device("cpu")
 CARD = Ceilings(bytes_per_us=1e3, flops_per_us=7e4, fp8_flops_per_us=4e4)
@@ -42,9 +48,19 @@ def tiny_model(monkeypatch):
     monkeypatch.setitem(results.MODELS, "tiny", results.Model("Tiny", E, K, H, INNER, (TOKENS,)))
 
 
-def points(peers, formats=("bf16",), tokens=(TOKENS,), clock=CountingClock, **options):
-    runner = Runner({"labkit": IMPLEMENTATIONS["labkit"], **peers}, CPU, CARD, clock=clock, **options)
-    return list(runner.points("tiny", formats, tokens))
+@pytest.fixture
+def points(monkeypatch):
+    """Of labkit and these peers, on the CPU unless the clock is the real one."""
+
+    def measure(peers, formats=("bf16",), tokens=(), clock=CountingClock, skew=0.0, model="tiny", whole_layer=False):
+        monkeypatch.setattr(suite, "IMPLEMENTATIONS", {"labkit": IMPLEMENTATIONS["labkit"], **peers})
+        monkeypatch.setattr(suite, "CudaClock", clock)
+        monkeypatch.setattr(suite, "ceilings", lambda device: CARD)
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Some Card")
+        chosen = suite.read_suite([str(model)], formats, tokens, [], [], skew, whole_layer)
+        return list(suite.run(chosen, torch.device("cuda") if clock is CudaClock else CPU))[-1].points
+
+    return measure
 
 
 def peer(change):
@@ -55,8 +71,8 @@ def peer(change):
     return Implementation(build, ("bf16",))
 
 
-def test_every_format_is_checked_and_timed_per_call_beside_its_bound():
-    found = points({}, results.FORMATS)
+def test_every_format_is_checked_and_timed_per_call_beside_its_bound(points):
+    found = points({}, [])
     assert [(point.results["labkit"].us, point.results["labkit"].eager_us) for point in found] == [(4, 40)] * 4
     bf16, fp8, int4, _ = found
     assert 0 < bf16.results["labkit"].error < fp8.results["labkit"].error < int4.results["labkit"].error
@@ -65,7 +81,52 @@ def test_every_format_is_checked_and_timed_per_call_beside_its_bound():
     assert fp8.floor_us == pytest.approx(6 * TOKENS * K * H * INNER / 4e4)
 
 
-def test_skew_leaves_experts_unused():
+def test_each_limit_passes_its_format_and_would_notice_three_times_the_error(points):
+    weights = [*labkit.formats.FORMATS]
+    pairs = [f"mxfp4+{each}" for each in CHOICES["activations"] if each not in ("auto", "none")]
+    found = points({}, [*weights, *pairs, "W4A8", "fp8-block+none"], [20], model="4,2,128,256")
+    assert [point.format for point in found] == [*weights, *pairs, "int4+fp8", "fp8-block+none"]
+    for point in found:
+        assert point.results["labkit"].error > Format.read(point.format).worst_error / 3 or point.format[:2] == "fp", (
+            point
+        )
+
+
+def test_w4a8_rounds_the_activations_and_is_bound_by_the_fp8_rate(points):
+    weight_only, w4a8 = points({}, ["int4", "int4+fp8"])
+    assert w4a8.results["labkit"].error > weight_only.results["labkit"].error
+    assert w4a8.floor_us == pytest.approx(6 * TOKENS * K * H * INNER / 4e4)
+
+
+def test_the_suites_have_their_52_and_50_points():
+    for name, count in {"standard": 52, "served": 50}.items():
+        chosen = suite.read_suite([name], [], [], [], [], 0, False)
+        assert sum(len(model.tokens) * len(chosen.formats[key]) for key, model in chosen.models.items()) == count
+
+
+def test_the_whole_layer_counts_the_router_and_the_shared_expert_and_is_held_to_the_limits(points, monkeypatch):
+    (point,) = points({}, tokens=[TOKENS], model=f"{E}, {E}, {H}, {INNER}, 64", whole_layer=True)
+    assert point.floor_us == pytest.approx(6 * TOKENS * H * (E * INNER + 64) / 7e4)
+    (point,) = points({}, tokens=[1], model=f"{E},{K},{H},{INNER},64", whole_layer=True)
+    assert point.floor_us == pytest.approx(2 * H * (3 * (K * INNER + 64) + E + 2) / 1e3)
+    right = labkit.MoELayer.__call__
+    monkeypatch.setattr(
+        labkit.MoELayer, "__call__", lambda layer, *rest: right(layer.replace(shared_expert=None), *rest)
+    )
+    (point,) = points({}, ["int4"], [1], model=f"{E},{K},{H},{INNER},64", whole_layer=True)
+    assert "wrong output" in point.failures["labkit"]
+
+
+@pytest.mark.parametrize("whole_layer", [False, True])
+def test_a_config_alone_gives_the_sizes_and_the_declared_format(points, tmp_path, whole_layer):
+    shutil.copy(GOLDEN / "deepseek-v4-mxfp4-hash/config.json", tmp_path)
+    found = points({}, [], [20], model=tmp_path, whole_layer=whole_layer)
+    assert {point.model for point in found} == {tmp_path.name}
+    assert found[-1].format.startswith("mxfp4")
+    assert all(point.results.keys() == {"labkit"} for point in found)
+
+
+def test_skew_leaves_experts_unused(points):
     (point,) = points({}, skew=1e3)
     assert point.floor_us == pytest.approx((K * 3 * H * INNER * 2 + 4 * TOKENS * H) / 1e3)
 
@@ -78,13 +139,13 @@ def test_skew_leaves_experts_unused():
         lambda out: out.index_fill(0, torch.tensor(3), torch.nan),
     ],
 )
-def test_a_wrong_output_gets_no_time(change):
+def test_a_wrong_output_gets_no_time(change, points):
     (point,) = points({"wrong": peer(change), "right": peer(lambda out: out)})
     assert list(point.results) == ["labkit", "right"]
     assert "wrong output" in point.failures["wrong"]
 
 
-def test_a_failure_costs_only_its_own_cells():
+def test_a_failure_costs_only_its_own_cells(points):
     def refuse(weights, format):
         raise ImportError("undefined symbol")
 
@@ -95,7 +156,7 @@ def test_a_failure_costs_only_its_own_cells():
     assert (list(int4.results), int4.failures) == (["labkit"], {})
 
 
-def test_a_failure_while_timing_costs_only_its_own_cell():
+def test_a_failure_while_timing_costs_only_its_own_cell(points):
     class Breaking(CountingClock):
         def eager_us(self):
             return 1 / (self.output.dtype == torch.bfloat16 or self.rounds < 3)
@@ -104,7 +165,7 @@ def test_a_failure_while_timing_costs_only_its_own_cell():
     assert (list(point.results), list(point.failures)) == (["labkit"], ["late"])
 
 
-def test_transformers_does_the_same_job():
+def test_transformers_does_the_same_job(points):
     pytest.importorskip("transformers")
     (point,) = points({name: IMPLEMENTATIONS[name] for name in ("hf-eager", "hf-grouped")})
     assert (len(point.results), point.failures) == (3, {})
@@ -115,7 +176,7 @@ def bench(monkeypatch):
     """The command, with the CPU standing in for a card on which no peer is installed."""
     monkeypatch.setattr(suite, "require_gpu", lambda: CPU)
     monkeypatch.setattr(suite, "ceilings", lambda device: CARD)
-    monkeypatch.setattr(suite, "Runner", partial(Runner, clock=CountingClock))
+    monkeypatch.setattr(suite, "CudaClock", CountingClock)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Some Card")
     monkeypatch.setattr(implementations, "find_spec", lambda module: None)
     return lambda *words: CliRunner().invoke(commands, ["--models", "tiny", *map(str, words)], catch_exceptions=False)
@@ -131,6 +192,57 @@ def test_the_command_prints_tables_and_writes_json(bench, tmp_path):
     assert (benchmark.card, benchmark.skew, benchmark.formats) == ("Some Card", 1, ["bf16", "int4"])
     assert benchmark.shapes == [("tiny", 20), ("tiny", 40)]
     assert json.loads(out.read_text())["format"] == 2
+
+
+KERNELS = """
+import labkit
+from beside_it import GAIN
+
+def right(x, w1, w2, topk_weights, topk_ids):
+    return labkit.fused_experts(x, w1, w2, topk_weights, topk_ids)
+
+def slightly_off(*arguments):
+    return GAIN * right(*arguments)
+
+def spoils_x(x, *rest):
+    return x.zero_()
+"""
+
+
+@pytest.fixture
+def kernel_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "beside_it.py").write_text("GAIN = 1.04")  # far less than int4's own error
+    (path := tmp_path / "my kernel.py").write_text(KERNELS)
+    return path
+
+
+@pytest.mark.parametrize("options", [[], ["--whole-layer"]])
+def test_a_users_kernel_is_held_to_the_kernel_limits_before_it_is_timed(bench, kernel_file, tmp_path, options):
+    kernels = [f"{kernel_file}:{name}" for name in ("spoils_x", "right", "slightly_off")]
+    done = bench("--kernel", *kernels, "--formats", "bf16", "int4", *options, "--out", tmp_path / "out.json")
+    assert done.exit_code == 1
+    assert "No time for my kernel.py:slightly_off on tiny, int4, T = 64: ArithmeticError: wrong" in done.stdout
+    found = Benchmark.read(tmp_path / "out.json")
+    assert [list(point.results) for point in found.points] == [["labkit", "my kernel.py:right"]] * 2
+    assert bench("--kernel", kernels[1], *options).exit_code == 0
+
+
+def test_a_kernel_file_that_cannot_be_imported_is_named(bench, kernel_file):
+    kernel_file.write_text("import no_such_module")
+    with pytest.raises(LabkitError, match=r"kernel\.py raised ModuleNotFoundError"):
+        bench("--kernel", f"{kernel_file}:right")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [[], ["--whole-layer"]])
+def test_on_a_gpu_a_shape_is_timed_in_w4a8_and_with_a_users_kernel(kernel_file, tmp_path, options):
+    words = ["--models", "8,2,256,128,128", "--tokens", "1", "40", "--contenders", "labkit", *options]
+    for more in (["--formats", "w4a8", "mxfp4+fp8"], ["--kernel", f"{kernel_file}:right"]):
+        done = CliRunner().invoke(commands, [*words, *more, "--out", str(tmp_path / "out.json")])
+        assert done.exit_code == 0, done.output
+        points = Benchmark.read(tmp_path / "out.json").points
+        assert all(result.captured for point in points for result in point.results.values())
 
 
 @pytest.mark.parametrize(("name", "code"), [("labkit", 1), ("marlin", 0)])
@@ -149,6 +261,15 @@ def test_only_labkits_own_failure_fails_the_command(bench, monkeypatch, name, co
         (["--skew", "nan"], "--skew is nan"),
         (["--contenders", "marlin"], "marlin needs vllm"),
         (["--out", "."], "cannot write"),
+        (["--formats", "int4+fp4"], "unknown activations 'fp4'"),
+        (["--models", "8,2,128"], "expected sizes as E,k,H,I, a model's folder"),
+        (["--models", "2,8,128,128"], "picks 8 of 2 experts"),
+        (["--models", "8,2,128,72", "--formats", "nvfp4"], "8,2,128,72 cannot be put in nvfp4"),
+        (["--whole-layer", "--skew", 1], "leave one out"),
+        (["--whole-layer", "--contenders", "marlin"], "marlin has only the routed experts"),
+        (["--kernel", "mine.py"], "expected file.py:function"),
+        (["--kernel", "no such.py:moe"], "there is no file"),
+        (["--kernel", f"{__file__}:no_such"], "has no function no_such"),
     ],
 )
 def test_bad_usage_is_named_and_spares_an_earlier_file(bench, tmp_path, words, message):
@@ -222,8 +343,7 @@ def test_the_benchmarks_that_ship_open():
 
 
 @pytest.mark.gpu
-def test_on_a_gpu_an_implementation_that_waits_for_the_device_is_marked():
+def test_on_a_gpu_an_implementation_that_waits_for_the_device_is_marked(points):
     waiting = peer(lambda out: out + 0 * out.sum().item())
-    runner = Runner({"labkit": IMPLEMENTATIONS["labkit"], "waiting": waiting}, torch.device("cuda"), CARD)
-    (point,) = runner.points("tiny", ["bf16"], [TOKENS])
+    (point,) = points({"waiting": waiting}, clock=CudaClock)
     assert {name: result.captured for name, result in point.results.items()} == {"labkit": True, "waiting": False}
