@@ -34,8 +34,7 @@ def format_of(layer: MoELayer) -> str:
 
 def limits_of(layer: MoELayer, dtype: torch.dtype, backend: str = "auto") -> Limits:
     """The limits for the routed experts' kernel error on inputs of this dtype."""
-    experts = layer._experts()
-    projections = (experts.gate, experts.up, experts.down)
+    projections = layer._experts().projections
     roundings = {projection.act_quant.format for projection in projections}
     return limits_for(
         dtype,
@@ -54,7 +53,9 @@ def whole_layer_limits(layer: MoELayer, dtype: torch.dtype) -> Limits:
 def whole_layer_reference(layer: MoELayer, x: Tensor, routing: Routing) -> Tensor:
     """`layer.reference(x)` on a given routing."""
     routed = layer.reference.routed(x, *routing)
-    return routed if layer.shared_expert is None else routed + layer.shared_expert.reference(x)
+    summed = routed if layer.shared_expert is None else routed + layer.shared_expert.reference(x)
+    gain = layer.extras.get("final_norm")
+    return summed if gain is None else torch.rms_norm(summed, gain.shape, gain.float(), layer.spec.norm_eps)
 
 
 def clipped_shares(layer: MoELayer, x: Tensor, input_ids: Tensor | None = None) -> Clipped:
@@ -62,9 +63,11 @@ def clipped_shares(layer: MoELayer, x: Tensor, input_ids: Tensor | None = None) 
     experts = layer._experts()
     if layer.input_scales is None:
         return Clipped(0.0, 0.0)
-    _, ids = layer.reference.route(x, input_ids)
-    first, second = (scale * _LARGEST_CODE[experts.gate.act_quant.format] for scale in layer.input_scales)
-    return Clipped(_share_above([x], first), _share_above(down_inputs(x, experts, layer._held_ids(ids)), second))
+    weights, ids = layer.reference.route(x, input_ids)
+    x = layer._expert_inputs(x)
+    pieces = down_inputs(x, experts, layer._held_ids(ids), weights if layer.spec.weight_on_input else None)
+    first, second = (scale * _LARGEST_CODE[experts.up.act_quant.format] for scale in layer.input_scales)
+    return Clipped(_share_above([x], first), _share_above(pieces, second))
 
 
 def _share_above(pieces: Iterable[Tensor], largest: float) -> float:
@@ -139,7 +142,7 @@ def error_budget(layer: MoELayer, x: Tensor, routing: Routing, *, original: MoEL
     The first two compare references. `original` is the layer before it was quantized.
     """
     experts = layer._experts()
-    roundings = dict.fromkeys(each.act_quant.format for each in (experts.gate, experts.up, experts.down))
+    roundings = dict.fromkeys(each.act_quant.format for each in experts.projections)
     rounding = "/".join(name for name in roundings if name != "none")
     exact = layer.reference.routed(x, *routing)
     if exact.numel() == 0:

@@ -227,13 +227,13 @@ def _marlin_nvfp4(weights: Weights) -> tuple[Tensor, ...]:
 # Humming 0.1.21's two kinds of expert GEMM, with vLLM's routing and combining around them.
 
 
-_WEIGHTS = {
+_WEIGHTS: dict[str, dict[str, Any]] = {
     "int4": {"dtype": "int4", "group_size": 128},
     "nvfp4": {"dtype": "float4e2m1", "group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"},
     "mxfp4": {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"},
     "fp8-block": {"dtype": "float8e4m3", "group_size": 128, "group_size_n": 128},
 }
-_INPUTS = {  # with the groups that labkit uses: none means a scale for each token
+_INPUTS: dict[str, dict[str, Any]] = {  # with the groups that labkit uses: none means a scale for each token
     "fp8-block": {"dtype": "float8e4m3", "group_size": 128},
     "int4+fp8": {"dtype": "float8e4m3"},
     "mxfp4+fp8": {"dtype": "float8e4m3", "group_size": 128},

@@ -73,8 +73,10 @@ def gemm_work(projection: Projection, matrices_read: int, rows: int) -> Work:
 
 
 def layer_work(layer: MoELayer, x: Tensor, ids: Tensor) -> Work:
-    """Reading x, the router and every expert in use once, writing the output, and the experts' three GEMMs."""
+    """Reading x, the router and every expert in use once, writing the output, and the experts' GEMMs."""
     work = Work(2 * x.nbytes + layer.router.nbytes) + experts_work(layer, ids)
+    for latent in (layer.extras[name] for name in ("latent_down", "latent_up") if name in layer.extras):
+        work += Work(latent.nbytes, 2 * len(x) * latent.numel())
     if layer.shared_expert is not None:
         work += experts_work(layer.shared_expert, torch.zeros_like(ids[:, :1]))
     return work
@@ -84,9 +86,8 @@ def experts_work(layer: MoELayer, ids: Tensor) -> Work:
     """The routed experts' weights and GEMMs."""
     held = layer._held_ids(ids)
     used = held[held >= 0]
-    experts = layer._experts()
     work = Work(0)
-    for projection in (experts.gate, experts.up, experts.down):
+    for projection in layer._experts().projections:
         work += gemm_work(projection, len(used.unique()), len(used))
     return work
 

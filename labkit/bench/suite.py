@@ -292,6 +292,8 @@ class _WholeLayer:
 
     def _around(self, kernel: Kernel, format: Format) -> Run:
         layer = self._build(format)
+        if layer._wraps_experts or "final_norm" in layer.extras:
+            raise LabkitError("this layer has norms or projections around its experts: time it without --whole-layer")
         experts = on_weights_of(layer, kernel)
 
         def run(x: Tensor, input_ids: Tensor) -> Tensor:

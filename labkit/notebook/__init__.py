@@ -3,7 +3,14 @@
 People keep copies of the notebooks, so every name in `__all__` keeps working from one release to the next.
 """
 
-from ..analysis.layers import clipped_shares, error_budget, format_of, limits_of
+from ..analysis.layers import (
+    clipped_shares,
+    error_budget,
+    format_of,
+    limits_of,
+    whole_layer_limits,
+    whole_layer_reference,
+)
 from ..analysis.statistics import drift, histogram, median_by_expert, rerouted_share
 from .checks import check_files, check_in_interpreter, record_error, record_times, transformers_output
 from .examples import damaged_sample, describe_files, new_kernels, planted_faults, values, with_act_order
@@ -59,5 +66,7 @@ __all__ = [
     "transformers_output",
     "values",
     "weigh_formats",
+    "whole_layer_limits",
+    "whole_layer_reference",
     "with_act_order",
 ]

@@ -233,7 +233,7 @@ def weigh_formats(lab: Lab, layer: MoELayer, formats: Sequence[str], tokens: int
     basis, part = lab.basis, ""
     if lab.backend == "torch":
         basis += " This back end dequantizes the weights at every call, so a GPU ranks them differently."
-        affordable = max(1, _WEIGHTS_WITHOUT_KERNELS // (3 * layer.up.shape[1:].numel()))
+        affordable = max(1, _WEIGHTS_WITHOUT_KERNELS // (len(layer.spec.roles) * layer.up.shape[1:].numel()))
         if affordable < len(layer.up):
             part = f" Only the first {affordable} of {len(layer.up)} experts are used."
             layer = _first_experts(layer, affordable)
@@ -259,8 +259,9 @@ def _first_experts(layer: MoELayer, count: int) -> MoELayer:
     """As an expert-parallel shard: the routing is the whole layer's."""
     origin = layer._origin
     held = tuple(origin.held or range(layer.num_experts))[:count]
-    extras = layer._router().tensors() | {f"{role}_bias": bias[:count] for role, bias in layer._biases.items()}
-    matrices = {role: getattr(layer, role)[:count] for role in ("gate", "up", "down")}
+    by_expert = ("expert_norm", *(f"{role}_bias" for role in layer.spec.roles))
+    extras = {name: each[:count] if name in by_expert else each for name, each in layer.extras.items()}
+    matrices = {role: getattr(layer, role)[:count] for role in layer.spec.roles}
     return layer.replace(**matrices, extras=extras, _origin=replace(origin, held=held))
 
 
@@ -286,7 +287,7 @@ def _block_cases(lab: Lab, layer: MoELayer, implementation: str, tokens: Sequenc
     require_room(layer, lab.x.dtype)
     block = transformers_block(layer, implementation, lab.x.dtype)
     # Only the shapes and dtypes matter to the bound, so these take no memory.
-    stand_ins = {role: lab.x.new_zeros(()).expand(getattr(layer, role).shape) for role in ("gate", "up", "down")}
+    stand_ins = {role: lab.x.new_zeros(()).expand(getattr(layer, role).shape) for role in layer.spec.roles}
     sixteen_bits = layer.replace(**stand_ins)
     for count in tokens:
         x, _ = lab.batch(count)

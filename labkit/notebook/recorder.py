@@ -88,7 +88,7 @@ def _fp8_quantizer(lab: Lab, _layer: MoELayer, tokens: Sequence[int]) -> Sweep:
 
 
 def _fp8_matmul(lab: Lab, layer: MoELayer, tokens: Sequence[int]) -> Sweep:
-    dense = values(layer.gate[:8]).flatten(0, 1).to(lab.x.dtype)
+    dense = values(layer.up[:8]).flatten(0, 1).to(lab.x.dtype)
     return time_matmul(lab, {"bf16": dense, "fp8-block": quantize(dense, "fp8-block")}, tokens)
 
 
@@ -108,7 +108,7 @@ def _integer_layer(lab: Lab, layer: MoELayer, tokens: Sequence[int]) -> Sweep:
 
 
 def _integer_gemm(lab: Lab, layer: MoELayer, tokens: Sequence[int]) -> Sweep:
-    return time_routed_matmul(lab, {"bf16": layer.gate, "int4, groups of 128": _quantized(layer, "int4").gate}, tokens)
+    return time_routed_matmul(lab, {"bf16": layer.up, "int4, groups of 128": _quantized(layer, "int4").up}, tokens)
 
 
 def _shared_expert(lab: Lab, layer: MoELayer, tokens: Sequence[int]) -> Sweep:

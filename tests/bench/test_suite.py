@@ -87,9 +87,8 @@ def test_each_limit_passes_its_format_and_would_notice_three_times_the_error(poi
     found = points({}, [*weights, *pairs, "W4A8", "fp8-block+none"], [20], model="4,2,128,256")
     assert [point.format for point in found] == [*weights, *pairs, "int4+fp8", "fp8-block+none"]
     for point in found:
-        assert point.results["labkit"].error > Format.read(point.format).worst_error / 3 or point.format[:2] == "fp", (
-            point
-        )
+        format = Format.read(point.format)
+        assert format.bits >= 16 or point.results["labkit"].error > format.worst_error / 3, point
 
 
 def test_w4a8_rounds_the_activations_and_is_bound_by_the_fp8_rate(points):
@@ -105,8 +104,8 @@ def test_the_suites_have_their_52_and_50_points():
 
 
 def test_the_whole_layer_counts_the_router_and_the_shared_expert_and_is_held_to_the_limits(points, monkeypatch):
-    (point,) = points({}, tokens=[TOKENS], model=f"{E}, {E}, {H}, {INNER}, 64", whole_layer=True)
-    assert point.floor_us == pytest.approx(6 * TOKENS * H * (E * INNER + 64) / 7e4)
+    (point,) = points({}, tokens=[2 * TOKENS], model=f"{E}, {E}, {H}, {INNER}, 64", whole_layer=True)
+    assert point.floor_us == pytest.approx(12 * TOKENS * H * (E * INNER + 64) / 7e4)
     (point,) = points({}, tokens=[1], model=f"{E},{K},{H},{INNER},64", whole_layer=True)
     assert point.floor_us == pytest.approx(2 * H * (3 * (K * INNER + 64) + E + 2) / 1e3)
     right = labkit.MoELayer.__call__

@@ -52,6 +52,18 @@ def test_a_wrong_output_gets_no_time(monkeypatch):
         labkit.finish()
 
 
+def test_a_layer_without_a_gate_between_latent_projections_and_a_final_norm_is_checked_and_timed():
+    up, down, around = torch.randn(3, E, H, H, generator=torch.Generator().manual_seed(0)).bfloat16() / 8
+    wide = around[:2].flatten(0, 1)
+    extras = {"latent_down": wide.T, "latent_up": wide, "final_norm": 1 + wide[:, 0]}
+    layer = labkit.MoELayer(None, up, down, wide.T[:E], 2, renormalize=True, act_fn="relu2", extras=extras)
+    lab = notebook.setup("mine", layer, most_tokens=16)
+    assert all(point.timing for point in notebook.weigh_formats(lab, layer, ["nvfp4"], 2).sweep.points)
+    assert layer_work(layer, lab.x[:1], torch.tensor([[0, 1]])).flops == 2 * (2 * 2 * H * H + 2 * wide.numel())
+    calibrated = layer.with_activations("fp8", calibrate=lab.x[1:])
+    assert notebook.clipped_shares(calibrated, lab.x[1:]) == (0, 0) < notebook.clipped_shares(calibrated, lab.x)
+
+
 def test_one_call_that_cannot_be_captured_makes_the_whole_sweep_eager(monkeypatch):
     monkeypatch.setattr(roofline, "time", lambda fn, device, graph: Timing(1, 0, fn() if graph else "eager"))
     cases = [roofline.Case(method, 1, lambda method=method: method, 0, Work(1)) for method in ("cuda-graph", "eager")]

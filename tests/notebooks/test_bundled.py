@@ -65,6 +65,9 @@ def test_a_notebook_passes_and_gives_the_report_what_it_needs(name, tmp_path):
         assert not new, "run `make baseline`"
     assert any(metric["passed"] for metric in result["metrics"].values())
 
+    planted = [metric for label, metric in result["metrics"].items() if label.startswith("planted")]
+    assert all(metric["self_test"] for metric in planted)
+
     (executed,) = tmp_path.glob("*.ipynb")
     cells = [cell for cell in nbformat.read(executed, 4).cells if cell.cell_type == "code"]
 
@@ -77,6 +80,10 @@ def test_a_notebook_passes_and_gives_the_report_what_it_needs(name, tmp_path):
     assert below_controls and all("image/png" in data and WIDGET not in data for data in below_controls)
     assert outputs("basis")[0].text.startswith(f"Weights: {weights}")
     assert outputs("conclusion")
+    assert result["summary"]["model"].startswith(weights.rstrip(","))
+    assert result["summary"]["device"]
+    if name == "03_error_histograms":
+        assert {"nvfp4", "int8"} < {row[0] for row in result["summary"]["table"]["rows"]}
     if name != "09_debug_a_kernel":
         assert unrecorded_numbers(result) == []
     elif BASELINE_APPLIES:  # also those faults that the stored layer's tokens cannot show
