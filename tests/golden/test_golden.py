@@ -49,6 +49,14 @@ def test_by_default_activations_are_quantized_as_the_file_asks(name, activations
         assert (part.activations, part.input_scales is not None) == (activations, static)
 
 
+@pytest.mark.parametrize("case", [case for case in ALL_CASES if case not in CASES], ids=str)
+def test_a_writers_format_is_saved_with_its_activations(case, tmp_path):
+    layer, x = case.load(activations=None), case.expected()["x"]
+    labkit.save_moe(layer, tmp_path)
+    assert torch.equal(labkit.load_moe(tmp_path)(x), layer(x))
+    assert labkit.checkup(tmp_path, case.folder).ok
+
+
 def test_a_mixed_precision_table_gives_each_part_its_own_activations():
     layer = Case("qwen2-mixed-modelopt").load(activations=None)
     assert [(part.up.format, part.activations) for part in (layer, layer.shared_expert)] == [

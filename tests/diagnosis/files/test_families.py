@@ -12,8 +12,7 @@ from tests.checkpoints.handmade import edit_tensors
 
 from .planting import errors
 
-pytest.importorskip("transformers")
-from tests.checkpoints import zoo
+zoo = pytest.importorskip("tests.checkpoints.zoo")
 
 FAMILIES = {
     "nemotron_h": {"moe_latent_size": 32},  # no gate, and latent projections
