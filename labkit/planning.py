@@ -10,7 +10,7 @@ import torch
 import yaml
 
 from .analysis.comparison import compare
-from .checkpoints.blocks import ROLES, Block, spans
+from .checkpoints.blocks import Block, spans
 from .checkpoints.config import printable_errors
 from .checkpoints.loading import Device, Location
 from .display import Table
@@ -165,7 +165,7 @@ def _sizes(block: Block, formats: Iterable[str] | None) -> dict[str, float]:
     names = [choose("format", name, _SCHEMES) for each in typed for name in str(each).replace(",", " ").split()]
     if not names:
         raise LabkitError(f"formats is empty: expected some of {', '.join(_SCHEMES)}")
-    matrices = [torch.zeros(block.shape(role, block.width), dtype=torch.bfloat16) for role in ROLES]
+    matrices = [torch.zeros(block.shape(role, block.width), dtype=torch.bfloat16) for role in block.roles]
     sizes = {}
     for name in names:
         group = max((each.get("group_size", 1) for each in _SCHEMES[name].values()), default=1)

@@ -21,7 +21,7 @@ from .analysis.comparison import compare
 from .analysis.layers import limits_of
 from .bench.timing import time
 from .checkpoints import load_moe
-from .checkpoints.blocks import ROLES, Block, detect_router, find_blocks, spans
+from .checkpoints.blocks import Block, detect_router, find_blocks, spans
 from .checkpoints.checkpoint import Checkpoint
 from .checkpoints.config import UnusableRounding, printable_errors
 from .checkpoints.hub import Hub
@@ -37,7 +37,7 @@ from .formats.checks import FLOATS, is_integer, require_finite, require_tensor
 from .formats.tensor import as_quantized, read_device
 from .integrations.capture import capture_layers
 from .integrations.pretrained import has_tokenizer
-from .layer import MoELayer
+from .layer import MoELayer, rounded_to
 
 JSON_FORMAT = 1
 MOST_TOKENS = 512
@@ -137,6 +137,7 @@ class ReleaseLayer:
 
     layer: int
     format: str = ""
+    activations: str = "none"  # their format, as the files ask
     bits_per_weight: float | None = None  # of the routed experts, with their scales
     median_row: float | None = None  # the median per-token relative L2 error of the block's output
     rel_l2: float | None = None
@@ -151,6 +152,7 @@ class Release:
     source: str  # its folder or hub id
     label: str  # its name alone, which is fit to share
     format: str
+    activations: str
     bits_per_weight: float | None
     median_row: float | None  # over all the tokens of all the layers
     routing_agreement: float | None
@@ -200,7 +202,11 @@ class ReleaseComparison:
     def table(self) -> Table:
         columns: dict[str, Callable[[Release], str]] = {
             "release": lambda each: each.label + " (broken)" * each.broken,
-            "format": lambda each: each.format + ", rescaled" * each.rescaled,
+            "format": lambda each: (
+                each.format
+                + f", {each.activations} activations" * (each.activations != "none")
+                + ", rescaled" * each.rescaled
+            ),
             "bits per weight": lambda each: _number(each.bits_per_weight, ".2f"),
             "median error": lambda each: _percent(each.median_row),
             "same routing": lambda each: _number(each.routing_agreement, ".1%"),
@@ -386,19 +392,22 @@ def _measure(
         if not checkup(model.files, layers=index).broken:
             raise  # nothing says that the release is at fault: its format may be unknown, or the network down
         return _Measured(ReleaseLayer(index, problem=str(error).replace(model.location, model.label)))
-    matrices = {role: [detect(block.expert(each, role)) for each in block.stored_experts] for role in ROLES}
+    matrices = {role: [detect(block.expert(each, role)) for each in block.stored_experts] for role in block.roles}
     every = [each for role in matrices.values() for each in role]
     bits = 8 * sum(each.nbytes for each in every) / sum(each.matrix.rows * each.matrix.columns for each in every)
-    result = ReleaseLayer(index, "/".join(dict.fromkeys(each.form.format for each in every)), bits)
+    result = ReleaseLayer(
+        index, "/".join(dict.fromkeys(each.form.format for each in every)), rounded_to(release) or "none", bits
+    )
     received = x * rescaling.scale + rescaling.shift
     if not received.isfinite().all() or not (got := _run(release, received, input_ids)).output.isfinite().all():
         return _Measured(replace(result, problem="its output has NaN or infinity"))
 
-    scale = rescaling.scale.where(rescaling.scale != 0, 1.0)
+    # Where a projection or a norm comes first, the factors do not reach the experts.
+    scale = x.new_ones(()) if original._wraps_experts else rescaling.scale.where(rescaling.scale != 0, 1.0)
     rounded = _rounded_like(release, original, matrices, scale, x * scale, input_ids)
     shared = original.shared_expert
     if release.shared_expert and original.shared_expert:
-        forms = {role: [detect(block.shared(role))] for role in ROLES}
+        forms = {role: [detect(block.shared(role))] for role in block.shared_spec.roles}
         shared = _rounded_like(release.shared_expert, original.shared_expert, forms, scale, x * scale, None)
     router = _in_format_of(rounded.router, [detect_router(block)])
     expected = _run(rounded.replace(router=router, shared_expert=shared), x * scale, input_ids)
@@ -414,7 +423,9 @@ def _measure(
         problem=problem if limit_used > 1 else "",
     )
     live = want.output.any(1).cpu()  # padding is rightly zero, and would flatter the median
-    return _Measured(result, error.row_errors[live], limit_used, bool((scale - 1).abs().max() > _STORAGE_ERROR))
+    return _Measured(
+        result, error.row_errors[live], limit_used, bool((rescaling.scale - 1).abs().max() > _STORAGE_ERROR)
+    )
 
 
 def _rounded_like(
@@ -426,15 +437,16 @@ def _rounded_like(
     input_ids: Tensor | None,
 ) -> MoELayer:
     """What the format explains: the original's routed experts, with the release's factors, rounded to nearest."""
-    stacks = {role: as_quantized(role, getattr(original, role)) for role in ROLES}
+    stacks = {role: as_quantized(role, getattr(original, role)) for role in matrices}
     values = {role: torch.empty(stack.shape, dtype=torch.bfloat16, device=x.device) for role, stack in stacks.items()}
     for expert in range(len(stacks["up"])):
         up = stacks["up"][expert].dequantize() / scale
         rows, columns = inner_factors(as_quantized("up", release.up)[expert].dequantize(), up, original.spec)
         values["up"][expert] = up * rows
         values["down"][expert] = stacks["down"][expert].dequantize() * columns
-        values["gate"][expert] = stacks["gate"][expert].dequantize() / scale
-    weights = {role: _in_format_of(values.pop(role), matrices[role]) for role in ROLES}
+        if "gate" in values:
+            values["gate"][expert] = stacks["gate"][expert].dequantize() / scale
+    weights = {role: _in_format_of(values.pop(role), matrices[role]) for role in matrices}
     layer = original.replace(**weights, router=original.router / scale, shared_expert=None, activations="none")
     return layer.with_activations(release.activations, x if release.input_scales else None, input_ids)
 
@@ -509,6 +521,8 @@ def _summarize(model: Model, label: str, measured: Sequence[_Measured], base: Mo
         source=model.location,
         label=label,
         format="/".join(dict.fromkeys(name for each in layers for name in each.format.split("/") if name)),
+        activations="/".join(dict.fromkeys(each.activations for each in layers if each.activations != "none"))
+        or "none",
         bits_per_weight=_mean([each.bits_per_weight for each in layers]),
         median_row=_finite(torch.cat(rows).quantile(0.5).item()) if len(rows) == len(layers) else None,
         routing_agreement=_mean([each.routing_agreement for each in layers]),

@@ -6,6 +6,7 @@ transformers runs the model, but holds one decoder layer at a time, and labkit r
 import math
 import re
 import sys
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
@@ -28,6 +29,7 @@ from ..checkpoints.schemes import detect, read_values
 from ..checkpoints.sources import DTYPES, INDEX, Source
 from ..errors import LabkitError
 from ..formats.integer import WORD_BITS
+from .experts import run_experts_alone
 from .pretrained import (
     Tokens,
     blamed_on_transformers,
@@ -41,7 +43,8 @@ from .pretrained import (
 
 _LAYER = re.compile(r"(?:layers|blocks)\.([0-9]+)\.")
 _NOT_BEFORE_THE_LAYERS = re.compile(r"(norm|norm_f|output)\.|final|.*(head|mtp|unembed|vision|visual|audio|layers\.)")
-_ROUTED_EXPERTS = re.compile(r"(?<!shared_mlp)\.(experts|input_linear|output_linear)\.")
+_ROUTED_EXPERTS = re.compile(r"(?<!shared_mlp)\.(experts|input_linear|output_linear)\.(?!e_score_correction_bias)")
+_LEFT_OUT = re.compile(r"experts|lm_head|visual|(vision|audio)_(tower|model|encoder)")
 _CODES = ("weight", "weight_packed", "qweight")
 _CODE_DTYPES = ("F8_E4M3", "U8", "I8", "I32")
 _BESIDE_THE_MATRIX = ("bias", "e_score_correction_bias", "tid2eid", "k_scale", "v_scale")
@@ -115,62 +118,72 @@ class _Pass:
         self._weights = _DenseWeights(block)
         self._captured = Captured({}, {}, tokens)
         with blamed_on_transformers(self._source, "load"):
-            self._config = from_pretrained(transformers.AutoConfig, self._source).get_text_config()
-            vars(self._config).pop("quantization_config", None)  # labkit dequantizes, so no quantizer is needed
+            self._config = from_pretrained(transformers.AutoConfig, self._source)
+            self._text_config = self._config.get_text_config()
+            for config in (self._config, self._text_config):
+                vars(config).pop("quantization_config", None)  # labkit dequantizes, so no quantizer is needed
+            # The whole model's class, since that is where transformers keeps its renamings of a checkpoint's keys.
             self._model_class = transformers.MODEL_MAPPING[type(self._config)]
 
     @torch.no_grad()
     def run(self) -> Captured:
         model, _, missing = self._load(None)
-        # What follows the layers was not read. Should the pass use any of it, that shows.
-        for name in missing:
-            model.state_dict()[name].fill_(math.nan)
         with blamed_on_transformers(self._source, "run"), suppress(_Arrived):
             model(input_ids=self._captured.tokens.ids[None], use_cache=False)
         if self._captured.x.keys() != self._wanted:
             raise LabkitError(f"transformers does not run layer {self._block.layer} of {self._source.location}")
         if not all(x.isfinite().all() for x in self._captured.x.values()):
-            refuse_missing(self._source, (name for name in missing if not _NOT_BEFORE_THE_LAYERS.match(name)))
+            refuse_missing(self._source, (name for name in missing if "embed" in name))
             raise LabkitError(f"{self._source.location} gives NaN or infinity on this text: try `labkit inspect` on it")
         return self._captured
 
     def _load(self, index: int | None) -> tuple[Any, Module | None, list[str]]:
         """The language model with only that decoder layer; the layer; and what transformers found no tensor for."""
+        owners: list[Module] = []
         layers: list[Module] = []
 
         def leave_out(parent: Module, name: str, child: Module) -> Module:
             """Called as the model is put together, before its weights have any memory."""
-            if name == "experts":
+            if _LEFT_OUT.fullmatch(name):
                 return torch.nn.Identity()
-            if name not in ("layers", "blocks") or not isinstance(parent, self._model_class):
+            if name not in ("layers", "blocks") or type(getattr(parent, "config", None)) is not type(self._text_config):
                 return child
+            owners.append(parent)
             layers.extend(child.children())
-            return ModuleList(
-                each if at == index else _LayerOnDisk(each, partial(self._run_layer, at))
-                for at, each in enumerate(layers)
-            )
+            on_disk = (_LayerOnDisk(each, partial(self._run_layer, at)) for at, each in enumerate(layers))
+            return ModuleList(layers[at] if at == index else each for at, each in enumerate(on_disk))
 
         weights = self._weights.read(index)
         with blamed_on_transformers(self._source, "load"), register_module_module_registration_hook(leave_out):
             model, report = self._model_class.from_pretrained(
                 None, config=self._config, state_dict=weights, dtype="auto", output_loading_info=True
             )
-        return model, None if index is None else layers[index], list(report["missing_keys"])
+        if len(owners) != 1:
+            raise LabkitError(
+                f"transformers builds {self._source.location} with {len(owners)} stacks of layers, not one"
+            )
+        # What follows the layers was not read, and transformers made it up. Should the pass use any of it, that shows.
+        for name, tensor in model.state_dict().items():
+            if name in report["missing_keys"] and tensor.is_floating_point():
+                tensor.fill_(math.nan)
+        return owners[0], None if index is None else layers[index], list(report["missing_keys"])
 
     def _run_layer(self, index: int, *arguments: Any, **keywords: Any) -> Any:
         if self._on_layer:
             self._on_layer(index)
         _, layer, missing = self._load(index)
         assert layer is not None
-        refuse_missing(self._source, filter(_LAYER.match, missing))
+        refuse_missing(self._source, filter(_LAYER.search, missing))
         for module in layer.modules():
             if type(module).__name__ == "DeepseekV4RMSNorm":
                 module.register_forward_hook(_keep_dtype)
         if index in self._block.moe_layers:
             block = _find_block(layer, index)
-            block.experts = _ExpertsOnDisk(self._files, index)
+            block.experts = _ExpertsOnDisk(self._files, index, self._block.num_experts)
             if index in self._wanted:
-                block.register_forward_pre_hook(partial(self._record, index), with_kwargs=True)
+                # Gemma's decoder layer holds the experts itself, and its block begins with this norm.
+                entrance = layer.get_submodule("pre_feedforward_layernorm") if block is layer else block
+                entrance.register_forward_pre_hook(partial(self._record, index), with_kwargs=True)
         output = layer(*arguments, **keywords)
         if index in self._wanted:
             residual = output[0] if isinstance(output, tuple) else output
@@ -197,28 +210,37 @@ class _LayerOnDisk(Module):
 
     def __init__(self, empty: Module, run: Callable[..., Any]) -> None:
         super().__init__()
-        vars(self).update({name: value for name, value in vars(empty).items() if name[0] != "_"}, forward=run)
+        vars(self).update(forward=run, empty=empty)  # not as a submodule, whose weights transformers would look for
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.empty, name)
 
 
 class _ExpertsOnDisk(Module):
     """Reads the experts that the tokens choose when they arrive, and keeps none."""
 
-    def __init__(self, source: Location, layer: int) -> None:
+    def __init__(self, source: Location, layer: int, experts: int) -> None:
         super().__init__()
-        self.source = source
-        self.layer = layer
+        self.source, self.layer, self.count = source, layer, experts
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        chosen = load_moe(self.source, self.layer, experts=top_k_index.unique().tolist(), activations="none")
-        return chosen.routed(hidden_states, top_k_weights, top_k_index)
+    def forward(self, x: Tensor, ids: Tensor | None = None, weights: Tensor | None = None) -> Tensor:
+        if ids is None or weights is None:  # Llama 4 gives each expert every token, times its weight or times zero
+            ids = torch.arange(self.count).repeat_interleave(len(x) // self.count).where(x.any(1), -1)[:, None]
+            weights = torch.ones(ids.shape)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*shards do not add up")  # the norm after the sum is transformers' here
+            chosen = load_moe(self.source, self.layer, experts=ids[ids >= 0].unique().tolist(), activations="none")
+        return run_experts_alone(x, chosen._experts(), (weights, ids), chosen._places)
 
 
 def _find_block(layer: Module, index: int) -> Module:
     """By what it holds, since transformers' name for the block need not be the checkpoint's."""
-    for module in layer.modules():
-        if hasattr(module, "experts"):
+    for name, module in layer.named_modules():
+        if hasattr(module, "experts") and "attention" not in name:
             return module
-    raise LabkitError(f"transformers builds layer {index} of this model without experts")
+    raise LabkitError(
+        f"transformers has no experts module in layer {index} of this model, for labkit's to stand in for"
+    )
 
 
 def _keep_dtype(norm: Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
@@ -227,7 +249,7 @@ def _keep_dtype(norm: Module, inputs: tuple[Tensor, ...], output: Tensor) -> Ten
 
 
 class _DenseWeights:
-    """The tensors outside the routed experts, named from the language model down, as plain ones for transformers."""
+    """The tensors outside the routed experts, as plain ones for transformers."""
 
     def __init__(self, block: Block) -> None:
         self._checkpoint = checkpoint = block.checkpoint
@@ -241,11 +263,12 @@ class _DenseWeights:
             ):
                 self._keys[int(match[1]) if match else None].append((key, shard))
         modules = self._modules(self._keys[None])
-        embeddings = [pieces["weight"] for module, pieces in modules.items() if re.match("embed|wte", module)]
-        if not embeddings:
+        matrices = [piece for pieces in modules.values() for piece in pieces.values() if len(piece.shape) == 2]
+        if not matrices:
             location = checkpoint.source.location
             raise LabkitError(f"{location} has no {self._prefix}embed_tokens: reading text takes a whole model")
-        self._dtype = embeddings[0].dtype if embeddings[0].dtype.itemsize > 1 else torch.bfloat16
+        embedding = max(matrices, key=lambda piece: piece.nbytes)
+        self._dtype = embedding.dtype if embedding.dtype.itemsize > 1 else torch.bfloat16
         self._embedding = self._read(modules)
 
     def read(self, layer: int | None) -> dict[str, Tensor]:
@@ -264,7 +287,7 @@ class _DenseWeights:
     def _read(self, modules: dict[str, dict[str, Piece]]) -> dict[str, Tensor]:
         prefetch(piece for pieces in modules.values() for piece in pieces.values())
         return {
-            f"{module}.{suffix}".lstrip("."): tensor
+            self._prefix + f"{module}.{suffix}".lstrip("."): tensor
             for module, pieces in modules.items()
             for suffix, tensor in _read_module(self._checkpoint, self._prefix + module, pieces, self._dtype).items()
         }

@@ -3,12 +3,14 @@
 Decoding is bound by the host, so a call does little here: a module's layout is read once, and then only checked.
 """
 
+import copy
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
+from itertools import product
 from operator import attrgetter
 from types import MethodType
 from typing import Any, NamedTuple, NoReturn, Self, TypeVar
@@ -16,35 +18,37 @@ from typing import Any, NamedTuple, NoReturn, Self, TypeVar
 import torch
 from torch import Tensor
 
-from ..arguments import Experts, describe_experts, read_ids, read_tokens, read_weights
+from ..arguments import Experts, Routing, describe_experts, read_ids, read_tokens, read_weights
 from ..checkpoints.blocks import spans
 from ..errors import LabkitError
 from ..formats import quantize
-from ..formats.checks import FLOATS, as_python, dtype_name, is_integer
-from ..kernels import pick_backend, should_check_ids
+from ..formats.checks import FLOATS, as_python, dtype_name, is_integer, is_number
+from ..kernels import should_check_ids
 from ..kernels.custom_ops import entry_point, like_x
-from ..reference import activate
-from ..spec import MoESpec
+from ..layer import _backend_engine
+from ..reference import activate, add_rms_norm
+from ..spec import CHOICES, GPT_OSS_ALPHA, MoESpec
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
-_LIMIT_FIELDS = ("limit", "swiglu_limit")
 _FLAGS = ("has_gate", "is_concatenated", "has_post_expert_norm")
-_KINDS = (("swiglu", "before"), ("swiglu", "after"), ("gpt-oss", "before"))
+_LIMIT_FIELDS = ("limit", "swiglu_limit")  # tried even if the activation's code does not name them
 _PROBE_TOLERANCE = 1e-5
+_TOWER = re.compile(r"\b(visual|(vision|audio)_(tower|model|encoder))\.")
 
 
 def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """What `experts_implementation="labkit"` calls. Weights and settings are used as they are at each call."""
     layout = _current_layout(module)
-    return _run(hidden_states, top_k_index, top_k_weights, *_matrices_of(module), _biases_of(module), "none", *layout)
+    weights = *_matrices_of(module), _biases_of(module), _norm_of(module, layout)
+    return _run(hidden_states, top_k_index, top_k_weights, *weights, "none", *layout)
 
 
 def prepare(module: Any) -> None:
     """What a first call would do, since torch.compile cannot trace it. If it is refused, that call says why."""
     with suppress(LabkitError):
         _current_layout(module)
-        if not module.gate_up_proj.is_meta:
+        if not module.down_proj.is_meta:
             _matrices_of(module)
 
 
@@ -78,34 +82,39 @@ class QuantizedExperts(torch.nn.Module):
         super().__init__()
         self.layout = _read_layout(module)
         self.activations = activations
-        gate_up, down = (each.mT if module.is_transposed else each for each in (module.gate_up_proj, module.down_proj))
+        first, down = (each.mT if module.is_transposed else each for each in (_first_of(module), module.down_proj))
         if down.is_meta:
             raise LabkitError("its weights are offloaded or not loaded: expected them in memory")
-        matrices = (*_halves(gate_up, self.layout.interleaved), down)
-        self.gate, self.up, self.down = (quantize(matrix, format, **format_options) for matrix in matrices)
+        gate, up = _halves(first, self.layout.interleaved) if module.has_gate else (None, first)
+        self.gate = None if gate is None else quantize(gate, format, **format_options)
+        self.up, self.down = (quantize(matrix, format, **format_options) for matrix in (up, down))
         self.biases = tuple(bias.detach() for bias in _biases_of(module))
+        self.norm = tuple(gains.detach() for gains in _norm_of(module, self.layout))
         _describe(*self._description())  # refuses now what the first call would
         self.register_state_dict_pre_hook(_refuse_saving)
 
     @property
     def nbytes(self) -> int:
-        return self.gate.nbytes + self.up.nbytes + self.down.nbytes
+        return sum(matrix.nbytes for matrix in (self.gate, self.up, self.down) if matrix is not None)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         return _run(hidden_states, top_k_index, top_k_weights, *self._description())
 
     def extra_repr(self) -> str:
-        experts, inner, hidden = self.gate.shape
+        experts, inner, hidden = self.up.shape
         return f"{experts} experts, H {hidden}, I {inner}, {self.down.format}, {self.nbytes:,} bytes"
 
     def _description(self) -> tuple[Any, ...]:
-        return (self.gate, self.up), self.down, self.biases, self.activations, *self.layout
+        first = self.up if self.gate is None else (self.gate, self.up)
+        return first, self.down, self.biases, self.norm, self.activations, *self.layout
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """How `model.to` reaches a module. The weights follow it to a device, and keep their format."""
         device = fn(torch.empty(0, device=self.down.device)).device
-        self.gate, self.up, self.down = (matrix.to(device) for matrix in (self.gate, self.up, self.down))
+        self.gate = None if self.gate is None else self.gate.to(device)
+        self.up, self.down = self.up.to(device), self.down.to(device)
         self.biases = tuple(map(fn, self.biases))
+        self.norm = tuple(gains.to(device) for gains in self.norm)
         return self
 
 
@@ -115,13 +124,15 @@ def is_experts(module: torch.nn.Module) -> bool:
 
 
 def find_experts(model: torch.nn.Module) -> dict[str, int]:
-    """The name of each experts module, with its layer's index."""
+    """The name of each experts module of the language model, with its layer's index."""
     if not isinstance(model, torch.nn.Module):
         raise LabkitError(f"model is a {type(model).__name__}: expected a loaded transformers model")
     found = {
         name: int(match[1])
         for name, module in model.named_modules()
-        if (is_experts(module) or isinstance(module, QuantizedExperts)) and (match := re.search(r"(\d+)\.", name))
+        if (is_experts(module) or isinstance(module, QuantizedExperts))
+        and not _TOWER.search(name)
+        and (match := re.search(r"(\d+)\.", name))
     }
     if not found:
         raise LabkitError(f"{type(model).__name__} has no layers whose experts use transformers' experts interface")
@@ -160,48 +171,64 @@ def _run(x: Tensor, *arguments: Any) -> Tensor:
 @entry_point("transformers_experts", like_x)
 def _launch(x: Tensor, top_k_index: Tensor, top_k_weights: Tensor, *description: Any) -> Tensor:
     experts = _describe(*description)
-    tokens = read_tokens(x, experts.gate)
-    ids = read_ids(top_k_index, x, experts.gate.experts, check_values=False)
+    tokens = read_tokens(x, experts.up)
+    ids = read_ids(top_k_index, x, experts.up.experts, check_values=False)
     weights = read_weights(top_k_weights, ids, x)
     # transformers gives another rank's expert an id past the last. The kernels on a GPU pass over those by themselves.
     if should_check_ids("auto", x.device, False):
-        ids = ids.masked_fill(ids >= experts.gate.experts, -1)
-    return pick_backend("auto", x.device).run_experts(tokens, experts, (weights, ids)).to(x.dtype)
+        ids = ids.masked_fill(ids >= experts.up.experts, -1)
+    return run_experts_alone(tokens, experts, (weights, ids))
+
+
+def run_experts_alone(x: Tensor, experts: Experts, routing: Routing, places: Tensor | None = None) -> Tensor:
+    """What transformers' interface asks of experts. The norms and projections around them are its block's."""
+    engine = _backend_engine("auto", x.device)
+    run = engine.run_pairs if experts.works_on_pairs else engine.run_experts
+    return run(x, experts, routing, places, None, x.dtype, None)
 
 
 def _describe(
-    w1: Any,
-    w2: Any,
-    biases: tuple[Tensor, ...],
-    activations: str,
-    interleaved: bool,
-    act_fn: str,
-    clamp: str,
-    limit: float,
+    w1: Any, w2: Any, biases: tuple[Tensor, ...], norm: tuple[Tensor, ...], activations: str, *settings: Any
 ) -> Experts:
-    """`fused_experts` has neither biases nor gpt-oss's activation. w1 is gate_up, or a (gate, up) pair."""
-    if interleaved and isinstance(w1, Tensor):
-        w1 = _halves(w1, interleaved)
-    spec = MoESpec(act_fn=act_fn, clamp=clamp, swiglu_limit=limit, activations=activations)
+    """w1 is gate_up, a (gate, up) pair, or up alone. `settings` are the fields of a layout."""
+    layout = _Layout(*settings)
+    spec = layout.spec(activations)
+    if spec.gated and layout.interleaved and isinstance(w1, Tensor):
+        w1 = _halves(w1, True)
     experts = describe_experts(w1, w2, spec)
-    projections = [experts.gate, experts.up, experts.down]
+    changes: dict[str, Any] = {"norm": norm[0].detach()} if norm else {}
     if biases:
-        each_bias = (*_halves(biases[0], interleaved), biases[1])
-        projections = [replace(each, bias=bias.detach()) for each, bias in zip(projections, each_bias, strict=True)]
-    gate, up, down = projections
-    return Experts(gate, up, down, spec)
+        first = _halves(biases[0], layout.interleaved) if spec.gated else biases[:1]
+        for role, bias in zip(spec.roles, (*first, biases[1]), strict=True):
+            changes[role] = replace(getattr(experts, role), bias=bias.detach())
+    return replace(experts, **changes)
+
+
+def _first_of(module: Any) -> Tensor:
+    return module.gate_up_proj if module.has_gate else module.up_proj
 
 
 def _matrices_of(module: Any) -> tuple[Tensor, Tensor]:
-    """gate_up [E, 2I, H] and down [E, H, I], in the module's own memory."""
+    """gate_up [E, 2I, H] or up [E, I, H], and down [E, H, I], in the module's own memory."""
     if module.is_transposed:
-        return _transposed(module.gate_up_proj), _transposed(module.down_proj)
-    return module.gate_up_proj, module.down_proj
+        return _transposed(_first_of(module)), _transposed(module.down_proj)
+    return _first_of(module), module.down_proj
 
 
 def _biases_of(module: Any) -> tuple[Tensor, ...]:
-    """Of gate_up [E, 2I] and down [E, H]; or none."""
-    return (module.gate_up_proj_bias, module.down_proj_bias) if module.has_bias else ()
+    """Of gate_up or up, and of down; or none."""
+    if not module.has_bias:
+        return ()
+    return module.gate_up_proj_bias if module.has_gate else module.up_proj_bias, module.down_proj_bias
+
+
+def _norm_of(module: Any, layout: "_Layout") -> tuple[Tensor, ...]:
+    """The gains [E, H] of the norm on each expert's output; or none."""
+    if layout.norm_offset is None:
+        return ()
+    gains = module.post_expert_norm.weight
+    gains = gains.float() + layout.norm_offset if layout.norm_offset else gains
+    return (gains.expand(len(module.down_proj), -1).contiguous(),)
 
 
 def _halves(both: Tensor, interleaved: bool) -> tuple[Tensor, ...]:
@@ -245,10 +272,21 @@ class _WithoutGradient(torch.autograd.Function):
 
 
 class _Layout(NamedTuple):
+    """Plain values, which launch replay and torch.compile can take as arguments."""
+
     interleaved: bool  # gate has the even rows of gate_up, and not the first half
-    act_fn: str  # this and the rest are fields of MoESpec
-    clamp: str
-    limit: float
+    norm_offset: float | None = None  # added to the stored gains of the norm after each expert, if there is one
+    act_fn: str = "swiglu"  # this and the rest are fields of MoESpec
+    swiglu_limit: float | None = None
+    clamp: str = "before"
+    swiglu_alpha: float = GPT_OSS_ALPHA
+    gate_softcap: float | None = None
+    up_softcap: float | None = None
+    expert_norm_eps: float = 1e-6
+    expert_norm_gain: str = "after"
+
+    def spec(self, activations: str = "none") -> MoESpec:
+        return MoESpec(activations=activations, **dict(zip(self._fields[2:], self[2:], strict=True)))
 
 
 class _Probed(NamedTuple):
@@ -263,20 +301,18 @@ class _Probed(NamedTuple):
 
 def _read_layout(module: Any) -> _Layout:
     """Refuses by name what the kernels cannot compute."""
-    if not module.has_gate:
-        raise _refusal(module, "has_gate is False, and labkit's experts are gated")
-    if getattr(module, "has_post_expert_norm", False):
-        raise _refusal(module, "has_post_expert_norm is True, and labkit has no norm after an expert")
-    if (dtype := module.gate_up_proj.dtype) not in FLOATS:
+    name = "gate_up_proj" if module.has_gate else "up_proj"
+    if not hasattr(module, name):
+        raise _refusal(module, f"has_gate is {module.has_gate}, but it has no {name}")
+    if (dtype := _first_of(module).dtype) not in FLOATS:
         way_out = "Load them as floats (for FP8, FineGrainedFP8Config(dequantize=True)), then use quantize_experts"
-        raise _refusal(module, f"gate_up_proj is {dtype_name(dtype)}. {way_out}")
-    interleaved = not module.is_concatenated
-    activation = _find_activation(module, interleaved)
-    return _Layout(interleaved, activation.act_fn, activation.clamp, activation.limit)
+        raise _refusal(module, f"{name} is {dtype_name(dtype)}. {way_out}")
+    layout = _find_activation(module)
+    return _with_norm(module, layout) if getattr(module, "has_post_expert_norm", False) else layout
 
 
 def _current_layout(module: Any) -> _Layout:
-    """`_read_layout` takes up to a millisecond, so it is repeated only when a setting that it depends on has changed.
+    """`_read_layout` takes milliseconds, so it is repeated only when a setting that it depends on has changed.
 
     torch.compile guards each value that is compared here, and breaks its graph only to read a layout again.
     """
@@ -296,7 +332,7 @@ def _probe(module: Any) -> _Layout:
 
 def _is_unchanged(module: Any, probed: _Probed) -> bool:
     try:
-        if module.gate_up_proj.dtype not in FLOATS:
+        if _first_of(module).dtype not in FLOATS:
             return False
         if torch.compiler.is_compiling():  # which cannot follow an attrgetter
             return probed.settings == tuple(reduce(getattr, path.split("."), module) for path in probed.paths)
@@ -307,8 +343,19 @@ def _is_unchanged(module: Any, probed: _Probed) -> bool:
 
 def _setting_paths(module: Any) -> tuple[str, ...]:
     """The attributes that decide a layout, such as "limit" or "act_fn.beta"."""
-    fields = [field for field in (*_FLAGS, *_LIMIT_FIELDS) if hasattr(module, field)]
-    return tuple(dict.fromkeys([*fields, *_paths_behind(module, "_apply_gate", set())]))
+    paths = [field for field in (*_FLAGS, *_LIMIT_FIELDS) if hasattr(module, field)]
+    paths += _paths_behind(module, "_apply_gate", set())
+    if hasattr(module, "_apply_post_expert_norm"):
+        paths += _paths_behind(module, "_apply_post_expert_norm", set())
+    if not module.has_gate and isinstance(module.act_fn, torch.nn.Module):
+        paths += ["act_fn.__class__", *(f"act_fn.{path}" for path in _paths_behind(module.act_fn, "forward", set()))]
+    return tuple(dict.fromkeys(paths))
+
+
+def _constants_of(module: Any) -> list[float]:
+    """The positive numbers among its settings: limits, caps and the like, under whatever names."""
+    values = (as_python(attrgetter(path)(module)) for path in _setting_paths(module) if not path.endswith(".shape"))
+    return [*dict.fromkeys(float(each) for each in values if is_number(each) and 0 < each < math.inf)]
 
 
 def _paths_behind(owner: Any, method: str, seen: set[tuple[int, str]]) -> Iterator[str]:
@@ -336,26 +383,65 @@ def _paths_behind(owner: Any, method: str, seen: set[tuple[int, str]]) -> Iterat
             yield name
 
 
-def _find_activation(module: Any, interleaved: bool) -> MoESpec:
-    """By trying `_apply_gate` on a grid of values, because each model writes its own."""
+def _find_activation(module: Any) -> _Layout:
+    """By trying the module's on a grid of values, because each model writes its own."""
     sizes = torch.logspace(-2, 10, 64, dtype=torch.float32, device="cpu")  # a limit shows only if they pass it
     values = torch.cat([-sizes, sizes])
     gate, up = torch.meshgrid(values, values, indexing="ij")
-    both = torch.stack([gate, up], 2).flatten(1) if interleaved else torch.cat([gate, up], 1)
+    plain = _Layout(interleaved=not module.is_concatenated)
+    both = torch.stack([gate, up], 2).flatten(1) if plain.interleaved else torch.cat([gate, up], 1)
+    name = "_apply_gate" if module.has_gate else "act_fn"
     try:
-        got = module._apply_gate(both)
+        got = module._apply_gate(both) if module.has_gate else module.act_fn(up.clone())
     except RuntimeError as error:  # it has weights or sizes of its own
-        raise _refusal(module, f"its _apply_gate is no plain function of gate and up: {error}") from error
-    limits = [float(limit) for field in _LIMIT_FIELDS if (limit := getattr(module, field, None))]
-    for activation in (
-        MoESpec(act_fn=act_fn, clamp=clamp, swiglu_limit=limit)
-        for limit in (math.inf, *limits)
-        for act_fn, clamp in _KINDS
-    ):
-        if torch.allclose(got, activate(gate, up, activation), rtol=_PROBE_TOLERANCE, atol=_PROBE_TOLERANCE):
-            return activation
+        raise _refusal(module, f"its {name} is no plain function of gate and up: {error}") from error
+    for layout in _candidates(plain, _constants_of(module)):
+        spec = layout.spec()
+        if spec.gated == module.has_gate and _agree(got, activate(gate if spec.gated else None, up, spec)):
+            return layout
     function = f" with {type(module.act_fn).__name__}" if hasattr(module, "act_fn") else ""
-    raise _refusal(module, f"its _apply_gate{function} is neither SwiGLU, clamped SwiGLU nor gpt-oss's activation")
+    raise _refusal(module, f"its {name}{function} is none of labkit's activations: {', '.join(CHOICES['act_fn'])}")
+
+
+def _candidates(plain: _Layout, constants: list[float]) -> Iterator[_Layout]:
+    optional = [None, *constants]
+    for limit, act_fn, clamp in product(optional, CHOICES["act_fn"], CHOICES["clamp"]):
+        layout = plain._replace(act_fn=act_fn, swiglu_limit=limit, clamp=clamp)
+        if act_fn == "gpt-oss":
+            yield from (layout._replace(swiglu_alpha=alpha) for alpha in (GPT_OSS_ALPHA, *constants))
+        elif act_fn == "situ":
+            yield from (
+                layout._replace(gate_softcap=first, up_softcap=second) for first in optional for second in optional
+            )
+        else:
+            yield layout
+
+
+def _with_norm(module: Any, layout: _Layout) -> _Layout:
+    """Tried on a copy with random gains, since the module's own may not be loaded yet, or all be equal."""
+    norm = getattr(module, "post_expert_norm", None)
+    if norm is None or [name for name, _ in norm.named_parameters()] != ["weight"]:
+        raise _refusal(module, "has_post_expert_norm is True, but it has no post_expert_norm with one weight")
+    seeded, experts = torch.Generator().manual_seed(0), len(module.down_proj)
+    weight = torch.rand(norm.weight.shape, generator=seeded, dtype=torch.float32, device="cpu")
+    stand_in, norm = copy.copy(module), copy.copy(norm)
+    norm._parameters, stand_in._modules = {"weight": weight}, module._modules | {"post_expert_norm": norm}
+    ids = torch.arange(16, device="cpu") % experts
+    sizes = torch.logspace(-6, 1, len(ids), dtype=torch.float32, device="cpu")  # the small ones show the epsilon
+    values = sizes[:, None] * torch.randn(
+        len(ids), weight.shape[-1], generator=seeded, dtype=torch.float32, device="cpu"
+    )
+    got = stand_in._apply_post_expert_norm(values, ids)
+    for offset, eps, order in product((0.0, 1.0), _constants_of(module), CHOICES["expert_norm_gain"]):
+        gains = (weight + offset).expand(experts, -1)[ids]
+        before, after = (gains, 1.0) if order == "before" else (1.0, gains)
+        if _agree(got, after * add_rms_norm(before * values, None, torch.ones_like(gains), eps)):
+            return layout._replace(norm_offset=offset, expert_norm_eps=eps, expert_norm_gain=order)
+    raise _refusal(module, f"its post_expert_norm, a {type(norm).__name__}, is no RMS norm")
+
+
+def _agree(got: Tensor, want: Tensor) -> bool:
+    return got.shape == want.shape and torch.allclose(got, want, rtol=_PROBE_TOLERANCE, atol=_PROBE_TOLERANCE)
 
 
 def _refusal(module: Any, cause: str) -> LabkitError:

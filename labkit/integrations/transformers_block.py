@@ -9,11 +9,13 @@ from torch import Tensor
 from ..errors import LabkitError
 from ..formats.checks import FLOATS, choose, dtype_name
 from ..formats.tensor import as_quantized
-from ..layer import MoELayer
+from ..layer import MoELayer, rounded_to
+from ..spec import MoESpec
 from .pretrained import import_transformers
 
 IMPLEMENTATIONS = ("eager", "grouped_mm")
 
+_IMMATERIAL = ("norm_eps", "expert_norm_eps", "renormalize_eps")  # without the norms; beside a softmax's sum
 _GROUPED_ROW_BYTES = 16  # torch's grouped_mm needs rows that are a multiple of this
 
 
@@ -29,7 +31,7 @@ def transformers_block(
     if dtype not in FLOATS:
         raise LabkitError(f"dtype is {dtype!r}: expected {' or '.join(map(dtype_name, FLOATS))}")
     _require_expressible(layer)
-    width = layer.gate.shape[1]
+    width = layer.up.shape[1]
     if implementation == "grouped_mm" and any(
         n * dtype.itemsize % _GROUPED_ROW_BYTES for n in (layer.hidden_size, width)
     ):
@@ -57,7 +59,7 @@ def transformers_block(
 
 def _empty_block(layer: MoELayer, implementation: str) -> torch.nn.Module:
     transformers = import_transformers("transformers' block")
-    width = layer.gate.shape[1]
+    width = layer.up.shape[1]
     common = {"hidden_size": layer.hidden_size, "num_experts_per_tok": layer.top_k}
     if layer._origin.model_type == "mixtral" and layer.renormalize:
         config = transformers.MixtralConfig(**common, intermediate_size=width, num_local_experts=layer.num_experts)
@@ -73,18 +75,17 @@ def _empty_block(layer: MoELayer, implementation: str) -> torch.nn.Module:
 
 
 def _require_expressible(layer: MoELayer) -> None:
-    router = layer._router()
-    experts = layer._experts()
-    rounds = any(each.act_quant.format != "none" for each in (experts.gate, experts.up, experts.down))
+    plain = MoESpec(layer.top_k, layer.renormalize, activations=layer.activations, input_scales=layer.input_scales)
     obstacles = {
         "a shared expert": layer.shared_expert is not None,
         "only some of its experts": layer._origin.held is not None,
-        "routing other than a plain softmax": layer.spec.score != "softmax"
-        or layer.spec.scaling != 1
-        or bool(router.tensors()),
-        "biases": bool(layer._biases),
-        "a clamped activation": layer.swiglu_limit is not None or layer.spec.act_fn != "swiglu",
-        'quantized activations (with_activations("none") turns them off)': rounds,
+        **{
+            f"{name}={value!r}": value != getattr(plain, name)
+            for name, value in vars(layer.spec).items()
+            if name not in _IMMATERIAL
+        },
+        **dict.fromkeys(layer.extras, True),
+        'quantized activations (with_activations("none") turns them off)': rounded_to(layer) is not None,
     }
     if found := [obstacle for obstacle, present in obstacles.items() if present]:
         raise LabkitError(f"transformers' Qwen3 and Mixtral blocks cannot express a layer with {', '.join(found)}")

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import labkit
-from labkit import kernels
 from labkit.formats import FORMATS
 from labkit.integrations import experts as integration
+from labkit.layer import _backend_engine
 from tests.golden.cases import relative_error
 from tests.integrations.tiny_models import INPUT_IDS, save_model, tiny_model, transformers
 
@@ -54,7 +54,7 @@ def test_a_loaded_model_gives_transformers_own_logits_and_saves_as_it_was(family
         save_model(original, tmp_path / "before"), experts_implementation="labkit"
     )
     devices = []
-    monkeypatch.setattr(integration, "pick_backend", lambda *call: devices.append(call) or kernels.pick_backend(*call))
+    monkeypatch.setattr(integration, "_backend_engine", lambda *call: devices.append(call) or _backend_engine(*call))
     with torch.inference_mode():
         assert relative_error(logits(model), logits(original)) < 1e-5
     assert len(devices) == len(experts_of(model))
@@ -72,7 +72,7 @@ def test_the_kernels_take_each_layout(family, monkeypatch):
     module, given = experts_of(model)[0], arguments()
     want = module(*given).detach()
     with_labkit(model)
-    monkeypatch.setattr(integration, "pick_backend", lambda _, device: kernels.pick_backend("triton", device))
+    monkeypatch.setattr(integration, "_backend_engine", lambda _, device: _backend_engine("triton", device))
     assert relative_error(module(*given).detach(), want) < 1e-5
 
 
@@ -141,7 +141,7 @@ def test_another_ranks_expert_adds_nothing_and_edits_take_effect():
     [
         ("has_gate", False, "has_gate"),
         ("has_post_expert_norm", True, "has_post_expert_norm"),
-        ("act_fn", torch.nn.GELU(), "_apply_gate with GELU"),
+        ("act_fn", torch.nn.Mish(), "_apply_gate with Mish"),
         ("act_fn", torch.nn.Linear(3, 3), "_apply_gate is no plain function"),
         ("is_concatenated", False, "_apply_gate"),  # which still takes halves
     ],

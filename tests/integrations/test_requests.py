@@ -146,6 +146,8 @@ def arguments():
         ("gpt_oss", edit_limit),
         ("gpt_oss", edit_limit_in_place),
         ("gpt_oss", edit_biases),
+        ("gpt_oss", lambda module: setattr(module, "alpha", 1.0)),
+        ("qwen3_moe", lambda module: setattr(module, "act_fn", torch.nn.GELU())),
         ("qwen3_moe", edit_gate),
         ("qwen3_moe", edit_layout),
     ],
@@ -165,9 +167,8 @@ def test_a_setting_that_changes_after_a_call_takes_effect(family, edit):
 @pytest.mark.parametrize(
     ("family", "edit", "cause"),
     [
-        ("gpt_oss", lambda module: setattr(module, "alpha", 1.0), "neither SwiGLU"),
-        ("qwen3_moe", lambda module: setattr(module, "act_fn", torch.nn.GELU()), "with GELU"),
-        ("qwen3_moe", lambda module: setattr(module.act_fn, "forward", torch.relu), "neither SwiGLU"),
+        ("qwen3_moe", lambda module: setattr(module, "act_fn", torch.nn.Mish()), "with Mish"),
+        ("qwen3_moe", lambda module: setattr(module.act_fn, "forward", torch.relu), "none of labkit's activations"),
         ("qwen3_moe", lambda module: setattr(module, "has_gate", False), "has_gate"),
         ("qwen3_moe", lambda module: module.to(torch.float8_e4m3fn), "float8_e4m3fn"),
     ],

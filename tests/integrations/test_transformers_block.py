@@ -42,8 +42,8 @@ def test_a_hand_built_layer_of_an_odd_size():
     ("name", "options", "cause"),
     [
         ("qwen2-int4-ct", {}, "a shared expert"),
-        ("deepseek-v3-bf16", {}, "routing other than"),
-        ("gpt-oss-mxfp4", {}, "biases, a clamped activation"),
+        ("deepseek-v3-bf16", {}, "score='sigmoid'"),
+        ("gpt-oss-mxfp4", {}, "act_fn='gpt-oss', swiglu_limit=7.0, .*gate_bias"),
         ("qwen3-bf16", {"experts": [1]}, "only some of its experts"),
         ("qwen3-fp8-block", {"activations": "auto"}, "quantized activations"),
     ],

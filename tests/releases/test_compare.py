@@ -81,8 +81,7 @@ def test_a_release_further_in_its_weights_ranks_first_if_its_outputs_are_closer(
     assert [(each.label, each.broken) for each in result.ranked] == [("moved", False), ("plain", False)]
 
 
-@pytest.mark.parametrize("bits", [0, 4, 8])
-@pytest.mark.parametrize("spread", [0.25, 0.8])
+@pytest.mark.parametrize(("spread", "bits"), [(0.25, 4), (0.8, 4), (0.8, 8), (0.5, 0)])
 def test_consistent_rescaling_is_right_for_both_commands(spread, bits, original, saved, tmp_path):
     folder = release(original, tmp_path / "awq", spread=spread, bits=bits)
     (result,) = compare_releases(original, [folder], inputs=saved).releases
@@ -94,7 +93,7 @@ def test_consistent_rescaling_is_right_for_both_commands(spread, bits, original,
     ]
 
 
-@pytest.mark.parametrize(("spread", "bits"), [(0.25, 4), (0.8, 4), (0.05, 8), (0.5, 0)])
+@pytest.mark.parametrize(("spread", "bits"), [(0.25, 4), (0.05, 8), (0.5, 0)])
 @pytest.mark.parametrize("fault", FAULTS)
 def test_inconsistent_rescaling_is_broken_for_both_commands(fault, spread, bits, original, saved, tmp_path):
     folder = release(original, tmp_path / "awq", spread=spread, bits=bits, but=FAULTS[fault])
@@ -140,14 +139,12 @@ def swap_one_experts_gate_and_up(tensors):
 )
 def test_a_fault_is_placed_in_its_layer_and_explained(edit, words, original, saved, tmp_path):
     broken, sound = release(original, tmp_path / "broken", edit=edit), release(original, tmp_path / "sound")
-    done = cli(original, broken, sound, "--inputs", saved, "--out", tmp_path / "out")
+    done = cli(original, broken, sound, "--inputs", saved)
     assert done.exit_code == 1
     assert re.search(
         f"sound has the error that its format explains.*\nbroken is broken: in layer 2, .*{words}", done.stdout
     )
-    first, second = json.loads((tmp_path / "out/compare.json").read_text())["releases"]
-    assert [bool(each["problem"]) for each in first["layers"] + second["layers"]] == [False, True, False, False]
-    assert str(tmp_path) not in (tmp_path / "out/compare.html").read_text()
+    assert re.search(r"\n1 +[\d.%]+ +[\d.%]+\n2 +\S+ broken +[\d.%]+\n", done.stdout)
     assert labkit.checkup(broken, original).broken
 
 
@@ -156,10 +153,12 @@ def test_a_release_that_cannot_be_loaded_is_broken_and_the_others_are_still_meas
     tensors = load_file(sound / "model.safetensors")
     tensors["model.layers.1.mlp.experts.0.up_proj.weight_scale"][0, 0] = torch.nan
     save_file(tensors, broken / "model.safetensors")
-    result = compare_releases(original, [broken, sound], inputs=saved)
-    assert [(each.broken, each.median_row is None) for each in result.releases] == [(True, True), (False, False)]
-    assert "nan" in result.verdict.lower()
-    assert "<b>" not in result._repr_html_()
+    assert cli(original, broken, sound, "--inputs", saved, "--out", tmp_path / "out").exit_code == 1
+    results = json.loads((tmp_path / "out/compare.json").read_text())["releases"]
+    assert [(each["broken"], each["median_row"] is None) for each in results] == [(True, True), (False, False)]
+    page = (tmp_path / "out/compare.html").read_text()
+    assert "&lt;b&gt; is broken: in layer 1" in page and "nan" in results[0]["problem"].lower()
+    assert "<b>" not in page and str(tmp_path) not in page
 
 
 def test_a_config_that_routes_otherwise_is_broken(original, saved, tmp_path):

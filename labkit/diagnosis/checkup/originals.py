@@ -43,7 +43,7 @@ _INCONSISTENT = "rescaled-inconsistently"
 # What a decoder layer calls the norm before its MoE block. The first that it has counts.
 _NORMS = (
     "pre_mlp_layernorm", "pre_feedforward_layernorm", "pre_ff_layernorm", "ffn_norm", "mlp_norm",
-    "norm_attn_norm.norm_2", "post_attention_layernorm", "norm", "input_layernorm",
+    "norm_attn_norm.norm_2", "post_attention_layernorm", "post_attention_layernorm.0", "norm", "input_layernorm",
 )  # fmt: skip
 _GEMMA_NORMS = {"experts": ("pre_feedforward_layernorm_2",), "shared expert": ("pre_feedforward_layernorm",)}
 _STORES_GAIN_MINUS_ONE = re.compile("qwen3_next|qwen3_5|qwen4|minimax_m3|step3|muse_spark")
@@ -96,7 +96,7 @@ def compare_with_original(detected: Detected, slot: Slot, original: Block, findi
     if not distance > usual:
         _check_channels(detected, got, want, findings)
         return distance
-    other = slot._replace(role=_OTHER_ROLE.get(slot.role, ""))
+    other = slot._replace(role=_OTHER_ROLE.get(slot.role, "") if original.spec.gated else "")
     case = _Case(detected, got, want, (lambda: pair.original_values(other)) if other.role else None)
     away = f"It is {distance:.3g} from the original in relative L2"
     for kind, trials in MISTAKES.items():
@@ -120,6 +120,8 @@ def read_norm(block: Block, part: str = "router") -> Norm | None:
     layer = re.split(rf"(?<=\.{block.layer})\.", f"{block.prefix}.")[0]
     # Gemma's norms are inside its block, and FlexOlmo's follow it.
     names = _GEMMA_NORMS.get(part, ()) if "gemma" in family else () if family == "flex_olmo" else _NORMS
+    if part == "experts" and block.family.latent_size(block.config):
+        return None  # a projection lies in between
     module = next((f"{layer}.{name}" for name in names if f"{layer}.{name}.weight" in checkpoint.shard_of), None)
     if module is None:
         return None
@@ -152,7 +154,7 @@ def inner_factors(got_up: Tensor, want_up: Tensor, spec: MoESpec) -> tuple[Tenso
     # gpt-oss's up + 1 lets no factor through.
     if spec.act_fn == "gpt-oss" or not _distance(got_up, want_up * factors) < _UNRELATED:
         factors = torch.ones_like(factors)
-    return factors, 1 / factors.T
+    return factors, factors.T ** (-1 if spec.gated else -2)  # without a gate, the activation squares them
 
 
 class _Pair:
@@ -175,8 +177,10 @@ class _Pair:
             values = read_values(detect(matrix_at(self._original, slot))).float()
         except LabkitError as error:
             raise LabkitError(f"the original cannot be read: {error}") from None
-        scale = self._inputs[slot.part].scale if slot.part in self._inputs and slot.role != "down" else None
-        return values if scale is None or len(scale) != values.shape[1] else values / scale.where(scale != 0, 1.0)
+        if slot.part not in self._inputs or slot.role == "down" or values.shape[1] != self._original.hidden_size:
+            return values
+        scale = self._inputs[slot.part].scale
+        return values / scale.where(scale != 0, 1.0)
 
     def with_inner_factors(self, slot: Slot, got: Tensor, want: Tensor, usual: float) -> Tensor:
         """`want` with the factors between up and down, unless down shows that it was left alone."""
@@ -193,7 +197,7 @@ class _Pair:
         (got_up, want_up), (got_down, want_down) = ((got, want), partner)[:: 1 if slot.role == "up" else -1]
         if partner[0].shape != partner[1].shape:
             return want
-        rows, columns = inner_factors(got_up, want_up, self._original.family.spec(self._original.checkpoint.config))
+        rows, columns = inner_factors(got_up, want_up, self._original.spec)
         left_alone = _distance(got_down, want_down) < min(usual, _distance(got_down, want_down * columns))
         if left_alone:
             return want
