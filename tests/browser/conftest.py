@@ -4,6 +4,11 @@ import pytest
 
 from tests.runs.conftest import quick_starts, shared_workspace  # noqa: F401
 
+    "--in-process-gpu",
+    "--disable-software-rasterizer",
+    "--disable-site-isolation-trials",
+]
+
 
 @pytest.fixture(scope="module")
 def browser():
@@ -13,6 +18,6 @@ def browser():
 
     with (
         sync_playwright() as driver,
-        driver.chromium.launch(executable_path=chromium, args=["--disable-gpu"]) as launched,
+        driver.chromium.launch(executable_path=chromium) as launched,
     ):
         yield launched

@@ -213,6 +213,7 @@ def test_the_command_to_repeat_a_run_gives_the_same_verdict(workspace):
     store(workspace, {"e": {"value": 1}}).rename(workspace.folder / "my base.json")
     workspace.run(source, "--sweep", "n", "2", "--baseline=my base.json", "--strict", "--timeout", 120)
     [run] = workspace.results["runs"]
+    assert workspace.results["strict"]
     assert run["command"] == f"labkit run {source} -p n 2 --baseline 'my base.json' --strict --timeout 120"
     assert run["command"] in workspace.page.select_one(".run .command").text
 

@@ -46,4 +46,4 @@ def test_a_file_is_no_folder(originals):
 
 def test_the_start_page_links_to_every_notebook():
     page = (Path(__file__).parents[2] / "notebooks/00_start_here.md").read_text()
-    assert set(re.findall(r"\]\((.+?)\)", page)) >= {path.name for path in bundled_notebooks()}
+    assert set(re.findall(r"\]\((.+?)\)", page)) == {path.name for path in bundled_notebooks()}

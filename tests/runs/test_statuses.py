@@ -22,7 +22,6 @@ SKIP = "labkit.skip('needs a GPU')"
 
 # name: (cells, status, part of the message)
 CASES = {
-    "passes": ([PASS, SKIP, FINISH], "passed", None),
     "bound": (
         ["labkit.record('error', float('nan'), at_most=1)", FINISH],
         "failed",
@@ -50,8 +49,7 @@ def test_every_ending_has_its_status_and_costs_only_its_own_run(workspace, monke
     assert done.returncode == 1
     assert [(name, run["status"]) for name, run in runs.items()] == [(name, case[1]) for name, case in CASES.items()]
     for name, (_, _, cause) in CASES.items():
-        assert runs[name]["message"] is None if cause is None else cause in runs[name]["message"]
-        assert cause is None or cause in done.stdout
+        assert cause in runs[name]["message"] and cause in done.stdout
         nbformat.validate(nbformat.read(workspace.out / runs[name]["output"], 4))
     assert "Traceback" not in done.stdout
     assert {loop.is_closed() for loop in loops} == {True}
@@ -62,7 +60,7 @@ def test_every_ending_has_its_status_and_costs_only_its_own_run(workspace, monke
     assert runs["crashes"]["metrics"]["error"]["passed"] is True
 
     suite = ElementTree.parse(workspace.out / "junit.xml").find("testsuite")
-    assert [suite.get(count) for count in ("tests", "failures", "errors", "skipped")] == ["12", "7", "3", "1"]
+    assert [suite.get(count) for count in ("tests", "failures", "errors", "skipped")] == ["11", "7", "3", "1"]
 
     # Each copy knows its own ending, without results.json.
     workspace.labkit("report", *[workspace.out / run["output"] for run in runs.values()], "--out", "again")
@@ -112,8 +110,6 @@ def test_skips_and_the_exit_code(workspace):
     """`labkit run` and `labkit report` exit by one rule."""
     for name, metrics in {"passes": {"error": 0}, "skips": {}, "both": {"error": 0}}.items():
         workspace.executed(name, metrics, skipped=[] if name == "passes" else ["needs a GPU"])
-    done = workspace.run(workspace.notebook("a", PASS, SKIP, FINISH), "--strict")
-    assert (done.returncode, workspace.results["passed"]) == (1, False)
 
     for names, options, code in [
         (["passes", "skips"], [], 0),

@@ -172,23 +172,25 @@ def test_long_values_keep_labels_and_so_lines_of_their_own(labels):
     assert plots._labels(labels) == labels
 
 
-def test_many_metrics_and_long_texts_leave_the_failures_in_a_report_under_10_mb(workspace, monkeypatch):
+def test_many_metrics_and_long_texts_leave_the_failures_in_a_report_of_limited_size(workspace, monkeypatch):
     monkeypatch.setattr(report, "_MOST_PLOTS", 1)
+    for limit in ("_MOST_BYTES", "_MOST_VERDICT_BYTES"):  # at a tenth of the size
+        monkeypatch.setattr(report, limit, getattr(report, limit) // 10)
     long = "x" * 10**5
     outputs = [new_output("stream", name="stdout", text=long), new_output("error", ename="E", evalue=long)]
     workspace.labkit("report", workspace.executed("a", {"bad": 0}, outputs=outputs), "--out", ".")
     results = json.loads((workspace.folder / "results.json").read_text())
     [first] = results["runs"]
     metrics = {f"{long[:4000]} {expert}": {"value": 0} for expert in range(40)}
-    for layer in range(1, 48):
-        bad = {"bad": {"value": layer, "at_most": 46}}
+    for layer in range(1, 6):
+        bad = {"bad": {"value": layer, "at_most": 4}}
         own = {"output": f"{layer}.ipynb", "parameters": {"layer": layer}, "metrics": metrics | bad}
         results["runs"].append(first | own | {"conclusion": long, "basis": long})
     (workspace.folder / "results.json").write_text(json.dumps(results))
     workspace.report(".")
 
     page = workspace.page
-    assert (workspace.out / "report.html").stat().st_size < 10e6
+    assert (workspace.out / "report.html").stat().st_size < 1e6
     assert [row.td.text for row in page.select(".metrics tbody tr")] == ["bad"]
     assert "60,000 characters left out" in page.select_one("#notebooks .stdout").text
     assert "98,003 characters left out" in first["message"]
