@@ -4,11 +4,6 @@ import pytest
 
 from tests.runs.conftest import quick_starts, shared_workspace  # noqa: F401
 
-    "--in-process-gpu",
-    "--disable-software-rasterizer",
-    "--disable-site-isolation-trials",
-]
-
 
 @pytest.fixture(scope="module")
 def browser():
@@ -16,8 +11,5 @@ def browser():
         pytest.skip("needs a browser: there is no `chromium` on PATH")
     from playwright.sync_api import sync_playwright
 
-    with (
-        sync_playwright() as driver,
-        driver.chromium.launch(executable_path=chromium) as launched,
-    ):
+    with sync_playwright() as driver, driver.chromium.launch(executable_path=chromium) as launched:
         yield launched
