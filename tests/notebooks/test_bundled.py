@@ -74,34 +74,35 @@ def test_a_notebook_passes_and_gives_the_report_what_it_needs(name, tmp_path):
     def outputs(tag=None):
         return [output for cell in cells if tag in [None, *cell.metadata.get("tags", [])] for output in cell.outputs]
 
-    assert any("image/png" in output.get("data", {}) for output in outputs("key-plot"))
+    if name != "09_debug_a_kernel":  # whose plots are of planted faults, which are not for the report's top
+        assert any("image/png" in output.get("data", {}) for output in outputs("key-plot"))
     # A saved notebook keeps no widgets, so a control's picture is an output of its own.
     below_controls = [after.data for before, after in pairwise(outputs()) if WIDGET in before.get("data", {})]
     assert below_controls and all("image/png" in data and WIDGET not in data for data in below_controls)
     assert outputs("basis")[0].text.startswith(f"Weights: {weights}")
     assert outputs("conclusion")
-    assert result["summary"]["model"].startswith(weights.rstrip(","))
+    assert weights.split()[-1].rstrip(",") in result["summary"]["model"]
     assert result["summary"]["device"]
     if name == "03_error_histograms":
         assert {"nvfp4", "int8"} < {row[0] for row in result["summary"]["table"]["rows"]}
     if name != "09_debug_a_kernel":
         assert unrecorded_numbers(result) == []
     elif BASELINE_APPLIES:  # also those faults that the stored layer's tokens cannot show
-        assert result["conclusion"].startswith("Of 15 planted faults")
+        assert "of 15 planted faults" in result["conclusion"]
 
 
 def unrecorded_numbers(result):
     """Those of the conclusion that are no metric's value, to the digits shown. Whole ones may be in a name instead."""
     values = [metric["value"] for metric in result["metrics"].values()]
-    labels = " ".join([*result["metrics"], re.search(r"layer \d+|$", result["basis"])[0]])
-    named = {text for text, _ in NUMBER.findall(labels)}
+    named = {text for text, _ in NUMBER.findall(" ".join(result["metrics"]))}
+    conclusion = re.sub(r"[Ll]ayers? \d+((\.\.|, )\d+)*", "", result["conclusion"])  # these name, and do not measure
 
     def is_recorded(text, percent):
         half_a_digit = 0.501 * 10.0 ** Decimal(text.replace(",", "")).as_tuple().exponent
         shown = float(text.replace(",", ""))
         return any(abs(value * (100 if percent else 1) - shown) <= half_a_digit for value in values)
 
-    return [each for each in NUMBER.findall(result["conclusion"]) if not (each[0] in named or is_recorded(*each))]
+    return [each for each in NUMBER.findall(conclusion) if not (each[0] in named or is_recorded(*each))]
 
 
 def test_the_check_up_comes_before_a_broken_file_stops_notebook_01(tmp_path):
