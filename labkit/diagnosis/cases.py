@@ -120,7 +120,7 @@ def _with_codes_on_edge(layer: MoELayer, drawn: Case) -> Case:
     experts, ids, x = layer._experts(), layer._held_ids(drawn.ids), layer._expert_inputs(drawn.x)
     activation = experts.spec
     gate, up = (routed_product(x, each, ids).flatten(0, 1) for each in (experts.gate or experts.up, experts.up))
-    hidden, cut = activate(experts.gate and gate, up, activation), gate > activation.limit
+    hidden, cut = activate(gate if experts.gate else None, up, activation), gate > activation.limit
     sharpness = activation.swiglu_alpha if activation.act_fn == "gpt-oss" else 1.0
     gap = math.exp(-sharpness * activation.limit)  # between the limit and its SiLU, as a share
     right = experts.down.act_quant.apply(hidden)

@@ -29,10 +29,10 @@ _SURE = 4  # standard errors
 
 
 class _Term(NamedTuple):
-    """values * parameters[index], each [n, k, N] once broadcast."""
+    """values * parameters[which], each [n, k, N] once broadcast."""
 
     values: Tensor
-    index: Tensor
+    which: Tensor
 
 
 class _Sample:
@@ -82,7 +82,7 @@ class _Sample:
     def solve(self, terms: Sequence[_Term], count: int, *, before_down: bool) -> tuple[Tensor, float] | None:
         """The parameters whose terms explain the error, and what they leave of it. By conjugate gradients."""
         fitted = (torch.arange(len(self.error), device=self.error.device) % 4 != 0)[:, None]
-        places = [term.index.expand_as(term.values).flatten() for term in terms]
+        places = [term.which.expand_as(term.values).flatten() for term in terms]
 
         def gather(each: Callable[[Tensor], Tensor]) -> Tensor:
             sums = self.error.new_zeros(count)
@@ -123,7 +123,7 @@ class _Sample:
 
 
 def _evaluate(terms: Sequence[_Term], parameters: Tensor) -> Tensor:
-    first, *others = (term.values * parameters[term.index] for term in terms)
+    first, *others = (term.values * parameters[term.which] for term in terms)
     return sum(others, first)
 
 

@@ -257,7 +257,7 @@ def _interleave(expert: Expert, gate: Linear, *, stored_so: bool) -> Expert:
 
     up = expert.up
     values = misread(gate.matrix.values, up.matrix.values)
-    biases = (
+    biases: Sequence[Tensor | float] = (
         misread(gate.bias, up.bias) if isinstance(gate.bias, Tensor) and isinstance(up.bias, Tensor) else (0.0, 0.0)
     )
     gate, up = (Linear(Matrix(Plain(each[None])), 1.0, bias) for each, bias in zip(values, biases, strict=True))

@@ -76,8 +76,9 @@ class Calls:
     @classmethod
     def of(cls, fn: Callable[..., Any], layer: MoELayer, cases: list[Case]) -> "Calls":
         gate, up, down = (_as_given(layer, role) if role in layer.spec.roles else None for role in ROLES)
-        joined = isinstance(gate, Tensor) and isinstance(up, Tensor) and gate.dtype == up.dtype
-        w1 = torch.cat([gate, up], 1) if joined else _copied(up) if gate is None else (gate, up)
+        w1 = _copied(up) if gate is None else (gate, up)
+        if isinstance(gate, Tensor) and isinstance(up, Tensor) and gate.dtype == up.dtype:
+            w1 = torch.cat([gate, up], 1)
         return cls(fn, w1, _copied(down), [case._replace(ids=layer._held_ids(case.ids)) for case in cases])
 
     @torch.no_grad()

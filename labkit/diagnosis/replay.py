@@ -268,7 +268,9 @@ def take_expert(experts: Experts, place: int) -> Expert:
         bias = 0.0 if projection.bias is None else projection.bias[place].float()
         return Linear(Matrix(stored(0), stored), 1.0, bias)
 
-    return Expert(experts.gate and linear(experts.gate), linear(experts.up), linear(experts.down), experts.spec, place)
+    return Expert(
+        linear(experts.gate) if experts.gate else None, linear(experts.up), linear(experts.down), experts.spec, place
+    )
 
 
 class Mistake(NamedTuple):
@@ -297,7 +299,8 @@ class Runner:
 
     def gate_and_up(self, expert: Expert) -> tuple[Tensor | None, Tensor]:
         gate, up = self._experts.gate, self._experts.up
-        return gate and expert.gate and self._first(expert.gate, gate.act_quant), self._first(expert.up, up.act_quant)
+        gated = self._first(expert.gate, gate.act_quant) if gate and expert.gate else None
+        return gated, self._first(expert.up, up.act_quant)
 
     def __call__(self, expert: Expert) -> Tensor:
         gate, up = self.gate_and_up(expert)

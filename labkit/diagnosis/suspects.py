@@ -283,7 +283,8 @@ def _mismatches(judge: Judge, mistakes: list[Mistake]) -> dict[Mistake | None, T
     few = Judge(trial.on_tokens(torch.arange(len(output), device=output.device))).routed
     results: dict[Mistake | None, list[Tensor]] = defaultdict(list)
     for expert, run in few.runners():
-        for mistake, variant in {None: expert, **{each: each.make(expert) for each in mistakes}}.items():
+        for mistake in (None, *mistakes):
+            variant = mistake.make(expert) if mistake else expert
             if variant is not None:
                 hidden = torch.stack(list(_activations(*run.gate_and_up(variant), variant.spec, dtype)))
                 results[mistake].append(run.down(variant, hidden))

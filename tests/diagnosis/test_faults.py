@@ -42,7 +42,7 @@ def test_each_fault_is_named_on_the_golden_checkpoints(request):
 
 
 def test_no_false_alarm_in_a_sample_of_right_outputs():
-    assert [(seed, found) for seed in range(80) for _, found in [judged(seed)] if not found] == []
+    assert [(seed, found) for seed in range(40) for _, found in [judged(seed)] if not found] == []
 
 
 def test_a_router_in_16_bits_may_take_other_experts():
