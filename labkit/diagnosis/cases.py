@@ -14,7 +14,8 @@ from ..formats.act_quant import ActQuant
 from ..formats.checks import FLOATS
 from ..layer import MoELayer
 from ..reference import activate, down_inputs, routed_product
-from .interpreter import is_interpreting
+
+LONG_BATCH = "a long batch"
 
 _TOKENS = 64
 _RAGGED_TOKENS = 67  # a prime, just past a tile
@@ -23,7 +24,7 @@ _DECISIVE = 1e4  # added to a logit, to force or forbid an expert
 _MASSIVE_CHANNELS = 4
 _MASSIVE_LENGTH = 8  # times that of the other tokens, as the first token of a text has
 _FEW_TOKENS = 7  # for the paths that kernels keep for decoding
-_LONG_BATCH = 1031  # a prime, past the sizes at which kernels change their tiles or cut a batch into chunks
+_LONG_TOKENS = 1031  # a prime, past the sizes at which kernels change their tiles or cut a batch into chunks
 _SMALL = 2**-5
 _CLAMPED_TOKENS = 128
 _CLAMP_REACH = (1.0, 2.0)  # the RMS of gate or up, in limits. Much more leaves only signs, which rounding flips
@@ -79,8 +80,7 @@ def hard_cases(layer: MoELayer, dtype: torch.dtype) -> list[Case]:
 
     turn = torch.arange(max(2 * count // top_k + 1, _FEW_TOKENS + 1))[:, None] * top_k
     cases.append(case("every expert", normal(len(turn), hidden), _DECISIVE * ((place - turn) % count < top_k)))
-    if not is_interpreting():  # where it would take minutes
-        cases.append(case("a long batch", normal(_LONG_BATCH, hidden)))
+    cases.append(case(LONG_BATCH, normal(_LONG_TOKENS, hidden)))
 
     uneven = case("uneven weights", normal(_TOKENS, hidden))
     sums = torch.logspace(*_WEIGHT_OCTAVES, _TOKENS, base=2, dtype=torch.float32, device=layer.device)

@@ -22,7 +22,7 @@ from ..formats.plain import DTYPES
 from ..layer import MoELayer
 from ..records import Timing
 from ..spec import NORMS_AND_PROJECTIONS
-from .cases import UNWRITTEN, Case, changing_inputs, hard_cases, invariant_cases
+from .cases import LONG_BATCH, UNWRITTEN, Case, changing_inputs, hard_cases, invariant_cases
 from .diagnose import judge_trial
 from .findings import read_stages
 from .isolation import TIMED_INPUTS, Caller, Calls, InThisProcess, Outcome, isolated
@@ -76,7 +76,11 @@ def check_kernel(
         isolated(calls, timeout) if read_flag("isolate", isolate) else nullcontext(InThisProcess(calls))
     )
     with session as caller:
-        runs = {case.name: (case, caller.run(index)) for index, case in enumerate(cases)}
+        runs: dict[str, tuple[Case, Outcome]] = {}
+        for index, case in enumerate(cases):
+            # In the interpreter the long batch would take minutes.
+            if case.name != LONG_BATCH or not any(outcome.interpreted for _, outcome in runs.values()):
+                runs[case.name] = case, caller.run(index)
         results = {name: _judge(layer, *run) for name, run in runs.items()}
         usual = runs[typical.name][1].output
         invariants = {}

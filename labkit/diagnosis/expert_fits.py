@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from ..reference import activate, product
-from .replay import Claim, Fit, Judge
+from .replay import Claim, Fit, Judge, Part
 from .results import named
 from .routing_fits import Explanation, least_squares
 
@@ -38,28 +38,28 @@ class _Term(NamedTuple):
 class _Sample:
     """Some wrong tokens. Each is divided by its size, so that a massive one cannot decide alone."""
 
-    def __init__(self, judge: Judge, fit: Fit, wrong: Tensor) -> None:
-        routed = judge.routed
+    def __init__(self, judge: Judge, fit: Fit, wrong: Tensor, part: Part) -> None:
         tokens = wrong.nonzero().flatten()
         tokens = tokens[:: math.ceil(len(tokens) / _MOST_TOKENS)]
         rows, style = fit.row[tokens], fit.style[tokens]
         output, right = judge.trial.output[tokens], judge.right[style, rows]
         size = torch.maximum(output.norm(dim=1), right.norm(dim=1)).clamp(min=_TINY)[:, None]
-        pair = routed.pair[rows]
-        held = pair < len(routed.token)
+        pair = part.pair[rows]
+        held = pair < len(part.token)
         inside = pair.where(held, 0)
-        self.judge, self.spec, self.x = judge, routed.experts.spec, judge.trial.x[tokens].float()
+        self.part, other = part, judge.shared if part is judge.routed else judge.routed
+        self.judge, self.spec, self.x = judge, part.experts.spec, judge.trial.x[tokens].float()
         self.error = (output - right) / size  # [n, H]
-        self.weights = (routed.weights[rows] * held / size)[..., None]  # [n, k, 1]
-        self.places = routed.place[inside]  # [n, k]
-        self.gate, self.up = None if routed.gate is None else routed.gate[inside], routed.up[inside]  # [n, k, I]
+        self.weights = (part.weights[rows] * held / size)[..., None]  # [n, k, 1]
+        self.places = part.place[inside]  # [n, k]
+        self.gate, self.up = None if part.gate is None else part.gate[inside], part.up[inside]  # [n, k, I]
         self.hidden = activate(self.gate, self.up, self.spec)
-        self.shares = self.weights * routed.results[style[:, None], pair]  # [n, k, H]
-        self.shared = None if judge.shared is None else judge.shared.right[style, rows] / size
+        self.shares = self.weights * part.results[style[:, None], pair]  # [n, k, H]
+        self.rest = None if other is None else other.right[style, rows] / size  # of the layer
 
         places, self._order = self.places.flatten().sort()
         self.used, self._counts = (each.tolist() for each in places.unique_consecutive(return_counts=True))
-        down = routed.experts.down
+        down = part.experts.down
         fits = len(self.used) * down.rows * down.columns <= _MOST_KEPT
         self.down: Callable[[int], Tensor] = cache(down.matrix) if fits else down.matrix
         # A fit cannot know how a changed activation is quantized, which adds this much twice over.
@@ -131,9 +131,14 @@ def inside_the_experts(judge: Judge, fit: Fit, wrong: Tensor) -> Explanation | N
     """The fit with the fewest parameters that holds; or else only the step."""
     if wrong.sum() < _FEWEST_TOKENS or not len(judge.routed.token):
         return None
-    sample = _Sample(judge, fit, wrong)
-    found = _activation(sample) or next(_channel_factors(sample), None)
-    return found or _origin(sample)
+    parts = {"routed": judge.routed, "shared": judge.shared}
+    samples = {name: _Sample(judge, fit, wrong, part) for name, part in parts.items() if part}
+    for explain in (_activation, lambda sample: next(_channel_factors(sample), None), _origin):
+        for name, sample in samples.items():
+            if found := explain(sample):
+                words = f"in the shared expert, {found.claim.words}" if name == "shared" else found.claim.words
+                return found._replace(claim=found.claim._replace(part=name, words=words))
+    return None
 
 
 def _activation(sample: _Sample) -> Explanation | None:
@@ -179,7 +184,7 @@ def _describe_activation(sample: _Sample, gate: Tensor, up: Tensor, fitted: Tens
 
     bent, _, gain = nearest(right[None])
     if bent < 0.05 * ((fitted - right) * trust).norm():
-        return Claim("unknown", f"the routed experts give about {gain:.3g} times what they should", None)
+        return Claim("unknown", f"the result is about {gain:.3g} times what it should be", None)
     if gated:
         forms = {
             "gate is": activate(gate * factors, up, spec),
@@ -206,7 +211,7 @@ def _describe_activation(sample: _Sample, gate: Tensor, up: Tensor, fitted: Tens
 
 def _channel_factors(sample: _Sample) -> Iterator[Explanation]:
     """For each channel that leaves down, or enters it: one factor in all experts, and then one in each."""
-    experts = sample.judge.routed.experts.up.experts
+    experts = sample.part.experts.up.experts
     for each_expert in (False, True):
         for before_down, values in ((False, sample.shares), (True, sample.weights * sample.hidden)):
             width = values.shape[2]
@@ -219,7 +224,6 @@ def _channel_factors(sample: _Sample) -> Iterator[Explanation]:
 
 def _describe_factors(sample: _Sample, factors: Tensor, before_down: bool) -> Claim:
     """`factors` is [1, N], or has a row for each expert in use."""
-    routed = sample.judge.routed
     side = "intermediate channel" if before_down else "output channel"
     typical = factors.median(0).values
     lost = typical.abs() < 0.2
@@ -231,7 +235,7 @@ def _describe_factors(sample: _Sample, factors: Tensor, before_down: bool) -> Cl
         return Claim("unknown", f"the experts add nothing to {channels}: look at down's last tile and its mask", "down")
     low, high = factors.flatten().quantile(factors.new_tensor([0.02, 0.98])).tolist()
     words = f"each {side}{' of each expert' * (len(factors) > 1)} has a factor of its own, {low:.2g} to {high:.2g}"
-    if not routed.is_quantized:
+    if not sample.part.is_quantized:
         return Claim("unknown", words, None if before_down else "down")
     # down's scales change from one block of K to the next, and up's from row to row.
     steps, spread = factors.diff(dim=1).abs().median(), (factors - 1).abs().mean()
@@ -246,7 +250,7 @@ def _origin(sample: _Sample) -> Explanation | None:
     An error from before down has passed through the token's own down matrices, and leans towards their columns. An
     error in down is one matrix times the right activations, so two tokens' errors are as alike as their activations.
     """
-    columns = sample.shares if sample.shared is None else torch.cat([sample.shares, sample.shared[:, None]], 1)
+    columns = sample.shares if sample.rest is None else torch.cat([sample.shares, sample.rest[:, None]], 1)
 
     def beyond_weights(rows: Tensor) -> tuple[Tensor, Tensor]:
         values = least_squares(columns, rows)
@@ -276,7 +280,8 @@ def _origin(sample: _Sample) -> Explanation | None:
         return _hint("The error arises in down: look at its strides, packing, scales and expert index", "down")
     size = sample.error.norm(dim=1).median()
     lost = (change[:, : suspect.shape[1]] * sample.shares.square().sum(2)).sum() / sample.shares.square().sum()
-    if before.is_below(0.25) and linear.is_below(0.5) and size > 0.2 and lost.abs() < 0.1:
+    intact = lost.abs() < 0.1 and (sample.rest is None or change[:, -1].median().abs() < 0.1)
+    if intact and before.is_below(0.25) and linear.is_below(0.5) and size > 0.2:
         words = "The right result is there, and something is added that does not come from the token's experts"
         return _hint(f"{words}: look for a buffer that is not cleared", "combine")
     return None
@@ -303,7 +308,7 @@ def _suspect_slots(sample: _Sample) -> Tensor:
     """[n, k]. If a few experts reach all the wrong tokens, the error is theirs."""
     judge = sample.judge
     blamed = judge.experts_to_blame()
-    if not blamed:
+    if not blamed or sample.part is not judge.routed:
         return torch.ones_like(sample.places, dtype=torch.bool)
     return torch.isin(sample.places, judge.trial.layer._held_ids(sample.places.new_tensor(blamed)))
 

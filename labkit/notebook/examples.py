@@ -24,6 +24,7 @@ from ..errors import LabkitError, printable
 from ..formats import QuantizedTensor
 from ..formats.tensor import as_quantized, quantize
 from ..layer import MoELayer, Routing
+from ..reference import add_rms_norm
 from .lab import Lab
 
 # A checkpoint with known defects, to show a check-up at work.
@@ -198,7 +199,11 @@ def planted_faults(lab: Lab, layer: MoELayer) -> dict[str, Plant]:
     weights, ids = layer.route(x, input_ids)
     routed = layer.routed(x, weights, ids)
     shared = torch.zeros_like(x) if layer.shared_expert is None else layer.shared_expert(x)
-    right = routed + shared
+
+    def with_shared(routed: Tensor, shared: Tensor = shared) -> Tensor:
+        return add_rms_norm(routed + shared, None, layer.extras.get("final_norm"), layer.spec.norm_eps).to(x.dtype)
+
+    right = with_shared(routed)
     last_tile = torch.arange(len(x), device=x.device)[-min(_TILE, max(1, len(x) // 2)) :]
     some_channels = torch.arange(layer.hidden_size, device=x.device)[-_TILE:]
     busiest = ids[layer._held_ids(ids) >= 0].bincount(minlength=1).argmax()
@@ -210,10 +215,10 @@ def planted_faults(lab: Lab, layer: MoELayer) -> dict[str, Plant]:
     plants: dict[str, Plant] = {"none": lambda: right}
     plants |= {fault: partial(run, change) for fault, change in _faulty_layers(layer)}
     if layer.shared_expert is not None:
-        plants["shared-expert-missing"] = lambda: routed
+        plants["shared-expert-missing"] = lambda: with_shared(routed, 0 * shared)
     return plants | {
-        "gain": lambda: routed * (2 if scaling == 1 else scaling) + shared,
-        "expert-missing": lambda: layer.routed(x, weights, ids.where(ids != busiest, -1)) + shared,
+        "gain": lambda: with_shared(routed * (2 if scaling == 1 else scaling)),
+        "expert-missing": lambda: with_shared(layer.routed(x, weights, ids.where(ids != busiest, -1))),
         "rows-dropped": lambda: right.index_fill(0, last_tile, 0),
         "non-finite": lambda: right.index_fill(0, last_tile, torch.nan),
         "all-zero": lambda: torch.zeros_like(right),

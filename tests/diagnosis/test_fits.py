@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import labkit
-from tests.diagnosis.bugs import BUGS, diagnosed, layer_of, noise, run
+from tests.diagnosis.bugs import BUGS, diagnosed, layer_of, misstrided, noise, run
 from tests.golden.cases import Case
 
 
@@ -56,6 +56,15 @@ def test_each_option_of_the_layer_is_a_suspect(name, changes, fault, step, words
         changes = {"extras": {key: each for key, each in layer.extras.items() if key != changes["extras"]}}
     found = labkit.diagnose(layer, x, layer.replace(**changes)(x))
     assert (found.fault, found.step) == (fault, step) and words in words_of(found)
+
+
+def test_a_bug_in_the_shared_expert_alone():
+    layer = Case("deepseek-v3-bf16").load()
+    shared, x = layer.shared_expert, noise(torch.empty(48, layer.hidden_size)).bfloat16()
+    for role, step in (("down", "down"), ("up", None)):
+        garbled = shared.replace(**{role: misstrided(getattr(shared, role).dequantize())})
+        found = labkit.diagnose(layer, x, layer.replace(shared_expert=garbled)(x))
+        assert (found.fault, found.step) == ("unknown", step) and ("shared expert" in found.cause) == bool(step)
 
 
 def test_a_large_selection_bias_that_is_rounded():
