@@ -32,10 +32,18 @@ SENTENCES = {
     "the gather is off by one": "token 0 gets that of token 95",
     "weights twice": "applied twice",
 }
+LIKE_ANOTHER = {
+    *("ids wrap at 8", "stale ids", "up comes from the next expert", "w1's strides are swapped"),
+    *("w1's scales are shuffled", "w1's zero points are shuffled", "all columns are packed otherwise"),
+    *("up + 1", "SiLU on both", "a sum for the product", "a clamp on up", "down comes from the next expert"),
+    *("down's block scales are reversed", "down's zero points are shuffled", "rows are shifted"),
+}
 
 
 @pytest.mark.parametrize("bug", BUGS, ids=lambda bug: bug.name)
-def test_a_bug_gets_its_step(bug):
+def test_a_bug_gets_its_step(bug, request):
+    if bug.name in LIKE_ANOTHER and not request.config.getoption("--whole-grid"):
+        pytest.skip("another bug takes the same path: --whole-grid runs it")
     found = diagnosed(bug)
     assert (found.step, found.fault) == (bug.step, bug.fault), found
     assert SENTENCES.get(bug.name, "") in words_of(found)

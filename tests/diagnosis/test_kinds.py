@@ -22,7 +22,7 @@ def test_diagnose(kind):
         assert (found.fault, found.step) == ("unknown", None if kind in STRUCTURES else "down")
 
 
-@pytest.mark.parametrize("kind", ["situ", "geglu-tanh, capped after", *STRUCTURES])
+@pytest.mark.parametrize("kind", ["llama 4", "longcat", "nemotron", "gemma", "ergo"])
 def test_check_kernel(kind):
     layer = of_kind(kind)
     check = labkit.check_kernel(lambda x, _w1, _w2, *routing: layer.routed(x, *routing), layer, replays=None)
@@ -31,7 +31,7 @@ def test_check_kernel(kind):
 
 @pytest.mark.parametrize(
     ("kind", "changes", "step"),
-    [("llama 4", {"weight_on_input": False}, "combine"), ("capped", {"logit_softcap": None}, "routing")],
+    [("llama 4", {"weight_on_input": False}, "combine"), ("2-norm", {"renormalize_p": 1.0}, "routing")],
 )
 def test_a_field_of_any_family_is_a_suspect(kind, changes, step):
     layer = of_kind(kind)
