@@ -113,7 +113,7 @@ def _paragraph(figure: Figure, words: str, characters: int, **look: Any) -> Text
 
 def _legend(figure: Figure) -> Legend | None:
     """In as many columns as fit."""
-    entries = {}
+    entries: dict[str, Artist] = {}
     for axes in figure.axes:
         handles, labels = axes.get_legend_handles_labels()
         entries |= dict(zip(labels, handles, strict=True))
