@@ -76,7 +76,7 @@ def _accumulate(
         if (
             len(weights[i].scaling.each_step)
             + len(tokens[i % len(tokens)].scaling.each_step)
-            + weights[i].DTYPE.is_fp8()
+            + weight_tiles[i].dtype.is_fp8()
             == 0
         ):
             total = _add_dot(weight_tiles[i], token_tile, sums[i])
