@@ -11,6 +11,7 @@ from torch import Tensor
 from ..display import Table
 from ..errors import LabkitError
 from ..formats import nvfp4
+from ..formats.act_quant import INT8_MAX
 from ..formats.elements import E4M3_MAX
 from ..formats.integer import Integer, PackedIntegerCodes
 from ..kernels import backend_name
@@ -18,7 +19,7 @@ from ..layer import MoELayer, Routing
 from ..reference import down_inputs
 from .comparison import Limits, compare, limits_for
 
-_LARGEST_CODE = {"nvfp4": nvfp4.LARGEST, "fp8": E4M3_MAX}
+_LARGEST_CODE = {"nvfp4": nvfp4.LARGEST, "fp8": E4M3_MAX, "int8": INT8_MAX}
 _ROUNDING_SLACK = 1 + 1e-6  # amax / 2688 * 2688 may come out just under amax
 
 
@@ -35,10 +36,10 @@ def format_of(layer: MoELayer) -> str:
 def limits_of(layer: MoELayer, dtype: torch.dtype, backend: str = "auto") -> Limits:
     """The limits for the routed experts' kernel error on inputs of this dtype."""
     projections = layer._experts().projections
-    roundings = {projection.act_quant.format for projection in projections}
+    quantized = [each.act_quant.format for each in projections if each.act_quant.format != "none"]
     return limits_for(
         dtype,
-        activations=next(name for name in ("nvfp4", "fp8", "none") if name in roundings),
+        activations=quantized[0] if quantized else "none",
         integer_weights=any(isinstance(projection.stack, Integer | PackedIntegerCodes) for projection in projections),
         backend=backend_name(backend, layer.device),
     )

@@ -10,7 +10,7 @@ from torch import Tensor
 from .act_quant import quantize_units_to_fp8
 from .activations import Epilogue, activate
 from .config import FP8_GROUP
-from .launch import launch
+from .launch import card_of, launch
 from .ptx import LINE_BYTES, cast, discard_lines, follow_previous_kernel, follow_previous_kernel_with_next, forget_loads
 from .topk import RouterArgs, choose_experts
 
@@ -127,6 +127,8 @@ def combine(results: Tensor, choices: Choices, experts: int, addends: Sequence[T
     """This spoils `results`."""
     tokens, hidden = out.shape
     block = 64 if tokens <= 16 else 256 if tokens <= 256 else 512  # few tokens need more programs to share the work
+    if card_of(out.device).interpreted:  # where programs take turns
+        block = 512
     starts_at_a_line = results.data_ptr() % LINE_BYTES.value == 0
     in_whole_lines = starts_at_a_line and hidden * results.itemsize % LINE_BYTES.value == 0
     launch(

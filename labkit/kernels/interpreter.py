@@ -5,6 +5,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cache
 from typing import Any
 from unittest.mock import patch
@@ -41,7 +42,7 @@ def _interpreting() -> Iterator[None]:
 
     TRITON_INTERPRET would do so for the whole process, and only if it were set before Triton's first import.
     """
-    from triton.runtime.interpreter import InterpreterBuilder, _patch_lang
+    from triton.runtime.interpreter import InterpreterBuilder, _patch_lang, interpreter_builder
 
     def call(function: triton.JITFunction, *args: Any, **kwargs: Any) -> Any:
         return _interpreted(function.fn).rewrite()(*args, **kwargs)
@@ -54,6 +55,9 @@ def _interpreting() -> Iterator[None]:
         stack.enter_context(
             patch.object(InterpreterBuilder, "create_splat", _keeping_bools(InterpreterBuilder.create_splat))
         )
+        # It would repeat every integer sum in 64 bits, for an assertion that is off. That is a third of its time.
+        unsanitized = replace(interpreter_builder.options, sanitize_overflow=False)
+        stack.enter_context(patch.object(interpreter_builder, "options", unsanitized))
         # The launch patches the names that our kernels use. Triton's own helpers, such as this one, use others.
         stack.callback(_patch_lang(tl.zeros.fn).restore)
         yield

@@ -5,6 +5,7 @@ import torch
 
 import labkit
 from labkit import notebook
+from labkit.spec import CHOICES
 
 H = 16
 
@@ -68,3 +69,10 @@ def test_drift_counts_the_tokens_that_change_experts():
     x = torch.ones(4, H)
     x[:, 0] = torch.tensor([0.5, 2, 4, 5])  # only the second lies between the two routers' thresholds
     assert notebook.drift([layer], lambda *_: {"biased": biased}, x)["biased"][0].rerouted == 0.25
+
+
+@pytest.mark.parametrize("activations", CHOICES["activations"])
+def test_every_format_of_activations_has_limits(activations):
+    layer = labkit.random_layer("2,1,64,32").with_activations(activations)
+    is_quantized = activations not in ("auto", "none")
+    assert (notebook.limits_of(layer, torch.bfloat16).median_row is not None) == is_quantized

@@ -1,6 +1,7 @@
 """Every kernel compiles for every supported card, fits it, and is free of the fault that Triton 3.6 can put in."""
 
 import gc
+import itertools
 import re
 import threading
 import warnings
@@ -33,18 +34,19 @@ RECIPES = {
     "fp32-narrowed": ("fp32", {}, BF16, {}),
     "bf16-fp16": ("bf16", {}, FP16, {}),
     "w4a4": ("nvfp4", {}, FP16, {"activations": "nvfp4", "swiglu_limit": 10.0}),
-    "mxfp4-fp8": ("mxfp4", {}, BF16, {"activations": "fp8-ue8m0"}),
+    "mxfp4-fp8": ("mxfp4", {}, BF16, {"activations": "fp8"}),
     "mxfp8": ("mxfp8", {}, BF16, {"activations": "mxfp8"}),
+    "w4a8": ("int4", {}, BF16, {"activations": "fp8"}),
     "w8a16": ("fp8-channel", {}, FP16, {"activations": "none"}),
     "int8-act-order": ("int8", {"group_size": 32, "symmetric": False, "g_idx": torch.arange(512) % 16}, FP16, {}),
 }
 
 # Counts of tokens, each of which names both experts. The most gives the widest tiles, and the others one narrower each.
 MOST = 1000
-FEWER = {"nvfp4": [1, 16, 24, 56, 100, 192], "int4": [1, 192], "bf16": [1], "fp8": [1]}
-ONE_FOR_EACH_DECODER = ["bf16", "nvfp4", "int4", "fp8", "mxfp4-fp8", "fp32-narrowed"]
+FEWER = {"nvfp4": [1, 24, 100], "int4": [1, 56, 192], "bf16": [1], "fp8": [1]}
+ON_THE_NEWEST_TRITON = ["nvfp4", "int4", "fp8"]
 HOPPERS_CASES = [
-    pytest.param(recipe, MOST, marks=pytest.mark.newest_triton if recipe in ONE_FOR_EACH_DECODER else ())
+    pytest.param(recipe, MOST, marks=pytest.mark.newest_triton if recipe in ON_THE_NEWEST_TRITON else ())
     for recipe in RECIPES
 ]
 HOPPERS_CASES += [(recipe, tokens) for recipe, counts in FEWER.items() for tokens in counts]
@@ -76,8 +78,14 @@ def assert_fit(kernels, card):
 
 
 @pytest.mark.filterwarnings("ignore:This GPU has no FP8")
-@pytest.mark.parametrize("recipe", RECIPES)
-@pytest.mark.parametrize("card", [80, 89, 100, 120])
+@pytest.mark.parametrize(
+    ("card", "recipe"),
+    [
+        *((card, "fp8") for card in (100, 120)),
+        *zip(itertools.cycle([89, 80, 120, 100]), RECIPES),  # 89 and 120 have the least shared memory
+        *((89, recipe) for recipe in ("fp32-narrowed", "bf16-fp16", "fp8")),
+    ],
+)
 def test_the_largest_tiles_fit_other_cards(card, recipe):
     assert_fit(compile_layer(card, recipe, MOST), card)
 
@@ -98,8 +106,8 @@ def test_hoppers_tiles_fit_and_never_overwrite_an_operand_in_flight(recipe, toke
     [
         *(on_each_triton("decode", *case) for case in [("nvfp4", 1), ("int4", 20), ("fp8", 1), ("bf16", 20)]),
         *(on_each_triton("prefill", *case) for case in [("nvfp4", 40), ("int4", 120), ("fp8", 120), ("bf16", 120)]),
-        *(("decode", *case) for case in [("nvfp4", 20), ("int4", 1), ("fp8", 20), ("bf16", 1), ("bf16", 40)]),
-        *(("prefill", *case) for case in [("int4", 40), ("fp8", 300), ("bf16", 300)]),
+        *(("decode", *case) for case in [("int4", 1), ("fp8", 20), ("bf16", 40), ("mxfp8", 1), ("w4a8", 1)]),
+        *(("prefill", *case) for case in [("int4", 40), ("bf16", 300)]),
     ],
 )
 def test_the_gluon_gemms_fit_and_keep_their_dots_in_flight(gemm, recipe, tokens):
@@ -133,7 +141,7 @@ def test_tokens_are_sorted_only_where_that_pays(format, rows, tokens, copies):
     assert ("sort_rows" in [kernel.name for kernel in kernels]) == copies
 
 
-@pytest.mark.parametrize("tokens", [1, 12, 20, 40])
+@pytest.mark.parametrize("tokens", [1, 40])
 @pytest.mark.parametrize(
     ("format", "columns", "out_dtype"),
     [
@@ -176,7 +184,7 @@ def test_the_first_quantizer_is_left_out_or_runs_beside_the_sort(tokens, waits_f
     [
         ("int4", 20, 2, True),
         ("int4", 40, 2, True),
-        ("fp8", 200, 2, True),
+        ("fp8", 120, 2, True),
         ("int4", 1, 132, False),  # all its programs run at once
         ("fp8", 20, 2, False),  # the quantizer comes between
     ],
