@@ -1,6 +1,6 @@
 """The model families. A new one is a row of FAMILIES, which tests compare with transformers' own block."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from difflib import get_close_matches
 from functools import partial
@@ -8,9 +8,7 @@ from typing import Any
 
 from ..spec import GPT_OSS_ALPHA, NORMS_AND_PROJECTIONS, MoESpec
 from .config import ADDITIONS, Config, UnknownFormat, read_additions
-from .options import EXPERT_COUNT_FIELDS, Family, Specs, with_additions, with_changes
-
-__all__ = ["FAMILIES", "REFUSED", "SAVED", "find_family", "is_hash_layer", "language_model_config", "with_additions"]
+from .options import EXPERT_COUNT_FIELDS, Family, Specs, with_changes
 
 Changes = Mapping[str, Any]
 
@@ -80,7 +78,7 @@ def _dense_at_first(config: Config, layer: int, default: int) -> str:
     return f"no {field}, which engines then take for {default}" if layer < default else ""
 
 
-def _first(default: int) -> Any:
+def _first(default: int) -> Callable[[Config, int], str]:
     return partial(_dense_at_first, default=default)
 
 

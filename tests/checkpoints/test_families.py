@@ -23,9 +23,10 @@ CASES = [(family, seed) for family in TYPES for seed in range(4)]
 
 
 def pytest_generate_tests(metafunc):
-    """Each family once, with options drawn by a seed; with --whole-grid, its defaults and three such draws."""
+    """Each distinct row of the table once, with seeded options. --whole-grid gives every family four seeds."""
     if "family" in metafunc.fixturenames and "seed" in metafunc.fixturenames:
-        sample = [(family, random.Random(family).randint(1, 3)) for family in TYPES]
+        by_row = {id(FAMILIES[family.removesuffix("_mm_model")]): family for family in TYPES}
+        sample = [(family, random.Random(family).randint(1, 3)) for family in by_row.values()]
         metafunc.parametrize(("family", "seed"), CASES if metafunc.config.getoption("--whole-grid") else sample)
 
 

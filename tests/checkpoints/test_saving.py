@@ -123,6 +123,21 @@ def test_options_that_the_family_does_not_have(name, tmp_path):
     round_trip(layer.replace(swiglu_limit=0.5, clamp="after"), tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("changes", "format"),
+    [
+        ({"clamp": "after", "score": "sigmoid"}, 1),
+        ({"act_fn": "geglu"}, 2),
+        ({"groups": 2}, 2),
+        ({"logit_softcap": 2}, 2),
+    ],
+)
+def test_only_what_format_1_cannot_say_is_saved_in_format_2(changes, format, tmp_path):
+    layer = hand_built(shared_expert=without_router(), swiglu_limit=1).replace(**changes)
+    assert round_trip(layer, tmp_path).spec == layer.spec
+    assert json.loads((tmp_path / "config.json").read_text())["labkit"]["format"] == format
+
+
 def test_a_checkpoint_saved_in_format_1_still_loads():
     """Never regenerate this fixture: users keep such files."""
     want = load_file(FORMAT_1 / "expected.safetensors")

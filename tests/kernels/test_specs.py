@@ -7,6 +7,7 @@ import torch
 
 import labkit
 from labkit.kernels.replay import Recording
+from tests.kernels.compiling import compiling_for
 from tests.kernels.support import BF16, DEVICE, FP32, hold, randn, same_bits
 
 ACTIVATIONS = {
@@ -104,12 +105,32 @@ def test_what_lies_around_the_experts(name):
 
 
 @pytest.mark.parametrize("name", STRUCTURES)
-def test_a_layer_of_any_structure_can_be_changed(name):
+def test_a_layer_of_any_structure_can_be_changed_and_saved(name, tmp_path):
     layer, x = make_layer(STRUCTURES[name]), randn(16, 96, dtype=FP32)
     changed = layer.quantize("fp8-channel").with_activations("fp8", calibrate=x).replace(scaling=1.0).to(DEVICE)
     assert changed.input_scales and changed.nbytes < layer.nbytes
     assert 0.01 < labkit.compare(changed.reference(x), layer.reference(x)).rel_l2 < 0.2
     check_routed(changed, x, "fp8-channel", "torch")
+
+    labkit.save_moe(changed, tmp_path)
+    assert json.loads((tmp_path / "config.json").read_text())["labkit"]["format"] == 2
+    assert same_bits(labkit.load_moe(tmp_path, device=DEVICE).reference(x), changed.reference(x))
+
+
+def test_torch_compile_takes_every_kind_of_extra_and_no_gate():
+    layer = make_layer(STRUCTURES["muse"] | STRUCTURES["gemma"] | STRUCTURES["longcat"] | ACTIVATIONS["relu2"])
+    x = randn(5, 96, dtype=FP32)
+    assert same_bits(torch.compile(layer, fullgraph=True, backend="eager")(x), layer(x))
+
+
+def test_the_kernels_around_the_experts_compile_for_hopper():
+    options = STRUCTURES["ergo"] | STRUCTURES["longcat"] | ROUTERS["2-norm"] | ROUTERS["sparsemixer"]
+    layer = make_layer(options | ACTIVATIONS["situ"], hidden=128, width=128, dtype=BF16, shared=False).to("cpu")
+    with compiling_for(90) as kernels:
+        layer(torch.ones(1, 128, dtype=BF16), backend="triton")
+    assert {"decode_gemm", "spread_rows", "sum_rows", "zero_expert_rows", "add_rms_norm_rows"} <= {
+        each.name for each in kernels
+    }
 
 
 @pytest.mark.parametrize(
@@ -129,7 +150,7 @@ def test_a_shard_with_ids_that_name_none_of_its_experts(fields, tmp_path):
 @pytest.mark.parametrize("format", ["bf16", "fp8-block", "nvfp4"])
 @pytest.mark.parametrize("name", [*ACTIVATIONS, *STRUCTURES])
 def test_on_the_tuned_kernels(name, format):
-    layer = make_layer((ACTIVATIONS | STRUCTURES)[name], experts=32, hidden=1536, width=768, dtype=BF16).quantize(
+    layer = make_layer((ACTIVATIONS | STRUCTURES)[name], experts=32, hidden=1536, width=640, dtype=BF16).quantize(
         format
     )
     for tokens in (1, 40, 4000):
