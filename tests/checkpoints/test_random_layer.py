@@ -66,6 +66,13 @@ def test_a_side_file_with_static_scales_and_a_shared_expert_that_it_leaves_alone
     assert layer.input_scales and 0.05 < relative_error(layer.routed(x, *routing), exact) < 0.25
 
 
+def test_torch_compile_takes_a_layer_with_no_gate_and_latent_projections(tmp_path):
+    fields = {"model_type": "nemotron_h", "moe_latent_size": 64, "moe_shared_expert_intermediate_size": 32}
+    layer, x = labkit.random_layer(described(tmp_path, **fields, num_hash_layers=None)), torch.randn(5, 256)
+    assert layer.gate is None and layer.up.shape[2] == 64
+    assert torch.equal(torch.compile(layer, fullgraph=True, backend="eager")(x), layer(x))
+
+
 def test_a_sample_is_a_config_too():
     assert labkit.random_layer("sample:qwen3-fp8").up.format == "fp8-block"
 

@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 import torch
+import torch.utils._device
 import transformers
 from transformers.models.auto import configuration_auto, modeling_auto
 
@@ -137,6 +138,8 @@ def make_model(family, settings):
     config = make_config(transformers.CONFIG_MAPPING[family], settings)
     tables = [getattr(modeling_auto, f"MODEL_FOR_{head}_MAPPING_NAMES") for head in HEADS]
     kind = getattr(transformers, next(table[family] for table in tables if family in table))
+    # torch lists its factories once. Had a test replaced torch.empty just then, the towers would take 20 GB here.
+    torch.utils._device._device_constructors.cache_clear()
     with torch.device("meta"):
         model = kind._from_config(config, experts_implementation="eager", dtype=torch.float32).eval()
     made, tensors = {}, {}

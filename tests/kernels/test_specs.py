@@ -117,12 +117,6 @@ def test_a_layer_of_any_structure_can_be_changed_and_saved(name, tmp_path):
     assert same_bits(labkit.load_moe(tmp_path, device=DEVICE).reference(x), changed.reference(x))
 
 
-def test_torch_compile_takes_every_kind_of_extra_and_no_gate():
-    layer = make_layer(STRUCTURES["muse"] | STRUCTURES["gemma"] | STRUCTURES["longcat"] | ACTIVATIONS["relu2"])
-    x = randn(5, 96, dtype=FP32)
-    assert same_bits(torch.compile(layer, fullgraph=True, backend="eager")(x), layer(x))
-
-
 def test_the_kernels_around_the_experts_compile_for_hopper():
     options = STRUCTURES["ergo"] | STRUCTURES["longcat"] | ROUTERS["2-norm"] | ROUTERS["sparsemixer"]
     layer = make_layer(options | ACTIVATIONS["situ"], hidden=128, width=128, dtype=BF16, shared=False).to("cpu")
