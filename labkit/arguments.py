@@ -151,6 +151,14 @@ class Logits(NamedTuple):
         return Logits(self.values[tokens], self.router, None if self.input_ids is None else self.input_ids[tokens])
 
 
+class SharedExpert(NamedTuple):
+    """For the kernels, which run its GEMMs beside those of the routed experts and add its results in their combine."""
+
+    experts: Experts
+    router: Router
+    gate: Tensor  # its router's matrix, [1, H]
+
+
 def describe_experts(w1: object, w2: object, spec: MoESpec) -> Experts:
     first_scale, second_scale = spec.input_scales or (None, None)
     gate, up = (_describe_gate_and_up if spec.gated else _describe_up)(w1, spec.activations, first_scale)

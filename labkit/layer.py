@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from .arguments import (
     Projection,
     Router,
     Routing,
+    SharedExpert,
     UnknownKeyword,
     Weight,
     as_rows,
@@ -33,7 +35,7 @@ from .formats.act_quant import int8_scale_for
 from .formats.checks import FLOATS, choose, is_integer, read_floats, require_finite, require_shape, require_tensor
 from .formats.tensor import as_quantized, merge_global_scales, quantize, read_device
 from .kernels import backend_for, backend_name, config_for, pick_backend, should_check_ids
-from .kernels.config import MoEConfig
+from .kernels.config import Configuring, MoEConfig, is_batch_invariant
 from .kernels.custom_ops import entry_point, like_x, routing_like
 from .spec import ACTIVATION_FIELDS, CHOICES, NORMS_AND_PROJECTIONS, ROLES, MoESpec, Scale
 
@@ -49,7 +51,7 @@ SCALE_FOR = {"fp8": fp8.scale_for, "nvfp4": nvfp4.global_scale_for, "int8": int8
 class StoredActivations:
     """What `activations="checkpoint"` stands for."""
 
-    activations: str = "none"  # none, fp8, fp8-ue8m0 or nvfp4
+    activations: str = "none"  # as in MoESpec
     input_scales: tuple[float, float] | None = None
     problem: str = ""  # why the file's request cannot be met; not raised for a caller who names another rounding
 
@@ -60,9 +62,7 @@ class Origin:
 
     held: tuple[int, ...] | None = None  # an expert-parallel shard's experts, in the order of its matrices
     stored: StoredActivations = StoredActivations(problem="this layer was not loaded from a checkpoint")
-    follows_file: bool = (
-        False  # nobody chose the layer's `activations`, so they last only as long as the file's formats
-    )
+    follows_file: bool = False  # nobody chose its `activations`, so they last only as long as the file's formats
     model_type: str = ""  # as in the checkpoint's config
     layer_index: int = 0
 
@@ -172,15 +172,17 @@ class MoELayer:
 
     @checks_keywords
     def __call__(
-        self, x: Tensor, input_ids: Tensor | None = None, backend: str = "auto", *, config: MoEConfig | None = None
+        self, x: Tensor, input_ids: Tensor | None = None, backend: str = "auto", *, config: Configuring = None
     ) -> Tensor:
         """Router, experts and shared expert on x [..., H]. Only hash-routed layers need `input_ids`."""
         return _call_whole(x, self, input_ids, backend, config)
 
     @checks_keywords
-    def route(self, x: Tensor, input_ids: Tensor | None = None, backend: str = "auto") -> Routing:
+    def route(
+        self, x: Tensor, input_ids: Tensor | None = None, backend: str = "auto", *, config: Configuring = None
+    ) -> Routing:
         """float32 weights and int64 expert ids, each [..., k]."""
-        return _call_route(x, self, input_ids, backend)
+        return _call_route(x, self, input_ids, backend, config)
 
     @checks_keywords
     def routed(
@@ -191,7 +193,7 @@ class MoELayer:
         backend: str = "auto",
         *,
         check_ids: bool = False,
-        config: MoEConfig | None = None,
+        config: Configuring = None,
     ) -> Tensor:
         """The routed experts alone. Those that a shard does not hold add nothing."""
         return _call_routed(x, self, topk_weights, topk_ids, backend, check_ids, config)
@@ -288,6 +290,21 @@ class MoELayer:
         """Then there is nothing to route, and a hash layer needs no token ids."""
         return self._origin.held == () and self.shared_expert is not None
 
+    @property
+    def _is_plain(self) -> bool:
+        """Nothing but its routed experts lies between x and their weighted sum."""
+        around = self.extras.keys() & {*NORMS_AND_PROJECTIONS}
+        return not (around or self.spec.zero_experts or self.spec.weight_on_input)
+
+    @property
+    def _is_plain_shared_expert(self) -> bool:
+        return (
+            self._is_plain
+            and self.shared_expert is None
+            and self._origin.held is None
+            and "hash_table" not in self.extras
+        )
+
     def _shared(self, change: Callable[["MoELayer"], "MoELayer"]) -> "MoELayer | None":
         return None if self.shared_expert is None else change(self.shared_expert)
 
@@ -375,22 +392,23 @@ class _Engine(NamedTuple):
     add_rms_norm: Callable[[Tensor, Tensor | None, Tensor | None, float, torch.dtype], Tensor]
     add_zero_experts: Callable[[Tensor, Tensor, Tensor, int, Tensor | None], Tensor]
     checks_ids: bool  # whether it looks at the caller's expert ids and token ids, which waits for a GPU
-    config: MoEConfig | None = None  # forced on the routed experts
+    config: Configuring = None  # of the routed experts
+    fuses_shared_expert: bool = False  # whether `run_experts` takes one as its addend
 
 
 @entry_point("layer", like_x)
-def _call_whole(x: Tensor, layer: MoELayer, input_ids: Tensor | None, backend: str, config: MoEConfig | None) -> Tensor:
+def _call_whole(x: Tensor, layer: MoELayer, input_ids: Tensor | None, backend: str, config: Configuring) -> Tensor:
     return _whole(layer, _backend_engine(backend, layer.device, config), x, input_ids).to(x.dtype)
 
 
 @entry_point("layer_route", lambda x, layer, *others: routing_like(x, layer.top_k))
-def _call_route(x: Tensor, layer: MoELayer, input_ids: Tensor | None, backend: str) -> Routing:
-    return _route(layer, _backend_engine(backend, layer.device), x, input_ids)
+def _call_route(x: Tensor, layer: MoELayer, input_ids: Tensor | None, backend: str, config: Configuring) -> Routing:
+    return _route(layer, _backend_engine(backend, layer.device, config), x, input_ids)
 
 
 @entry_point("layer_routed", like_x)
 def _call_routed(
-    x: Tensor, layer: MoELayer, weights: Tensor, ids: Tensor, backend: str, check_ids: bool, config: MoEConfig | None
+    x: Tensor, layer: MoELayer, weights: Tensor, ids: Tensor, backend: str, check_ids: bool, config: Configuring
 ) -> Tensor:
     return _routed(layer, _backend_engine(backend, layer.device, config, check_ids), x, weights, ids).to(x.dtype)
 
@@ -401,10 +419,15 @@ def _whole(
     x = layer._read_tokens(x)
     rows, dtype, gain = as_rows(x), dtype or x.dtype, layer.extras.get("final_norm")
     shared, summed = layer.shared_expert, dtype if gain is None else torch.float32
+    for_shared = engine._replace(config="batch-invariant" if is_batch_invariant(engine.config) else None)
     if shared is not None and layer._is_only_its_shared_expert:
-        y = _whole(shared, engine._replace(config=None), rows, None, summed)
+        y = _whole(shared, for_shared, rows, None, summed)
+    elif shared is not None and engine.fuses_shared_expert and layer._is_plain and shared._is_plain_shared_expert:
+        beside = SharedExpert(shared._experts(), shared._router(), shared.router.detach())
+        logits = _logits(layer, engine, x, input_ids)
+        y = engine.run_experts(rows, layer._experts(), logits, layer._places, beside, summed, engine.config)
     else:
-        addend = None if shared is None else _whole(shared, engine._replace(config=None), rows, None, torch.float32)
+        addend = None if shared is None else _whole(shared, for_shared, rows, None, torch.float32)
         y = _run(layer, engine, rows, _logits(layer, engine, x, input_ids), addend, summed)
     return (y if gain is None else engine.add_rms_norm(y, None, gain, layer.spec.norm_eps, dtype)).view(x.shape)
 
@@ -470,16 +493,13 @@ def _sum_experts(
     return run(x, experts, routing, layer._places, addend, dtype, engine.config)
 
 
-def _backend_engine(
-    backend: str, device: torch.device, config: MoEConfig | None = None, check_ids: bool = False
-) -> _Engine:
+def _backend_engine(backend: str, device: torch.device, config: Configuring = None, check_ids: bool = False) -> _Engine:
     backend = backend_for(config, backend)
     chosen = pick_backend(backend, device)
-    rowwise: Any = (
-        import_module(".kernels.rowwise", __package__) if backend_name(backend, device) == "triton" else chosen
-    )
+    in_triton = backend_name(backend, device) == "triton"
+    rowwise: Any = import_module(".kernels.rowwise", __package__) if in_triton else chosen
     return _Engine(
-        chosen.router_logits,
+        partial(chosen.router_logits, config=config),
         chosen.route,
         chosen.run_experts,
         rowwise.run_pairs,
@@ -488,6 +508,7 @@ def _backend_engine(
         rowwise.add_zero_experts,
         should_check_ids(backend, device, check_ids),
         config,
+        fuses_shared_expert=in_triton,
     )
 
 

@@ -102,6 +102,7 @@ def combine_pairs(
     TOP_K: tl.constexpr,
     BLOCK: tl.constexpr,
     DISCARDS: tl.constexpr,
+    ADDENDS: tl.constexpr,  # Triton 3.6 cannot take the length of a tuple that has a string somewhere inside
 ) -> None:
     """Adding in slot order, not by atomics, gives the same bits every time."""
     blocks = tl.cdiv(H, BLOCK)
@@ -115,7 +116,7 @@ def combine_pairs(
         # Loaded whether or not a GEMM wrote it, so that the load need not wait for the id.
         result = tl.load(results + (token * TOP_K + slot) * H + columns, columns < H, eviction_policy="evict_first")
         total += tl.where((expert >= 0) & (expert < E), weight * cast(result, tl.float32), 0.0)
-    for i in tl.static_range(len(addends)):
+    for i in tl.static_range(ADDENDS):
         values = cast(tl.load(addends[i].values + token * H + columns, columns < H), tl.float32)
         total += values * addends[i].find_weight(addends[i].state, token)
     tl.store(out + token * H + columns, cast(total, out.dtype.element_ty), columns < H)
@@ -144,6 +145,7 @@ def combine(results: Tensor, choices: Choices, experts: int, addends: Sequence[T
         TOP_K=len(results) // tokens,
         BLOCK=block,
         DISCARDS=in_whole_lines and tokens > 16,  # fewer gained nothing by it
+        ADDENDS=len(addends),
         num_warps=1,
     )
 

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..arguments import Experts, Logits, Projection, Router, Routing
+from ..arguments import Experts, Logits, Projection, Routing, SharedExpert
+from ..errors import LabkitError
 from ..formats.act_quant import ActQuant
 from ..formats.elements import E4M3
 from ..formats.encoding import Encoding
@@ -49,14 +50,6 @@ _CHUNK_VALUES = 2**29
 _MOST_TOKENS_FOR_GEMV = 32
 
 _compiled: set[Hashable] = set()
-
-
-class SharedExpert(NamedTuple):
-    """One whose GEMMs run beside those of the routed experts, and whose results their combine adds."""
-
-    experts: Experts
-    router: Router
-    gate: Tensor  # its router's matrix, [1, H]
 
 
 class _Layer(NamedTuple):
@@ -256,6 +249,8 @@ def _run_gemm(
 
 
 def _describe(experts: Experts, routing: Logits | Routing | None, places: Tensor | None, dtype: torch.dtype) -> _Layer:
+    if experts.works_on_pairs:
+        raise LabkitError("weight_on_input and expert_norm are not implemented in these launches: see run_pairs")
     # float16 lacks the range for what lies inside a layer, even where the layer's result fits it.
     results_dtype = torch.float32 if dtype == torch.float16 else dtype
     # An activation that is to be quantized is kept in float32, so that it is rounded only once.

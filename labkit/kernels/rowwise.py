@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..arguments import Experts, Logits, Routing
-from .config import MoEConfig
+from .config import Configuring
 from .fused_moe import run_experts
 from .launch import launch
 from .permute import contiguous, to_places
@@ -118,7 +118,7 @@ def run_pairs(
     places: Tensor | None,
     addend: Tensor | None,
     dtype: torch.dtype,
-    config: MoEConfig | None = None,
+    config: Configuring = None,
 ) -> Tensor:
     """`run_experts` for weights on the experts' inputs, or norms on their outputs. Each pair runs as a token."""
     spec = experts.spec

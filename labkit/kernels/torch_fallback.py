@@ -30,7 +30,7 @@ _NONLINEARITIES: dict[str, Callable[[Tensor, MoESpec], Tensor]] = {
 }
 
 
-def router_logits(x: Tensor, router: Tensor) -> Tensor:
+def router_logits(x: Tensor, router: Tensor, config: object = None) -> Tensor:
     return _linear(x.float(), router.float())
 
 

@@ -10,6 +10,9 @@ from triton.runtime.interpreter import InterpreterBuilder
 
 from labkit.kernels import launch
 
+with torch.device("meta"):  # torch lists its tensor factories at their first such use, and must see the real ones
+    torch.empty(0)
+
 
 @pytest.fixture(autouse=True)
 def _seeded_and_tidy():

@@ -16,13 +16,13 @@ import triton.language as tl
 import labkit
 from labkit.arguments import Logits
 from labkit.formats.act_quant import ActQuant
-from labkit.kernels import combine, config, dequant, fused_moe, launch
+from labkit.kernels import combine, config, dequant, fused_moe, launch, topk
 from tests.kernels import sass
 from tests.kernels.compiling import SHARED_MEMORY_KIB, compiling_for
 from tests.routers import make_router
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-EACH_CARD = [pytest.param(card, marks=pytest.mark.newest_triton if card == 90 else ()) for card in SHARED_MEMORY_KIB]
+EACH_CARD = [pytest.param(card, marks=pytest.mark.each_triton if card == 90 else ()) for card in SHARED_MEMORY_KIB]
 
 # Format, its options, the tokens' dtype and the call's options: each decoder, rounding and epilogue at least once.
 RECIPES = {
@@ -404,4 +404,6 @@ def test_the_remaining_kernels_compile(card):
         fused_moe.encode_tokens(x, ActQuant("fp8", static_scale=1.0))
         fused_moe.encode_tokens(x, ActQuant("nvfp4", static_scale=torch.ones(())))
         gpt_oss(torch.ones(5, gpt_oss.hidden_size, dtype=BF16), backend="triton")  # its activation and biases
+        gate = combine.weighted(x, topk.router_of(Logits(x[:, :1], make_router(1, score="sigmoid"))))
+        combine.combine(x, combine.stored_choices(x[:, 0], torch.zeros(5, dtype=torch.int32)), 1, [gate], x)
     assert_fit(kernels, card)

@@ -167,3 +167,19 @@ def test_router_logits_round_neither_side():
     for weights in (router, router.bfloat16()):
         exact = x.double() @ weights.double().T
         assert labkit.compare(fused_moe.router_logits(x, weights), exact).rel_l2 < 1e-6
+
+
+@pytest.mark.parametrize("score", ["softmax", "sigmoid"])
+def test_a_shared_expert_of_another_format_and_width_is_added_by_its_weight(score):
+    shared = labkit.MoELayer(
+        *(matrices(1, *shape, "fp8-channel") for shape in [(48, 64), (48, 64), (64, 48)]),
+        randn(1, 64, scale=0.2),
+        1,
+        renormalize=False,
+        score=score,
+        scaling=0.7,
+    )
+    (gate, up), down = expert_weights(3, 64, 32, "bf16", apart=True)
+    layer = labkit.MoELayer(gate, up, down, randn(3, 64), 2, renormalize=True, shared_expert=shared)
+    x = randn(3, 64)
+    hold(layer(x, backend="triton"), layer.reference(x), "fp8-channel")

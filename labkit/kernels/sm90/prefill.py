@@ -313,11 +313,14 @@ def _multiply_fp8(pipe: Pipeline, step: int, task: Task, job: Job, GROUP: gl.con
 
 
 @gluon.jit
-def _quantize_results(task: Task, job: Job, results: gl.tensor, GROUP: gl.constexpr) -> gl.tensor:
+def _quantize_results(
+    task: Task, job: Job, results: gl.tensor, GROUP: gl.constexpr, WHICH_SIDE: gl.constexpr
+) -> gl.tensor:
     """Store each token's scale, and return its codes."""
     codes, scales = quantize_units_to_fp8(results)
     part = outputs_of(task, job, GROUP * _TOKENS + gl.arange(0, _TOKENS, gl.SliceLayout(1, results.type.layout)))
-    gl.store(task.out[1] + part.pairs * (task.N // SIDE) + job.block, scales, part.live)
+    first = first_output(task, job, WHICH_SIDE)  # with one matrix, the last side may lie past the end
+    gl.store(task.out[1] + part.pairs * (task.N // SIDE) + first // SIDE, scales, part.live & (first < task.N))
     return codes.to(gl.float8e4nv, bitcast=True)
 
 
@@ -332,7 +335,7 @@ def _run_fp8_job(pipe: Pipeline, step: int, task: Task, job: Job, GROUP: gl.cons
         for side in gl.static_range(2 // task.MATRICES):
             results = activate(sums if task.MATRICES == 2 else (sums[side],), task.epilogue)
             if len(task.out) == 2:
-                results = _quantize_results(task, job, results, GROUP)
+                results = _quantize_results(task, job, results, GROUP, side)
             store_rows(task, job, results, GROUP * _TOKENS, first_output(task, job, side), AXIS=1)
 
 
