@@ -63,7 +63,7 @@ def routed_choices(router: RouterArgs) -> Choices:
 class Addend(NamedTuple):
     """A shared expert's results, or anything else that is added to each token's sum."""
 
-    values: Any  # [T, H]
+    rows: Any  # [T, H]
     find_weight: Any  # (state, token) -> its factor
     state: Any
 
@@ -78,8 +78,8 @@ def _gated_weight(router: RouterArgs, token: int) -> tl.tensor:
     return tl.sum(choose_experts(router, token + tl.arange(0, 1))[0])
 
 
-def weighted(values: Tensor, weight: RouterArgs | float) -> Addend:
-    return Addend(values, _gated_weight if isinstance(weight, RouterArgs) else _same_weight, weight)
+def weighted(rows: Tensor, weight: RouterArgs | float) -> Addend:
+    return Addend(rows, _gated_weight if isinstance(weight, RouterArgs) else _same_weight, weight)
 
 
 @triton.jit
@@ -95,14 +95,14 @@ def _discard(results: tl.tensor, token: int, first: int, H: int, TOP_K: tl.const
 def combine_pairs(
     results: tl.tensor,
     choices: Choices,
-    addends: tl.tuple,
+    addend: Addend,
     out: tl.tensor,
     E: int,
     H: int,
     TOP_K: tl.constexpr,
     BLOCK: tl.constexpr,
     DISCARDS: tl.constexpr,
-    ADDENDS: tl.constexpr,  # Triton 3.6 cannot take the length of a tuple that has a string somewhere inside
+    ADDS: tl.constexpr,  # whether there is an addend
 ) -> None:
     """Adding in slot order, not by atomics, gives the same bits every time."""
     blocks = tl.cdiv(H, BLOCK)
@@ -116,15 +116,15 @@ def combine_pairs(
         # Loaded whether or not a GEMM wrote it, so that the load need not wait for the id.
         result = tl.load(results + (token * TOP_K + slot) * H + columns, columns < H, eviction_policy="evict_first")
         total += tl.where((expert >= 0) & (expert < E), weight * cast(result, tl.float32), 0.0)
-    for i in tl.static_range(ADDENDS):
-        values = cast(tl.load(addends[i].values + token * H + columns, columns < H), tl.float32)
-        total += values * addends[i].find_weight(addends[i].state, token)
+    if ADDS:
+        added = cast(tl.load(addend.rows + token * H + columns, columns < H), tl.float32)
+        total += added * addend.find_weight(addend.state, token)
     tl.store(out + token * H + columns, cast(total, out.dtype.element_ty), columns < H)
     if DISCARDS:
         _discard(results, token, first, H, TOP_K, BLOCK)
 
 
-def combine(results: Tensor, choices: Choices, experts: int, addends: Sequence[Tensor | Addend], out: Tensor) -> None:
+def combine(results: Tensor, choices: Choices, experts: int, addend: Addend | None, out: Tensor) -> None:
     """This spoils `results`."""
     tokens, hidden = out.shape
     block = 64 if tokens <= 16 else 256 if tokens <= 256 else 512  # few tokens need more programs to share the work
@@ -138,14 +138,14 @@ def combine(results: Tensor, choices: Choices, experts: int, addends: Sequence[T
         out.device,
         results=results,
         choices=choices,
-        addends=tuple(weighted(each, 1.0) if isinstance(each, Tensor) else each for each in addends),
+        addend=addend or (),
         out=out,
         E=experts,
         H=hidden,
         TOP_K=len(results) // tokens,
         BLOCK=block,
         DISCARDS=in_whole_lines and tokens > 16,  # fewer gained nothing by it
-        ADDENDS=len(addends),
+        ADDS=addend is not None,
         num_warps=1,
     )
 

@@ -19,7 +19,7 @@ from ..formats.encoding import Encoding
 from ..formats.plain import Plain
 from . import act_quant
 from .activations import IDENTITY, Epilogue, epilogue_for
-from .combine import Addend, combine, routed_choices, stored_choices, sum_splits, weighted
+from .combine import combine, routed_choices, stored_choices, sum_splits, weighted
 from .config import (
     FP8_GROUP,
     Configuring,
@@ -112,11 +112,10 @@ def _launch_layer(
     out: Tensor,
 ) -> None:
     x = contiguous(x)
-    shared = None
-    addends: list[Tensor | Addend] = [addend] if isinstance(addend, Tensor) else []
+    shared, added = None, weighted(addend, 1.0) if isinstance(addend, Tensor) else None
     if isinstance(addend, SharedExpert):
         shared = _shared_run(x, addend.experts, config)
-        addends = [weighted(shared.results, _shared_weight(x, addend))]
+        added = weighted(shared.results, _shared_weight(x, addend))
 
     # 1. Top-k, and 2. permute. Tokens that are too few to sort may need a launch for neither.
     route_now = partial(route, id_dtype=torch.int32)  # a third quicker to sort than int64
@@ -151,7 +150,7 @@ def _launch_layer(
         _down(shared, shared_hidden, beside)
 
     # 7. Combine.
-    combine(routed.results, choices, layer.problem.experts, addends, out)
+    combine(routed.results, choices, layer.problem.experts, added, out)
 
 
 def _allocate(x: Tensor, layer: _Layer, config: MoEConfig, plan: Plan) -> _Run:

@@ -314,7 +314,7 @@ def test_results_are_discarded_only_in_whole_lines(card, tokens, hidden, start, 
     results = memory[-memory.data_ptr() % 128 // 2 + start :][: tokens * hidden].view(tokens, hidden)
     choices = combine.stored_choices(torch.ones(tokens, 1), torch.zeros(tokens, 1, dtype=torch.int64))
     with compiling_for(card) as kernels:
-        combine.combine(results, choices, 1, [], torch.empty_like(results))
+        combine.combine(results, choices, 1, None, torch.empty_like(results))
     assert ("discard.global" in kernels[0].asm["ptx"]) == discards
 
 
@@ -405,5 +405,5 @@ def test_the_remaining_kernels_compile(card):
         fused_moe.encode_tokens(x, ActQuant("nvfp4", static_scale=torch.ones(())))
         gpt_oss(torch.ones(5, gpt_oss.hidden_size, dtype=BF16), backend="triton")  # its activation and biases
         gate = combine.weighted(x, topk.router_of(Logits(x[:, :1], make_router(1, score="sigmoid"))))
-        combine.combine(x, combine.stored_choices(x[:, 0], torch.zeros(5, dtype=torch.int32)), 1, [gate], x)
+        combine.combine(x, combine.stored_choices(x[:, 0], torch.zeros(5, dtype=torch.int32)), 1, gate, x)
     assert_fit(kernels, card)
