@@ -23,7 +23,7 @@ def _seeded_and_tidy():
 
 @pytest.fixture(autouse=True)
 def _poisoned_scratch(monkeypatch, request):
-    if getattr(request.module, "CLEAN_SCRATCH", False):
+    if request.node.get_closest_marker("clean_scratch"):
         return
 
     def poisoning(allocate):

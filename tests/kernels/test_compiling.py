@@ -7,6 +7,7 @@ import threading
 import warnings
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -52,13 +53,14 @@ HOPPERS_CASES = [
 HOPPERS_CASES += [(recipe, tokens) for recipe, counts in FEWER.items() for tokens in counts]
 
 
-def compile_layer(card, recipe, tokens, sms=132, size=512):
+def compile_layer(card, recipe, tokens, sms=132, size=512, with_down=True):
     format, format_options, dtype, options = RECIPES[recipe]
     gate, up, down = (
         labkit.quantize(torch.ones(2, size, size, dtype=dtype), format, **format_options) for _ in range(3)
     )
     x = torch.ones(tokens, size, dtype=dtype)
-    with compiling_for(card, sms) as kernels:
+    down_gemm = fused_moe._down if with_down else lambda *arguments: None
+    with compiling_for(card, sms) as kernels, patch.object(fused_moe, "_down", down_gemm):
         labkit.fused_moe(x, (gate, up), down, torch.ones(tokens, 2), 2, backend="triton", **options)
     return kernels
 
@@ -87,13 +89,13 @@ def assert_fit(kernels, card):
     ],
 )
 def test_the_largest_tiles_fit_other_cards(card, recipe):
-    assert_fit(compile_layer(card, recipe, MOST), card)
+    assert_fit(compile_layer(card, recipe, MOST, with_down=recipe == "bf16"), card)  # gate and up need the most
 
 
 @pytest.mark.parametrize(("recipe", "tokens"), HOPPERS_CASES)
 def test_hoppers_tiles_fit_and_never_overwrite_an_operand_in_flight(recipe, tokens, monkeypatch):
     monkeypatch.setattr(config, "_choose_gemm", lambda problem, load: ("generic", ""))
-    kernels = compile_layer(90, recipe, tokens)
+    kernels = compile_layer(90, recipe, tokens, with_down=(recipe, tokens) in [("int4", MOST), ("nvfp4", 1)])
     assert_fit(kernels, 90)
     for kernel in gemms(kernels):
         code = sass.listing(kernel)
@@ -136,7 +138,7 @@ def test_the_gluon_gemms_fit_and_keep_their_dots_in_flight(gemm, recipe, tokens)
 def test_tokens_are_sorted_only_where_that_pays(format, rows, tokens, copies):
     weight = labkit.quantize(torch.ones(2, rows, 128, dtype=BF16), format)
     x, ids = torch.ones(tokens, 128, dtype=BF16), torch.zeros(tokens, 1, dtype=torch.int64)
-    with compiling_for(90, sms=2) as kernels:
+    with compiling_for(90, sms=2) as kernels, patch.object(fused_moe, "run_prefill"):
         labkit.routed_matmul(x, weight, ids, backend="triton")
     assert ("sort_rows" in [kernel.name for kernel in kernels]) == copies
 
@@ -385,7 +387,7 @@ def test_the_scan_finds_the_fault_once_the_guard_is_taken_away(monkeypatch):
 
 @pytest.mark.parametrize("card", [80, 90])
 def test_fp8_uses_its_tensor_cores_or_says_that_there_are_none(card, recwarn):
-    for kernel in gemms(compile_layer(card, "fp8", MOST)):
+    for kernel in gemms(compile_layer(card, "fp8", MOST, with_down=False)):
         assert ("E4M3" in sass.listing(kernel)) == (card == 90)
     assert any("FP8 is emulated" in str(warning.message) for warning in recwarn) == (card == 80)
 

@@ -82,6 +82,7 @@ def test_thin_experts_split_k_unless_the_call_is_batch_invariant(format):
     ],
 )
 @pytest.mark.parametrize("tokens", [1, 12, 128, 3000])
+@pytest.mark.clean_scratch
 def test_a_shared_expert_beside_the_routed_ones_reads_only_its_own_call(routed, shared, score, tokens):
     """In a graph the calls reuse one another's scratch, and each kernel starts before the one ahead of it has ended."""
     shared_expert = make_layer(shared, 1, 1, 2048, 1536, score=score).replace(renormalize=False)

@@ -19,7 +19,7 @@ from labkit.kernels.replay import Recording
 from labkit.kernels.sm90.pipeline import row_descriptor
 from tests.kernels.support import DEVICE, FP32, expert_weights, hold, randn, routing, same_bits
 
-CLEAN_SCRATCH = True  # poisoning it is an operation, and a call with one is not recorded
+pytestmark = pytest.mark.clean_scratch
 GOLDEN = Path(__file__).parents[1] / "golden"
 
 

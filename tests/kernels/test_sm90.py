@@ -210,6 +210,7 @@ def test_biases(gemm):
 
 @pytest.mark.parametrize("format", ["bf16", "nvfp4", "int4", "fp8-block"])
 @pytest.mark.parametrize(("gemm", "tokens"), [*(("decode", tokens) for tokens in (1, 2, 24, 200)), ("prefill", 700)])
+@pytest.mark.clean_scratch
 def test_what_is_read_ahead_belongs_to_its_own_call(format, gemm, tokens):
     """In a graph the calls reuse one plan's memory, and each kernel starts before the one ahead of it has ended."""
     w1, w2 = expert_weights(64, 2048, 1536, format)

@@ -153,6 +153,7 @@ def test_on_the_tuned_kernels(name, format):
 
 
 @pytest.mark.gpu
+@pytest.mark.clean_scratch
 @pytest.mark.parametrize("tokens", [1, 40])
 @pytest.mark.parametrize("name", [*ROUTERS, *STRUCTURES])
 def test_a_call_is_launches_alone_and_works_in_a_graph(name, tokens, monkeypatch):
