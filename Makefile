@@ -21,7 +21,7 @@ baseline: $(INSTALLED)
 # One thread each, or the workers' torch thread pools fight over the cores.
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
-	@command -v chromium >/dev/null || echo "The two browser tests were skipped: there is no chromium on PATH."
+	@command -v chromium >/dev/null || echo "The browser tests were skipped: there is no chromium on PATH."
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -96,7 +96,7 @@ def run_experts(
         added = addend[chunk] if isinstance(addend, Tensor) else addend
         launch_layer = partial(_launch_layer, tokens, layer, own, chosen, added, out[chunk])
         # A prefill GEMM takes seconds to compile, so they should not wait for each other.
-        if chosen.gemm == "prefill" and (key := (layer.problem, chosen, type(addend))) not in _compiled:
+        if chosen.gemm == "prefill" and (key := (layer.problem, chosen, isinstance(addend, SharedExpert))) not in _compiled:
             compile_side_by_side(launch_layer, x)
             _compiled.add(key)
         launch_layer()
