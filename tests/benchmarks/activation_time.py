@@ -3,6 +3,7 @@
 Times are `labkit.time`'s: GPU time in a CUDA graph, with a cold L2.
 """
 
+import argparse
 import sys
 from functools import partial
 
@@ -21,8 +22,11 @@ GATED = {
 
 
 def main():
-    slowest = 0.0
-    for format in ("bf16", "fp8-block", "nvfp4"):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--formats", nargs="+", default=["bf16", "fp8-block", "nvfp4"])
+    parser.add_argument("--tokens", nargs="+", type=int, default=[1, 64, 4096])
+    arguments, slowest = parser.parse_args(), 0.0
+    for format in arguments.formats:
         # Two matrices that are half as wide again have the weights of three.
         swiglu, wide = (
             labkit.random_layer(f"{EXPERTS},{TOP_K},{HIDDEN},{width}", format=format, device="cuda")
@@ -30,7 +34,7 @@ def main():
         )
         layers = {name: swiglu.replace(act_fn=name, **options) for name, options in GATED.items()}
         layers["relu2"] = wide.replace(gate=None, act_fn="relu2")
-        for tokens in (1, 64, 4096):
+        for tokens in arguments.tokens:
             x = torch.randn(tokens, HIDDEN, device="cuda", dtype=torch.bfloat16)
             base = labkit.time(partial(swiglu, x)).median_us
             ratios = {name: labkit.time(partial(layer, x)).median_us / base for name, layer in layers.items()}

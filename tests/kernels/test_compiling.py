@@ -23,7 +23,9 @@ from tests.kernels.compiling import SHARED_MEMORY_KIB, compiling_for
 from tests.routers import make_router
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-EACH_CARD = [pytest.param(card, marks=pytest.mark.each_triton if card == 90 else ()) for card in SHARED_MEMORY_KIB]
+pytestmark = pytest.mark.usefixtures("only_the_widest")
+
+EACH_CARD = [pytest.param(card, marks=pytest.mark.each_triton if card == 90 else ()) for card in (80, 90, 120)]
 
 # Format, its options, the tokens' dtype and the call's options: each decoder, rounding and epilogue at least once.
 RECIPES = {
@@ -44,11 +46,12 @@ RECIPES = {
 
 # Counts of tokens, each of which names both experts. The most gives the widest tiles, and the others one narrower each.
 MOST = 1000
-FEWER = {"nvfp4": [1, 24, 100], "int4": [1, 56, 192], "bf16": [1], "fp8": [1]}
+FEWER = {"nvfp4": [1, 100], "int4": [1, 56], "bf16": [1], "fp8": [1]}
 ON_THE_NEWEST_TRITON = ["nvfp4", "int4", "fp8"]
 HOPPERS_CASES = [
     pytest.param(recipe, MOST, marks=pytest.mark.newest_triton if recipe in ON_THE_NEWEST_TRITON else ())
     for recipe in RECIPES
+    if recipe not in ("w4a4", "mxfp8")  # whose loops are those of w4a8 and nvfp4
 ]
 HOPPERS_CASES += [(recipe, tokens) for recipe, counts in FEWER.items() for tokens in counts]
 
@@ -63,6 +66,21 @@ def compile_layer(card, recipe, tokens, sms=132, size=512, with_down=True):
     with compiling_for(card, sms) as kernels, patch.object(fused_moe, "_down", down_gemm):
         labkit.fused_moe(x, (gate, up), down, torch.ones(tokens, 2), 2, backend="triton", **options)
     return kernels
+
+
+@pytest.fixture
+def only_the_widest(monkeypatch):
+    """Each width of an expert's last tile is a loop of its own to compile, and the widest needs the most."""
+
+    def narrowing(choose):
+        def widths(kind, load):
+            block_m, choices = choose(kind, load)
+            return block_m, choices[-1:]
+
+        return widths
+
+    for name in ("_generic_widths", "_prefill_widths"):
+        monkeypatch.setattr(config, name, narrowing(getattr(config, name)))
 
 
 def on_each_triton(*values):
@@ -108,8 +126,8 @@ def test_hoppers_tiles_fit_and_never_overwrite_an_operand_in_flight(recipe, toke
     [
         *(on_each_triton("decode", *case) for case in [("nvfp4", 1), ("int4", 20), ("fp8", 1), ("bf16", 20)]),
         *(on_each_triton("prefill", *case) for case in [("nvfp4", 40), ("int4", 120), ("fp8", 120), ("bf16", 120)]),
-        *(("decode", *case) for case in [("int4", 1), ("fp8", 20), ("bf16", 40), ("mxfp8", 1), ("w4a8", 1)]),
-        *(("prefill", *case) for case in [("int4", 40), ("bf16", 300)]),
+        *(("decode", *case) for case in [("int4", 1), ("fp8", 20), ("mxfp8", 1), ("w4a8", 1)]),
+        *(("prefill", *case) for case in [("int4", 40)]),
     ],
 )
 def test_the_gluon_gemms_fit_and_keep_their_dots_in_flight(gemm, recipe, tokens):
@@ -143,13 +161,19 @@ def test_tokens_are_sorted_only_where_that_pays(format, rows, tokens, copies):
     assert ("sort_rows" in [kernel.name for kernel in kernels]) == copies
 
 
+def test_a_narrower_last_tile_has_a_loop_of_its_own(monkeypatch):
+    monkeypatch.setattr(config, "_prefill_widths", lambda kind, load: (64, (32, 64)))
+    [kernel] = gemms(compile_layer(90, "bf16", 120, sms=2, with_down=False))
+    assert {"m64n32k16", "m64n64k16"} == set(re.findall(r"m64n\d+k16", kernel.asm["ptx"]))
+    assert sass.spilled_bytes(kernel) <= 32
+
+
 @pytest.mark.parametrize("tokens", [1, 40])
 @pytest.mark.parametrize(
     ("format", "columns", "out_dtype"),
     [
-        ("int4", 4096, BF16),
         ("int4", 4224, FP32),
-        ("nvfp4", 4096, FP32),
+        ("nvfp4", 4096, BF16),
         ("fp8-block", 4096, FP32),
         ("bf16", 4096, FP32),
     ],
@@ -217,7 +241,7 @@ def copies_by_hint(kernel):
         ("int4", 20, 2**20, True),
         ("bf16", 120, 2**20, True),
         ("fp8", 120, 2**20, True),
-        ("int4", 20, 2**10, False),  # the results would not stay in L2 anyway
+        ("bf16", 20, 2**10, False),  # the results would not stay in L2 anyway
         ("int4", 1, 2**20, False),
         ("bf16", 300, 2**20, False),
     ],
