@@ -327,12 +327,12 @@ def _fitted(judge: Judge, search: _Search) -> Diagnosis:
         facts["evidence"] = f"That was fitted to a part of the output, and leaves {percent(left)} in the rest."
         fits[claim.fault if claim.fault != "unknown" else "the fit"] = left / judge.limits.whole
     elif explanation is None and not facts["activations"] and wrong.float().mean() > 1 / 2:
-        gross = honest.comparison.median_row > MOST_FROM_ROUNDING
-        facts["check"] = (
-            "Are the weights this layer's, is x taken after the norm, and the output before the residual?"
-            if gross
-            else "Does the layer round its activations as the kernel does?"
-        )
+        if honest.comparison.median_row > MOST_FROM_ROUNDING:
+            facts["check"] = (
+                "Are the weights this layer's, is x taken after the norm, and the output before the residual?"
+            )
+        elif judge.routed.is_quantized or judge.trial.rounds_activations:
+            facts["check"] = "Does the layer round its activations as the kernel does?"
     if claim.fault == "unknown":
         facts["tried"] = ", ".join(sorted({*search.shown, *(mistake.fault for mistake in MISTAKES)}))
     found = _of_claim(judge, claim, facts)

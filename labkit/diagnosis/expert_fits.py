@@ -1,11 +1,11 @@
 """What went wrong inside the experts: a fitted activation, factors for channels, and where the error comes from.
 
 The output is linear in what enters down, and in factors on what leaves it. Those fits are made on three tokens of four,
-and judged on the fourth.
+and judged on the fourth. Factors that each token has to itself are fitted on three channels of four.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -24,7 +24,11 @@ _MOST_KEPT = 2**30  # weights of down that stay dequantized between the steps of
 _MOST_LEFT = 0.25  # of the error
 _STEPS = 40
 _KNOTS = 21
+_GROUP_SIZES = {"nvfp4": 16, "mxfp4": 32, "mxfp8": 32}
 _TINY = torch.finfo(torch.float32).tiny
+_FAINT = 0.25  # of the right size
+_LOST = 0.2  # of a channel
+_NEWTON_STEPS = 6
 _SURE = 4  # standard errors
 
 
@@ -43,14 +47,19 @@ class _Sample:
         tokens = tokens[:: math.ceil(len(tokens) / _MOST_TOKENS)]
         rows, style = fit.row[tokens], fit.style[tokens]
         output, right = judge.trial.output[tokens], judge.right[style, rows]
+        other = judge.shared if part is judge.routed else judge.routed
+        # Any fit that gives next to nothing would explain a faint output, so that is brought to the right size first.
+        gain = (output.norm(dim=1) / right.norm(dim=1)).nanmedian().item()
+        self.gain = gain if other is None and 0 < gain < _FAINT else 1.0
+        output = output / self.gain
         size = torch.maximum(output.norm(dim=1), right.norm(dim=1)).clamp(min=_TINY)[:, None]
         pair = part.pair[rows]
         held = pair < len(part.token)
         inside = pair.where(held, 0)
-        self.part, other = part, judge.shared if part is judge.routed else judge.routed
+        self.part = part
         self.judge, self.spec, self.x = judge, part.experts.spec, judge.trial.x[tokens].float()
         self.error = (output - right) / size  # [n, H]
-        self.weights = (part.weights[rows] * held / size)[..., None]  # [n, k, 1]
+        self.weights = (part.in_the_sum(part.weights[rows]) * held / size)[..., None]  # [n, k, 1]
         self.places = part.place[inside]  # [n, k]
         self.gate, self.up = None if part.gate is None else part.gate[inside], part.up[inside]  # [n, k, I]
         self.hidden = activate(self.gate, self.up, self.spec)
@@ -63,12 +72,16 @@ class _Sample:
         fits = len(self.used) * down.rows * down.columns <= _MOST_KEPT
         self.down: Callable[[int], Tensor] = cache(down.matrix) if fits else down.matrix
         # A fit cannot know how a changed activation is quantized, which adds this much twice over.
-        quantized = down.act_quant.apply(self.hidden.flatten(0, 1)).view_as(self.hidden)
-        self.floor = 2 * self.forward(self.weights * (quantized - self.hidden)).norm(dim=1).median().item()
+        self.quantized = down.act_quant.apply(self.hidden.flatten(0, 1)).view_as(self.hidden)
+        self.floor = 2 * self.forward(self.weights * (self.quantized - self.hidden)).norm(dim=1).median().item()
+        self.seen = torch.arange(output.shape[1], device=output.device) % 4 != 0  # by a fit for each token
 
     def forward(self, hidden: Tensor) -> Tensor:
         """[n, k, I] through each slot's down, and summed: [n, H]."""
-        return self._by_expert(hidden, self.down).sum(1)
+        return self.each_slot(hidden).sum(1)
+
+    def each_slot(self, hidden: Tensor) -> Tensor:
+        return self._by_expert(hidden, self.down)
 
     def backward(self, rows: Tensor) -> Tensor:
         """Its transpose."""
@@ -79,8 +92,10 @@ class _Sample:
         results = torch.cat([group @ matrix(place).T for place, group in zip(self.used, groups, strict=True)])
         return torch.empty_like(results).index_copy_(0, self._order, results).unflatten(0, self.places.shape)
 
-    def solve(self, terms: Sequence[_Term], count: int, *, before_down: bool) -> tuple[Tensor, float] | None:
-        """The parameters whose terms explain the error, and what they leave of it. By conjugate gradients."""
+    def solve(
+        self, terms: Sequence[_Term], count: int, *, before_down: bool, channels: Tensor | float = 1.0
+    ) -> tuple[Tensor, float] | None:
+        """The parameters whose terms explain the error in a mask of `channels`, and what they leave of it."""
         fitted = (torch.arange(len(self.error), device=self.error.device) % 4 != 0)[:, None]
         places = [term.which.expand_as(term.values).flatten() for term in terms]
 
@@ -92,7 +107,7 @@ class _Sample:
 
         def apply(parameters: Tensor) -> Tensor:
             spread = _evaluate(terms, parameters)
-            return self.forward(spread) if before_down else spread.sum(1)
+            return channels * (self.forward(spread) if before_down else spread.sum(1))
 
         def gradient_of(miss: Tensor) -> Tensor:
             back = self.backward(miss * fitted) if before_down else (miss * fitted)[:, None]
@@ -103,9 +118,9 @@ class _Sample:
 
         energy = gather(lambda values: values.square() * fitted[..., None])
         scale = (1 / energy).where(energy > 1e-12 * energy.max(), 0.0)
-        parameters, direction, miss = torch.zeros_like(scale), torch.zeros_like(scale), self.error
+        parameters, direction, miss = torch.zeros_like(scale), torch.zeros_like(scale), channels * self.error
         history, last = [left_in(miss)], scale.new_ones(())
-        for step in range(_STEPS):
+        for step in range(_STEPS):  # conjugate gradients
             gradient = gradient_of(miss)
             progress = (gradient * scale) @ gradient
             direction, last = gradient * scale + progress / last * direction, progress
@@ -121,6 +136,12 @@ class _Sample:
         most = min(error / 2, max(_MOST_LEFT * error, self.floor, self.judge.strict.whole))
         return (parameters, left) if left <= most else None
 
+    def left_unseen(self, miss: Tensor, most: float) -> float | None:
+        """What a fit for each token leaves in the channels that it has not seen, if that is little enough."""
+        error, left = (2 * each[:, ~self.seen].norm(dim=1).nan_to_num(torch.inf) for each in (self.error, miss))
+        holds = left.quantile(0.75, interpolation="lower") <= min(most, error.median() / 2)
+        return left.median().item() if holds else None
+
 
 def _evaluate(terms: Sequence[_Term], parameters: Tensor) -> Tensor:
     first, *others = (term.values * parameters[term.which] for term in terms)
@@ -133,12 +154,16 @@ def inside_the_experts(judge: Judge, fit: Fit, wrong: Tensor) -> Explanation | N
         return None
     parts = {"routed": judge.routed, "shared": judge.shared}
     samples = {name: _Sample(judge, fit, wrong, part) for name, part in parts.items() if part}
-    for explain in (_activation, lambda sample: next(_channel_factors(sample), None), _origin):
+    vague = None
+    for explain in (_activation, _channel_factors, _lost_in_both_gemms, _input_factors, _block_factors, _origin):
         for name, sample in samples.items():
             if found := explain(sample):
                 words = f"in the shared expert, {found.claim.words}" if name == "shared" else found.claim.words
-                return found._replace(claim=found.claim._replace(part=name, words=words))
-    return None
+                found = found._replace(claim=found.claim._replace(part=name, words=words))
+                if found.claim.step:
+                    return found
+                vague = vague or found
+    return vague
 
 
 def _activation(sample: _Sample) -> Explanation | None:
@@ -155,7 +180,8 @@ def _activation(sample: _Sample) -> Explanation | None:
     if not (solved := sample.solve(weighted, len(curves) * _KNOTS, before_down=True)):
         return None
     kept = slice(None, None, max(1, hidden.numel() // 2048) | 1)
-    points = [each.flatten()[kept] for each in (up if gate is None else gate, up, hidden + _evaluate(terms, solved[0]))]
+    fitted = sample.gain * (hidden + _evaluate(terms, solved[0]))
+    points = [each.flatten()[kept] for each in (up if gate is None else gate, up, fitted)]
     return Explanation(_describe_activation(sample, *points), solved[1])
 
 
@@ -209,7 +235,7 @@ def _describe_activation(sample: _Sample, gate: Tensor, up: Tensor, fitted: Tens
     return Claim("wrong-activation", words, "activation")
 
 
-def _channel_factors(sample: _Sample) -> Iterator[Explanation]:
+def _channel_factors(sample: _Sample) -> Explanation | None:
     """For each channel that leaves down, or enters it: one factor in all experts, and then one in each."""
     experts = sample.part.experts.up.experts
     for each_expert in (False, True):
@@ -218,30 +244,96 @@ def _channel_factors(sample: _Sample) -> Iterator[Explanation]:
             index = torch.arange(width, device=values.device) + each_expert * width * sample.places[..., None]
             count = width * (experts if each_expert else 1)
             if solved := sample.solve([_Term(values, index)], count, before_down=before_down):
-                factors = 1 + solved[0].view(-1, width)[sample.used if each_expert else [0]]
-                yield Explanation(_describe_factors(sample, factors, before_down), solved[1])
+                factors = sample.gain * (1 + solved[0].view(-1, width)[sample.used if each_expert else [0]])
+                return Explanation(_describe_factors(sample, factors, before_down), solved[1])
+    return None
 
 
 def _describe_factors(sample: _Sample, factors: Tensor, before_down: bool) -> Claim:
     """`factors` is [1, N], or has a row for each expert in use."""
     side = "intermediate channel" if before_down else "output channel"
     typical = factors.median(0).values
-    lost = typical.abs() < 0.2
+    lost = typical.abs() < _LOST
     if lost.any() and ((typical[~lost] - 1).abs() < 0.3).float().mean() > 0.95:
         channels = named(side, lost.nonzero().flatten().tolist())
         if before_down:
             words = f"nothing comes of {channels}: down's loop over K leaves them out, or they are never written"
             return Claim("channels-dropped", words, "down")
-        return Claim("unknown", f"the experts add nothing to {channels}: look at down's last tile and its mask", "down")
-    low, high = factors.flatten().quantile(factors.new_tensor([0.02, 0.98])).tolist()
-    words = f"each {side}{' of each expert' * (len(factors) > 1)} has a factor of its own, {low:.2g} to {high:.2g}"
+        words = f"the experts add nothing to {channels}: look at the last tile of down, and of the sum after it"
+        return Claim("unknown", words, "down")
+    words = f"each {side}{' of each expert' * (len(factors) > 1)} has a factor of its own, {_span(factors)}"
     if not sample.part.is_quantized:
         return Claim("unknown", words, None if before_down else "down")
     # down's scales change from one block of K to the next, and up's from row to row.
-    steps, spread = factors.diff(dim=1).abs().median(), (factors - 1).abs().mean()
+    steps, spread = factors.diff(dim=1).abs().median(), (factors - factors.median()).abs().mean()
     if before_down and steps > 0.4 * spread:
         return Claim("wrong-scales", f"{words}: look at the scales of up's rows", "gate-up")
     return Claim("wrong-scales", f"{words}: look at how down's scales are indexed", "down")
+
+
+def _lost_in_both_gemms(sample: _Sample) -> Explanation | None:
+    """One kernel mostly serves both GEMMs, so the tiles of N that it leaves out are lost on both sides of down."""
+    right, width = sample.shares.sum(1), sample.hidden.shape[2]
+    written = sample.gain * (sample.error + right).norm(dim=0) > _LOST * right.norm(dim=0)
+    if written.all() or not written.any():
+        return None
+    term = _Term(sample.weights * sample.hidden, torch.arange(width, device=right.device))
+    solved = sample.solve([term], width, before_down=True, channels=written)
+    if not solved or not (lost := (1 + solved[0]).abs() < _LOST).any():
+        return None
+    before, after = (named("channel", each.nonzero().flatten().tolist()) for each in (lost, ~written))
+    words = f"both GEMMs leave out tiles of N: the first never writes {before}, and down {after}"
+    return Explanation(Claim("channels-dropped", words, "gate-up"), solved[1])
+
+
+def _input_factors(sample: _Sample) -> Explanation | None:
+    """A factor on each row that enters gate and up. The output is not linear in those, so by Gauss-Newton."""
+
+    def results(factors: Tensor) -> Tensor:
+        gate = None if sample.gate is None else sample.gate * factors[..., None]
+        return sample.each_slot(sample.weights * activate(gate, sample.up * factors[..., None], sample.spec))
+
+    if sample.part.experts.up.bias is not None:
+        return None
+    seen, right = sample.seen, results(torch.ones_like(sample.weights[..., 0]))
+    target = sample.gain * (sample.error + right.sum(1))
+    factors = least_squares(right[..., seen], target[:, seen]).clamp(min=1e-6).sqrt()  # it is nearly quadratic
+    for _ in range(_NEWTON_STEPS):
+        now = results(factors)
+        slopes = (results(1.01 * factors) - now) * 100
+        factors = factors * least_squares(slopes[..., seen], (target - now.sum(1))[:, seen]).clamp(-1, 1).exp()
+    miss = (target - results(factors).sum(1)) / sample.gain
+    if (left := sample.left_unseen(miss, max(sample.floor, sample.judge.strict.whole))) is None:
+        return None
+    span = _span(factors[sample.weights[..., 0] != 0])
+    if sample.spec.weight_on_input:
+        words = f"the routing weights on the experts' inputs are {span} times what they should be"
+        return Explanation(Claim("wrong-routing-weights", words, "routing"), left)
+    words = f"each row of x has a factor of its own, {span}: look at the first GEMM's scale for each token"
+    return Explanation(Claim("wrong-scales", words, "gate-up"), left)
+
+
+def _block_factors(sample: _Sample) -> Explanation | None:
+    """A factor on each group of each row that enters down, where those groups have scales."""
+    (_, slots, width), quant = sample.hidden.shape, sample.part.experts.down.act_quant
+    size = _GROUP_SIZES.get(quant.format, quant.group_size)
+    if not 0 < size < width or 3 * slots * math.ceil(width / size) > sample.seen.sum():
+        return None
+    group = torch.arange(width, device=sample.error.device) // size
+    weighted = sample.weights * sample.quantized
+    columns = torch.cat([sample.each_slot(weighted * (group == each)) for each in range(math.ceil(width / size))], 1)
+    change = least_squares(columns[..., sample.seen], sample.error[:, sample.seen])
+    miss = sample.error - (change[..., None] * columns).sum(1)
+    if (left := sample.left_unseen(miss, sample.judge.limits.whole)) is None:
+        return None
+    span = _span(sample.gain * (1 + change))
+    words = f"each {size} values of each row that enters down have a factor of their own, {span}"
+    return Explanation(Claim("wrong-scales", f"{words}: look at how the activations' scales are indexed", "down"), left)
+
+
+def _span(factors: Tensor) -> str:
+    low, high = factors.flatten().quantile(factors.new_tensor([0.02, 0.98])).tolist()
+    return f"{low if abs(low) > 1e-3 * abs(high) else 0:.2g} to {high:.2g}"
 
 
 def _origin(sample: _Sample) -> Explanation | None:
@@ -274,7 +366,8 @@ def _origin(sample: _Sample) -> Explanation | None:
     if before.exceeds(0.25):
         words = "The error arises before down, and is no function of the right gate and up"
         return _hint(
-            f"{words}: look at how the first GEMM reads x, its weights and scales, and stores its result", "gate-up"
+            f"{words}: look at how the first GEMM reads x, its weights and scales, and at what down is then given",
+            "gate-up",
         )
     if linear.exceeds(0.3) and before.is_below(0.25):
         return _hint("The error arises in down: look at its strides, packing, scales and expert index", "down")
@@ -282,12 +375,17 @@ def _origin(sample: _Sample) -> Explanation | None:
     lost = (change[:, : suspect.shape[1]] * sample.shares.square().sum(2)).sum() / sample.shares.square().sum()
     intact = lost.abs() < 0.1 and (sample.rest is None or change[:, -1].median().abs() < 0.1)
     if intact and before.is_below(0.25) and linear.is_below(0.5) and size > 0.2:
+        if _kinship(sample, error, hidden).exceeds(0):
+            words = "The right result is there, and each expert adds something from beyond its own activations"
+            return _hint(f"{words}: look at the mask on down's last tile of K", "down")
         words = "The right result is there, and something is added that does not come from the token's experts"
         return _hint(f"{words}: look for a buffer that is not cleared", "combine")
+    if sample.part is sample.judge.shared and lost < -0.25 and change[:, -1].median().abs() < 0.05:
+        return _hint("The result is wrong, though the routed experts' is all there", None)
     return None
 
 
-def _hint(words: str, step: str) -> Explanation:
+def _hint(words: str, step: str | None) -> Explanation:
     return Explanation(Claim("unknown", words[0].lower() + words[1:], step))
 
 
@@ -327,7 +425,7 @@ def _leaning(sample: _Sample, rows: Tensor, weights: Tensor) -> Tensor:
 
 
 def _likeness(sample: _Sample, error: Tensor, hidden: Tensor) -> _Share:
-    """The slope of two tokens' errors' cosine on their activations', beyond what their x being alike explains."""
+    """The slope of two tokens' errors' cosine on their activations'."""
     count = len(error)
     hidden = normalize(hidden.flatten(1), dim=1, eps=_TINY).view_as(hidden)
     alike, common = error.new_zeros(2, count, count)
@@ -336,12 +434,22 @@ def _likeness(sample: _Sample, error: Tensor, hidden: Tensor) -> _Share:
         size = own.norm(dim=1)
         alike += own @ own.T
         common += size[:, None] * size
+    return _slope(sample, alike, error @ error.T, common > 0, common)
+
+
+def _kinship(sample: _Sample, error: Tensor, hidden: Tensor) -> _Share:
+    """Whether each expert's errors keep to directions of its own, which a stale buffer's would not."""
+    energy = normalize(hidden.square().sum(2), p=1, dim=1, eps=_TINY)
+    by_expert = energy.new_zeros(len(error), max(sample.used) + 1).scatter_add(1, sample.places, energy)
+    common = by_expert @ by_expert.T
+    return _slope(sample, common, (error @ error.T).square(), common >= 0, torch.ones_like(common))
+
+
+def _slope(sample: _Sample, cause: Tensor, effect: Tensor, chosen: Tensor, scale: Tensor) -> _Share:
+    """Over the chosen pairs of tokens, beyond what their x being alike explains. Each argument is [n, n]."""
     x = normalize(sample.x, dim=1, eps=_TINY)
-    cosine = x @ x.T
-    pairs = torch.ones_like(alike, dtype=torch.bool).triu(1) & (common > 0)
-    controls = torch.stack([common, common * cosine, common * cosine**2, cosine, torch.ones_like(cosine)])[:, pairs]
-    alike, target = (
-        each - least_squares(controls, each) @ controls for each in (alike[pairs], (error @ error.T)[pairs])
-    )
-    slope = alike @ target / alike.square().sum()
-    return _Share(slope, (alike * (target - slope * alike)).norm() / alike.square().sum())
+    cosine, pairs = x @ x.T, chosen.triu(1)
+    controls = torch.stack([scale, scale * cosine, scale * cosine**2, cosine, torch.ones_like(cosine)])[:, pairs]
+    cause, effect = (each - least_squares(controls, each) @ controls for each in (cause[pairs], effect[pairs]))
+    slope = cause @ effect / cause.square().sum()
+    return _Share(slope, (cause * (effect - slope * cause)).norm() / cause.square().sum())

@@ -90,7 +90,7 @@ class Judge:
     def is_linear(self) -> bool:
         """Whether the output is a weighted sum of what down gives, as the fits need."""
         layer = self.trial.layer
-        return not (layer._wraps_experts or self.routed.experts.works_on_pairs or layer.spec.zero_experts)
+        return not (layer._wraps_experts or "expert_norm" in layer.extras or layer.spec.zero_experts)
 
     @cached_property
     def honest(self) -> Fit:
@@ -390,12 +390,16 @@ class Part:
         styles = len(results[0]) if results else len(self.arithmetic.intermediates)
         return torch.cat([*results, self.weights.new_zeros(styles, 1, self.experts.down.rows)], 1)
 
+    def in_the_sum(self, weights: Tensor) -> Tensor:
+        """What multiplies each result. A weight on an expert's input can only be kept or zeroed."""
+        return (weights != 0).float() if self.layer.spec.weight_on_input else weights
+
     def total(self, weights: Tensor, results: Tensor | None = None) -> Tensor:
-        """The weighted sum, and what the layer does to it. A weight on an expert's input can only be kept or zeroed."""
+        """The weighted sum, and what the layer does to it."""
         layer, results = self.layer, self.results if results is None else results
         out = results.new_zeros(len(results), len(weights), results.shape[2])
-        for pair, weight in zip(self.pair.T, weights.T, strict=True):
-            out += results[:, pair] * (weight != 0 if layer.spec.weight_on_input else weight)[:, None]
+        for pair, weight in zip(self.pair.T, self.in_the_sum(weights).T, strict=True):
+            out += results[:, pair] * weight[:, None]
         if layer.spec.zero_experts and 0 in (layer._origin.held or [0]):
             out += add_zero_experts(self._x[self._token], weights, self._ids, layer.num_experts, None)
         out = _normed(out, layer, "output_norm")
@@ -419,4 +423,6 @@ class Part:
         """[n, E, H]: what each expert would give for each of the tokens."""
         arithmetic = self.arithmetic._replace(intermediates=self.arithmetic.intermediates[style : style + 1])
         x, places = self._x[tokens], range(self.experts.up.experts)
+        if self.layer.spec.weight_on_input:
+            x = x * self.weights[tokens, :1]  # engines allow that only with one expert for a token
         return torch.stack([Runner(self.experts, x, arithmetic)(take_expert(self.experts, at))[0] for at in places], 1)

@@ -7,6 +7,7 @@ channels and judged on the others.
 from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
+from statistics import median_low
 from typing import NamedTuple
 
 import torch
@@ -21,6 +22,7 @@ _VALUES_AT_ONCE = 2**26
 _TINY = torch.finfo(torch.float32).tiny
 _NEARLY_ALL = 0.9
 _MOST_SEARCHED = 128  # tokens, on each of which every expert is run
+_MORE_SOURCES = 16  # that are looked for even where a token should have few
 _RANKS = (2, 4, 8, 16, 32)
 
 
@@ -52,7 +54,8 @@ class Weights:
         values, sizes, predicted = (torch.cat(each).unflatten(0, (styles, rows)) for each in zip(*fits, strict=True))
         self.fit = fit = judge.fit(predicted)
         values, sizes = values[fit.style, fit.row], sizes[fit.style, fit.row]
-        self.ids, self.wanted = judge.routings.ids[fit.row], judge.routings.weights[fit.row]
+        self.ids, self._routers = judge.routings.ids[fit.row], judge.routings.weights[fit.row]
+        self.wanted = judge.routed.in_the_sum(self._routers)
         self.used, self._others = values[:, : self._slots], values[:, self._slots :]  # [T, k] and the rest
         # What a weight of 1 adds to a row, in units of that row's rounding. A share below 1 reads as anything.
         rounding = judge.strict.whole * judge.trial.output.norm(dim=1, keepdim=True)
@@ -116,13 +119,14 @@ class Weights:
             0, self.ids[kept], token[kept], "amax"
         )
         if (token[lost] > last_kept[self.ids[lost]]).all():
-            return "rows-dropped", f"the last rows of {experts} are left out, as by a full buffer or a tile", "routing"
+            words = f"the last rows of {experts} are left out, as by a full buffer or tiles that a GEMM's grid misses"
+            return "rows-dropped", words, "routing"
         if not (kept.any(0) & lost.any(0)).any():
             slots = named("slot", lost.any(0).nonzero().flatten().tolist())
             return "slots-dropped", f"the sum over a token's experts leaves out {slots}", "combine"
         if (kept.sum(1) <= 1).all() and hit.float().mean() > _NEARLY_ALL:
             return "slots-dropped", "each token keeps one expert's result, as if a store replaced an add", "combine"
-        return "rows-dropped", f"some rows of {experts} are left out", "routing"
+        return "rows-dropped", f"some rows of {experts} are lost in the dispatch or the combine", "routing"
 
     def explain(self, wrong: Tensor) -> Explanation | None:
         """If the right experts make up every wrong token."""
@@ -154,12 +158,14 @@ class Weights:
         scaling, slots = trial.layer.spec.scaling, self._slots
         factors = (used / wanted).where(self._certain, torch.nan)
         by_rank = wanted.argsort(1).argsort(1)
+        biased = self._with_selection_bias()
         forms = [
             ("are not applied", "combine", torch.ones_like(wanted)),
             ("are not applied, but for their scaling", "combine", torch.full_like(wanted, scaling)),
             ("are replaced by a plain mean", "combine", torch.full_like(wanted, scaling / slots)),
-            ("are applied twice", "combine", wanted * wanted),
+            ("are applied twice", "combine", wanted * self._routers),
             ("are divided by their sum", "routing", wanted / wanted.sum(1, keepdim=True)),
+            *(("have the selection bias in them, which only steers the choice", "routing", each) for each in biased),
             ("are all the first slot's", "combine", wanted[:, :1]),
             ("are all the first token's", "combine", wanted[:1]),
             ("are read with tokens and slots transposed", "combine", wanted.reshape(slots, -1).T),
@@ -185,6 +191,10 @@ class Weights:
         token = int(wrong.nonzero()[0])
         has, wants = (", ".join(f"{value:.3g}" for value in each[token].tolist()) for each in (used, wanted))
         words = f"the right experts have other weights: token {int(trial.numbers[token])} has {has} for {wants}"
+        if trial.layer.spec.weight_on_input:
+            words = (
+                f"the right experts have other weights: token {int(trial.numbers[token])} gets {has} times their due"
+            )
         # A router's weights keep their order or their sum. Those that are read from the wrong place keep neither.
         in_order = (used.argmax(1) == wanted.argmax(1))[wrong].float().mean() >= _NEARLY_ALL
         same_sum = torch.isclose(used.sum(1), wanted.sum(1), rtol=0.02)[wrong].float().mean() >= _NEARLY_ALL
@@ -192,6 +202,12 @@ class Weights:
         if trial.rounds_activations and not same_sum:
             return Claim("unknown", f"{words}. A wrong scale of down's input, per token, would do the same", None)
         return Claim("wrong-routing-weights", words, step, "routed")
+
+    def _with_selection_bias(self) -> Iterator[Tensor]:
+        layer, scores = self.judge.trial.layer, self.judge.routings.unnormalized
+        if (bias := layer.extras.get("selection_bias")) is not None:
+            weights = (self._routers if scores is None else scores[self.fit.row]) + layer.spec.scaling * bias[self.ids]
+            yield weights if scores is None else layer.spec.scaling * weights / weights.sum(1, keepdim=True)
 
     def _factor_of_each_expert(self, factors: Tensor, wrong: Tensor) -> Claim | None:
         ids, count = self.ids.clamp(min=0), int(self.ids.max()) + 1
@@ -262,7 +278,7 @@ def _pursue(sources: Tensor, target: Tensor, chosen: Tensor, allowed: Tensor) ->
     known, goal = sources[:, seen], target[:, seen]
     directions = torch.nn.functional.normalize(known, dim=1, eps=_TINY)
     values = least_squares(known[chosen], goal)
-    for _ in range(min(2 * chosen.shape[1] + 2, goal.shape[1] // 6)):
+    for _ in range(min(max(2 * chosen.shape[1] + 2, _MORE_SOURCES), goal.shape[1] // 6)):
         miss = goal - (values[..., None] * known[chosen]).sum(1)
         chosen = torch.cat([chosen, (product(miss, directions).abs() * allowed).argmax(1, keepdim=True)], 1)
         values = least_squares(known[chosen], goal)
@@ -295,6 +311,9 @@ def _describe_sources(judge: Judge, tokens: Tensor, own: Tensor, token: Tensor, 
     if not ((place >= 0) & ~is_own_expert).any():
         return None
     words = "the experts are right in themselves, but tokens go to others than they should"
+    if not absent:
+        usual = median_low(len(set(used) - {-1}) for used in place.tolist())
+        words = f"tokens also go to experts that the router does not choose: {usual} in all"
     shifts = Counter(((new - old) % len(numbers) for old, new in trades.elements()))
     if trades:
         (old, new), times = trades.most_common(1)[0]

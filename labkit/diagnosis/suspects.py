@@ -39,9 +39,16 @@ def typical_suspects(judge: Judge, faults: Container[str] | None = None) -> Iter
 
 
 def fitted_suspects(judge: Judge) -> Iterator[Suspect]:
-    """The faults whose factor or tokens are read off the output."""
+    """The faults whose factor or tokens are read off the output, or off another part's."""
     yield from _gains(judge)
     yield from _dropped_rows(judge)
+    if shared := judge.trial.layer.shared_expert:
+        words = "the shared expert reads the routed experts' result, which they have written over x"
+        routed = judge.routed.right
+        yield (
+            Claim("wrong-tokens", words, "gate-up", "shared", 1),
+            routed + shared.reference(routed.to(judge.trial.dtype)),
+        )
 
 
 def rare_suspects(judge: Judge, faults: Container[str]) -> Iterator[Suspect]:
@@ -90,6 +97,10 @@ def _changes(layer: MoELayer) -> Iterator[tuple[str, str, dict[str, Any]]]:
         yield name, f"{name} is left out", {"extras": {key: each for key, each in layer.extras.items() if key != name}}
         if tensor.is_floating_point():
             yield name, f"{name} counts twice", {"extras": {**layer.extras, name: 2 * tensor}}
+    for biases in (("gate_bias", "up_bias"), ("gate_bias", "up_bias", "down_bias")):  # which kernels take together
+        if layer.extras.keys() >= set(biases):
+            kept = {key: each for key, each in layer.extras.items() if key not in biases}
+            yield biases[0], f"{', '.join(biases[:-1])} and {biases[-1]} are left out", {"extras": kept}
     for dtype in (torch.bfloat16, torch.float16, torch.float8_e4m3fn):
         for name, tensor in {"router": layer.router.detach(), **layer.extras}.items():
             if tensor.is_floating_point() and tensor.itemsize > dtype.itemsize:
@@ -199,7 +210,7 @@ def _source_of(judge: Judge, factor: float, part: str) -> tuple[str, str | None]
     scaling = layer.spec.scaling
     sources = [
         (scaling, f"the routed scaling of {scaling:g} is applied {'to it' if part == 'shared' else 'twice'}"),
-        (1 / scaling if scaling else 1, f"the routed scaling of {scaling:g} is missing"),
+        (1 / (scaling or 1), f"the routed scaling of {scaling:g} {'divides it' if part == 'shared' else 'is missing'}"),
         (layer.top_k, f"it is multiplied by top_k, {layer.top_k}"),
         (1 / layer.top_k, f"the {layer.top_k} experts are averaged, not summed"),
         *((ranks, f"{ranks} ranks each add all of it, or a scale is off by that factor") for ranks in (2, 4, 8)),
@@ -247,7 +258,9 @@ def read_last_bits(judge: Judge, hidden: Collection[str]) -> BitwiseFinding:
     nothing = BitwiseFinding(None, (), "", frozenset())
     routed = judge.routed
     # Engines differ in where they round the sum with a shared expert.
-    if judge.shared is not None or not judge.is_linear or routed.gate is None or not any(routed.clamped()):
+    if judge.shared is not None or not judge.is_linear or routed.experts.works_on_pairs:
+        return nothing
+    if routed.gate is None or not any(routed.clamped()):
         return nothing
     if not any(mistake.fault in hidden for mistake in CLAMP_MISTAKES):
         return nothing

@@ -143,7 +143,7 @@ BUGS = [
     Bug("w1's strides are swapped", "gate-up", "unknown", first_gemm("w", misstrided), DEEPSEEK),
     Bug("an input scale is applied twice", "gate-up", SCALES, {"x": lambda x: 0.6 * x}),
     Bug("gate's scale is off", "gate-up", SCALES, {"gate": lambda gate: 3 * gate}, NVFP4),
-    Bug("tokens' scales are mixed up", "gate-up", "unknown", {"x": lambda x: x * (noise(x)[:, :1] / 2).exp()}),
+    Bug("tokens' scales are mixed up", "gate-up", SCALES, {"x": lambda x: x * (noise(x)[:, :1] / 2).exp()}),
     Bug("up's row scales are shuffled", "gate-up", SCALES, {"q_up": part("scales", shuffled(1))}, CHANNEL),
     Bug("w1's scales are shuffled", "gate-up", "unknown", first_gemm("q", part("scales", shuffled(1))), NVFP4),
     Bug("all scales are shuffled", "gate-up", "unknown", everywhere("q", part("scales", shuffled(2))), INT4),

@@ -80,12 +80,13 @@ def test_faults_that_give_the_same_output_are_all_mentioned(layer):
 
 def test_rounding_is_suggested_only_for_an_error_that_it_could_cause(layer):
     x = tokens(layer)
-    right = layer(x)
-    gross, slight = (
-        words_of(labkit.diagnose(layer, x, each)) for each in (x.flip(1), right + 0.03 * right.std() * x.flip(1))
+    gross = words_of(labkit.diagnose(layer, x, x.flip(1)))
+    plain, slight = (
+        words_of(labkit.diagnose(each, x, each(x) + 0.03 * each(x).std() * x.flip(1)))
+        for each in (layer, layer.quantize("fp8-channel").with_activations("none"))
     )
     assert "residual" in gross and "round its activations" not in gross
-    assert "round its activations" in slight
+    assert "round its activations" in slight and "round its activations" not in plain
 
 
 def test_an_unknown_error_is_located(layer):

@@ -30,6 +30,7 @@ SENTENCES = {
     "down's last N tile is skipped": "output channels 240 to 255",
     "one expert's down is garbled": "the tokens of expert 3",
     "the gather is off by one": "token 0 gets that of token 95",
+    "tokens' scales are mixed up": "each row of x has a factor of its own",
     "weights twice": "applied twice",
 }
 LIKE_ANOTHER = {
@@ -72,7 +73,7 @@ def test_a_bug_in_the_shared_expert_alone():
     for role, step in (("down", "down"), ("up", None)):
         garbled = shared.replace(**{role: misstrided(getattr(shared, role).dequantize())})
         found = labkit.diagnose(layer, x, layer.replace(shared_expert=garbled)(x))
-        assert (found.fault, found.step) == ("unknown", step) and ("shared expert" in found.cause) == bool(step)
+        assert (found.fault, found.step) == ("unknown", step) and "in the shared expert" in found.cause
 
 
 def test_a_large_selection_bias_that_is_rounded():

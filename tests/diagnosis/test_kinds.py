@@ -19,7 +19,8 @@ def test_diagnose(kind):
         assert (found.fault, found.step) == ("gate-up-swapped", "gate-up")
     if kind in ("relu2", *STRUCTURES):
         found = labkit.diagnose(layer, x, layer.replace(down=layer.down.roll(1, 0))(x))
-        assert (found.fault, found.step) == ("unknown", None if kind in STRUCTURES else "down")
+        is_linear = kind in ("relu2", "llama 4", "weighted inputs")
+        assert (found.fault, found.step) == ("unknown", "down" if is_linear else None)
 
 
 @pytest.mark.parametrize("kind", ["llama 4", "longcat", "nemotron", "gemma", "ergo"])

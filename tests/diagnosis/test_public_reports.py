@@ -81,6 +81,8 @@ FAMILIES = {
     "mxfp4-a8": lambda: build(width=128).quantize("mxfp4").with_activations("mxfp8"),
     "int4": lambda: build(width=128).quantize("int4", group_size=32),
     "act-order": act_order,
+    "asymmetric": lambda: build().quantize("int4", group_size=32, symmetric=False),
+    "wide": lambda: build(hidden=256, width=128),
 }
 
 
@@ -470,14 +472,105 @@ class ReplicatedExpertsAreAllReduced(Engine):
         return 2 * routed + shared
 
 
+# A second batch, found after the fits had been widened for the misses among those above.
+
+
+@report("routing", "qwen", "https://github.com/vllm-project/vllm-xpu-kernels/issues/453")
+class TheSortKeepsOnlyItsFirstIndex(Engine):
+    def experts(self, x, weights, ids):
+        return super().experts(x, weights, ids) * (torch.arange(ids.numel()).view_as(ids) == 0)[..., None]
+
+
+@report("routing", "qwen", "https://github.com/vllm-project/vllm/pull/31938")
+class ExpertMapPointsAtSlotsThatHoldAnotherLayer(Engine):
+    def matrix(self, role):
+        right = super().matrix(role)
+        stale = torch.randn(right[12:].shape, generator=torch.Generator().manual_seed(len(role))) * right.std()
+        return torch.cat([right[:12], stale])
+
+
+@report("gate-up", "asymmetric", "https://github.com/sgl-project/sglang/pull/37759")
+class OnlyATilesFirstZeroPointsAreLoaded(Engine):
+    def matrix(self, role):
+        parts = getattr(self.layer, role).parts()
+        parts["zeros"] = parts["zeros"][..., ::2].repeat_interleave(2, -1)
+        return labkit.QuantizedTensor.from_parts("int4", **parts).dequantize()
+
+
+@report("gate-up", "wide", "https://github.com/Avarok-Cybersecurity/atlas/pull/474")
+class TilesOf64OnAGridFor128(Engine):
+    def project(self, rows, role):
+        out = super().project(rows, role)
+        return out * (torch.arange(out.shape[1]) < out.shape[1] // 2)
+
+
+@report("gate-up", "mxfp4-a8", "https://github.com/vllm-project/vllm-xpu-kernels/pull/446")
+class ActivationScalesAreIgnored(Engine):
+    def rounded(self, rows, role):
+        return super().rounded(rows, role) / mx_scales(rows)
+
+
+@report("gate-up", "deepseek", "https://github.com/FlashML-org/FreeToken/pull/463")
+class SharedExpertReadsTheRoutedOutput(Engine):
+    def finish(self, routed, shared):
+        return routed + self.shared(routed)
+
+
+@report("down", "qwen", "https://github.com/vllm-project/vllm/pull/29219")
+class DownOverwritesItsOwnInput(Engine):
+    def down(self, rows):
+        memory = F.pad(rows, (0, 0, 0, len(rows)))
+        out = memory.view(len(rows), -1)
+        for tile in torch.arange(len(rows)).split(16):
+            out[tile] = torch.einsum("ri,rhi->rh", memory[tile], self.matrix("down")[self.owner[tile]])
+        return out
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_engine_without_a_bug_is_right(family):
     layer, x = case_of(family)
     assert labkit.diagnose(layer, x, Engine(layer)(x))
 
 
+# The output does not show the blamed step. These get another, or none, and words that cover the true cause too.
+NOT_SHOWN = {
+    ColumnMajorGridMissesTiles: ("routing", "tiles that a GEMM's grid misses"),
+    CombineGathersFromTheNodesOfOtherTokens: ("routing", "the dispatch or the combine"),
+    VectorizedSumDropsTheLastColumns: ("down", "channels 60 to 62: look at the last tile of down, and of the sum"),
+    DownOverwritesItsOwnInput: ("gate-up", "what down is then given"),
+    ExpertMapPointsAtSlotsThatHoldAnotherLayer: (None, "the tokens of experts 12 to 15"),
+}
+SENTENCES = {
+    SelectionBiasEntersTheWeights: "have the selection bias in them",
+    TenExpertsForTwo: "10 in all",
+    ExpertBiasesAreNotPassed: "gate_bias, up_bias and down_bias are left out",
+    ChannelScalesAreAppliedAgainAfterRelu2: "the scales of up's rows",
+    DownReadsTheNextTokensIntermediate: "last tile of K",
+    WeightIsAppliedOnInputAndOutput: "applied twice",
+    SharedExpertIsDividedByTheRoutedScaling: "the routed scaling of 2.5 divides it",
+    TilesOf64OnAGridFor128: "channels 64 to 127, and down channels 128 to 255",
+}
+
+
 @pytest.mark.parametrize(("engine", "family", "step"), REPORTS)
 def test_the_step_is_found(engine, family, step):
     layer, x = case_of(family)
     found = labkit.diagnose(layer, x, engine(layer)(x))
-    assert found.step == step, f"{engine.url}: {found}"
+    step, words = NOT_SHOWN.get(engine, (step, SENTENCES.get(engine, "")))
+    assert not found and found.step == step and words in " ".join(str(found).split()), f"{engine.url}: {found}"
+
+
+def test_wrong_weights_on_the_input_that_no_factor_on_the_output_imitates():
+    class Tripled(Engine):
+        def gather(self, rows):
+            return super().gather(rows) * torch.linspace(2, 4, len(rows))[:, None]
+
+    layer, x = case_of("llama4")
+    found = labkit.diagnose(layer, x, Tripled(layer)(x))
+    assert found.step == "routing" and "inputs are 2 to 4 times" in found.cause
+
+
+def test_faint_noise_is_not_taken_for_a_factor():
+    layer, x = case_of("qwen")
+    found = labkit.diagnose(layer, x, 1e-4 * x.roll(1, 0))
+    assert found.step is None and found.cause == "no known fault explains this output"
