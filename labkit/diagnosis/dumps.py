@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..checkpoints import load_moe
+from ..checkpoints import describe_layer, load_moe
 from ..checkpoints.loading import Location, read_path
 from ..errors import LabkitError, printable
 from ..formats.tensor import read_device
 from ..layer import MoELayer, Routing
 from .checkup import _read_layers
 from .diagnose import judge_trial
+from .findings import MOST_FROM_ROUNDING
 from .replay import Judge
 from .results import Card, Diagnosis, named, percent
 from .saved import read_saved
@@ -30,6 +31,10 @@ _LAYER_FILE = re.compile(r"layer_([0-9]{1,6})\.safetensors")
 _SGLANG_KEY = re.compile(r"(?:.*\.)?layers\.([0-9]{1,6})\.(.+)")
 _SGLANG_BLOCK = r"(?:mlp|block_sparse_moe|feed_forward|moe)"
 _MOST_TOKENS = 2048  # after which no further pass is read
+_ANOTHER_MODEL = (
+    "No layer comes near its output. Is this the checkpoint that ran? Blocks that were dumped apart from their model "
+    "are numbered from 0: give each file its layer's number."
+)
 _NOT_THE_WHOLE_BLOCK = {
     "partial-sum": "Dump every rank: their outputs are then added.",
     "shared-expert-missing": "If the engine adds the shared expert later, dump the block around both.",
@@ -125,11 +130,20 @@ def diagnose_dump(
             raise LabkitError(f"layer {index} of {path}: {error}") from None
         for each in filter(None, (dumped.note, note)):
             notes[each].append(index)
+    for index in describe_layer(model, min(readers), device=target).moe_layers:
+        if index not in readers and (asked is None or index in asked):
+            notes["not in the dump, so not judged."].append(index)
     sentences = [f"{named('Layer', indices)}: {note}" for note, indices in notes.items()]
+    if all(each.step is None and each.fault == "unknown" and _is_gross(each) for each in verdicts.values()):
+        sentences.append(_ANOTHER_MODEL)
     if all(verdicts.values()) and len(verdicts) < len(readers):
         first = min(readers.keys() - verdicts.keys())
         raise LabkitError(f"every token enters layer {first} as NaN or infinity, and no earlier MoE block made it so")
     return DumpDiagnosis(verdicts, tokens, sentences)
+
+
+def _is_gross(found: Diagnosis) -> bool:
+    return found.error.median_row > MOST_FROM_ROUNDING
 
 
 def _judge(layer: MoELayer, dumped: _Dumped, any_rounding: bool) -> tuple[Diagnosis, str]:

@@ -128,7 +128,7 @@ def _tensors(value: object) -> Iterator[Tensor]:
 
 
 def _find_blocks(model: Module) -> dict[int, _Block]:
-    """The outermost modules that hold `experts` or are named for an MoE, by the last number in their path."""
+    """The outermost modules that hold `experts` or are named for an MoE, by their layers' numbers."""
     found: dict[int, tuple[str, Module]] = {}
     inside: set[Module] = set()
     for name, module in model.named_modules():
@@ -137,7 +137,7 @@ def _find_blocks(model: Module) -> dict[int, _Block]:
         if any(_ATTENTION.search(part) for part, _ in module.named_modules()):  # a whole decoder layer, or model
             continue
         inside.update(module.modules())
-        layer = int([len(found), *filter(str.isdecimal, name.split("."))][-1])
+        layer = _number_of(name, model, len(found))
         if layer in found:
             raise LabkitError(f"{found[layer][0]} and {name} are both layer {layer}: give the part that holds one")
         found[layer] = name, module
@@ -146,6 +146,17 @@ def _find_blocks(model: Module) -> dict[int, _Block]:
     return {
         layer: _block_of(each, model.get_submodule(name.rpartition(".")[0])) for layer, (name, each) in found.items()
     }
+
+
+def _number_of(name: str, model: Module, count: int) -> int:
+    """The last number in its path. One decoder layer, or a slice of them, has lost that, but its attention knows it."""
+    numbers = [int(part) for part in name.split(".") if part.isdecimal()]
+    if not numbers or name.partition(".")[0].isdecimal():
+        parent = model.get_submodule(name.rpartition(".")[0])
+        known = {index for each in parent.modules() if isinstance(index := getattr(each, "layer_idx", None), int)}
+        if len(known) == 1:
+            return known.pop()
+    return numbers[-1] if numbers else count
 
 
 def _block_of(module: Module, parent: Module) -> _Block:

@@ -57,6 +57,17 @@ def test_a_fault_in_one_layer_under_transformers():
     assert command(QWEN, "dump").stdout.startswith("Layer 0 is the first bad one. Wrong, wrong-activation")
     assert verdicts(QWEN, "dump", "--layers", "1") == verdicts(QWEN, "dump/layer_1.safetensors") == {1: (None, None)}
 
+    for part in (model.model.layers[1], model.model.layers[1:]):
+        with labkit.dump(part, "part"):
+            model(input_ids)
+        assert verdicts(QWEN, "part") == {1: (None, None)}
+    assert "Layer 0: not in the dump" in command(QWEN, "part").stdout
+    assert "not in the dump" not in command(QWEN, "part", "--layers", "1").stdout
+    with labkit.dump(model.model.layers[1].mlp, "block"):
+        model(input_ids)
+    assert "Is this the checkpoint that ran?" in command(QWEN, "block").stdout
+    assert "Is this the checkpoint" not in command(QWEN, "dump").stdout
+
 
 class InPlaceMoE(torch.nn.Module):
     def __init__(self, layer):
