@@ -98,6 +98,7 @@ def check_kernel(
             for case, outcome in later:
                 if _REPEATED not in results and not (result := _judge(layer, case, outcome)):
                     runs[_REPEATED], results[_REPEATED] = (case, outcome), result
+    results, invariants = (_with_stale_outputs(each, runs) for each in (results, invariants))
     everything = results | {name: result for name, result in invariants.items() if result.status != "refused"}
     telling = _most_telling(everything)
     check = KernelCheck(
@@ -150,6 +151,25 @@ def _judge(layer: MoELayer, case: Case, outcome: Outcome) -> CaseResult:
 def _result_of(trial: Trial, stages: dict[str, Tensor] | None) -> CaseResult:
     diagnosis = judge_trial(trial, stages)
     return CaseResult("right" if diagnosis else "wrong" if diagnosis.fault else "doubtful", len(trial.x), diagnosis)
+
+
+def _with_stale_outputs(results: dict[str, CaseResult], runs: dict[str, tuple[Case, Outcome]]) -> dict[str, CaseResult]:
+    """A result that is kept from another call fits nothing in its own, so only the calls together can explain it."""
+    right = {name: runs[name][1].output for name in runs if results.get(name, True)}
+
+    def explained(name: str, result: CaseResult) -> CaseResult:
+        found, output = result.diagnosis, runs[name][1].output
+        if found is None or output is None or found.fault != "unknown" or found.step:
+            return result
+        if twins := [other for other, its in right.items() if its is not None and torch.equal(its, output)]:
+            cause = f'it returns its output of the case "{twins[0]}" again: look for a cache'
+        elif name == _REPEATED:
+            cause = "it is right at first and wrong in later calls: look for a cache, or state that a call leaves"
+        else:
+            return result
+        return replace(result, diagnosis=replace(found, cause=cause, _facts={**found._facts, "check": ""}))
+
+    return {name: explained(name, result) for name, result in results.items()}
 
 
 def _most_telling(results: dict[str, CaseResult]) -> str:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, pad
 
 from ..reference import activate, product
 from .replay import Claim, Fit, Judge, Part
@@ -20,6 +20,7 @@ from .routing_fits import Explanation, least_squares
 
 _MOST_TOKENS = 256
 _FEWEST_TOKENS = 8
+_MOST_BY_GROUP = 16  # tokens, each of which then has a column of H values for every group of every slot
 _MOST_KEPT = 2**30  # weights of down that stay dequantized between the steps of a fit
 _MOST_LEFT = 0.25  # of the error
 _STEPS = 40
@@ -319,11 +320,17 @@ def _block_factors(sample: _Sample) -> Explanation | None:
     size = _GROUP_SIZES.get(quant.format, quant.group_size)
     if not 0 < size < width or 3 * slots * math.ceil(width / size) > sample.seen.sum():
         return None
-    group = torch.arange(width, device=sample.error.device) // size
-    weighted = sample.weights * sample.quantized
-    columns = torch.cat([sample.each_slot(weighted * (group == each)) for each in range(math.ceil(width / size))], 1)
-    change = least_squares(columns[..., sample.seen], sample.error[:, sample.seen])
-    miss = sample.error - (change[..., None] * columns).sum(1)
+    few = slice(None, None, math.ceil(len(sample.error) / _MOST_BY_GROUP))
+
+    def grouped(values: Tensor) -> Tensor:
+        return pad(values, (0, -width % size)).unflatten(-1, (-1, size))
+
+    rows, places = grouped(sample.weights * sample.quantized)[few].flatten(0, 1), sample.places[few].flatten().tolist()
+    shares = [torch.einsum("gi,hgi->gh", row, grouped(sample.down(at))) for row, at in zip(rows, places, strict=True)]
+    error = sample.error[few]
+    columns = torch.cat(shares).unflatten(0, (len(error), -1))  # [n, k * groups, H]
+    change = least_squares(columns[..., sample.seen], error[:, sample.seen])
+    miss = error - (change[..., None] * columns).sum(1)
     if (left := sample.left_unseen(miss, sample.judge.limits.whole)) is None:
         return None
     span = _span(sample.gain * (1 + change))

@@ -192,9 +192,7 @@ class Weights:
         has, wants = (", ".join(f"{value:.3g}" for value in each[token].tolist()) for each in (used, wanted))
         words = f"the right experts have other weights: token {int(trial.numbers[token])} has {has} for {wants}"
         if trial.layer.spec.weight_on_input:
-            words = (
-                f"the right experts have other weights: token {int(trial.numbers[token])} gets {has} times their due"
-            )
+            words = f"the weights are wrong: token {int(trial.numbers[token])}'s experts add {has} times their share"
         # A router's weights keep their order or their sum. Those that are read from the wrong place keep neither.
         in_order = (used.argmax(1) == wanted.argmax(1))[wrong].float().mean() >= _NEARLY_ALL
         same_sum = torch.isclose(used.sum(1), wanted.sum(1), rtol=0.02)[wrong].float().mean() >= _NEARLY_ALL
@@ -313,7 +311,7 @@ def _describe_sources(judge: Judge, tokens: Tensor, own: Tensor, token: Tensor, 
     words = "the experts are right in themselves, but tokens go to others than they should"
     if not absent:
         usual = median_low(len(set(used) - {-1}) for used in place.tolist())
-        words = f"tokens also go to experts that the router does not choose: {usual} in all"
+        words = f"tokens also go to experts that they are not routed to: {usual} in all"
     shifts = Counter(((new - old) % len(numbers) for old, new in trades.elements()))
     if trades:
         (old, new), times = trades.most_common(1)[0]

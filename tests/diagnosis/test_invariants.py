@@ -1,5 +1,7 @@
 """Kernels that are right on friendly calls, and break something that any right kernel obeys."""
 
+import itertools
+
 import pytest
 import torch
 from torch.nn.functional import silu
@@ -100,3 +102,16 @@ def test_no_timed_call_can_be_answered_from_a_cache(layer):
     calls = []
     check = labkit.check_kernel(lazy_while_timed, layer, replays=None)
     assert not check.cases["repeated calls"] and check.speedup is None
+
+
+@pytest.mark.parametrize(("honest_calls", "words"), [(0, 'output of the case "typical" again'), (40, "later calls")])
+def test_a_kept_output_is_called_so(layer, honest_calls, words):
+    kept, calls = {}, itertools.count()
+
+    def caching(x, *others):
+        if next(calls) < honest_calls or x.shape not in kept:
+            kept[x.shape] = plain(x, *others)
+        return kept[x.shape]
+
+    check = labkit.check_kernel(caching, layer, replays=None)
+    assert not check and any(words in each.diagnosis.cause for each in check.cases.values() if not each)
