@@ -35,7 +35,7 @@ from .errors import LabkitError, printable
 from .formats import QuantizedTensor, quantize
 from .formats.checks import FLOATS, is_integer, require_finite, require_tensor
 from .formats.tensor import as_quantized, read_device
-from .integrations.capture import capture_layers
+from .integrations.capture import Captured, capture_layers, last_residual
 from .integrations.pretrained import has_tokenizer
 from .layer import MoELayer, rounded_to
 
@@ -125,9 +125,14 @@ def compare_releases(
     labels = [model.label for model in models]
     labels = [f"{label} ({at + 1})" if labels.count(label) > 1 else label for at, label in enumerate(labels)]
     results = tuple(_summarize(*each, base, progress) for each in zip(models, labels, measured, strict=True))
+    scope = "Only the MoE blocks are compared, not attention."
+    if tokens.captured and chosen == base.layers:
+        errors_at_the_end = (_end_to_end(model, tokens.captured, progress) for model in models)
+        results = tuple(replace(each, end_to_end=error) for each, error in zip(results, errors_at_the_end, strict=True))
+        scope = "Only the end-to-end error includes attention, which transformers runs on dequantized weights."
     timed = f" Time: a layer on {TIMED_TOKENS} tokens, with labkit's kernels." if _mean(original_times) else ""
     weight_only = "".join(model.caveat for model in (base, *models))
-    basis = f"{base.basis(chosen, tokens)}{timed}{weight_only} Only the MoE blocks are compared, not attention."
+    basis = f"{base.basis(chosen, tokens)}{timed}{weight_only} {scope}"
     return ReleaseComparison(base.label, tuple(chosen), base.device_name, _mean(original_times), results, basis)
 
 
@@ -161,6 +166,7 @@ class Release:
     broken: bool
     problem: str
     layers: tuple[ReleaseLayer, ...]
+    end_to_end: float | None = None  # the median token's error in the last residual stream, if it read the text itself
 
 
 @dataclass(frozen=True, repr=False)
@@ -178,8 +184,17 @@ class ReleaseComparison:
 
     @property
     def ranked(self) -> list[Release]:
-        """The closest to the original first, and the broken ones last."""
-        return sorted(self.releases, key=lambda each: (each.broken, each.median_row is None, each.median_row))
+        """The closest to the original first, end to end if that is known of all, and the broken ones last."""
+        errors = [each.end_to_end if self._is_end_to_end else each.median_row for each in self.releases]
+        order = sorted(
+            zip(self.releases, errors, strict=True), key=lambda pair: (pair[0].broken, pair[1] is None, pair[1] or 0)
+        )
+        return [release for release, _ in order]
+
+    @property
+    def _is_end_to_end(self) -> bool:
+        sound = [each.end_to_end for each in self.releases if not each.broken]
+        return bool(sound) and None not in sound
 
     @property
     def verdict(self) -> str:
@@ -190,7 +205,12 @@ class ReleaseComparison:
             return "\n".join(map(printable, ["No release is fit to serve.", *broken]))
 
         def figures(release: Release) -> str:
-            return f"{_percent(release.median_row)} median error at {release.bits_per_weight:.3g} bits per weight"
+            error = (
+                f"{_percent(release.end_to_end)} error end to end"
+                if self._is_end_to_end
+                else f"{_percent(release.median_row)} median error"
+            )
+            return f"{error} at {release.bits_per_weight:.3g} bits per weight"
 
         best, smallest = sound[0], min(sound, key=lambda each: round(each.bits_per_weight or 0, 2))
         claim = "is the closest to the original" if len(sound) > 1 else "has the error that its format explains"
@@ -211,6 +231,8 @@ class ReleaseComparison:
             "median error": lambda each: _percent(each.median_row),
             "same routing": lambda each: _number(each.routing_agreement, ".1%"),
         }
+        if any(each.end_to_end is not None for each in self.releases):
+            columns["end to end"] = lambda each: _percent(each.end_to_end)
         if self.original_time_us:
             columns[f"µs (original {self.original_time_us:,.0f})"] = lambda each: _number(each.time_us, ",.0f")
         return Table(list(columns), [[cell(each) for cell in columns.values()] for each in self.ranked], self.basis)
@@ -276,7 +298,7 @@ class Inputs:
         self._model, self._most = model, most
         self._x: dict[int, Tensor] = {}
         self._input_ids: Tensor | None = None
-        self.residual_norms: dict[int, Tensor] = {}  # after each layer, if the model read a text
+        self.captured: Captured | None = None  # if the model read a text
         self.description = f"{most:,} seeded random tokens, which can misrank calibrated releases and layers"
         if file:
             path = read_path("inputs", file)
@@ -308,8 +330,9 @@ class Inputs:
         def tell(index: int) -> None:
             progress(printable(f"{self._model.label} reads the text: layer {index} of 0..{layers[-1]}"))
 
-        self._x, self.residual_norms, tokens = capture_layers(self._model.files, text, layers, self._most, tell)
-        self._input_ids = tokens.ids
+        self.captured = capture_layers(self._model.files, text, layers, self._most, tell)
+        tokens = self.captured.tokens
+        self._x, self._input_ids = self.captured.x, tokens.ids
         first = "" if tokens.total == len(tokens.ids) else "the first "
         self.description = f"real activations, from {first}{len(tokens.ids):,} tokens of {name}"
 
@@ -498,6 +521,21 @@ def _time_us(layer: MoELayer, x: Tensor, input_ids: Tensor | None) -> float | No
     if not all(criterion.used <= 1 for criterion in error.criteria(limits_of(layer, x.dtype))):
         return None
     return time(lambda: layer(x, input_ids)).median_us
+
+
+def _end_to_end(model: Model, original: Captured, progress: Progress) -> float | None:
+    """The blocks alone can misrank releases that quantize attention too, since that may do most of the damage."""
+    last = max(original.x)
+
+    def tell(index: int) -> None:
+        progress(printable(f"{model.label} reads the text: layer {index} of 0..{last}"))
+
+    try:
+        got = last_residual(model.files, original.tokens, last, "none" if model.caveat else None, tell)
+    except LabkitError as error:
+        progress(printable(f"{model.label} has no end-to-end error: {error}"))
+        return None
+    return _finite(compare(got, original.last_residual[0]).median_row)
 
 
 def _summarize(model: Model, label: str, measured: Sequence[_Measured], base: Model, progress: Progress) -> Release:

@@ -53,6 +53,7 @@ _BESIDE_THE_MATRIX = ("bias", "e_score_correction_bias", "tid2eid", "k_scale", "
 class Captured(NamedTuple):
     x: dict[int, Tensor]  # by layer, [T, H]: what the MoE block receives
     residual_norms: dict[int, Tensor]  # by layer, [T]: of the residual stream after it
+    last_residual: list[Tensor]  # the residual stream itself after the last of them, [T, H], if that layer was run
     tokens: Tokens
 
 
@@ -77,6 +78,17 @@ def capture_layers(
 ) -> Captured:
     """Several layers in one pass, which also runs the last of them. `on_layer` is told of each before it is read."""
     return _capture(source, text, layers, most, on_layer)
+
+
+@printable_errors()
+def last_residual(
+    source: Location, tokens: Tokens, layer: int, activations: str | None, on_layer: Callable[[int], object]
+) -> Tensor:
+    """The residual stream [T, H] after that layer. `activations` is `load_moe`'s, for the routed experts."""
+    transformers = import_transformers("running a whole model")
+    block = Block(Checkpoint(locate(source, torch.device("cpu"))), layer)
+    with quietly(transformers):
+        return _Pass(transformers, block, source, tokens, {layer}, on_layer, activations).run().last_residual[0]
 
 
 @printable_errors()
@@ -112,11 +124,13 @@ class _Pass:
         tokens: Tokens,
         wanted: set[int],
         on_layer: Callable[[int], object] | None,
+        activations: str | None = "none",
     ) -> None:
+        self._activations = activations
         self._block, self._files, self._wanted, self._on_layer = block, files, wanted, on_layer
         self._source: Source = block.checkpoint.source
         self._weights = _DenseWeights(block)
-        self._captured = Captured({}, {}, tokens)
+        self._captured = Captured({}, {}, [], tokens)
         with blamed_on_transformers(self._source, "load"):
             self._config = from_pretrained(transformers.AutoConfig, self._source)
             self._text_config = self._config.get_text_config()
@@ -159,9 +173,7 @@ class _Pass:
                 None, config=self._config, state_dict=weights, dtype="auto", output_loading_info=True
             )
         if len(owners) != 1:
-            raise LabkitError(
-                f"transformers builds {self._source.location} with {len(owners)} stacks of layers, not one"
-            )
+            raise LabkitError(f"{self._source.location} has {len(owners)} stacks of decoder layers: expected one")
         # What follows the layers was not read, and transformers made it up. Should the pass use any of it, that shows.
         for name, tensor in model.state_dict().items():
             if name in report["missing_keys"] and tensor.is_floating_point():
@@ -179,7 +191,7 @@ class _Pass:
                 module.register_forward_hook(_keep_dtype)
         if index in self._block.moe_layers:
             block = _find_block(layer, index)
-            block.experts = _ExpertsOnDisk(self._files, index, self._block.num_experts)
+            block.experts = _ExpertsOnDisk(self._files, index, self._block.num_experts, self._activations)
             if index in self._wanted:
                 # Gemma's decoder layer holds the experts itself, and its block begins with this norm.
                 entrance = layer.get_submodule("pre_feedforward_layernorm") if block is layer else block
@@ -187,9 +199,9 @@ class _Pass:
         output = layer(*arguments, **keywords)
         if index in self._wanted:
             residual = output[0] if isinstance(output, tuple) else output
-            self._captured.residual_norms[index] = (
-                residual.reshape(len(self._captured.x[index]), -1).float().norm(dim=1)
-            )
+            rows = residual.reshape(len(self._captured.x[index]), -1)
+            self._captured.residual_norms[index] = rows.float().norm(dim=1)
+            self._captured.last_residual[:] = [rows]
         if index == self._block.layer:
             raise _Arrived
         return output
@@ -219,9 +231,9 @@ class _LayerOnDisk(Module):
 class _ExpertsOnDisk(Module):
     """Reads the experts that the tokens choose when they arrive, and keeps none."""
 
-    def __init__(self, source: Location, layer: int, experts: int) -> None:
+    def __init__(self, source: Location, layer: int, experts: int, activations: str | None) -> None:
         super().__init__()
-        self.source, self.layer, self.count = source, layer, experts
+        self.source, self.layer, self.count, self.activations = source, layer, experts, activations
 
     def forward(self, x: Tensor, ids: Tensor | None = None, weights: Tensor | None = None) -> Tensor:
         if ids is None or weights is None:  # Llama 4 gives each expert every token, times its weight or times zero
@@ -229,7 +241,9 @@ class _ExpertsOnDisk(Module):
             weights = torch.ones(ids.shape)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*shards do not add up")  # the norm after the sum is transformers' here
-            chosen = load_moe(self.source, self.layer, experts=ids[ids >= 0].unique().tolist(), activations="none")
+            chosen = load_moe(
+                self.source, self.layer, experts=ids[ids >= 0].unique().tolist(), activations=self.activations
+            )
         return run_experts_alone(x, chosen._experts(), (weights, ids), chosen._places)
 
 

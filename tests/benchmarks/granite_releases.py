@@ -135,7 +135,7 @@ def run_compare(*arguments):
         figures = (
             f"{each['median_row']:.2%} at {each['bits_per_weight']:.3f} bits, routing {each['routing_agreement']:.1%}"
         )
-        print(f"  {each['label']}: {figures}. {each['problem']}", flush=True)
+        print(f"  {each['label']}: {figures}, end to end {each['end_to_end']}. {each['problem']}", flush=True)
     return releases
 
 
@@ -143,7 +143,7 @@ def check_compare(folder, compressor):
     rtn, gptq, awq = folders = [made(method, folder / method, compressor) for method in METHODS]
     run_compare(gptq, awq, "--layers", "0..2")
     releases = run_compare(gptq, awq) + run_compare(rtn)
-    ranked = [each["label"] for each in sorted(releases, key=lambda each: each["median_row"])]
+    ranked = [each["label"] for each in sorted(releases, key=lambda each: each["end_to_end"])]
     kl = divergences(folders)
     return ranked == sorted(kl, key=kl.get) and not any(each["broken"] for each in releases)
 

@@ -64,6 +64,24 @@ def test_the_figures_are_those_of_transformers_blocks_on_the_originals_activatio
     assert [each["layer"] for each in four["layers"]] == [1, 2]
 
 
+@torch.no_grad()
+def test_damage_in_attention_shows_end_to_end_and_decides_the_ranking(model, original, tmp_path):
+    key = "model.layers.1.self_attn.o_proj.weight"
+    damaged = release(original, tmp_path / "damaged", bits=0, edit=lambda tensors: tensors[key].mul_(2))
+    (tmp_path / "text.txt").write_text(TEXT)
+    result = compare_releases(
+        original, [damaged, release(original, tmp_path / "eight", bits=8)], inputs=tmp_path / "text.txt"
+    )
+    assert result.releases[0].median_row == 0 < result.releases[1].median_row
+    assert result.verdict.startswith("eight is the closest")
+    models = [copy.deepcopy(model) for _ in range(2)]
+    models[0].get_parameter(key).mul_(2)
+    for each in models:
+        each.model.norm = torch.nn.Identity()
+    want = labkit.compare(*(each.model(INPUT_IDS).last_hidden_state for each in models)).median_row
+    assert result.releases[0].end_to_end == pytest.approx(want, 1e-4)
+
+
 def test_a_release_further_in_its_weights_ranks_first_if_its_outputs_are_closer(original, tmp_path):
     """As GPTQ's is. Here the inputs leave some channels unused, and the weights are off only in those."""
     x = torch.randn(256, 64, generator=torch.Generator().manual_seed(0))
@@ -121,6 +139,8 @@ def test_one_saved_layer_of_a_rescaled_release_has_no_norm_and_is_still_right(or
     assert result.layers == (2,)
     assert result.releases[0].median_row == pytest.approx(result.releases[1].median_row, 1e-4)
     assert result and labkit.checkup(tmp_path / "layer", original).ok
+    labkit.save_moe(labkit.load_moe(original, 2), tmp_path / "original's")
+    assert compare_releases(tmp_path / "original's", tmp_path / "awq", inputs=saved)
 
 
 def swap_one_experts_gate_and_up(tensors):

@@ -142,7 +142,7 @@ def read_rescaling(release: Block, original: Block, part: str = "router") -> Res
     if ours and theirs:
         scale = (ours.gain / theirs.gain).where(theirs.gain != 0, 1.0)
         shift = ours.bias - theirs.bias * scale
-    elif theirs:
+    elif ours or theirs:
         got, want = (read_values(detect(matrix_at(each, Slot("router")))).float() for each in (release, original))
         scale = 1 / _factors(got, want, 0).flatten()
     return Rescaling(scale, shift)
@@ -194,12 +194,12 @@ class _Pair:
             partner = read_values(detect(matrix_at(self._release, other))).float(), self.original_values(other)
         except LabkitError:
             return want
-        (got_up, want_up), (got_down, want_down) = ((got, want), partner)[:: 1 if slot.role == "up" else -1]
         if partner[0].shape != partner[1].shape:
             return want
+        values = {slot.role: (got, want), other.role: partner}
+        (got_up, want_up), (got_down, want_down) = values["up"], values["down"]
         rows, columns = inner_factors(got_up, want_up, self._original.spec)
-        left_alone = _distance(got_down, want_down) < min(usual, _distance(got_down, want_down * columns))
-        if left_alone:
+        if _distance(got_down, want_down) < min(usual, _distance(got_down, want_down * columns)):
             return want
         self._is_rescaled |= bool((rows - 1).abs().max() > _PLAIN_GAIN)
         return want * (rows if slot.role == "up" else columns)
