@@ -117,9 +117,9 @@ def compare_releases(
         if not want.output.isfinite().all() or not want.output.any():
             raise LabkitError(f"layer {index} of {base.location} gives zeros, NaN or infinity: nothing to compare with")
         original_times.append(_time_us(layer, x, input_ids))
-        for model, results in zip(models, measured, strict=True):
-            results.append(_measure(model, base, index, layer, x, input_ids, want))
-        errors = ", ".join(_percent(results[-1].layer.median_row) for results in measured)
+        for model, its_layers in zip(models, measured, strict=True):
+            its_layers.append(_measure(model, base, index, layer, x, input_ids, want))
+        errors = ", ".join(_percent(its_layers[-1].layer.median_row) for its_layers in measured)
         progress(f"layer {index} ({count} of {len(chosen)}): {errors}")
         del layer
     labels = [model.label for model in models]
@@ -260,8 +260,9 @@ class Model:
     """A checkpoint whose layers are loaded one at a time."""
 
     def __init__(self, source: Location, device: Device) -> None:
-        automatic = device is None or str(device).strip().lower() == "auto"
-        self.device = read_device(("cuda" if torch.cuda.is_available() else "cpu") if automatic else device)
+        if device is None or str(device).strip().lower() == "auto":
+            device = "cuda" if torch.cuda.is_available() else "cpu"
+        self.device = read_device(device)
         self.device_name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
         located = locate(source, self.device)
         self.files = located.pinned if isinstance(located, Hub) else source  # the same commit at each read
@@ -411,10 +412,10 @@ def _measure(
     try:
         release, block = model.load(index), model.block(index)
         rescaling = Rescaling(*(each.to(x.device) for each in read_rescaling(block, base.block(index))))
-    except LabkitError as error:
+    except LabkitError as refusal:
         if not checkup(model.files, layers=index).broken:
             raise  # nothing says that the release is at fault: its format may be unknown, or the network down
-        return _Measured(ReleaseLayer(index, problem=str(error).replace(model.location, model.label)))
+        return _Measured(ReleaseLayer(index, problem=str(refusal).replace(model.location, model.label)))
     matrices = {role: [detect(block.expert(each, role)) for each in block.stored_experts] for role in block.roles}
     every = [each for role in matrices.values() for each in role]
     bits = 8 * sum(each.nbytes for each in every) / sum(each.matrix.rows * each.matrix.columns for each in every)

@@ -156,7 +156,7 @@ class _Pass:
         owners: list[Module] = []
         layers: list[Module] = []
 
-        def leave_out(parent: Module, name: str, child: Module) -> Module:
+        def leave_out(parent: Module, name: str, child: Module) -> Any:
             """Called as the model is put together, before its weights have any memory."""
             if _LEFT_OUT.fullmatch(name):
                 return torch.nn.Identity()

@@ -286,7 +286,8 @@ class _Layout(NamedTuple):
     expert_norm_gain: str = "after"
 
     def spec(self, activations: str = "none") -> MoESpec:
-        return MoESpec(activations=activations, **dict(zip(self._fields[2:], self[2:], strict=True)))
+        fields: dict[str, Any] = dict(zip(self._fields[2:], self[2:], strict=True))
+        return MoESpec(activations=activations, **fields)
 
 
 class _Probed(NamedTuple):
