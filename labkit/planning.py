@@ -80,7 +80,7 @@ def plan_formats(
         PlannedLayer(index, name, sizes[name], errors[index][name], errors[index], costs[index])
         for index, name in zip(base.layers, chosen, strict=True)
     )
-    against = "the residual stream" if tokens.captured else "the block's output, for want of a residual stream"
+    against = "the last residual stream" if tokens.captured else "the block's output, for want of a residual stream"
     basis = f"{base.basis(base.layers, tokens)} Cost: the mean squared error of a token, relative to {against}."
     if base.checkpoint.quantization.method:
         basis += " The model comes quantized: errors are against its stored values, and the recipe needs its original."
@@ -181,13 +181,13 @@ def _sizes(block: Block, formats: Iterable[str] | None) -> dict[str, float]:
 
 
 def _measure(model: Model, index: int, inputs: Inputs, formats: list[str]) -> tuple[dict[str, float], dict[str, float]]:
-    """Each format's median row and cost. A block that adds little to the residual stream can afford more error."""
+    """Each format's median row and cost. Errors add up in the residual stream, whose last state is what the model reads."""
     layer = model.load(index).replace(activations="none")
     x, input_ids = inputs.of(index, layer)
     want = layer.reference(x, input_ids)
     if not want.isfinite().all() or not want.any():
         raise LabkitError(f"layer {index} of {model.location} gives zeros, NaN or infinity: nothing to measure")
-    norms = inputs.captured.residual_norms[index].to(x.device) if inputs.captured else want.norm(dim=1)
+    norms = (inputs.captured.last_residual[0].to(x) if inputs.captured else want).norm(dim=1)
     errors, costs = {}, {}
     for name in formats:
         routed = layer.replace(shared_expert=None, activations="auto").quantize(name) if _SCHEMES[name] else layer

@@ -52,8 +52,7 @@ _BESIDE_THE_MATRIX = ("bias", "e_score_correction_bias", "tid2eid", "k_scale", "
 
 class Captured(NamedTuple):
     x: dict[int, Tensor]  # by layer, [T, H]: what the MoE block receives
-    residual_norms: dict[int, Tensor]  # by layer, [T]: of the residual stream after it
-    last_residual: list[Tensor]  # the residual stream itself after the last of them, [T, H], if that layer was run
+    last_residual: list[Tensor]  # the residual stream after the last of them, [T, H], if that layer was run
     tokens: Tokens
 
 
@@ -130,7 +129,7 @@ class _Pass:
         self._block, self._files, self._wanted, self._on_layer = block, files, wanted, on_layer
         self._source: Source = block.checkpoint.source
         self._weights = _DenseWeights(block)
-        self._captured = Captured({}, {}, [], tokens)
+        self._captured = Captured({}, [], tokens)
         with blamed_on_transformers(self._source, "load"):
             self._config = from_pretrained(transformers.AutoConfig, self._source)
             self._text_config = self._config.get_text_config()
@@ -197,12 +196,9 @@ class _Pass:
                 entrance = layer.get_submodule("pre_feedforward_layernorm") if block is layer else block
                 entrance.register_forward_pre_hook(partial(self._record, index), with_kwargs=True)
         output = layer(*arguments, **keywords)
-        if index in self._wanted:
-            residual = output[0] if isinstance(output, tuple) else output
-            rows = residual.reshape(len(self._captured.x[index]), -1)
-            self._captured.residual_norms[index] = rows.float().norm(dim=1)
-            self._captured.last_residual[:] = [rows]
         if index == self._block.layer:
+            residual = output[0] if isinstance(output, tuple) else output
+            self._captured.last_residual.append(residual.reshape(len(self._captured.tokens.ids), -1))
             raise _Arrived
         return output
 
