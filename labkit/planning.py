@@ -181,7 +181,7 @@ def _sizes(block: Block, formats: Iterable[str] | None) -> dict[str, float]:
 
 
 def _measure(model: Model, index: int, inputs: Inputs, formats: list[str]) -> tuple[dict[str, float], dict[str, float]]:
-    """Each format's median row and cost. Errors add up in the residual stream, whose last state is what the model reads."""
+    """Each format's median row and cost. Errors add up in the residual stream, and the head reads its last state."""
     layer = model.load(index).replace(activations="none")
     x, input_ids = inputs.of(index, layer)
     want = layer.reference(x, input_ids)
