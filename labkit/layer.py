@@ -36,7 +36,7 @@ from .formats.checks import FLOATS, choose, is_integer, read_floats, require_fin
 from .formats.tensor import as_quantized, merge_global_scales, quantize, read_device
 from .kernels import backend_for, backend_name, config_for, pick_backend, should_check_ids
 from .kernels.config import Configuring, MoEConfig, is_batch_invariant
-from .kernels.custom_ops import entry_point, like_x, routing_like
+from .kernels.entry_points import entry_point, like_x, routing_like
 from .spec import ACTIVATION_FIELDS, CHOICES, NORMS_AND_PROJECTIONS, ROLES, MoESpec, Scale
 
 _ROUTER_EXTRAS = tuple(field.name for field in dataclasses.fields(Router) if field.name != "spec")
@@ -207,7 +207,10 @@ class MoELayer:
         if experts.works_on_pairs and is_integer(tokens) and tokens > 0:  # each is then run as a token, already routed
             dtype = experts.input_dtype(dtype) if self.spec.weight_on_input else dtype
             tokens, router = tokens * self.top_k, Router(MoESpec(score="sigmoid"))
-        return config_for(tokens, dtype, experts.plain(), Logits(self.router[:0], router), self._places, backend, gemm)
+        unrouted, shared = Logits(self.router[:0], router), self._shared_beside()
+        return config_for(
+            tokens, dtype, experts.plain(), unrouted, self._places, shared and shared.experts, backend, gemm
+        )
 
     def replace(self, **changes: Any) -> "MoELayer":
         """The layer with other constructor arguments. The activation and `activations` reach the shared expert."""
@@ -296,14 +299,13 @@ class MoELayer:
         around = self.extras.keys() & {*NORMS_AND_PROJECTIONS}
         return not (around or self.spec.zero_experts or self.spec.weight_on_input)
 
-    @property
-    def _is_plain_shared_expert(self) -> bool:
-        return (
-            self._is_plain
-            and self.shared_expert is None
-            and self._origin.held is None
-            and "hash_table" not in self.extras
-        )
+    def _shared_beside(self) -> SharedExpert | None:
+        """The shared expert, if the kernels can run it beside the routed ones."""
+        shared = self.shared_expert
+        if shared is None or not (self._is_plain and shared._is_plain) or "hash_table" in shared.extras:
+            return None
+        is_whole = shared.shared_expert is None and shared._origin.held is None
+        return SharedExpert(shared._experts(), shared._router(), shared.router.detach()) if is_whole else None
 
     def _shared(self, change: Callable[["MoELayer"], "MoELayer"]) -> "MoELayer | None":
         return None if self.shared_expert is None else change(self.shared_expert)
@@ -422,8 +424,7 @@ def _whole(
     for_shared = engine._replace(config="batch-invariant" if is_batch_invariant(engine.config) else None)
     if shared is not None and layer._is_only_its_shared_expert:
         y = _whole(shared, for_shared, rows, None, summed)
-    elif shared is not None and engine.fuses_shared_expert and layer._is_plain and shared._is_plain_shared_expert:
-        beside = SharedExpert(shared._experts(), shared._router(), shared.router.detach())
+    elif engine.fuses_shared_expert and (beside := layer._shared_beside()):
         logits = _logits(layer, engine, x, input_ids)
         y = engine.run_experts(rows, layer._experts(), logits, layer._places, beside, summed, engine.config)
     else:
@@ -543,17 +544,17 @@ def _reference_engine(intermediate: torch.dtype | None = None) -> _Engine:
 def _calibrated(layer: MoELayer, batch: Tensor, input_ids: Tensor | None, routing: Routing | None) -> MoELayer:
     """Under "auto" the routed or the shared experts may round nothing. Those are left without scales."""
     shared = layer.shared_expert
-    if not any(rounded_to(part) in SCALE_FOR for part in (layer, shared) if part is not None):
+    if not any(activation_format(part) in SCALE_FOR for part in (layer, shared) if part is not None):
         raise LabkitError(f'activations={layer.activations!r} has no scales to calibrate: use "fp8", "nvfp4" or "int8"')
     scales = None
-    if format := rounded_to(layer):
+    if format := activation_format(layer):
         scales = [SCALE_FOR[format](amax) for amax in _largest_inputs(layer, batch, input_ids, routing)]
-    if shared is not None and rounded_to(shared):
+    if shared is not None and activation_format(shared):
         shared = _calibrated(shared, batch, None, None)
     return layer.replace(input_scales=scales, shared_expert=shared)
 
 
-def rounded_to(layer: MoELayer) -> str | None:
+def activation_format(layer: MoELayer) -> str | None:
     """No choice of `activations` rounds one matrix's input to FP8 and another's to NVFP4."""
     experts = layer._experts()
     formats = (each.act_quant.format for each in experts.projections)
@@ -662,6 +663,8 @@ def _read_router(router: Weight | None, up: Projection, hidden: int, held: tuple
 
 
 def _read_extras(extras: Mapping[str, Tensor], device: torch.device) -> dict[str, Tensor]:
+    if not isinstance(extras, Mapping):
+        raise LabkitError(f"extras is a {type(extras).__name__}: expected a dict of tensors by name")
     for name in extras.keys() - _EXTRAS:
         raise LabkitError(f"extras has {name!r}: expected some of {', '.join(_EXTRAS)}")
     dtypes = {name: (torch.int32, torch.int64) if name == "hash_table" else FLOATS for name in extras}

@@ -28,7 +28,7 @@ from .arguments import (
 from .formats import QuantizedTensor
 from .kernels import backend_for, pick_backend, should_check_ids
 from .kernels.config import Configuring
-from .kernels.custom_ops import entry_point, like_x, routing_like
+from .kernels.entry_points import entry_point, like_x, routing_like
 from .spec import MoESpec, Scale
 
 
@@ -128,7 +128,7 @@ def routed_matmul(
 def quantize_activations(
     x: Tensor, format: str, *, group_size: int | None = None, scale: Scale | None = None, backend: str = "auto"
 ) -> QuantizedTensor:
-    """Round tokens [T, K] to "fp8" or "nvfp4".
+    """Quantize tokens [T, K] to "fp8" or "nvfp4".
 
     FP8 has a scale for each `group_size` values, for each token (-1), or for the tensor (None): `scale`, or else
     amax / 448. NVFP4 takes `scale` as its global scale; without it, each token has its own amax / 2688.

@@ -121,7 +121,7 @@ def run_experts(
         for tokens, slots in chunks:
             weight = weights[tokens, slots, None].float()
             before, after = (weight, 1.0) if experts.spec.weight_on_input else (1.0, weight)
-            out[tokens] += after * _expert_norm(down(first_half(before * x[tokens].float())), experts, expert)
+            out[tokens] += after * expert_norm(down(first_half(before * x[tokens].float())), experts, expert)
     return out
 
 
@@ -141,7 +141,7 @@ def _unit_rms(values: Tensor, eps: float) -> Tensor:
     return values / (values.square().mean(1, keepdim=True) + eps).sqrt()
 
 
-def _expert_norm(values: Tensor, experts: Experts, expert: int) -> Tensor:
+def expert_norm(values: Tensor, experts: Experts, expert: int) -> Tensor:
     if experts.norm is None:
         return values
     gain, eps = experts.norm[expert].float(), experts.spec.expert_norm_eps

@@ -28,7 +28,7 @@ from .checkpoints.hub import Hub
 from .checkpoints.loading import Device, Location, locate, read_path
 from .checkpoints.samples import Sample
 from .checkpoints.schemes import Detected, detect
-from .diagnosis.checkup import _choose_layers, _read_layers, checkup
+from .diagnosis.checkup import _choose_layers, checkup, read_layers
 from .diagnosis.checkup.originals import MISTAKES, Rescaling, inner_factors, read_norm, read_rescaling
 from .display import Table
 from .errors import LabkitError, printable
@@ -37,7 +37,7 @@ from .formats.checks import FLOATS, is_integer, require_finite, require_tensor
 from .formats.tensor import as_quantized, read_device
 from .integrations.capture import Captured, capture_layers, last_residual
 from .integrations.pretrained import has_tokenizer
-from .layer import MoELayer, rounded_to
+from .layer import MoELayer, activation_format
 
 JSON_FORMAT = 1
 MOST_TOKENS = 512
@@ -370,7 +370,7 @@ def _read_text(path: Path, tokens: int) -> str:
 
 def _common_layers(base: Model, models: Sequence[Model], asked: Any) -> list[int]:
     """`save_moe` writes one layer, so that is all that is asked of its files. Any other release must have them all."""
-    chosen = _choose_layers(_read_layers(asked), base.layers, base.location)
+    chosen = _choose_layers(read_layers(asked), base.layers, base.location)
     for model in models:
         if asked is None and model.checkpoint.additions.values and set(model.layers) <= set(chosen):
             chosen = model.layers
@@ -420,7 +420,7 @@ def _measure(
     every = [each for role in matrices.values() for each in role]
     bits = 8 * sum(each.nbytes for each in every) / sum(each.matrix.rows * each.matrix.columns for each in every)
     result = ReleaseLayer(
-        index, "/".join(dict.fromkeys(each.form.format for each in every)), rounded_to(release) or "none", bits
+        index, "/".join(dict.fromkeys(each.form.format for each in every)), activation_format(release) or "none", bits
     )
     received = x * rescaling.scale + rescaling.shift
     if not received.isfinite().all() or not (got := _run(release, received, input_ids)).output.isfinite().all():

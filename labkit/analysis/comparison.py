@@ -52,7 +52,7 @@ def compare(got: Tensor, want: Tensor) -> "Comparison":
 
 @dataclass(frozen=True)
 class Limits:
-    """How far a right kernel may be from the reference, on the same weights, routing and activation rounding."""
+    """How far a right kernel may be from the reference, on the same weights, routing and activation quantization."""
 
     whole: float
     median_row: float | None

@@ -138,7 +138,7 @@ class ErrorBudget:
 
 
 def error_budget(layer: MoELayer, x: Tensor, routing: Routing, *, original: MoELayer | None = None) -> ErrorBudget:
-    """What weight quantization, activation rounding and the kernel each add to the routed experts' output.
+    """What weight quantization, activation quantization and the kernel each add to the routed experts' output.
 
     The first two compare references. `original` is the layer before it was quantized.
     """

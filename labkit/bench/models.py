@@ -14,7 +14,7 @@ from ..checkpoints.loading import read_hub_id
 from ..errors import LabkitError, printable
 from ..formats import quantize
 from ..formats.checks import choose
-from ..layer import MoELayer, rounded_to
+from ..layer import MoELayer, activation_format
 from .results import MODELS, SERVED_TOKENS, Model
 
 _DEFAULT_FORMATS = ("bf16", "fp8-block", "int4", "nvfp4")
@@ -124,7 +124,7 @@ def _from_config(name: str, source: str) -> tuple[str, Model]:
 
 def _declared_format(layer: MoELayer) -> str:
     weights = format_of(layer)
-    activations = layer.activations if layer.activations in _ACTIVATIONS else rounded_to(layer) or "none"
+    activations = layer.activations if layer.activations in _ACTIVATIONS else activation_format(layer) or "none"
     return str(Format(weights, activations)) if weights in _WEIGHTS else ""  # its three matrices may differ
 
 

@@ -18,7 +18,7 @@ from ..spec import ROLES, MoESpec
 from .checkpoint import FLOAT_DTYPES, Checkpoint, Matrix, Piece
 from .config import CONFIG, TensorError, UnknownFormat
 from .families import REFUSED, find_family, is_hash_layer
-from .options import PROJ_NAMES, TOP_K_FIELDS, W_NAMES, Family, with_additions
+from .family_options import PROJ_NAMES, TOP_K_FIELDS, W_NAMES, Family, with_additions
 from .schemes import Detected, detect, read_values
 
 ROUTER = "router"

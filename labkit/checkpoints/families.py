@@ -8,7 +8,7 @@ from typing import Any
 
 from ..spec import GPT_OSS_ALPHA, NORMS_AND_PROJECTIONS, MoESpec
 from .config import ADDITIONS, Config, UnknownFormat, read_additions
-from .options import EXPERT_COUNT_FIELDS, Family, Specs, with_changes
+from .family_options import EXPERT_COUNT_FIELDS, Family, Specs, with_changes
 
 Changes = Mapping[str, Any]
 

@@ -54,7 +54,7 @@ def load_moe(
     `experts` loads an expert-parallel shard. The one that holds expert 0 has the shared expert too, and
     `experts=()` is the shared expert alone.
 
-    Activations are rounded as the file asks, for as long as the weights keep the file's formats. A rounding that is
+    Activations are quantized as the file asks, for as long as the weights keep the file's formats. A format that is
     named in `activations`, such as "none" for weight-only, lasts through any change of format.
     """
     activations = read_rounding(activations)
@@ -187,7 +187,7 @@ def _stored(
     exact_scales = block.checkpoint.additions.section(part).scales("input_scales", None)
     stored = read_stored_activations(loaded, all_matrices, exact_scales)
     if stored.problem and activations in (None, "checkpoint"):  # the layer would say so too, but after all the reading
-        cause = f"cannot round activations as {block.checkpoint.source.location} asks: {stored.problem}"
+        cause = f"cannot quantize activations as {block.checkpoint.source.location} asks: {stored.problem}"
         raise UnusableRounding(f'{cause}. To run weight-only, pass activations="none"', stored.problem)
     return stored
 

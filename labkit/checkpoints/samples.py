@@ -19,10 +19,10 @@ from ..spec import ROLES, MoESpec
 from .blocks import SELECTION_BIAS
 from .checkpoint import Form
 from .config import CONFIG
+from .export import matrix_tensors, on_cpu, quantization_config, write_shard
 from .families import FAMILIES
-from .options import PROJ_NAMES, W_NAMES
+from .family_options import PROJ_NAMES, W_NAMES
 from .sources import INDEX, Source, os_errors
-from .writers import matrix_tensors, on_cpu, quantization_config, write_shard
 
 PREFIX = "sample:"
 

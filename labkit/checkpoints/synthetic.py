@@ -23,8 +23,8 @@ from .blocks import spans, with_sinks_first
 from .checkpoint import Checkpoint
 from .config import ADDITIONS, Config, printable_errors
 from .families import find_family, is_hash_layer
+from .family_options import PROJ_NAMES, Family
 from .loading import Device, Location, choose_held, locate, require_room
-from .options import PROJ_NAMES, Family
 from .quantization import Declared, Quantization
 
 _SIZES = re.compile(r"[\s0-9.+-]*(,[\s0-9.+-]*)+")

@@ -34,7 +34,7 @@ from .findings import (
     read_stages,
     review_given_routing,
 )
-from .replay import Claim, Fit, Judge, share_used
+from .judge import Claim, Fit, Judge, share_used
 from .results import Diagnosis, named, percent
 from .routing_fits import Explanation, Weights, other_sources
 from .suspects import (
@@ -121,11 +121,11 @@ def _unpacked(trial: Trial) -> Trial:
 
 
 def _is_open(judge: Judge, search: _Search) -> bool:
-    return judge.honest.used > 1 and not search.fitting and not _is_evident(judge)
+    return judge.correct.used > 1 and not search.fitting and not _is_evident(judge)
 
 
 def _rarer_arithmetic(trial: Trial, search: _Search) -> Iterator[tuple[Judge, set[str]]]:
-    """Rounded activations and a clamp magnify rounding, so that only a form's own replay is sure to come near it."""
+    """Quantized activations and a clamp magnify rounding, so that only a form's own replay is sure to come near it."""
     near = {fault for fault, used in search.fits.items() if used <= _NEAR_MISS}
     if trial.layer.swiglu_limit and not trial.rounds_activations:
         near.add("gain")  # a scale far too large leaves only signs after the clamp, and rounding flips some of them
@@ -133,7 +133,7 @@ def _rarer_arithmetic(trial: Trial, search: _Search) -> Iterator[tuple[Judge, se
         return
     if trial.rounds_activations:
         judge = Judge(replace(trial, first_outputs=trial.dtype))
-        if judge.honest.used <= 1:  # it is so near the usual forms that a second search would not pay
+        if judge.correct.used <= 1:  # it is so near the usual forms that a second search would not pay
             yield judge, near
     # A replay that is no nearer than the right result is not what a change of arithmetic will make fit.
     better = {fault for fault in near if fault == "gain" or search.fits[fault] <= _MOST_LEFT * search.fits[""]}
@@ -141,21 +141,21 @@ def _rarer_arithmetic(trial: Trial, search: _Search) -> Iterator[tuple[Judge, se
 
 
 def _verdict(judge: Judge, search: _Search, stages: Mapping[str, Tensor] | None) -> Diagnosis:
-    honest = judge.honest
+    correct = judge.correct
     missed = {fault for fault, shown in search.shown.items() if not shown > 1}
     if _is_evident(judge):
         found = _evident_fault(judge)
     elif search.fitting:
         found = _named(judge, search.fitting)
-    elif honest.used <= 1:
+    elif correct.used <= 1:
         bits = read_last_bits(judge, missed)
         missed -= bits.ruled_out
-        found = _with_routing(judge, honest, _within_tolerance(honest, bits))
+        found = _with_routing(judge, correct, _within_tolerance(correct, bits))
     else:
-        found = _with_routing(judge, honest, _fitted(judge, search))
+        found = _with_routing(judge, correct, _fitted(judge, search))
 
     missed.discard(found.fault)
-    facts = {"error": "" if _is_evident(judge) else describe_error(judge, honest.comparison), **found._facts}
+    facts = {"error": "" if _is_evident(judge) else describe_error(judge, correct.comparison), **found._facts}
     if stages:
         stage, facts["stages"] = _describe_stages(judge, stages, found.fault)
         doubt = f"the output is right, but not its stage {stage}" if stage and not found.fault else ""
@@ -167,19 +167,19 @@ def _verdict(judge: Judge, search: _Search, stages: Mapping[str, Tensor] | None)
         caught=tuple(sorted(search.shown.keys() - missed)),
         missed=tuple(sorted(missed)),
         _facts=facts,
-        _fits={"": honest.used, **(search.fits if found.fault else search.shown), **found._fits},
+        _fits={"": correct.used, **(search.fits if found.fault else search.shown), **found._fits},
         _limit=judge.limits.whole,
         _left_out=judge.trial.left_out,
         _routing_unchecked=lacks_token_ids(judge.trial),
     )
 
 
-def _within_tolerance(honest: Fit, bits: BitwiseFinding) -> Diagnosis:
+def _within_tolerance(correct: Fit, bits: BitwiseFinding) -> Diagnosis:
     if bits.mistake is None:
-        return Diagnosis(None, honest.comparison)
+        return Diagnosis(None, correct.comparison)
     fault, words, step = bits.mistake[:3]
     return Diagnosis(
-        fault, honest.comparison, step=step, tokens=bits.tokens, cause=words, _facts={"evidence": bits.evidence}
+        fault, correct.comparison, step=step, tokens=bits.tokens, cause=words, _facts={"evidence": bits.evidence}
     )
 
 
@@ -187,12 +187,12 @@ def _is_evident(judge: Judge) -> bool:
     output = judge.trial.output
     if output.isfinite().all() and not judge.reference.isfinite().all():
         raise LabkitError("the reference is not finite on this x, so nothing can be judged: check the layer's weights")
-    return not output.isfinite().all() or (judge.honest.used > 1 and not output.any())
+    return not output.isfinite().all() or (judge.correct.used > 1 and not output.any())
 
 
 def _evident_fault(judge: Judge) -> Diagnosis:
     """The two that need no replay."""
-    trial, error = judge.trial, judge.honest.comparison
+    trial, error = judge.trial, judge.correct.comparison
     broken = ~trial.output.isfinite()
     if broken.any():
         tokens, step = trial.numbered(broken.any(1)), None
@@ -228,17 +228,17 @@ def _describe_rivals(claims: Iterable[Claim]) -> str:
 
 def _search(judge: Judge, only: Collection[str] | None) -> _Search:
     """Replay the known faults, or `only` some. For an output that looks right, find which of them it could show."""
-    honest = judge.honest
-    # Between the tightest limit and what honest rounding allows, a fault is still named if it fits much better.
-    suspicious = not _is_evident(judge) and share_used(honest.comparison, judge.finest) > 1
+    correct = judge.correct
+    # Between the tightest limit and what rounding allows, a fault is still named if it fits much better.
+    suspicious = not _is_evident(judge) and share_used(correct.comparison, judge.finest) > 1
     shown = {fault: judge.visibility(output) for fault, output in planted_outputs(judge)}
     weights = Weights(judge) if suspicious and judge.is_linear else None
-    search = _Search([], {"": honest.used}, shown, weights)
+    search = _Search([], {"": correct.used}, shown, weights)
 
     def consider(claim: Claim, replay: Tensor) -> None:
         fit = judge.fit(replay)
         search.fits[claim.fault] = min(fit.used, search.fits.get(claim.fault, fit.used))
-        if fit.used <= min(1, _MOST_LEFT * honest.used):
+        if fit.used <= min(1, _MOST_LEFT * correct.used):
             search.fitting.append(_Candidate(claim, fit))
 
     for claim, replay in typical_suspects(judge, only):
@@ -250,7 +250,7 @@ def _search(judge: Judge, only: Collection[str] | None) -> _Search:
         for suspect in chain(fitted_suspects(judge), weights.losses() if weights else ()):
             consider(*suspect)
         if all(share_used(each.fit.comparison, judge.strict) > 1 for each in search.fitting):
-            faults = _SUBTLE if honest.used <= 1 else {mistake.fault for mistake in MISTAKES} if only is None else only
+            faults = _SUBTLE if correct.used <= 1 else {mistake.fault for mistake in MISTAKES} if only is None else only
             for suspect in rare_suspects(judge, faults):
                 consider(*suspect)
     search.fitting.sort(key=lambda candidate: _cost(judge, candidate))
@@ -271,7 +271,7 @@ def _named(judge: Judge, fitting: list[_Candidate]) -> Diagnosis:
     if others := [each.claim for each in fitting if each.claim.fault != claim.fault]:
         evidence += f" {_describe_rivals(others)}"
     if claim.fault == "gain" and claim.factor is None:
-        claim = claim._replace(factor=judge.honest.comparison.gain)
+        claim = claim._replace(factor=judge.correct.comparison.gain)
         evidence += f" The output is about {claim.factor:.3g} times what it should be."
     return _with_routing(
         judge,
@@ -292,11 +292,11 @@ def _describe_replay(left: Comparison) -> str:
 def _of_claim(judge: Judge, claim: Claim, facts: Mapping[str, str]) -> Diagnosis:
     return Diagnosis(
         claim.fault,
-        judge.honest.comparison,
+        judge.correct.comparison,
         step=claim.step,
         part=claim.part if judge.shared and claim.fault != "unknown" else None,
         factor=claim.factor,
-        tokens=claim.tokens or judge.trial.numbered(judge.wrong_tokens(judge.honest)),
+        tokens=claim.tokens or judge.trial.numbered(judge.wrong_tokens(judge.correct)),
         experts=claim.experts,
         cause=claim.words,
         _facts=facts,
@@ -305,14 +305,14 @@ def _of_claim(judge: Judge, claim: Claim, facts: Mapping[str, str]) -> Diagnosis
 
 def _fitted(judge: Judge, search: _Search) -> Diagnosis:
     """No known fault fits. Try the layer's other options, and then solve for what the kernel did."""
-    honest, place = judge.honest, locate(judge)
+    correct, place = judge.correct, locate(judge)
     facts = {"where": place.words}
     for claim, fit in other_layers(judge):
-        if fit.used <= min(1, _MOST_LEFT * honest.used):
+        if fit.used <= min(1, _MOST_LEFT * correct.used):
             found = _of_claim(judge, claim, {"evidence": _describe_replay(fit.comparison)})
             return replace(found, residual=fit.comparison, _fits={claim.fault: fit.used})
-    facts["activations"] = describe_other_rounding(judge.trial, honest.comparison)
-    explanation, wrong = None, judge.wrong_tokens(honest)
+    facts["activations"] = describe_other_rounding(judge.trial, correct.comparison)
+    explanation, wrong = None, judge.wrong_tokens(correct)
     if search.weights is not None and wrong.any() and not facts["activations"]:
         rows = search.weights.fit  # which knows each token's routing best
         explanation = (
@@ -327,12 +327,12 @@ def _fitted(judge: Judge, search: _Search) -> Diagnosis:
         facts["evidence"] = f"That was fitted to a part of the output, and leaves {percent(left)} in the rest."
         fits[claim.fault if claim.fault != "unknown" else "the fit"] = left / judge.limits.whole
     elif explanation is None and not facts["activations"] and wrong.float().mean() > 1 / 2:
-        if honest.comparison.median_row > MOST_FROM_ROUNDING:
+        if correct.comparison.median_row > MOST_FROM_ROUNDING:
             facts["check"] = (
                 "Are the weights this layer's, is x taken after the norm, and the output before the residual?"
             )
         elif judge.routed.is_quantized or judge.trial.rounds_activations:
-            facts["check"] = "Does the layer round its activations as the kernel does?"
+            facts["check"] = "Does the layer quantize its activations as the kernel does?"
     if claim.fault == "unknown":
         facts["tried"] = ", ".join(sorted({*search.shown, *(mistake.fault for mistake in MISTAKES)}))
     found = _of_claim(judge, claim, facts)

@@ -18,10 +18,10 @@ from ..checkpoints.loading import Location, read_path
 from ..errors import LabkitError, printable
 from ..formats.tensor import read_device
 from ..layer import MoELayer, Routing
-from .checkup import _read_layers
+from .checkup import read_layers
 from .diagnose import judge_trial
 from .findings import MOST_FROM_ROUNDING
-from .replay import Judge
+from .judge import Judge
 from .results import Card, Diagnosis, named, percent
 from .saved import read_saved
 from .trial import Trial, read_trial
@@ -108,7 +108,7 @@ class DumpDiagnosis:
 def diagnose_dump(
     model: Location, dump: Location, *, layers: str | None = None, activations: str | None = None, device: str = "auto"
 ) -> DumpDiagnosis:
-    path, asked = read_path("dump", dump), _read_layers(layers)
+    path, asked = read_path("dump", dump), read_layers(layers)
     if device.strip().lower() == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
     target = read_device(device)
@@ -165,7 +165,7 @@ def _judge(layer: MoELayer, dumped: _Dumped, any_rounding: bool) -> tuple[Diagno
         readings += [(each.with_activations("none"), f"{note} {weight_only}".strip()) for each, note in readings]
     trials = [(trial_of(each), note) for each, note in readings]
     if len(trials) > 1:
-        trials.sort(key=lambda each: Judge(each[0]).honest.comparison.median_row)
+        trials.sort(key=lambda each: Judge(each[0]).correct.comparison.median_row)
     results = []
     for trial, note in trials:
         results.append((judge_trial(trial), note))

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import normalize, pad
 
 from ..reference import activate, product
-from .replay import Claim, Fit, Judge, Part
+from .judge import Claim, Fit, Judge, Part
 from .results import named
 from .routing_fits import Explanation, least_squares
 

@@ -17,7 +17,7 @@ from ..formats.mxfp4 import Mxfp4
 from ..formats.nvfp4 import Nvfp4, under_one_global_scale
 from ..formats.plain import Plain
 from ..spec import GPT_OSS_ALPHA, ROLES
-from .replay import Expert, Linear, Matrix, Misreading, Mistake
+from .judge import Expert, Linear, Matrix, Misreading, Mistake
 
 Change = Callable[[Linear, int], Linear | None]  # of a matrix, and its expert's place
 

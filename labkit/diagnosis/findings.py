@@ -14,9 +14,9 @@ from ..formats.checks import choose, dtype_name, read_floats
 from ..layer import MoELayer
 from ..reference import activate, adjusted
 from ..spec import CHOICES
-from .replay import Fit, Judge, share_used
+from .judge import Fit, Judge, share_used
 from .results import named, percent
-from .trial import Trial, honest_routings, plain_logits, roundings_of
+from .trial import Trial, correct_routings, plain_logits, roundings_of
 
 MOST_FROM_ROUNDING = 0.3  # in the median row
 
@@ -33,7 +33,7 @@ class Place(NamedTuple):
 
 
 def locate(judge: Judge) -> Place:
-    trial, fit = judge.trial, judge.honest
+    trial, fit = judge.trial, judge.correct
     wrong = judge.wrong_tokens(fit)
     tokens = trial.numbered(wrong)
     if not tokens:
@@ -148,7 +148,7 @@ def first_bad_stage(judge: Judge, stages: Mapping[str, Tensor]) -> tuple[str, fl
 
 
 def _references(judge: Judge) -> Iterator[tuple[str, list[Tensor]]]:
-    """Each stage with its honest forms."""
+    """Each stage with its correct forms."""
     trial, routed = judge.trial, judge.routed
     pair = routed.pair[: len(trial.x)]
 
@@ -225,9 +225,9 @@ def describe_other_rounding(trial: Trial, error: Comparison) -> str:
             continue
         tried.append(roundings_of(layer))
         other = replace(trial, layer=layer)
-        if Judge(other.on_tokens(few)).honest.comparison.median_row > error.row_errors[few].median() * _SOME_GAIN:
+        if Judge(other.on_tokens(few)).correct.comparison.median_row > error.row_errors[few].median() * _SOME_GAIN:
             continue
-        fit = Judge(other).honest
+        fit = Judge(other).correct
         if fit.used <= 1 and fit.comparison.median_row <= error.median_row / 2:
             left = percent(fit.comparison.median_row)
             return (
@@ -254,12 +254,12 @@ def review_given_routing(trial: Trial) -> tuple[Tensor, str] | None:
     layer = trial.layer
     if lacks_token_ids(trial):
         return None
-    honest = honest_routings(replace(trial, routing=None))
+    correct = correct_routings(replace(trial, routing=None))
     given_used, given = _by_expert(layer, weights, ids)
-    honest_used, wanted = _by_expert(layer, honest.weights, honest.ids)
-    matches = (given_used[honest.token] == honest_used).all(1)
+    correct_used, wanted = _by_expert(layer, correct.weights, correct.ids)
+    matches = (given_used[correct.token] == correct_used).all(1)
     same = matches[: len(ids)]
-    allowed = torch.zeros_like(same).index_fill(0, honest.token[matches], True)
+    allowed = torch.zeros_like(same).index_fill(0, correct.token[matches], True)
     words = []
     if not allowed.all():
         words.append(f"The layer's router picks other experts for {named('token', trial.numbered(~allowed))}.")

@@ -79,7 +79,7 @@ class Diagnosis:
     """Tokens are numbered as the rows of x, with its leading dimensions flattened."""
 
     fault: str | None  # None if the output is right, "unknown", or a name
-    error: Comparison  # the output against the nearest honest result
+    error: Comparison  # the output against the nearest correct result
     residual: Comparison | None = None  # the output against the replay of the named fault
     step: str | None = None  # "routing", "gate-up", "activation", "down" or "combine"; None where nothing shows it
     part: str | None = None  # "routed", "shared" or "both"

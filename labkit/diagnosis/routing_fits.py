@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..reference import product
-from .replay import Claim, Fit, Judge, Suspect
+from .judge import Claim, Fit, Judge, Suspect
 from .results import named
 
 _RIDGE = 1e-6  # keeps the equations solvable when a slot is empty, or a token names an expert twice
@@ -230,7 +230,7 @@ def explains(judge: Judge, left: Tensor, wrong: Tensor) -> bool:
     """Whether a fit for each token has left only rounding. `left` is of the tokens that it was made for."""
     limits = judge.limits
     usual = limits.whole if limits.median_row is None else 2 * limits.median_row
-    error = judge.honest.comparison.row_errors[wrong.cpu()].median().item()
+    error = judge.correct.comparison.row_errors[wrong.cpu()].median().item()
     left = left.nan_to_num(torch.inf)
     return bool(left.median() <= min(usual, error / 2) and (left <= limits.worst_row).float().mean() >= _NEARLY_ALL)
 

@@ -16,7 +16,7 @@ from ..layer import MoELayer
 from ..reference import activate
 from ..spec import CHOICES, MoESpec
 from .faults import CLAMP_MISTAKES, MISTAKES
-from .replay import Claim, Fit, Judge, Mistake, Suspect
+from .judge import Claim, Fit, Judge, Mistake, Suspect
 from .results import named
 from .trial import Trial
 
@@ -75,15 +75,15 @@ def other_layers(judge: Judge) -> Iterator[tuple[Claim, Fit]]:
             continue  # that value does not go with the rest of the layer
         few = Judge(replace(sieve, layer=layer))
         if few.distances(few.right).min() <= most:
-            yield _claim_of(trial, layer, name, words), Judge(replace(trial, layer=layer)).honest
+            yield _claim_of(trial, layer, name, words), Judge(replace(trial, layer=layer)).correct
 
 
 def _worst_token(judge: Judge) -> Trial:
-    return judge.trial.on_tokens(judge.honest.comparison.row_errors.argmax()[None].to(judge.trial.x.device))
+    return judge.trial.on_tokens(judge.correct.comparison.row_errors.argmax()[None].to(judge.trial.x.device))
 
 
 def _mesh(judge: Judge) -> float:
-    return min(_MESH * judge.limits.worst_row, _SOME_GAIN * judge.honest.comparison.row_errors.max().item())
+    return min(_MESH * judge.limits.worst_row, _SOME_GAIN * judge.correct.comparison.row_errors.max().item())
 
 
 def _changes(layer: MoELayer) -> Iterator[tuple[str, str, dict[str, Any]]]:
@@ -269,18 +269,18 @@ def read_last_bits(judge: Judge, hidden: Collection[str]) -> BitwiseFinding:
     counts = _mismatches(judge, mistakes)
     if not counts:  # the first tokens reach none of a shard's experts
         return nothing
-    honest, mismatches = counts[None], {mistake: counts[mistake] for mistake in mistakes if mistake in counts}
-    if matched := [mistake for mistake, own in mismatches.items() if _is_clearly_nearer(own, honest)]:
+    correct, mismatches = counts[None], {mistake: counts[mistake] for mistake in mistakes if mistake in counts}
+    if matched := [mistake for mistake, own in mismatches.items() if _is_clearly_nearer(own, correct)]:
         mistake = min(matched, key=lambda each: int(mismatches[each].sum()))
         own = mismatches[mistake]
         evidence = (
             f"The error is within tolerance, and shows in the last bits: of {len(own) * judge.trial.x.shape[1]:,} "
-            f"values, {int(own.sum()):,} differ from that mistake's replay and {int(honest.sum()):,} from a right one."
+            f"values, {int(own.sum()):,} differ from that mistake's replay and {int(correct.sum()):,} from a right one."
         )
         return BitwiseFinding(
-            mistake, tuple(judge.trial.numbers[: len(own)][own < honest].tolist()), evidence, frozenset()
+            mistake, tuple(judge.trial.numbers[: len(own)][own < correct].tolist()), evidence, frozenset()
         )
-    open_faults = {mistake.fault for mistake, own in mismatches.items() if not _is_clearly_nearer(honest, own)}
+    open_faults = {mistake.fault for mistake, own in mismatches.items() if not _is_clearly_nearer(correct, own)}
     return nothing._replace(ruled_out=frozenset({mistake.fault for mistake in mismatches} - open_faults))
 
 

@@ -161,7 +161,7 @@ class Routings(NamedTuple):
     tied: Tensor  # [T]: the last expert chosen and the first one left out rank the same
 
 
-def honest_routings(trial: Trial) -> Routings:
+def correct_routings(trial: Trial) -> Routings:
     rule = replace(trial.layer._router(), logit_bias=None)
     versions = list(_logit_versions(trial))
     token = torch.arange(len(trial.x), device=trial.x.device)

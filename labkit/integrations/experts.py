@@ -24,7 +24,7 @@ from ..errors import LabkitError
 from ..formats import quantize
 from ..formats.checks import FLOATS, as_python, dtype_name, is_integer, is_number
 from ..kernels import should_check_ids
-from ..kernels.custom_ops import entry_point, like_x
+from ..kernels.entry_points import entry_point, like_x
 from ..layer import _backend_engine
 from ..reference import activate, add_rms_norm
 from ..spec import CHOICES, GPT_OSS_ALPHA, MoESpec

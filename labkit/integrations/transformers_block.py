@@ -9,7 +9,7 @@ from torch import Tensor
 from ..errors import LabkitError
 from ..formats.checks import FLOATS, choose, dtype_name
 from ..formats.tensor import as_quantized
-from ..layer import MoELayer, rounded_to
+from ..layer import MoELayer, activation_format
 from ..spec import MoESpec
 from .pretrained import import_transformers
 
@@ -85,7 +85,7 @@ def _require_expressible(layer: MoELayer) -> None:
             if name not in _IMMATERIAL
         },
         **dict.fromkeys(layer.extras, True),
-        'quantized activations (with_activations("none") turns them off)': rounded_to(layer) is not None,
+        'quantized activations (with_activations("none") turns them off)': activation_format(layer) is not None,
     }
     if found := [obstacle for obstacle, present in obstacles.items() if present]:
         raise LabkitError(f"transformers' Qwen3 and Mixtral blocks cannot express a layer with {', '.join(found)}")

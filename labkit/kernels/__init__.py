@@ -90,6 +90,7 @@ def config_for(
     experts: Experts,
     logits: Logits,
     places: Tensor | None,
+    shared: Experts | None,
     backend: str,
     gemm: str | None,
 ) -> MoEConfig:
@@ -109,7 +110,7 @@ def config_for(
         return MoEConfig("torch", reason=on_cpu if backend == "auto" else "it was asked for")
     from . import fused_moe  # which needs Triton
 
-    return fused_moe.config_for(count, dtype, experts, logits, places, gemm)
+    return fused_moe.config_for(count, dtype, experts, logits, places, shared, gemm)
 
 
 def should_check_ids(backend: str, device: torch.device, asked: bool) -> bool:

@@ -164,7 +164,7 @@ def sum_partials(
 ) -> None:
     """In the order of K, which gives the same bits every time."""
     follow_previous_kernel_with_next()
-    pair = tl.program_id(0)
+    pair = tl.program_id(0).to(tl.int64)
     columns = (tl.program_id(1) * _GROUP + tl.arange(0, _GROUP))[None, :]
     sums: tl.tuple = ()
     for matrix in tl.static_range(MATRICES):

@@ -35,6 +35,7 @@ _NARROW_16_BIT_PAIRS = 56
 _RESERVED_BYTES = 1024  # of shared memory, for each program
 _BARRIER_BYTES = 8
 _LARGEST_OUTPUT_BYTES = 4  # float32
+_MOST_PARTIAL_SUMS = 2**20  # of a split K, all of which are written and read again
 _HALF_OF_L2_BYTES = 25 * 2**20
 
 
@@ -141,11 +142,14 @@ class MoEConfig:
         return [tile for tile in (self.gate_up, self.down) if tile is not None]
 
     def replace(self, **changes: Any) -> "MoEConfig":
-        """A field of `Tile`, such as `block_k`, is set in both GEMMs. A new `block_m` is also the only width."""
+        """A field of `Tile`, such as `block_k`, is set in both GEMMs, and `splits` in gate_up.
+
+        A new `block_m` is also the only width.
+        """
         of_tiles = {name: changes.pop(name) for name in Tile.__dataclass_fields__ if name in changes}
         for name in changes.keys() - vars(self).keys():
             raise UnknownKeyword.of("MoEConfig.replace", name, [*vars(self), *Tile.__dataclass_fields__])
-        if self.gemm == "torch" and (of_tiles or changes.keys() - {"reason", "batch_invariant"}):
+        if self.gemm == "torch" and (of_tiles or changes.keys() - {"reason"}):
             raise LabkitError(f"the PyTorch fallback has no tiles to change. It was chosen because {self.reason}")
         if "block_m" in changes:
             changes.setdefault("widths", (changes["block_m"],))
@@ -155,7 +159,9 @@ class MoEConfig:
             changes.setdefault("reason", _ASKED_FOR if changes["gemm"] in ("generic", "torch") else "")
         config = dataclasses.replace(self, **changes)
         tiles: dict[str, Any] = {name: getattr(config, name) for name in ("gate_up", "down")}
-        return dataclasses.replace(config, **{name: tile.replace(**of_tiles) for name, tile in tiles.items() if tile})
+        of_each = {"gate_up": of_tiles, "down": {name: value for name, value in of_tiles.items() if name != "splits"}}
+        changed = {name: tile.replace(**of_each[name]) for name, tile in tiles.items() if tile}
+        return dataclasses.replace(config, **changed)
 
     def _table(self) -> Table:
         path = "tuned for Hopper" if self.tuned else f"not tuned, because {self.reason}"
@@ -214,6 +220,7 @@ class _Load(NamedTuple):
 
     tokens: int
     pairs: int  # that the held experts can expect
+    all_pairs: int  # for which there is scratch, in a shard too
     experts: int
     card: Card
 
@@ -227,7 +234,7 @@ def select_config(
 ) -> MoEConfig:
     """The GEMMs agree on `gemm` and block_m, so that they can share one permutation."""
     pairs = ceil(tokens * problem.top_k * (problem.experts / problem.choosable))
-    load = _Load(tokens, pairs, problem.experts, card)
+    load = _Load(tokens, pairs, tokens * problem.top_k, problem.experts, card)
     gemm, reason = (gemm, _ASKED_FOR if gemm == "generic" else "") if gemm else _choose_gemm(problem, load)
     kind = min(shape.kind for shape in problem.gemms)
     block_m, widths = {"decode": _decode_widths, "prefill": _prefill_widths, "generic": _generic_widths}[gemm](
@@ -254,7 +261,7 @@ def select_config(
             tile = _decode_tile(shape, config, load, fuses, may_split)
         else:
             tile = _prefill_tile(shape, config, load) if gemm == "prefill" else _generic_tile(shape, config, load)
-        result_bytes = tokens * problem.top_k * shape.n * (1 if fuses and gemm == "prefill" else shape.output_bytes)
+        result_bytes = load.all_pairs * shape.n * (1 if fuses and gemm == "prefill" else shape.output_bytes)
         # Up to 5% off a layer. With more results than stay in L2 it cost 1%, and unsorted pairs gained nothing.
         evicts = config.tuned and config.sorts and _is_memory_bound(shape, load) and result_bytes <= _HALF_OF_L2_BYTES
         has_sorted_input = problem.dense or name == "down"
@@ -389,7 +396,7 @@ def _decode_tile(shape: GemmShape, config: MoEConfig, load: _Load, fuses: bool, 
         block_k *= 2  # few others can fill the gap between its steps
     block_k = gcd(block_k, shape.k) if shape.k % 128 == 0 else min(block_k, 256 if shape.k > 1024 else 128)
     steps = ceil(shape.k / block_k)
-    if may_split and (splits := _splits(shape, steps, programs, sms)) > 1:
+    if may_split and (splits := _splits(shape, steps, programs, load)) > 1:
         return Tile(block_n, block_k, splits=splits)
 
     tile = Tile(block_n, block_k, blocks=blocks)
@@ -415,11 +422,13 @@ def _decode_rows(shape: GemmShape, block_m: int, token_tiles: int, sms: int) -> 
     return 128 if wide_programs > sms else 64, 1
 
 
-def _splits(shape: GemmShape, steps: int, programs: int, sms: int) -> int:
+def _splits(shape: GemmShape, steps: int, programs: int, load: _Load) -> int:
     """For long rows that are too few to fill the card. With rows of 2,048 the extra launch cost what it saved."""
+    sms = load.card.sms
     if shape.k < 3072 or programs > (sms // 2 if shape.kind == Kind.DIRECT else 2 * sms):
         return 1
-    choices = [each for each in range(1, 9 if programs <= sms else 5) if shape.kind != Kind.FP8 or steps % each == 0]
+    most = min(8 if programs <= sms else 4, _MOST_PARTIAL_SUMS // (load.all_pairs * shape.matrices * shape.n))
+    choices = [1, *(each for each in range(2, most + 1) if shape.kind != Kind.FP8 or steps % each == 0)]
     return min(choices, key=lambda splits: ceil(steps / splits))
 
 
@@ -606,6 +615,8 @@ def _why_not_tile(tile: Tile, shape: GemmShape, config: MoEConfig, is_first: boo
             return f"{name} is {getattr(tile, name)}, and here the {gemm} GEMM takes {_either(choices)}"
     if gemm != "decode" and (tile.splits, tile.blocks) != (1, 1):
         return "only the decode GEMM takes splits and blocks"
+    if tile.blocks > max(4, ceil(shape.n / tile.block_n)):
+        return f"{tile.blocks} blocks of {tile.block_n} rows are more than N = {shape.n}"
     if tile.splits > min(32, ceil(shape.k / tile.block_k)):
         return f"{tile.splits} splits are more than 32, or than the steps of {tile.block_k} in K = {shape.k}"
     if config.tuned and in_fp8 and shape.k % (tile.block_k * tile.splits):

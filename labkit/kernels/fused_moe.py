@@ -22,6 +22,7 @@ from .activations import IDENTITY, Epilogue, epilogue_for
 from .combine import combine, routed_choices, stored_choices, sum_splits, weighted
 from .config import (
     FP8_GROUP,
+    Card,
     Configuring,
     MoEConfig,
     Problem,
@@ -36,7 +37,7 @@ from .grouped_gemm import run_generic
 from .launch import card_of, compile_side_by_side
 from .operands import Gemm, Input, Scales, from_quantized
 from .permute import Plan, contiguous, dense_plan, sort_by_expert, to_places, unsorted_plan
-from .router import logits_by_gemv
+from .router_gemv import logits_by_gemv
 from .sm90.decode import ranked_plan, run_decode
 from .sm90.pipeline import COPY_BYTES, Handover
 from .sm90.prefill import run_prefill
@@ -85,18 +86,19 @@ def run_experts(
     out = x.new_empty(x.shape, dtype=dtype)
     if experts.up.experts == 0:
         return out.copy_(addend) if isinstance(addend, Tensor) else out.zero_()
-    layer, card = _describe(experts, routing, places, x.dtype), card_of(x.device)
+    layer = _describe(experts, routing, places, x.dtype)
+    shared = _describe(addend.experts, None, None, x.dtype) if isinstance(addend, SharedExpert) else None
     for chunk in _chunks(len(x), layer.problem):
         tokens = x[chunk]
-        if isinstance(config, MoEConfig):
-            check_config(chosen := config, layer.problem, len(tokens), card)
-        else:
-            chosen = select_config(layer.problem, len(tokens), card, batch_invariant=is_batch_invariant(config))
+        chosen = _configure(layer, shared, len(tokens), card_of(x.device), config)
         own = routing.of_tokens(chunk) if isinstance(routing, Logits) else (routing[0][chunk], routing[1][chunk])
         added = addend[chunk] if isinstance(addend, Tensor) else addend
         launch_layer = partial(_launch_layer, tokens, layer, own, chosen, added, out[chunk])
         # A prefill GEMM takes seconds to compile, so they should not wait for each other.
-        if chosen.gemm == "prefill" and (key := (layer.problem, chosen, isinstance(addend, SharedExpert))) not in _compiled:
+        if (
+            chosen.gemm == "prefill"
+            and (key := (layer.problem, chosen, isinstance(addend, SharedExpert))) not in _compiled
+        ):
             compile_side_by_side(launch_layer, x)
             _compiled.add(key)
         launch_layer()
@@ -126,8 +128,6 @@ def _launch_layer(
         weights, ids = map(contiguous, route_now(routing) if isinstance(routing, Logits) else routing)
         ids = ids if layer.places is None else to_places(ids, layer.places)
         plan, choices = _permute(ids, layer.problem, config), stored_choices(weights, ids)
-    if shared and not adds_no_launch(shared.config, shared.layer.problem):
-        config = config.replace(overlaps=False)
     routed = _allocate(x, layer, config, plan)
     leads, beside = ("leads", "beside") if shared and _can_run_side_by_side(x, routed, shared) else ("", "")
 
@@ -266,19 +266,35 @@ def _describe(experts: Experts, routing: Logits | Routing | None, places: Tensor
     return _Layer(gate_up, epilogue_for(experts.spec), down, places, problem)
 
 
+def _configure(
+    layer: _Layer, shared: _Layer | None, tokens: int, card: Card, asked: Configuring, gemm: str | None = None
+) -> MoEConfig:
+    select = partial(select_config, tokens=tokens, card=card, batch_invariant=is_batch_invariant(asked))
+    is_interrupted = shared is not None and not adds_no_launch(select(shared.problem), shared.problem)
+    if not isinstance(asked, MoEConfig):
+        config = select(layer.problem, gemm=gemm)
+        return config.replace(overlaps=False) if is_interrupted else config
+    check_config(asked, layer.problem, tokens, card)
+    if asked.overlaps and is_interrupted:
+        raise LabkitError("config is refused: the shared expert has a launch between the GEMMs. Set overlaps=False")
+    return asked
+
+
 def config_for(
     tokens: int,
     dtype: torch.dtype,
     experts: Experts,
     routing: Logits | Routing,
     places: Tensor | None,
+    shared: Experts | None,
     gemm: str | None,
 ) -> MoEConfig:
     """What `run_experts` would select. Only the kind of `routing` counts, and not its tokens."""
-    problem, card = _describe(experts, routing, places, dtype).problem, card_of(experts.down.stack.device)
-    tokens = next(_chunks(tokens, problem)).stop
-    config = select_config(problem, tokens, card, gemm)
-    check_config(config, problem, tokens, card)
+    layer, card = _describe(experts, routing, places, dtype), card_of(experts.down.stack.device)
+    tokens = next(_chunks(tokens, layer.problem)).stop
+    beside = None if shared is None else _describe(shared, None, None, dtype)
+    config = _configure(layer, beside, tokens, card, None, gemm)
+    check_config(config, layer.problem, tokens, card)
     return config
 
 

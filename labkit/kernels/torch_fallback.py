@@ -7,10 +7,12 @@ from torch import Tensor
 from torch.nn.functional import gelu, rms_norm, silu, softplus
 
 from ..arguments import Experts, Logits, Projection, Routing, held_ids
+from ..errors import LabkitError
 from ..formats.act_quant import ActQuant
 from ..formats.encoding import Encoding
 from ..formats.plain import Plain
 from ..spec import MoESpec
+from .config import Configuring, is_batch_invariant
 
 _SCRATCH_VALUES = 2**28  # the most per-slot outputs that are held at once
 
@@ -30,7 +32,8 @@ _NONLINEARITIES: dict[str, Callable[[Tensor, MoESpec], Tensor]] = {
 }
 
 
-def router_logits(x: Tensor, router: Tensor, config: object = None) -> Tensor:
+def router_logits(x: Tensor, router: Tensor, config: Configuring = None) -> Tensor:
+    _refuse_batch_invariance(config)
     return _linear(x.float(), router.float())
 
 
@@ -97,8 +100,9 @@ def run_experts(
     places: Tensor | None = None,
     addend: Tensor | None = None,
     dtype: torch.dtype | None = None,
-    config: object = None,
+    config: Configuring = None,
 ) -> Tensor:
+    _refuse_batch_invariance(config)
     weights, ids = route(routing) if isinstance(routing, Logits) else routing
     ids = held_ids(ids, places)
     top_k = ids.shape[1]
@@ -209,3 +213,8 @@ def _activate(sums: list[Tensor], spec: MoESpec) -> Tensor:
     if spec.act_fn == "gpt-oss":
         return activated * (up + 1)
     return activated * (_softcapped(up, spec.up_softcap) if spec.act_fn == "situ" else up)
+
+
+def _refuse_batch_invariance(config: Configuring) -> None:
+    if is_batch_invariant(config):
+        raise LabkitError('torch orders its sums by the size of a batch: config="batch-invariant" needs the kernels')

@@ -52,7 +52,7 @@ def record_error(name: str, comparison: Comparison, limits: Limits) -> None:
 def _baseline_tolerance(criterion: str, limits: Limits) -> float | None:
     if criterion == "median row":
         return None
-    # With rounded activations, one flipped code multiplies a row's error. Only the median row says anything there.
+    # With quantized activations, one flipped code multiplies a row's error. Only the median row says anything there.
     return _ROUNDING_NOISE if limits.median_row is None else math.inf
 
 

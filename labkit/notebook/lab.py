@@ -22,7 +22,7 @@ from ..formats.plain import DTYPES
 from ..formats.tensor import read_device
 from ..integrations.capture import capture_first
 from ..kernels import backend_name, has_fp8_tensor_cores, why_not_triton
-from ..layer import MoELayer, Routing, rounded_to
+from ..layer import MoELayer, Routing, activation_format
 from ..runs.metrics import skip, summarize
 
 _TOKENS_ON_A_CPU = 256
@@ -120,7 +120,7 @@ def load_layer(
     device: Device = None,
     activations: str = "",
 ) -> MoELayer:
-    """As `load_moe`. Where the file's own rounding of activations cannot be used, weight-only and noted as a skip."""
+    """As `load_moe`. Where the file's own activation quantization cannot be used, weight-only and noted as a skip."""
     held = None if experts is None else list(experts)
     named = str(activations or "").strip() or None
     try:
@@ -193,7 +193,7 @@ def _public_part(model: str) -> str:
 
 
 def _rounding_of(layer: MoELayer) -> str:
-    format = rounded_to(layer)
+    format = activation_format(layer)
     if format is None:
         return ""
     scales = "static" if layer.input_scales else "dynamic"

@@ -83,7 +83,7 @@ def time_fp8_quantizer(lab: Lab, group_sizes: Mapping[str, int], tokens: Counts 
 
 
 def time_matmul(lab: Lab, matrices: Mapping[str, Weight], tokens: Counts = None) -> Sweep:
-    """`matmul` with each named matrix [N, H]. With FP8 weights that includes rounding the tokens."""
+    """`matmul` with each named matrix [N, H]. With FP8 weights that includes quantizing the tokens."""
     cases = []
     for name, matrix in matrices.items():
         projection = describe_projection(name, matrix, "auto")
@@ -243,7 +243,7 @@ def weigh_formats(lab: Lab, layer: MoELayer, formats: Sequence[str], tokens: int
         with suppress(LabkitError):
             layers[name] = layers.get(name) or layer.replace(activations="auto").quantize(name)
     outputs = {name: each.reference.routed(lab.x, *lab.routing) for name, each in layers.items()}
-    # The stored format may round its activations, which is its own error and none of the others'.
+    # The stored format may quantize its activations, which is its own error and none of the others'.
     unrounded = layer.replace(activations="none").reference.routed(lab.x, *lab.routing)
     errors = {name: compare(output, unrounded) for name, output in outputs.items()}
     if unfit := [name for name in names if name not in layers]:

@@ -19,7 +19,7 @@ from safetensors.torch import save_file
 
 import labkit
 from labkit.checkpoints.checkpoint import Form
-from labkit.checkpoints.writers import matrix_tensors, quantization_config
+from labkit.checkpoints.export import matrix_tensors, quantization_config
 
 LIMIT = 4
 REPEATS = 5

@@ -85,8 +85,8 @@ def test_rounding_is_suggested_only_for_an_error_that_it_could_cause(layer):
         words_of(labkit.diagnose(each, x, each(x) + 0.03 * each(x).std() * x.flip(1)))
         for each in (layer, layer.quantize("fp8-channel").with_activations("none"))
     )
-    assert "residual" in gross and "round its activations" not in gross
-    assert "round its activations" in slight and "round its activations" not in plain
+    assert "residual" in gross and "quantize its activations" not in gross
+    assert "quantize its activations" in slight and "quantize its activations" not in plain
 
 
 def test_an_unknown_error_is_located(layer):

@@ -1,4 +1,4 @@
-"""Every planted fault is named, and no honest run is accused."""
+"""Every planted fault is named, and no correct run is accused."""
 
 import pytest
 import torch

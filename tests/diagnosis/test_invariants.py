@@ -104,12 +104,12 @@ def test_no_timed_call_can_be_answered_from_a_cache(layer):
     assert not check.cases["repeated calls"] and check.speedup is None
 
 
-@pytest.mark.parametrize(("honest_calls", "words"), [(0, 'output of the case "typical" again'), (40, "later calls")])
-def test_a_kept_output_is_called_so(layer, honest_calls, words):
+@pytest.mark.parametrize(("correct_calls", "words"), [(0, 'output of the case "typical" again'), (40, "later calls")])
+def test_a_kept_output_is_called_so(layer, correct_calls, words):
     kept, calls = {}, itertools.count()
 
     def caching(x, *others):
-        if next(calls) < honest_calls or x.shape not in kept:
+        if next(calls) < correct_calls or x.shape not in kept:
             kept[x.shape] = plain(x, *others)
         return kept[x.shape]
 

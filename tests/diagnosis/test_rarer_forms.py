@@ -1,4 +1,4 @@
-"""Forms of the faults, and of honest arithmetic, that `diagnose` tries only when the usual ones do not fit."""
+"""Forms of the faults, and of correct arithmetic, that `diagnose` tries only when the usual ones do not fit."""
 
 import pytest
 import torch
@@ -148,7 +148,7 @@ def test_missing_experts_that_held_nearly_all_of_a_tokens_weight():
 
 
 @pytest.mark.parametrize("seed", [0, 2, 4])
-def test_weights_decoded_into_16_bits_are_honest_on_a_massive_token_under_a_clamp(seed):
+def test_weights_decoded_into_16_bits_are_correct_on_a_massive_token_under_a_clamp(seed):
     layer, x = seeded_layer(seed, 2, 2, router_scale=0, swiglu_limit=1.0)
     layer, x = layer.quantize("int8"), (100 * x[:4]).half()
     output = by_hand(layer, x, clamped_at(1.0), decoded_into(torch.float16))

@@ -20,8 +20,8 @@ def make(format, experts=8, hidden=H, inner=I, device=DEVICE, **options):
     return labkit.MoELayer(*stacks, randn(experts, hidden, scale=0.05), 2, renormalize=True).to(device)
 
 
-def on_hopper(layer, tokens, **options):
-    with compiling_for(90, sms=8):
+def on_hopper(layer, tokens, sms=8, **options):
+    with compiling_for(90, sms):
         return layer.to("cpu").config(tokens, backend="triton", **options)
 
 
@@ -158,3 +158,22 @@ def test_a_random_config_is_refused_or_right(format, gemm, seed):
         hold(got, layer.reference.routed(x, *chosen), format)
         return
     pytest.fail("every config was refused")
+
+
+def test_a_shard_splits_k_only_while_the_partial_sums_of_all_pairs_are_few():
+    shard = labkit.random_layer("256,8,3072,256", experts=range(1))
+    assert [on_hopper(shard, tokens, sms=132).gate_up.splits > 1 for tokens in (1, 768)] == [True, False]
+
+
+def test_the_config_shows_that_a_shared_experts_launch_ends_the_overlap():
+    layer = make("bf16", device="cpu")
+    shared = labkit.random_layer(f"1,1,{H},128").with_activations("fp8")
+    overlapping, interrupted = on_hopper(layer, 64, sms=2), layer.replace(shared_expert=shared)
+    assert (overlapping.overlaps, on_hopper(interrupted, 64, sms=2).overlaps) == (True, False)
+    with compiling_for(90, sms=8), pytest.raises(LabkitError, match="shared expert has a launch"):
+        interrupted(torch.ones(24, H).bfloat16(), config=overlapping)
+
+
+def test_the_fallback_refuses_to_be_batch_invariant():
+    with pytest.raises(LabkitError, match="needs the kernels"):
+        make("bf16", device="cpu")(torch.ones(2, H), config="batch-invariant")

@@ -14,7 +14,7 @@ from triton.backends.nvidia.driver import CudaLauncher
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import labkit
-from labkit.kernels import custom_ops, launch, replay, triton_compat
+from labkit.kernels import entry_points, launch, replay, triton_compat
 from labkit.kernels.replay import Recording
 from labkit.kernels.sm90.pipeline import row_descriptor
 from tests.kernels.support import DEVICE, FP32, expert_weights, hold, randn, routing, same_bits
@@ -73,7 +73,7 @@ def _pretend_to_compile(monkeypatch):
     monkeypatch.setattr(launch, "_run", run)
     monkeypatch.setattr(replay, "launcher_of", launcher_of)
     monkeypatch.setattr(replay, "descriptor_encoder", lambda *form: lambda address: [address])
-    monkeypatch.setattr(custom_ops, "_can_replay_on", lambda device: True)
+    monkeypatch.setattr(entry_points, "_can_replay_on", lambda device: True)
     monkeypatch.setattr(triton.runtime.driver, "_active", SimpleNamespace(get_current_stream=lambda index: 0))
 
 

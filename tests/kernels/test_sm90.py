@@ -69,7 +69,7 @@ def choosing(gemm):
     launched = []
     with (
         patch("labkit.kernels.config._choose_gemm", lambda problem, load: (gemm, "")),
-        patch("labkit.kernels.custom_ops._can_replay_on", lambda device: False),
+        patch("labkit.kernels.entry_points._can_replay_on", lambda device: False),
         launch.watching_launches(lambda seen: launched.append(seen[0].name)),
     ):
         yield launched

@@ -65,7 +65,7 @@ def checkup(
     as "0..3". Each of the result's `.findings` has a `.severity`, `.kind`, `.tensor`, `.shard`, `.position` and
     `.message`, and `.ok` says that none would break a run and that no part is `.not_checked`.
     """
-    asked = _read_layers(layers)
+    asked = read_layers(layers)
     located = locate(source, _CPU)
     compared = None if original is None else Checkpoint(locate(original, _CPU))
     findings = Findings()
@@ -273,7 +273,7 @@ def _with_progress(items: Sequence[Item], description: str) -> Iterable[Item]:
     return tqdm(items, description, unit="", leave=False, disable=None, delay=_QUIET_SECONDS)
 
 
-def _read_layers(layers: Any) -> set[int] | None:
+def read_layers(layers: Any) -> set[int] | None:
     """From a number, several, or text such as "0..3, 7", where a range includes both ends."""
     if layers is None:
         return None

@@ -22,11 +22,11 @@ from ..formats.integer import Integer, PackedIntegerCodes
 from ..formats.nvfp4 import Nvfp4
 from ..formats.plain import Plain
 from ..layer import MoELayer
-from ..reference import _expert_norm, activate, add_rms_norm, add_zero_experts, product
+from ..reference import activate, add_rms_norm, add_zero_experts, expert_norm, product
 from ..spec import MoESpec
-from .trial import Trial, honest_routings
+from .trial import Trial, correct_routings
 
-# With rounded activations, a kernel that keeps some intermediates in 16 bits and not others flips other codes than
+# With quantized activations, a kernel that keeps some intermediates in 16 bits and not others flips other codes than
 # any replay does. It lands about as far away as the replays are from each other.
 _ALLOWANCE_WHEN_ROUNDED = 1.5  # times the limit for the whole output
 _SPREADS_IN_THE_MEDIAN = 2
@@ -55,13 +55,13 @@ class Fit(NamedTuple):
     row: Tensor  # [T]: its routing
     want: Tensor  # [T, H]
     comparison: Comparison
-    used: float  # of what honest rounding allows: above 1 it does not fit
+    used: float  # of what rounding allows: above 1 it does not fit
 
 
 class Judge:
     def __init__(self, trial: Trial) -> None:
         self.trial = trial
-        self.routings = routings = honest_routings(trial)
+        self.routings = routings = correct_routings(trial)
         layer, x, token = trial.layer, trial.x, routings.token
         # The shared expert may be in a coarser format than the routed ones, or in a finer one.
         self.finest, self.strict = _limits(trial, "triton")
@@ -93,7 +93,7 @@ class Judge:
         return not (layer._wraps_experts or "expert_norm" in layer.extras or layer.spec.zero_experts)
 
     @cached_property
-    def honest(self) -> Fit:
+    def correct(self) -> Fit:
         return self.fit(self.right)
 
     def sum(self, weights: Tensor) -> Tensor:
@@ -136,7 +136,7 @@ class Judge:
         return share_used(compare(output, self.reference), self.limits)
 
     def wrong_tokens(self, fit: Fit) -> Tensor:
-        """A mask [T]. With rounded activations a flipped code moves a row, so beside a gross error more is excused."""
+        """A mask [T]. A flipped code of an activation moves a row, so beside a gross error more is excused."""
         errors, limits = fit.comparison.row_errors.float().to(fit.row.device), self.limits
         if limits.median_row is not None and errors.median() > limits.median_row:
             return errors > limits.median_row
@@ -146,7 +146,7 @@ class Judge:
 
     def experts_to_blame(self) -> tuple[int, ...]:
         """A few experts that no right token uses, and that between them reach all the wrong ones."""
-        ids, wrong = self.routings.ids[self.honest.row], self.wrong_tokens(self.honest)
+        ids, wrong = self.routings.ids[self.correct.row], self.wrong_tokens(self.correct)
         if wrong.all():
             return ()
         cleared = set(ids[~wrong].flatten().tolist()) | {-1}
@@ -314,7 +314,7 @@ class Runner:
     def down(self, expert: Expert, hidden: Tensor) -> Tensor:
         """[S, n, I] to [S, n, H]."""
         result = self._product(self._experts.down.act_quant.apply(hidden.flatten(0, 1)), expert.down) + expert.down.bias
-        return _expert_norm(result, self._experts, expert.place).unflatten(0, hidden.shape[:2])
+        return expert_norm(result, self._experts, expert.place).unflatten(0, hidden.shape[:2])
 
     def _first(self, linear: Linear, act_quant: ActQuant) -> Tensor:
         if self._operands != torch.float32:  # the factor is then rounded with the weights, so nothing can be shared
