@@ -38,6 +38,8 @@ _HOMES = {
     "compare": "analysis.comparison",
     "time": "bench.timing",
     "checkup": "diagnosis.checkup",
+    "compare_releases": "releases",
+    "plan_formats": "planning",
     "diagnose": "diagnosis.diagnose",
     "check_kernel": "diagnosis.check_kernel",
     "interpret": "diagnosis.interpreter",

@@ -1,8 +1,8 @@
 """The definition of every operation, in plain float32 PyTorch. It shares no arithmetic with the kernels.
 
 Each function takes the arguments of its namesake in `labkit`, so one can stand in for the other, and returns float32.
-`backend` and `check_ids` therefore change nothing here. The two MoE functions add `intermediate`: a dtype to which
-gate, up, SiLU and their product are each rounded, as kernels that do not fuse the activation round them.
+`backend`, `config` and `check_ids` therefore change nothing here. The two MoE functions add `intermediate`: a dtype to
+which gate, up, SiLU and their product are each rounded, as kernels that do not fuse the activation round them.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -268,6 +268,7 @@ def fused_moe(
     input_scales: Sequence[Scale] | None = None,
     intermediate: torch.dtype | None = None,
     backend: str = "auto",
+    config: object = None,
 ) -> Tensor:
     """The definition of `labkit.fused_moe`."""
     spec = MoESpec(
@@ -296,6 +297,7 @@ def fused_experts(
     intermediate: torch.dtype | None = None,
     check_ids: bool = False,
     backend: str = "auto",
+    config: object = None,
 ) -> Tensor:
     """The definition of `labkit.fused_experts`."""
     spec = MoESpec(swiglu_limit=swiglu_limit, clamp=clamp, activations=activations, input_scales=input_scales)

@@ -6,8 +6,10 @@ outputs less. So each block runs on the original's activations, taken through th
 
 import json
 import math
+from base64 import b64encode
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from html import escape
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -38,6 +40,7 @@ from .formats.tensor import as_quantized, read_device
 from .integrations.capture import Captured, capture_layers, last_residual
 from .integrations.pretrained import has_tokenizer
 from .layer import MoELayer, activation_format
+from .views import lines
 
 JSON_FORMAT = 1
 MOST_TOKENS = 512
@@ -248,6 +251,10 @@ class ReleaseComparison:
     def to_json(self) -> str:
         """What `labkit compare --json` prints."""
         return json.dumps({"format": JSON_FORMAT, "ok": bool(self), **asdict(self)}, indent=1, allow_nan=False)
+
+    def to_html(self) -> str:
+        """The page that `labkit compare --out` writes."""
+        return _page(self)
 
     def __repr__(self) -> str:
         return f"Median per-token relative error\n{self.table_by_layer}\n\n{self.table}\n\n{self.verdict}"
@@ -588,3 +595,26 @@ def _number(value: float | None, style: str) -> str:
 
 def _percent(value: float | None) -> str:
     return _number(value, ".2%" if value is not None and value < 0.1 else ".1%")
+
+
+def _page(result: ReleaseComparison) -> str:
+    errors = {each.label: [layer.median_row or float("nan") for layer in each.layers] for each in result.releases}
+    title = "Error of each MoE block's output"
+    plot = lines(errors, x=result.layers, title=title, xlabel="layer", ylabel="median token", percent=True, basis="")
+    heading = escape(f"Releases of {result.original}")
+    return f"""<!DOCTYPE html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>{heading}</title>
+<style>
+body {{ font: 15px/1.45 system-ui, sans-serif; max-width: 44rem; margin: 1.5rem auto; padding: 0 1rem }}
+h1 {{ font-size: 1.4rem }} h1, td {{ overflow-wrap: anywhere }} table {{ border-collapse: collapse; margin: 1rem 0 }}
+th, td {{ padding: 0.2rem 0.9rem 0.2rem 0; border-bottom: 1px solid #ddd }} img {{ width: 100%; max-width: 560px }}
+</style>
+<h1>{heading}</h1>
+{result._repr_html_()}
+<img alt="{title}" src="data:image/png;base64,{b64encode(plot.png).decode()}">
+{result.table_by_layer._repr_html_()}
+</html>
+"""

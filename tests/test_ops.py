@@ -56,6 +56,8 @@ def set_another_default_dtype(request):
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_the_reference_takes_the_same_arguments(name):
     ours, theirs = (list(inspect.signature(getattr(ops, name)).parameters.values()) for ops in (labkit, reference))
+    # The reference may not import the kernels' MoEConfig, so it takes any `config`.
+    ours = [each.replace(annotation=object) if each.name == "config" else each for each in ours]
     assert [each for each in theirs if each.name != "intermediate"] == ours
     assert len(theirs) - len(ours) == name.startswith("fused")
 

@@ -1,14 +1,21 @@
 """The named models of `labkit bench`, and what it finds: its JSON and its tables."""
 
+import shutil
+import sys
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import count
+from os.path import lexists
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat
 
-from ..files import read_model, write_whole
+from ..errors import LabkitError
+from ..files import make_folder, read_model, write_whole, writing_alone
 
 OURS = "labkit"
 
@@ -232,3 +239,25 @@ def _markdown(header: list[str], rows: list[list[str]]) -> str:
     rule = ["-" * first, *(":".rjust(width, "-") for width in rest)]
     lines = ([row[0].ljust(first), *map(str.rjust, row[1:], rest)] for row in (header, rule, *rows))
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+@contextmanager
+def claim_file(path: Path) -> Iterator[None]:
+    """Whatever stands against the file is found out before the measuring. An earlier failure is kept beside it."""
+    if path.is_dir():
+        raise LabkitError(f"cannot write {path}: it is a folder")
+    make_folder(path.parent)
+    with writing_alone(path, path.with_name(f".{path.name}.lock")):
+        try:
+            earlier = Benchmark.read(path) if path.exists() and path.stat().st_size else None
+        except LabkitError:
+            raise LabkitError(f"{path} was not written by labkit bench: move it, or choose another --out") from None
+        if earlier and earlier.failed:
+            names = (path.with_stem(f"{path.stem}-failed-{number}") for number in count(1))
+            kept = shutil.copy2(path, next(name for name in names if not lexists(name)))
+            print(f"The earlier results have a failure, so they are kept in {kept}", file=sys.stderr)
+        try:
+            path.open("a").close()
+        except OSError as error:
+            raise LabkitError(f"cannot write {path}: {error.strerror}") from None
+        yield

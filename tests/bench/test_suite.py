@@ -16,7 +16,7 @@ from labkit.bench.models import Format
 from labkit.bench.results import Benchmark, Point, Result
 from labkit.bench.roofline import Ceilings
 from labkit.bench.timing import CudaClock
-from labkit.cli.bench import commands
+from labkit.cli import app
 from labkit.spec import CHOICES
 from tests.golden.cases import GOLDEN
 
@@ -178,7 +178,9 @@ def bench(monkeypatch):
     monkeypatch.setattr(suite, "CudaClock", CountingClock)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Some Card")
     monkeypatch.setattr(implementations, "find_spec", lambda module: None)
-    return lambda *words: CliRunner().invoke(commands, ["--models", "tiny", *map(str, words)], catch_exceptions=False)
+    return lambda *words: CliRunner().invoke(
+        app, ["bench", "--models", "tiny", *map(str, words)], catch_exceptions=False
+    )
 
 
 def test_the_command_prints_tables_and_writes_json(bench, tmp_path):
@@ -238,7 +240,7 @@ def test_a_kernel_file_that_cannot_be_imported_is_named(bench, kernel_file):
 def test_on_a_gpu_a_shape_is_timed_in_w4a8_and_with_a_users_kernel(kernel_file, tmp_path, options):
     words = ["--models", "8,2,256,128,128", "--tokens", "1", "40", "--contenders", "labkit", *options]
     for more in (["--formats", "w4a8", "mxfp4+fp8"], ["--kernel", f"{kernel_file}:right"]):
-        done = CliRunner().invoke(commands, [*words, *more, "--out", str(tmp_path / "out.json")])
+        done = CliRunner().invoke(app, ["bench", *words, *more, "--out", str(tmp_path / "out.json")])
         assert done.exit_code == 0, done.output
         points = Benchmark.read(tmp_path / "out.json").points
         assert all(result.captured for point in points for result in point.results.values())
@@ -304,7 +306,7 @@ def test_an_earlier_failure_is_kept_and_an_earlier_pass_replaced(bench, tmp_path
 def test_without_a_gpu_it_says_so(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(LabkitError, match="needs an NVIDIA GPU"):
-        CliRunner().invoke(commands, [], catch_exceptions=False)
+        CliRunner().invoke(app, ["bench"], catch_exceptions=False)
 
 
 def test_the_summary_uses_each_points_best_peer_and_marks_losses():
