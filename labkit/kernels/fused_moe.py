@@ -36,7 +36,7 @@ from .config import (
 from .grouped_gemm import run_generic
 from .launch import card_of, compile_side_by_side
 from .operands import Gemm, Input, Scales, from_quantized
-from .permute import Plan, contiguous, dense_plan, sort_by_expert, to_places, unsorted_plan
+from .permute import FIRST_QUEUE, Plan, contiguous, dense_plan, sort_by_expert, to_places, unsorted_plan
 from .router_gemv import logits_by_gemv
 from .sm90.decode import ranked_plan, run_decode
 from .sm90.pipeline import COPY_BYTES, Handover
@@ -178,7 +178,7 @@ def _quantize_tokens(run: _Run, x: Tensor) -> list[Input]:
 
 def _gate_up(run: _Run, tokens: Sequence[Input], role: str) -> None:
     epilogue, out = (IDENTITY, run.partials) if run.partials else (run.layer.activation, run.hidden)
-    handover = Handover(_experts_ahead(run), _writes_sorted(run), role)
+    handover = Handover(_experts_ahead(run), _writes_sorted(run), role, FIRST_QUEUE)
     _run_gemm(run.layer.gate_up, tokens, run.plan, run.config, run.config.tiles[0], epilogue, out, handover)
 
 

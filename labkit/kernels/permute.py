@@ -18,12 +18,13 @@ from .ptx import cast, follow_previous_kernel
 
 # A GEMM may find its expert before it has waited for the kernel ahead of it, when L1 could still hold an older plan.
 PAST_L1 = tl.constexpr(".cg")
+LAST_QUEUE, FIRST_QUEUE = 1, 2  # where the two GEMMs of one plan count their jobs. A lone GEMM is the last
 
 
 class Schedule(NamedTuple):
     find_expert: Any  # (tables, pairs, slot, BM) -> expert, its first slot, and its range of sorted places
     find_pairs: Any  # (tables, places, live) -> the pairs at those places
-    next_job: Any  # (tables, job, MATRICES) -> the job that a persistent program takes after this one
+    next_job: Any  # (tables, job, QUEUE) -> the job that a persistent program takes after this one
     tables: tuple
 
 
@@ -95,7 +96,7 @@ def _pairs_in_place(tables: tl.tuple, places: tl.tensor, live: tl.tensor) -> tl.
 
 
 @triton.jit
-def _in_turn(tables: tl.tuple, job: int, MATRICES: tl.constexpr) -> int:
+def _in_turn(tables: tl.tuple, job: int, QUEUE: tl.constexpr) -> int:
     return job + tl.num_programs(0)
 
 
@@ -133,8 +134,8 @@ def plan_by_pair(find_expert: Any, tables: tuple, pairs: int, ids: Callable[[], 
 class _Sorted(NamedTuple):
     sorted_ids: Any  # int32 [pairs]: the pair at each sorted place
     slots: Any  # int32 [slots, 3]: the expert that owns each slot, and where its places begin and end
-    # int32 [4], each of which serves just once: the arrivals of sm90/overlap.py; then the finished jobs of a
-    # persistent GEMM of one matrix, and of two.
+    # int32 [4], each of which serves just once: the arrivals of sm90/overlap.py; then the finished jobs of each
+    # persistent GEMM, at LAST_QUEUE and FIRST_QUEUE.
     counters: Any
 
 
@@ -164,9 +165,9 @@ def _pairs_in_order(tables: _Sorted, places: tl.tensor, live: tl.tensor) -> tl.t
 
 
 @triton.jit
-def _first_come(tables: _Sorted, job: int, MATRICES: tl.constexpr) -> int:
+def _first_come(tables: _Sorted, job: int, QUEUE: tl.constexpr) -> int:
     """Jobs differ in size, so each goes to the first program that is free. No result depends on which that is."""
-    return tl.num_programs(0) + tl.atomic_add(tables.counters + MATRICES, 1, sem="relaxed")
+    return tl.num_programs(0) + tl.atomic_add(tables.counters + QUEUE, 1, sem="relaxed")
 
 
 @triton.jit

@@ -1,6 +1,6 @@
 """Each activation's time beside SwiGLU's for the same bytes and FLOPs, on a GPU. Exits 1 if one is over 5% slower.
 
-Times are `labkit.time`'s: GPU time in a CUDA graph, with a cold L2.
+Times are `labkit.time`'s: GPU time in a CUDA graph, with a cold L2. Each output is first checked against the reference.
 """
 
 import argparse
@@ -36,6 +36,10 @@ def main():
         layers["relu2"] = wide.replace(gate=None, act_fn="relu2")
         for tokens in arguments.tokens:
             x = torch.randn(tokens, HIDDEN, device="cuda", dtype=torch.bfloat16)
+            for layer in (swiglu, *layers.values()):  # a kernel that skips work would otherwise look fast
+                routing, rounding = layer.reference.route(x), "fp8" if format.startswith("fp8") else "none"
+                got, want = layer.routed(x, *routing), layer.reference.routed(x, *routing)
+                labkit.compare(got, want).check(activations=rounding, integer_weights=format.startswith("int"))
             base = labkit.time(partial(swiglu, x)).median_us
             ratios = {name: labkit.time(partial(layer, x)).median_us / base for name, layer in layers.items()}
             slowest = max(slowest, *ratios.values())

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import labkit
+from labkit.kernels import fused_moe, launch
 from labkit.kernels.replay import Recording
 from tests.kernels.compiling import compiling_for
 from tests.kernels.support import BF16, DEVICE, FP32, hold, randn, same_bits
@@ -125,6 +126,19 @@ def test_the_kernels_around_the_experts_compile_for_hopper():
     assert {"decode_gemm", "spread_rows", "sum_rows", "zero_expert_rows", "add_rms_norm_rows"} <= {
         each.name for each in kernels
     }
+
+
+@pytest.mark.parametrize("act_fn", ["swiglu", "relu2"])
+def test_each_persistent_gemm_has_a_counter_of_its_own(act_fn, monkeypatch):
+    """With a shared one, down would skip all the jobs that the first GEMM has counted."""
+    layer = make_layer({"act_fn": act_fn}, hidden=256, width=256, dtype=BF16, shared=False).to("cpu")
+    tasks = []
+    with compiling_for(90, sms=8), monkeypatch.context() as patched:
+        patched.setattr(launch, "_run", lambda kernel, grid, device, given: tasks.append(given.get("task")))
+        patched.setattr(fused_moe, "compile_side_by_side", lambda call, x: None)
+        layer.routed(torch.ones(900, 256, dtype=BF16), torch.ones(900, 3), torch.zeros(900, 3).long(), "triton")
+    first, second = [task for task in tasks if task]
+    assert first.schedule is second.schedule and first.QUEUE != second.QUEUE
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ from ..activations import Epilogue, activate
 from ..config import FP8_GROUP, PREFILL_SIDE, STORE_BYTES, MoEConfig, Tile
 from ..dequant import Strip
 from ..operands import Gemm, Input
-from ..permute import Job, Plan, Schedule
+from ..permute import LAST_QUEUE, Job, Plan, Schedule
 from ..scaling import Part, Tokens, finish, grid_pointers, strip_of
 from ..triton_compat import arrive_for_warpgroup, barrier, cp_async, tma_load, tma_load_evict_first
 from .dequant import STAGINGS
@@ -58,6 +58,7 @@ class Handover(NamedTuple):
     writes_sorted: bool = False
     # Of two decode GEMMs that need nothing from each other, the first "leads" and the second runs "beside" it.
     role: str = ""
+    queue: int = LAST_QUEUE  # a counter serves once, so it leaves that kernel's alone
 
 
 class Overlap(NamedTuple):
@@ -86,6 +87,7 @@ class Task(NamedTuple):
     STEPS_IN_PAIRS: gl.constexpr  # whether the producer takes two steps at a time
     SIDE: gl.constexpr  # the rows of each side
     MATRICES: gl.constexpr  # 2 if the epilogue joins the sides, 1 if each has outputs of its own
+    QUEUE: gl.constexpr  # the counter that deals out a persistent GEMM's jobs
     READS_SORTED: gl.constexpr  # whether the tokens have a row for each sorted place, instead of for each pair
     WRITES_SORTED: gl.constexpr  # likewise the results
     QUANTIZES_TOKENS: gl.constexpr  # whether the tokens are still to be quantized to FP8
@@ -127,6 +129,7 @@ def describe_task(
         STEPS_IN_PAIRS=gl.constexpr(tile.pairs_steps),
         SIDE=gl.constexpr(side_rows),
         MATRICES=gl.constexpr(len(weights)),
+        QUEUE=gl.constexpr(handover.queue),
         READS_SORTED=gl.constexpr(source.is_sorted and config.gemm == "prefill"),
         WRITES_SORTED=gl.constexpr(handover.writes_sorted),
         QUANTIZES_TOKENS=gl.constexpr(source.awaits_quantization),

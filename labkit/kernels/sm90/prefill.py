@@ -122,7 +122,7 @@ def _produce(pipe: Pipeline, task: Task, codes: gl.tuple, token_descriptor: "Any
             late_steps = before_job(task, pipe, job.expert, late_steps)
             _fetch_job(pipe, step, task, codes, token_descriptor, job)
             step += task.STEPS
-        number = task.schedule.next_job(task.schedule.tables, number, task.MATRICES)
+        number = task.schedule.next_job(task.schedule.tables, number, task.QUEUE)
     announce_end(pipe, step)
     gdc_wait()  # or this kernel could end before the one that it overlaps
     return (late_steps,)
