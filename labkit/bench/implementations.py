@@ -11,12 +11,14 @@ from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
+from inspect import signature
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..errors import LabkitError
 from ..formats import quantize
@@ -27,7 +29,12 @@ from ..ops import fused_moe
 from .models import Format
 from .results import OURS
 
-_DISTRIBUTIONS = {"transformers": "transformers", "vllm": "vllm", "humming": "humming-kernels"}  # by module
+_DISTRIBUTIONS = {  # by module
+    "transformers": "transformers",
+    "vllm": "vllm",
+    "humming": "humming-kernels",
+    "flashinfer": "flashinfer-python",
+}
 PACKAGES = tuple(_DISTRIBUTIONS.values())
 
 
@@ -109,7 +116,7 @@ def _transformers(implementation: str, weights: Weights, _format: str) -> Run:
     return run
 
 
-# The kernels that vLLM 0.26 ships, each set up as vLLM's own layers do it.
+# The kernels that vLLM 0.26 and 0.36 ship, each set up as vLLM's own layers do it.
 
 
 def _vllm_router(top_k: int) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
@@ -168,16 +175,20 @@ def _deepgemm(weights: Weights, format: str) -> Run:
     experts, hidden, inner = weights.w2.shape
     route = _vllm_router(weights.top_k)
     w1, w2 = _parts(weights.w1, format), _parts(weights.w2, format)
+    # 0.36 skips the padding, by giving where each expert's rows end in place of each row's expert.
+    by_ends = {"use_psum_layout": True} if "use_psum_layout" in signature(deepgemm_moe_permute).parameters else {}
 
     def run(x: Tensor, logits: Tensor) -> Tensor:
         shares, ids = route(x, logits)
         codes, scales = fp8_utils.per_token_group_quant_fp8(x, 128, use_ue8m0=False)
-        codes, scales, owners, inverse, alignment = deepgemm_moe_permute(codes, scales, ids, experts, None, None)
+        permuted = deepgemm_moe_permute(codes, scales, ids, experts, None, None, **by_ends)
+        codes, scales, layout, inverse, alignment = permuted
+        ends = {"expert_ends": layout, "expert_alignment": alignment} if by_ends else {}
         h, y, out = x.new_empty(len(codes), 2 * inner), x.new_empty(len(codes), hidden), torch.empty_like(x)
         with mk_alignment_scope(alignment):
-            m_grouped_fp8_gemm_nt_contiguous((codes, scales), w1, h, owners)
-            activated = fp8_utils.silu_mul_per_token_group_quant_fp8_colmajor(h, use_ue8m0=False)
-            m_grouped_fp8_gemm_nt_contiguous(activated, w2, y, owners)
+            m_grouped_fp8_gemm_nt_contiguous((codes, scales), w1, h, layout, **by_ends)
+            activated = fp8_utils.silu_mul_per_token_group_quant_fp8_colmajor(h, use_ue8m0=False, **ends)
+            m_grouped_fp8_gemm_nt_contiguous(activated, w2, y, layout, **by_ends)
         deepgemm_unpermute_and_reduce(y, ids, shares, inverse, None, out)
         return out
 
@@ -210,7 +221,8 @@ def _marlin_int4(w: Tensor) -> tuple[Tensor, Tensor, None]:
     experts, rows, columns = w.shape
     codes, scales = (part.mT.contiguous() for part in _parts(w, "int4"))  # GPTQ's layout
     no_act_order = torch.empty(experts, 0, dtype=torch.int32, device=w.device)
-    repacked = gptq_marlin_moe_repack(codes, no_act_order, columns, rows, 4)
+    order = {"perm": no_act_order} if "perm" in signature(gptq_marlin_moe_repack).parameters else {}  # not in 0.36
+    repacked = gptq_marlin_moe_repack(codes, size_k=columns, size_n=rows, num_bits=4, **order)
     return repacked, marlin_moe_permute_scales(scales, columns, rows, 128), None
 
 
@@ -224,7 +236,7 @@ def _marlin_nvfp4(weights: Weights) -> tuple[Tensor, ...]:
     return prepare_nvfp4_moe_layer_for_marlin(layer, *_parts(weights.w1, "nvfp4"), *_parts(weights.w2, "nvfp4"), True)
 
 
-# Humming 0.1.21's two kinds of expert GEMM, with vLLM's routing and combining around them.
+# The two kinds of expert GEMM in Humming 0.1.20 and 0.1.21, with vLLM's routing and combining around them.
 
 
 _WEIGHTS: dict[str, dict[str, Any]] = {
@@ -239,6 +251,7 @@ _INPUTS: dict[str, dict[str, Any]] = {  # with the groups that labkit uses: none
     "mxfp4+fp8": {"dtype": "float8e4m3", "group_size": 128},
 }
 _HUMMING_FORMATS = tuple(_WEIGHTS | _INPUTS)
+_PADDING = {"pad_n_to_multiple": 256, "pad_k_to_multiple": 128}  # vLLM's
 _SWIGLU = {"activation_type": "binary_split", "activation_impl": "b * __fdividef(a, 1.0f + __expf(-a))"}
 
 
@@ -251,7 +264,7 @@ class _HummingGemm:
         experts, rows, columns = w.shape
         schemes = dict(_WEIGHTS[Format.read(format).weights]), dict(_INPUTS.get(format, {}))
         with w.device:  # or its empty weights, gigabytes of them, are made on the host and copied
-            self._layer = HummingLayer(rows, columns, *schemes, num_experts=experts, torch_dtype=w.dtype)
+            self._layer = HummingLayer(rows, columns, *schemes, num_experts=experts, torch_dtype=w.dtype, **_PADDING)
         self._layer.load_from_unquantized(w)
         self._layer.transform()
         self._process = may_process_input
@@ -272,8 +285,9 @@ class _HummingGemm:
         return self._layer(x, valid_shape_m=valid_shape_m, compute_config=self._compute, tuning_config=table, **layout)
 
     def after_swiglu(self, h: Tensor, **layout: Any) -> Tensor:
-        h, scale, _ = self._process(self._layer.humming_config, h, **_SWIGLU)
-        return self(h, input_scale=scale, **layout)
+        config = self._layer.humming_config
+        h, by_group, by_token = self._process(config, h, **_SWIGLU)
+        return self(h, input_scale=by_token if config.is_token_input_scale else by_group, **layout)
 
 
 def _humming_indexed(weights: Weights, format: str) -> Run:
@@ -318,6 +332,109 @@ def _humming_grouped(weights: Weights, format: str) -> Run:
     return run
 
 
+# FlashInfer 0.7's two fused MoE kernels for Hopper, after vLLM's routing. Both take up before gate.
+
+
+_CUTLASS_FLAGS: dict[str, dict[str, bool]] = {
+    "bf16": {},
+    "fp8-block": {"use_deepseek_fp8_block_scale": True},
+    "mxfp4": {"use_w4_group_scaling": True},
+    "int4+fp8": {"use_w4_group_scaling": True, "use_packed_weights": True},
+    "mxfp4+fp8": {"use_w4_group_scaling": True, "use_wfp4afp8_humming": True},
+}
+
+
+def _autotuned(run: Run) -> Run:
+    """FlashInfer keeps to a default tile unless it has been tuned, which an engine does as it warms up."""
+    from flashinfer import autotune
+
+    tuned: set[int] = set()
+
+    def tuned_run(x: Tensor, logits: Tensor) -> Tensor:
+        if len(x) not in tuned:
+            with autotune(True):
+                run(x, logits)
+            tuned.add(len(x))
+        return run(x, logits)
+
+    return tuned_run
+
+
+def _flashinfer_cute(weights: Weights, _format: str) -> Run:
+    from flashinfer import cute_dsl_fused_moe_bf16
+
+    experts, _, inner = weights.w2.shape
+    if inner % 32:
+        raise LabkitError(f"it takes up and gate by turns in 32 rows, which do not divide {inner}")
+    route = _vllm_router(weights.top_k)
+    w1 = weights.w1.unflatten(1, (2, -1, 32)).flip(1).transpose(1, 2).flatten(1, 3)
+    w2 = weights.w2.clone()
+
+    def run(x: Tensor, logits: Tensor) -> Tensor:
+        shares, ids = route(x, logits)
+        return cute_dsl_fused_moe_bf16(x, ids, shares, w1, w2, experts, weights.top_k)
+
+    return _autotuned(run)
+
+
+def _flashinfer_cutlass(weights: Weights, format: str) -> Run:
+    from flashinfer.fused_moe import cutlass_fused_moe
+
+    _, hidden, inner = weights.w2.shape
+    route = _vllm_router(weights.top_k)
+    # Its quantized formats need multiples of 128, so vLLM pads gpt-oss's weights and tokens with zeros.
+    more_hidden, more_inner = (0, 0) if format == "bf16" else (-hidden % 128, -inner % 128)
+    w1, w2, scales = _cutlass_operands(
+        pad(weights.w1.unflatten(1, (2, -1)).flip(1), (0, more_hidden, 0, more_inner)).flatten(1, 2),
+        pad(weights.w2, (0, more_inner, 0, more_hidden)),
+        format,
+    )
+
+    def run(x: Tensor, logits: Tensor) -> Tensor:
+        shares, ids = route(x, logits)
+        x = pad(x, (0, more_hidden)) if more_hidden else x
+        out = torch.empty_like(x)
+        cutlass_fused_moe(x, ids, shares, w1, w2, x.dtype, scales, output=out, **_CUTLASS_FLAGS[format])
+        return out[:, :hidden]
+
+    return _autotuned(run)
+
+
+def _cutlass_operands(w1: Tensor, w2: Tensor, format: str) -> tuple[Tensor, Tensor, list[Tensor]]:
+    """The two weights, and `quant_scales`, whose order differs with the format."""
+    if format == "bf16":
+        return w1, w2, []
+    experts, hidden, inner = w2.shape
+    (codes1, scales1, *outer1), (codes2, scales2, *outer2) = (_cutlass_weight(w, format) for w in (w1, w2))
+    ones = w2.new_ones(experts, dtype=torch.float32)
+    if format == "mxfp4+fp8":
+        return codes1, codes2, [scales1, *outer1, ones[0], scales2, *outer2]
+    if format == "int4+fp8":
+        # Its activation scales are static: 1 suits these tokens. Then no zero points, and 1 for each expert's output.
+        none = w2.new_empty(0)
+        return codes1, codes2, [scales1, scales2, w2.new_ones(hidden), w2.new_ones(inner), none, none, ones, ones]
+    return codes1, codes2, [scales1, scales2]
+
+
+def _cutlass_weight(w: Tensor, format: str) -> tuple[Tensor, ...]:
+    from flashinfer import fused_moe as kernels
+
+    codes, scales = _parts(w, Format.read(format).weights)
+    if format == "fp8-block":
+        return codes, scales
+    if format == "mxfp4+fp8":
+        # An expert at a time, since it takes some 20 bytes of scratch for a weight.
+        each = map(kernels.preprocess_moe_weights_for_sm90_mixed_gemm_humming, codes.split(1), scales.split(1))
+        codes, scales, residual = map(torch.cat, zip(*each, strict=True))
+        return codes, scales.view(torch.int32), 64 * residual  # which undoes the bias of FP4 codes read as FP8
+    if format == "int4+fp8":
+        signed = codes.view(torch.uint8) ^ 0x88  # two's complement, from an offset of 8
+        codes = kernels.interleave_moe_weights_for_sm90_mixed_gemm(signed, "int4")
+        return codes, kernels.interleave_moe_scales_for_sm90_mixed_gemm(scales, 128)
+    codes = kernels.interleave_moe_weights_for_sm90_mixed_gemm(codes, "fp4")
+    return codes, kernels.interleave_moe_scales_for_sm90_mixed_gemm(scales, 32).view(torch.int32)
+
+
 IMPLEMENTATIONS = {
     OURS: Implementation(ours, None),
     "hf-eager": Implementation(partial(_transformers, "eager"), ("bf16",), ("transformers",)),
@@ -328,4 +445,6 @@ IMPLEMENTATIONS = {
     "marlin": Implementation(_marlin, ("int4", "nvfp4"), ("vllm",)),
     "humming": Implementation(_humming_indexed, _HUMMING_FORMATS, ("vllm", "humming")),
     "humming-grouped": Implementation(_humming_grouped, _HUMMING_FORMATS, ("vllm", "humming")),
+    "flashinfer-cutlass": Implementation(_flashinfer_cutlass, tuple(_CUTLASS_FLAGS), ("vllm", "flashinfer")),
+    "flashinfer-cute": Implementation(_flashinfer_cute, ("bf16",), ("vllm", "flashinfer")),
 }
