@@ -281,7 +281,7 @@ def bench(
     path = out and _expand(out)
     with claim_file(path) if path else nullcontext():
         for benchmark in suite.run(chosen, device):
-            _tell(progress(benchmark.points[-1]))
+            _tell(benchmark.stopped or progress(benchmark.points[-1]))
             if path:
                 benchmark.write(path)  # an interrupted run keeps what it has
     print(report(benchmark))

@@ -100,10 +100,17 @@ def find_model(word: str) -> tuple[str, Model]:
     if word.lower() in MODELS:
         return word.lower(), MODELS[word.lower()]
     path = Path(word).expanduser()
+    if path.name == "config.json" and path.is_file():
+        path = path.parent
     if path.exists():
-        return _from_config(printable(path.resolve().name), word)  # results are shared, and the folders above private
+        return _from_config(printable(path.resolve().name), str(path))  # results are shared, and folders above private
+    for name, model in MODELS.items():
+        if word.lower() == model.title.lower():
+            return name, model
     if found := read_hub_id(word):
         return _from_config("@".join(found).removesuffix("@main"), word)
+    if "/" in word:
+        raise LabkitError(f"--models has {word!r}, and there is no folder {printable(str(path.absolute()))}")
     if not re.fullmatch(r"[1-9]\d*( *, *[1-9]\d*){3,4}", word):
         expected = f"sizes as E,k,H,I, a model's folder, a hub id, or one of {', '.join(MODELS)}"
         raise LabkitError(f"--models has {word!r}: expected {expected}")

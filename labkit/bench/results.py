@@ -101,11 +101,13 @@ class Benchmark(BaseModel):
     sizes: dict[str, str] = {}  # each model's E,k,H,I
     whole_layer: bool = False
     kernels: list[str] = []  # the user's own implementations
+    stopped: str = ""  # why points are missing, if a kernel left the GPU unusable
 
     @property
     def failed(self) -> bool:
-        """Whether labkit or a user's kernel was wrong, or gave no output, anywhere."""
-        return any(name in point.failures for point in self.points for name in (OURS, *self.kernels))
+        """Whether labkit or a user's kernel was wrong, or gave no output, anywhere, or the run stopped."""
+        wrong = any(name in point.failures for point in self.points for name in (OURS, *self.kernels))
+        return wrong or bool(self.stopped)
 
     @property
     def job(self) -> str:
@@ -203,7 +205,9 @@ def _notes(benchmark: Benchmark) -> list[str]:
         notes.append("† It cannot be captured in a CUDA graph, so the host's time is included.")
     if not benchmark.whole_layer:
         for model, sizes in benchmark.sizes.items():
-            if model not in MODELS and not model.startswith(sizes):
+            if model.startswith(f"{sizes},"):
+                notes.append(f"{model} was timed without its shared expert: --whole-layer includes it.")
+            elif model not in MODELS and model != sizes:
                 notes.append(f"{model} gave only its sizes, E,k,H,I = {sizes}: --whole-layer times its own arithmetic.")
     places = defaultdict(list)
     for point in benchmark.points:
@@ -211,7 +215,15 @@ def _notes(benchmark: Benchmark) -> list[str]:
             places[name, point.model, point.format, reason].append(str(point.tokens))
     for (name, model, format, reason), counts in places.items():
         notes.append(f"No time for {name} on {model}, {format}, T = {', '.join(counts)}: {reason}")
-    return notes + [f"Not installed: {name} ({reason})" for name, reason in benchmark.absent.items()]
+    if any(name in benchmark.kernels and reason.startswith("wrong output") for name, _, _, reason in places):
+        notes.append(
+            "labkit.check_kernel(function, layer) says why an output is wrong. A kernel must round its activations "
+            "as the format does, and a format such as fp8-block+none rounds none."
+        )
+    for reason in dict.fromkeys(benchmark.absent.values()):
+        names = ", ".join(name for name, each in benchmark.absent.items() if each == reason)
+        notes.append(f"Not installed: {names} ({reason})")
+    return [*notes, benchmark.stopped]
 
 
 def _labels(shapes: list[tuple[str, int]]) -> list[list[str]]:

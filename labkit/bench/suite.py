@@ -1,12 +1,15 @@
 """`labkit bench`: check, then time, every implementation at every point. One that fails loses only its own time."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, astuple, dataclass
 from datetime import date
 from functools import partial
+from pathlib import Path
 from statistics import mean, median
+from traceback import walk_tb
 from typing import Any, NamedTuple
 
 import torch
@@ -34,6 +37,7 @@ _MOST_COPIES = 4
 _NEAR_TIE = 1e-4  # between two logits
 _MOST_REROUTED = 0.01  # of the tokens, where the logits are computed too and so may differ in their last bits
 _LONGEST_REASON = 200
+_LIBRARIES = ("labkit", "torch", "triton", "contextlib")  # a line of theirs says little about whose fault it is
 
 
 @dataclass(frozen=True)
@@ -63,15 +67,17 @@ def read_suite(
         raise LabkitError(f"--skew is {skew:g}: expected 0 for even routing, or a positive number")
     if skew and whole_layer:
         raise LabkitError("--skew sets the logits, and with --whole-layer the router does: leave one out")
-    names = [choose("implementation", name, IMPLEMENTATIONS) for name in implementations]
+    names = [choose("implementation", name, IMPLEMENTATIONS) for name in _without_commas(implementations)]
     if whole_layer and (peers := [name for name in names if name != OURS]):
         raise LabkitError(f"--whole-layer times labkit and --kernel: {peers[0]} has only the routed experts")
     names = names or ([OURS] if whole_layer else list(IMPLEMENTATIONS))
     absent = {name: "needs " + " and ".join(lacks) for name in names if (lacks := IMPLEMENTATIONS[name].missing())}
     present = {name: IMPLEMENTATIONS[name] for name in names if name not in absent}
 
-    asked = list(dict.fromkeys(map(Format.read, formats)))
-    words = [each for word in models or ["standard"] for each in SUITES.get(word.strip().lower(), [word])]
+    asked = list(dict.fromkeys(map(Format.read, _without_commas(formats))))
+    words = [
+        each for word in _with_sizes_whole(models) or ["standard"] for each in SUITES.get(word.strip().lower(), [word])
+    ]
     found = _by_name("--models", map(find_model, dict.fromkeys(words)))
     chosen = {name: _formats_for(model, asked, bool(kernels)) for name, model in found.items()}
     wanted = list(dict.fromkeys(str(format) for each in chosen.values() for format in each))
@@ -82,6 +88,20 @@ def read_suite(
         found = {name: model._replace(tokens=tuple(sorted(set(tokens)))) for name, model in found.items()}
     own = _by_name("--kernel", map(load_kernel, dict.fromkeys(kernels)))
     return Suite(found, chosen, present, own, absent, skew, whole_layer)
+
+
+def _without_commas(words: Sequence[str]) -> list[str]:
+    return [name for word in words for name in word.split(",") if name or not word]
+
+
+def _with_sizes_whole(words: Sequence[str]) -> list[str]:
+    """The shell makes four words of `8, 2, 128, 64`."""
+    whole: list[str] = []
+    for word in words:
+        if whole and re.fullmatch(r"(\d+,)+", whole[-1]):
+            word = whole.pop() + word
+        whole.append(word)
+    return whole
 
 
 def _by_name(option: str, pairs: Iterator[tuple[str, Any]]) -> dict[str, Any]:
@@ -113,7 +133,7 @@ def require_gpu() -> torch.device:
 
 
 def run(suite: Suite, device: torch.device) -> Iterator[Benchmark]:
-    """The benchmark so far, after each point."""
+    """The benchmark so far, after each point, and once more if it has to stop."""
     rates = ceilings(device)
     benchmark = Benchmark(
         card=torch.cuda.get_device_name(device),
@@ -134,6 +154,10 @@ def run(suite: Suite, device: torch.device) -> Iterator[Benchmark]:
                 yield benchmark
         except torch.OutOfMemoryError:
             raise LabkitError(f"{name} does not fit on this card: choose other --models or fewer --tokens") from None
+        except _ContextLost as lost:
+            benchmark.stopped = f"Stopped on {name}: {lost}"
+            yield benchmark
+            return
 
 
 @torch.inference_mode()
@@ -153,7 +177,7 @@ def _points_in(format: Format, name: str, job: "_RoutedExperts | _WholeLayer", r
             runs[who] = [build() for _ in range(copies)]
     for count in job.model.tokens if runs or unbuilt else []:
         batches = job.draw_batches(count)
-        bound_us, check = rates.bound_us(job.work(format, batches)), job.checker(format, batches[0])
+        bound_us, check = rates.bound_us(job.work(format, batches)), job.checker(format, batches[-1])
         failures = dict(unbuilt)
         clocks: dict[str, Clock] = {}
         errors = {}
@@ -162,16 +186,25 @@ def _points_in(format: Format, name: str, job: "_RoutedExperts | _WholeLayer", r
             own = [each._replace(x=each.x.clone()) for each in batches] if who in job.suite.kernels else batches
             with _noting_failure(who, failures):
                 clocks[who] = CudaClock(partial(_rotate, runs[who], own))
-                errors[who] = check(who, clocks[who].output)
+                if not torch.equal(own[-1].x, batches[-1].x):
+                    raise LabkitError("it writes to x, so its calls cannot be repeated")
+                errors[who] = check(who, _as_output(clocks[who].output, own[-1].x))
         results = _time(clocks, errors, len(batches), failures)
         del clocks, check  # their graphs and outputs hold memory
         yield Point(name, str(format), count, bound_us, results, failures)
 
 
 def _rotate(copies: list[Run], batches: "list[_Batch]") -> Tensor:
-    """Every batch, each on the next copy of the weights, which keeps L2 cold. Gives the first batch's output."""
+    """Every batch, each on the next copy of the weights, which keeps L2 cold."""
     outputs = [copies[index % len(copies)](*batch) for index, batch in enumerate(batches)]
-    return outputs[0]
+    return outputs[-1]  # a kernel that keeps its own buffer has overwritten the others
+
+
+def _as_output(output: object, x: Tensor) -> Tensor:
+    if not isinstance(output, Tensor) or output.shape != x.shape:
+        found = f"shape {list(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
+        raise LabkitError(f"it returned {found}: expected a tensor of x's shape, {list(x.shape)}")
+    return output
 
 
 def _time(
@@ -190,12 +223,35 @@ def _time(
     return results
 
 
+class _ContextLost(Exception):
+    """After an illegal access or a failed assertion on the GPU, every CUDA call of the process fails."""
+
+
 @contextmanager
 def _noting_failure(who: str, failures: dict[str, str]) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # other people's kernels fail in every way there is
-        failures[who] = " ".join(f"{type(error).__name__}: {error}".split())[:_LONGEST_REASON]
+    except (Exception, SystemExit) as error:  # other people's kernels fail in every way there is
+        failures[who] = _reason(error)
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()  # or the next implementation would get the blame
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        raise _ContextLost(f"after {who}, this process cannot use the GPU ({cause}). Run again without it") from None
+
+
+def _reason(error: BaseException) -> str:
+    """With the innermost line of the kernel's own code, since a bare `assert` says nothing."""
+    text = " ".join(str(error).split())[:_LONGEST_REASON]
+    if not isinstance(error, LabkitError):
+        text = f"{type(error).__name__}: {text}".removesuffix(": ")
+    places = [
+        f" ({Path(frame.f_code.co_filename).name}, line {line})"
+        for frame, line in walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES
+    ]
+    return text + "".join(places[-1:])
 
 
 # The two jobs. Each has builders, draws batches, checks an output, and knows the least work that a call needs.
@@ -245,7 +301,7 @@ class _RoutedExperts:
             found, limit = compare(got, want), format.worst_error
             worst_row = found.row_errors.where(clear_cut.cpu(), 0).max().item()
             if found.nonfinite or not (found.rel_l2 < limit and worst_row < 2 * limit):
-                raise ArithmeticError(f"wrong output: relative error {found.rel_l2:.3g}, worst row {worst_row:.3g}")
+                raise LabkitError(f"wrong output: relative error {found.rel_l2:.3g}, worst row {worst_row:.3g}")
             if who in self.suite.kernels:  # unlike a peer's, its quantized weights are known
                 layer = _layer_of(self._weights, format)
                 exact = layer.reference.routed(x, *ops.route(logits, top_k, renormalize=True))
@@ -322,7 +378,7 @@ class _WholeLayer:
             ids, right_ids = (each.route(*batch)[1].sort().values for each in (layer, layer.reference))
             alike = (ids == right_ids).all(1)
             if (rerouted := int((~alike).sum())) > _MOST_REROUTED * len(alike):
-                raise ArithmeticError(f"wrong output: {rerouted} of {len(alike)} tokens go to other experts")
+                raise LabkitError(f"wrong output: {rerouted} of {len(alike)} tokens go to other experts")
             return _hold_to(whole_layer_limits(layer, batch.x.dtype), got[alike], want[alike])
 
         return check
@@ -336,7 +392,7 @@ def _hold_to(limits: Limits, got: Tensor, want: Tensor) -> float:
     found = compare(got, want)
     for each in found.criteria(limits):
         if not each.used <= 1:
-            raise ArithmeticError(f"wrong output: {each.name} {each.value:.3g}, limit {each.limit:.3g}")
+            raise LabkitError(f"wrong output: {each.name} {each.value:.3g}, limit {each.limit:.3g}")
     return found.rel_l2
 
 

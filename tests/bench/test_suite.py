@@ -151,7 +151,8 @@ def test_a_failure_costs_only_its_own_cells(points):
     peers = {"unbuilt": Implementation(refuse, ("bf16",)), "picky": peer(lambda out: out.view(TOKENS, H))}
     few, many, int4, _ = points(peers, ["bf16", "int4"], [20, TOKENS])
     assert (list(few.results), list(few.failures)) == (["labkit"], ["unbuilt", "picky"])
-    assert (list(many.results), many.failures) == (["labkit", "picky"], {"unbuilt": "ImportError: undefined symbol"})
+    assert (list(many.results), list(many.failures)) == (["labkit", "picky"], ["unbuilt"])
+    assert many.failures["unbuilt"].startswith("ImportError: undefined symbol (test_suite.py, line ")
     assert (list(int4.results), int4.failures) == (["labkit"], {})
 
 
@@ -162,6 +163,38 @@ def test_a_failure_while_timing_costs_only_its_own_cell(points):
 
     (point,) = points({"late": peer(lambda out: out.float())}, clock=Breaking)
     assert (list(point.results), list(point.failures)) == (["labkit"], ["late"])
+
+
+def test_a_kernel_that_leaves_the_gpu_unusable_is_named_and_what_was_timed_is_kept(bench, monkeypatch, tmp_path):
+    sizes = []
+
+    def synchronize():
+        if TOKENS in sizes:
+            raise RuntimeError("CUDA error: an illegal memory access was encountered\nand advice")
+
+    monkeypatch.setitem(IMPLEMENTATIONS, "marlin", peer(lambda out: sizes.append(len(out)) or out))
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: bool(sizes))
+    monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
+    done = bench("--formats", "bf16", "int4", "--tokens", 20, TOKENS, "--out", tmp_path / "out.json")
+    assert done.exit_code == 1
+    assert "Stopped on tiny: after marlin, this process cannot use the GPU (CUDA error: an illegal" in done.stdout
+    kept = Benchmark.read(tmp_path / "out.json")
+    assert (kept.failed, kept.shapes) == (True, [("tiny", 20)])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", ["16,4,512,256", "8,4,2880,2880"])  # the second, gpt-oss's sizes, has to be padded
+@pytest.mark.parametrize(
+    ("name", "format"), [(name, format) for name, each in IMPLEMENTATIONS.items() for format in each.formats or ()]
+)
+def test_on_a_gpu_each_installed_peer_is_right(points, name, format, model):
+    if lacking := IMPLEMENTATIONS[name].missing():
+        pytest.skip(f"needs {' and '.join(lacking)}")
+    if model.endswith("2880") and format not in ("bf16", "nvfp4", "mxfp4"):
+        pytest.skip("its groups of 128 do not divide these sizes")
+    found = points({name: IMPLEMENTATIONS[name]}, [format], [1, 300], clock=CudaClock, model=model)
+    assert [point.failures for point in found] == [{}, {}]
+    assert name == "hf-eager" or all(point.results[name].captured for point in found)
 
 
 def test_transformers_does_the_same_job(points):
@@ -187,7 +220,7 @@ def test_the_command_prints_tables_and_writes_json(bench, tmp_path):
     out = tmp_path / "new folder" / "benchmark.json"
     done = bench("--tokens", 40, 20, "--formats=BF16", "int4", "--skew", 1, "--out", out)
     assert done.exit_code == 0
-    assert "Not installed: humming (needs vllm and humming-kernels)" in done.stdout
+    assert "Not installed: humming, humming-grouped (needs vllm and humming-kernels)" in done.stdout
     benchmark = Benchmark.read(out)
     assert results.report(benchmark) + "\n" == done.stdout
     assert (benchmark.card, benchmark.skew, benchmark.formats) == ("Some Card", 1, ["bf16", "int4"])
@@ -207,6 +240,18 @@ def slightly_off(*arguments):
 
 def spoils_x(x, *rest):
     return x.zero_()
+
+def asserts(x, *rest):
+    assert len(x) == 1
+
+def exits(*arguments):
+    raise SystemExit(3)
+
+def returns_nothing(*arguments):
+    right(*arguments)
+
+def keeps_a_buffer(x, *rest, buffers={}):
+    return buffers.setdefault(x.shape, x.clone()).copy_(right(x, *rest))
 """
 
 
@@ -223,10 +268,37 @@ def test_a_users_kernel_is_held_to_the_kernel_limits_before_it_is_timed(bench, k
     kernels = [f"{kernel_file}:{name}" for name in ("spoils_x", "right", "slightly_off")]
     done = bench("--kernel", *kernels, "--formats", "bf16", "int4", *options, "--out", tmp_path / "out.json")
     assert done.exit_code == 1
-    assert "No time for my kernel.py:slightly_off on tiny, int4, T = 64: ArithmeticError: wrong" in done.stdout
+    assert "No time for my kernel.py:slightly_off on tiny, int4, T = 64: wrong output" in done.stdout
     found = Benchmark.read(tmp_path / "out.json")
     assert [list(point.results) for point in found.points] == [["labkit", "my kernel.py:right"]] * 2
     assert bench("--kernel", kernels[1], *options).exit_code == 0
+
+
+def test_a_users_kernel_is_told_how_it_failed_and_may_reuse_its_output(bench, kernel_file, tmp_path):
+    reasons = {
+        "spoils_x": "it writes to x, so its calls cannot be repeated",
+        "asserts": "AssertionError (my kernel.py, line 15)",
+        "exits": "SystemExit: 3 (my kernel.py, line 18)",
+        "returns_nothing": "it returned a NoneType: expected a tensor of x's shape, [64, 128]",
+    }
+    kernels = [f"{kernel_file}:{name}" for name in (*reasons, "keeps_a_buffer")]
+    assert bench("--kernel", *kernels, "--out", tmp_path / "out.json").exit_code == 1
+    (point,) = Benchmark.read(tmp_path / "out.json").points
+    assert point.failures == {f"my kernel.py:{name}": reason for name, reason in reasons.items()}
+
+
+def test_options_are_read_as_people_type_them():
+    folder = GOLDEN / "deepseek-v4-mxfp4-hash"
+
+    def read(models, formats, names):
+        return suite.read_suite(models, formats, [], names, [], 0, False)
+
+    typed = read(
+        ["8,", "2,", "128,", "64", "Mixtral-8x7B", str(folder / "config.json")],
+        ["bf16,", "nvfp4,mxfp4"],
+        ["labkit,marlin"],
+    )
+    assert typed == read(["8,2,128,64", "mixtral", str(folder)], ["bf16", "nvfp4", "mxfp4"], ["labkit", "marlin"])
 
 
 def test_a_kernel_file_that_cannot_be_imported_is_named(bench, kernel_file):
@@ -251,7 +323,7 @@ def test_only_labkits_own_failure_fails_the_command(bench, monkeypatch, name, co
     monkeypatch.setitem(IMPLEMENTATIONS, name, peer(torch.zeros_like))
     done = bench("--formats", "bf16")
     assert done.exit_code == code
-    assert f"No time for {name} on tiny, bf16, T = 64: ArithmeticError: wrong output" in done.stdout
+    assert f"No time for {name} on tiny, bf16, T = 64: wrong output" in done.stdout
 
 
 @pytest.mark.parametrize(
@@ -264,6 +336,7 @@ def test_only_labkits_own_failure_fails_the_command(bench, monkeypatch, name, co
         (["--out", "."], "cannot write"),
         (["--formats", "int4+fp4"], "unknown activations 'fp4'"),
         (["--models", "8,2,128"], "expected sizes as E,k,H,I, a model's folder"),
+        (["--models", "./no/such"], "there is no folder"),
         (["--models", "2,8,128,128"], "picks 8 of 2 experts"),
         (["--models", "8,2,128,72", "--formats", "nvfp4"], "8,2,128,72 cannot be put in nvfp4"),
         (["--whole-layer", "--skew", 1], "leave one out"),
