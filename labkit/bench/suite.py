@@ -24,9 +24,9 @@ from ..formats import quantize
 from ..formats.checks import choose
 from ..kernels import why_not_triton
 from ..layer import MoELayer
-from .archive import installed_versions
 from .implementations import IMPLEMENTATIONS, PACKAGES, Implementation, Kernel, Run, Weights, load_kernel, on_weights_of
 from .models import Format, default_formats, find_model
+from .recording import installed_versions
 from .results import OURS, SUITES, Benchmark, Model, Point, Result
 from .roofline import Ceilings, Work, ceilings, layer_work
 from .timing import Clock, CudaClock

@@ -14,8 +14,8 @@ from .. import ops, reference
 from ..analysis.comparison import Comparison, Limits, compare, limits_for
 from ..analysis.layers import format_of, limits_of, whole_layer_limits, whole_layer_reference
 from ..arguments import Weight, describe_projection
-from ..bench.archive import Recording, bundled_recordings
 from ..bench.profiling import METHOD, Breakdown, Profile, Rates, Roofline, Timeline, profile_calls
+from ..bench.recording import Recording, bundled_recordings
 from ..bench.roofline import Case, Work, ceilings, experts_work, gemm_work, layer_work, run_sweep
 from ..errors import LabkitError
 from ..formats import FORMATS

@@ -18,8 +18,8 @@ from typing import Annotated, NamedTuple
 import torch
 import typer
 
-from ..bench.archive import Recording, installed_versions
 from ..bench.profiling import Breakdown
+from ..bench.recording import Recording, installed_versions
 from ..bench.roofline import ceilings
 from ..checkpoints import load_moe
 from ..errors import LabkitError

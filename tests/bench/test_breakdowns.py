@@ -7,8 +7,9 @@ import typer
 
 import labkit
 from labkit import LabkitError, notebook
-from labkit.bench import archive, profiling
+from labkit.bench import profiling
 from labkit.bench.profiling import Breakdown, Launch, Profile, Rates, Roofline, Span, Timeline
+from labkit.bench.recording import Recording, bundled_recordings, installed_versions
 from labkit.bench.roofline import Ceilings, layer_work
 from labkit.kernels import torch_fallback
 from labkit.notebook import latency, recorder
@@ -83,16 +84,16 @@ def test_each_routing_has_its_own_bound_and_a_wrong_output_no_time(monkeypatch):
 
 
 def test_a_recorded_breakdown_is_marked_and_its_lack_is_said(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(archive, "bundled", lambda _: tmp_path)
+    monkeypatch.setattr("labkit.bench.recording.bundled", lambda _: tmp_path)
     lab = notebook.setup("mine", small_layer())
     header = {"card": "Some Card", "versions": {}, "date": "2026-01-02", "command": "", "ceilings": {}}
-    archive.Recording(**header, sweeps={"formats": SWEEP}).write(tmp_path / "latency-old.json")
+    Recording(**header, sweeps={"formats": SWEEP}).write(tmp_path / "latency-old.json")
     assert notebook.recorded_breakdowns(lab) == []
     labkit.finish()
     assert "the recording lacks them" in capsys.readouterr().out
 
-    archive.Recording(**header, sweeps={}, breakdown=BREAKDOWN).write(tmp_path / "latency-new.json")
-    assert [each.breakdown for each in archive.bundled_recordings()] == [BREAKDOWN, None]
+    Recording(**header, sweeps={}, breakdown=BREAKDOWN).write(tmp_path / "latency-new.json")
+    assert [each.breakdown for each in bundled_recordings()] == [BREAKDOWN, None]
     (shown,) = notebook.recorded_breakdowns(lab)
     for figure in (shown.kernels, shown.roofline, shown.routing):
         assert figure.title.endswith("recorded on Some Card")
@@ -103,11 +104,11 @@ def test_recording_one_sweep_keeps_the_others_and_never_mixes_cards(tmp_path, mo
     monkeypatch.setattr(recorder, "ceilings", lambda device: CARD)
     monkeypatch.setattr(recorder.Experiment, "run", lambda self, device: SWEEP)
     path = tmp_path / "latency.json"
-    versions = archive.installed_versions()
-    archive.Recording("the CPU", versions, "2020-01-02", "first", {}, {"formats": SWEEP}, BREAKDOWN).write(path)
+    versions = installed_versions()
+    Recording("the CPU", versions, "2020-01-02", "first", {}, {"formats": SWEEP}, BREAKDOWN).write(path)
     with pytest.raises(typer.Exit):
         recorder.main(path, "cpu", ["Integer GEMM"])
-    both = archive.Recording.read(path)
+    both = Recording.read(path)
     assert (list(both.sweeps), both.breakdown) == (["formats", "integer GEMM"], BREAKDOWN)
     assert both.date.startswith("2020-01-02 to ")
     assert both.command.startswith("first; python")
@@ -115,14 +116,14 @@ def test_recording_one_sweep_keeps_the_others_and_never_mixes_cards(tmp_path, mo
     monkeypatch.setattr(recorder, "name_of_device", lambda device: "Another Card")
     with pytest.raises(LabkitError, match="is from the CPU with"):
         recorder.main(path, "cpu", ["formats"])
-    assert archive.Recording.read(path) == both
+    assert Recording.read(path) == both
 
 
 @pytest.mark.parametrize("text", ['{"accuracy": 0.93}', "[" * 5000], ids=["other", "deep"])
 def test_a_recording_replaces_no_other_file(tmp_path, text):
     (path := tmp_path / "mine.json").write_text(text)
     with pytest.raises(LabkitError, match="is not a latency recording"):
-        archive.Recording("the CPU", {}, "2020-01-02", "first", {}, {}).write(path)
+        Recording("the CPU", {}, "2020-01-02", "first", {}, {}).write(path)
     assert path.read_text() == text
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from labkit.bench.archive import Recording
+from labkit.bench.recording import Recording
 from labkit.bench.results import Benchmark
 
 STORED = Path(__file__).parent / "stored"

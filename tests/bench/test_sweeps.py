@@ -6,7 +6,8 @@ import torch
 
 import labkit
 from labkit import notebook
-from labkit.bench import archive, roofline
+from labkit.bench import roofline
+from labkit.bench.recording import Recording, bundled_recordings
 from labkit.bench.roofline import Ceilings, Work, layer_work
 from labkit.kernels import torch_fallback
 from labkit.records import Point, Sweep, Timing
@@ -73,10 +74,10 @@ def test_one_call_that_cannot_be_captured_makes_the_whole_sweep_eager(monkeypatc
 def test_a_recording_is_read_back_and_shown_as_recorded(tmp_path, monkeypatch, capsys):
     points = (Point("bf16", 1, 0.3, Timing(20.5, 0.5, "cuda-graph"), 10), Point("int4", 1, math.inf, None, 3))
     sweep = Sweep("Latency", "Weights: some.", points)
-    recording = archive.Recording("Some Card", {"torch": "2"}, "2026-01-02", "record", {}, {"formats": sweep})
+    recording = Recording("Some Card", {"torch": "2"}, "2026-01-02", "record", {}, {"formats": sweep})
     recording.write(tmp_path / "latency-some.json")
-    monkeypatch.setattr(archive, "bundled", lambda _: tmp_path)
-    assert archive.bundled_recordings() == [recording]
+    monkeypatch.setattr("labkit.bench.recording.bundled", lambda _: tmp_path)
+    assert bundled_recordings() == [recording]
 
     lab = notebook.setup("mine", small_layer())
     (shown,) = notebook.recorded(lab, "formats")
@@ -91,4 +92,4 @@ def test_a_recording_is_read_back_and_shown_as_recorded(tmp_path, monkeypatch, c
 def test_a_file_that_is_no_recording_is_named(tmp_path, text):
     (tmp_path / "latency.json").write_text(text)
     with pytest.raises(labkit.LabkitError, match=r"latency\.json is not a latency recording"):
-        archive.Recording.read(tmp_path / "latency.json")
+        Recording.read(tmp_path / "latency.json")

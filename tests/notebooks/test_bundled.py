@@ -11,7 +11,7 @@ import torch
 from typer.testing import CliRunner
 
 import labkit
-from labkit.bench.archive import bundled_recordings
+from labkit.bench.recording import bundled_recordings
 from labkit.cli import app
 from labkit.runs import metrics
 from tests.checkpoints.handmade import copy_of
