@@ -19,6 +19,7 @@ from .elements import AMAX_FLOOR, E2M1_MAX, E4M3, E4M3_MAX, decode_e2m1, divide,
 from .encoding import Encoding, Packed, Shape
 
 BLOCK = 16
+BLACKWELL = (10, 11, 12)  # the major compute capabilities whose tensor cores read this layout as it is
 LARGEST = E2M1_MAX * E4M3_MAX  # 2688, the largest product of a code and a block scale
 
 # The kernels read a code as its value times 2^-126, so each block scale is stored times 2^118, which is as much as

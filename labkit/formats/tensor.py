@@ -174,9 +174,7 @@ def adopt(format: str, **parts: Any) -> QuantizedTensor:
     devices = {str(tensor.device) for tensor in stack.tensors().values()}
     if len(devices) > 1:
         raise LabkitError(f"the parts are on {' and '.join(sorted(devices))}: expected one device")
-    if stack.device.type == "cuda":
-        stack = packed(stack)
-    return QuantizedTensor(format, stack, parts["codes"].ndim == 3)
+    return QuantizedTensor(format, packed(stack) if _is_held_packed(stack) else stack, parts["codes"].ndim == 3)
 
 
 def view_parts(weight: QuantizedTensor) -> dict[str, Any]:
@@ -204,7 +202,14 @@ def read_device(device: torch.device | str | int) -> torch.device:
 
 
 def _settled(stack: Encoding) -> Encoding:
-    return stack.packed() if stack.device.type == "cuda" else stack
+    return stack.packed() if _is_held_packed(stack) else stack
+
+
+def _is_held_packed(stack: Encoding) -> bool:
+    if stack.device.type != "cuda":
+        return False
+    is_nvidias_fp4 = isinstance(stack, nvfp4.Nvfp4) and torch.version.cuda is not None
+    return not (is_nvidias_fp4 and torch.cuda.get_device_capability(stack.device)[0] in nvfp4.BLACKWELL)
 
 
 def _copies(parts: Mapping[str, Any]) -> dict[str, Any]:

@@ -57,6 +57,15 @@ def has_fp8_tensor_cores(device: torch.device) -> bool:
     return torch.cuda.get_device_capability(device) >= divmod(FIRST_WITH_FP8, 10)
 
 
+def emulates_nvfp4(device: torch.device) -> bool:
+    """Whether W4A4 runs on 16-bit arithmetic there."""
+    if backend_name("auto", device) != "triton":
+        return True
+    from .native_fp4 import has_trusted_cores  # which needs Triton
+
+    return not has_trusted_cores(device)
+
+
 def backend_name(backend: str, device: torch.device) -> str:
     """Which back end serves a call: "triton" or "torch"."""
     backend = choose("backend", backend, _BACKENDS)

@@ -302,13 +302,12 @@ def to_fp8(x: Tensor, act_quant: ActQuant, *, beside_sort: bool = False) -> Fp8:
     return Fp8(codes.view(elements.E4M3)[None], scales[None], *act_quant.fp8_layout(*x.shape))
 
 
-def to_nvfp4(x: Tensor, act_quant: ActQuant) -> nvfp4.Nvfp4:
+def to_nvfp4(x: Tensor, act_quant: ActQuant, *, beside_sort: bool = False) -> nvfp4.Nvfp4:
+    """Each token has a global scale, even if they share a static one."""
     rows, columns = x.shape
     codes = x.new_empty(rows, columns // 2, dtype=torch.uint8)
     scales = x.new_empty(rows, columns // nvfp4.BLOCK, dtype=torch.uint8)
-    global_scale = _quantize(x, act_quant, _Step(_store_nvfp4, (codes, scales)))[None]
-    if act_quant.static_scale is not None:
-        global_scale = act_quant.scale_on(x.device).clone()
+    global_scale = _quantize(x, act_quant, _Step(_store_nvfp4, (codes, scales)), beside_sort=beside_sort)[None]
     return nvfp4.Nvfp4(codes[None], scales.view(elements.E4M3)[None], global_scale)
 
 

@@ -23,6 +23,7 @@ FIRST_WITH_FP8 = 89  # compute capability 8.9
 FP8_GROUP = 128  # the columns that share a scale
 DECODE_SIDE, PREFILL_SIDE = 64, FP8_GROUP  # a side's rows. The prefill GEMM quantizes a side's outputs as one group
 STORE_BYTES = 8192  # of shared memory, through which a warpgroup's results leave
+FP4_WIDTHS = (16, 32, 64, 128)  # of the tiles that go to FP4 tensor cores
 GEMMS = ("decode", "prefill", "generic", "torch")
 
 _ASKED_FOR = "it was asked for"
@@ -55,6 +56,7 @@ class Kind(IntEnum):
     DIRECT = 3  # 16-bit weights go to the dot as they were loaded
     DEQUANT_APART = 4  # weights are dequantized in registers, and the two matrices each need a dot
     DEQUANT = 5  # weights are dequantized in registers, and one dot can take them all
+    FP4 = 6  # Blackwell's tensor cores take both operands' codes and block scales as they were loaded
 
 
 class GemmShape(NamedTuple):
@@ -68,7 +70,7 @@ class GemmShape(NamedTuple):
     shallowest: int  # the fewest columns that a step can take
     weight_bytes: float  # of one weight of each matrix
     input_bytes: int  # of one value of the input, before it is quantized
-    token_bytes: int  # of one value of each token operand
+    token_bytes: float  # of one value of each token operand
     output_bytes: int
     widens_tokens: bool  # then they go through registers, and back through shared memory
     input_as_it_is: bool  # no launch quantizes it or reorders its columns
@@ -484,6 +486,8 @@ def _generic_widths(kind: Kind, load: _Load) -> tuple[int, tuple[int, ...]]:
         return 16, (16,)
     if load.pairs_per_expert <= 24 or kind == Kind.FLOAT32:
         return 32, (16, 32)
+    if kind == Kind.FP4:
+        return 128, FP4_WIDTHS[2:]
     if kind == Kind.SCALED or load.card.capability != HOPPER:
         return 64, (32, 64)
     if load.pairs_per_expert <= 56:
@@ -500,6 +504,9 @@ def _generic_widths(kind: Kind, load: _Load) -> tuple[int, tuple[int, ...]]:
 def _generic_tile(shape: GemmShape, config: MoEConfig, load: _Load) -> Tile:
     if shape.kind == Kind.FLOAT32:
         tile = Tile(32, 64, warps=8, stages=2)
+    elif shape.kind == Kind.FP4:
+        rows = _fp4_rows(load.card)[0]
+        tile = Tile(rows, 2 * rows, warps=8 if config.block_m > 32 else 4, stages=3)
     elif load.card.capability != HOPPER:
         tile = Tile(64, 128 if shape.kind == Kind.FP8 else 64, stages=3)
     elif config.block_m <= 32:
@@ -510,6 +517,11 @@ def _generic_tile(shape: GemmShape, config: MoEConfig, load: _Load) -> Tile:
     return tile.replace(
         stages=max(1, min(tile.stages, _most_stages(tile, shape, config, False, load.card.shared_memory)))
     )
+
+
+def _fp4_rows(card: Card) -> list[int]:
+    """Before sm_120 the block-scaled MMA has 128 rows, and its sums have a memory of their own."""
+    return [128] if card.capability < 120 else [64, 128]
 
 
 def _narrow_tile(shape: GemmShape, block_m: int, load: _Load) -> Tile:
@@ -577,6 +589,8 @@ def _check_widths(config: MoEConfig, kind: Kind) -> None:
     choices = set(parts)
     if config.gemm == "prefill" and kind == Kind.FP8:
         allowed, choices = (128,), {128}
+    elif kind == Kind.FP4:
+        allowed, choices = FP4_WIDTHS, choices.intersection(FP4_WIDTHS)
     elif config.gemm != "decode":  # past 160, the prefill GEMM's sums would not fit the registers
         sums = {first + second for first in parts for second in parts if second < first}
         choices |= {each for each in sums if config.gemm == "generic" or each <= 160}
@@ -604,7 +618,7 @@ def _why_not_tile(tile: Tile, shape: GemmShape, config: MoEConfig, is_first: boo
         }
     else:
         allowed = {
-            "block_n": powers[:-1],
+            "block_n": _fp4_rows(card) if shape.kind == Kind.FP4 else powers[:-1],
             "block_k": [each for each in powers if each >= shape.shallowest],
             "warps": [4, 8],
         }

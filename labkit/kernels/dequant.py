@@ -14,7 +14,19 @@ import triton
 import triton.language as tl
 
 from ..formats import packing
-from .ptx import cast, decode_e4m3, drain_dots, halves, mask_or, multiply, multiply_add, subtract, subtract_from_halves
+from .ptx import (
+    FP4_BLOCK,
+    cast,
+    decode_e4m3,
+    decode_nvfp4,
+    drain_dots,
+    halves,
+    mask_or,
+    multiply,
+    multiply_add,
+    subtract,
+    subtract_from_halves,
+)
 
 _TILE = tl.constexpr(packing.TILE)
 _LANES = tl.constexpr(packing.LANES)
@@ -60,14 +72,21 @@ def by_pointers(
     DRAIN: tl.constexpr,
 ) -> tl.tensor:
     """For any size and alignment."""
+    return as_operand(_load_rows(codes, layout, strip, k, K, BK, DRAIN), DTYPE)
+
+
+@triton.jit
+def _load_rows(
+    codes: tl.tensor, layout: Strides, strip: Strip, k: int, K: tl.constexpr, BK: tl.constexpr, DRAIN: tl.constexpr
+) -> tl.tensor:
     columns = tl.arange(0, BK)
     starts = codes + strip.expert.to(tl.int64) * layout.expert + strip.rows.to(tl.int64) * layout.row
     pointers = starts[:, None] + columns + k
     drain_dots(DRAIN)
     if K % BK == 0:
-        return as_operand(tl.load(pointers), DTYPE)
+        return tl.load(pointers)
     else:
-        return as_operand(tl.load(pointers, (columns < K - k)[None, :], 0.0), DTYPE)
+        return tl.load(pointers, (columns < K - k)[None, :], 0.0)
 
 
 @triton.jit
@@ -86,6 +105,48 @@ def by_tma(
     The tile is already of DTYPE and the dot reads it from shared memory, so there is nothing to drain for.
     """
     return codes.load([strip.expert, strip.first_row, k]).reshape(strip.rows.shape[0], BK)
+
+
+# NVFP4 on Blackwell, where it stays as a checkpoint stores it
+
+
+class StoredNvfp4Layout(NamedTuple):
+    scales: Any
+    of_codes: Strides
+    of_scales: Strides
+
+
+@triton.jit
+def nvfp4_codes(
+    codes: tl.tensor,
+    layout: StoredNvfp4Layout,
+    strip: Strip,
+    k: int,
+    K: tl.constexpr,
+    BK: tl.constexpr,
+    DTYPE: tl.constexpr,
+    DRAIN: tl.constexpr,
+) -> tl.tuple:
+    """Nothing is dequantized: `dot_fp4` takes the pairs of codes and the block scales."""
+    pairs = _load_rows(codes, layout.of_codes, strip, k // 2, K // 2, BK // 2, DRAIN)
+    BLOCKS: tl.constexpr = BK // FP4_BLOCK
+    return pairs, _load_rows(layout.scales, layout.of_scales, strip, k // FP4_BLOCK, K // FP4_BLOCK, BLOCKS, False)
+
+
+@triton.jit
+def stored_nvfp4(
+    codes: tl.tensor,
+    layout: StoredNvfp4Layout,
+    strip: Strip,
+    k: int,
+    K: tl.constexpr,
+    BK: tl.constexpr,
+    DTYPE: tl.constexpr,
+    DRAIN: tl.constexpr,
+) -> tl.tensor:
+    """Code times block scale. The global scale comes last, on the sum."""
+    pairs, scales = nvfp4_codes(codes, layout, strip, k, K, BK, DTYPE, DRAIN)
+    return cast(decode_nvfp4(pairs, scales), DTYPE)
 
 
 # What the packed formats share

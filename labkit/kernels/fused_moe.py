@@ -5,6 +5,7 @@ streams, and be interrupted at any point.
 """
 
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from ..errors import LabkitError
 from ..formats.act_quant import ActQuant
 from ..formats.elements import E4M3
 from ..formats.encoding import Encoding
+from ..formats.nvfp4 import Nvfp4
 from ..formats.plain import Plain
 from . import act_quant
 from .activations import IDENTITY, Epilogue, epilogue_for
@@ -35,6 +37,7 @@ from .config import (
 )
 from .grouped_gemm import run_generic
 from .launch import card_of, compile_side_by_side
+from .native_fp4 import takes_fp4
 from .operands import Gemm, Input, Scales, from_quantized
 from .permute import FIRST_QUEUE, Plan, contiguous, dense_plan, sort_by_expert, to_places, unsorted_plan
 from .router_gemv import logits_by_gemv
@@ -254,8 +257,8 @@ def _describe(experts: Experts, routing: Logits | Routing | None, places: Tensor
     results_dtype = torch.float32 if dtype == torch.float16 else dtype
     # An activation that is to be quantized is kept in float32, so that it is rounded only once.
     hidden_dtype = results_dtype if experts.down.act_quant.format == "none" else torch.float32
-    gate_up = Gemm(experts.first, dtype, dtype, hidden_dtype)
-    down = Gemm([experts.down], hidden_dtype, dtype, results_dtype)
+    gate_up = Gemm(experts.first, dtype, dtype, hidden_dtype, takes_fp4(experts.first))
+    down = Gemm([experts.down], hidden_dtype, dtype, results_dtype, takes_fp4([experts.down]))
     held = experts.down.experts
     problem = Problem((gate_up.shape, down.shape), held, held if places is None else len(places) - 1, top_k=1)
     if isinstance(routing, Logits):
@@ -313,7 +316,7 @@ def routed_product(x: Tensor, projection: Projection, ids: Tensor) -> Tensor:
     out = x.new_zeros(*ids.shape, projection.rows)  # no program writes the rows of the id -1
     if projection.experts == 0:
         return out
-    gemm = Gemm([projection], x.dtype, x.dtype, x.dtype)
+    gemm = Gemm([projection], x.dtype, x.dtype, x.dtype, takes_fp4([projection]))
     problem = Problem((gemm.shape,), projection.experts, projection.experts, top_k=ids.shape[1])
     for chunk in _chunks(len(x), problem):
         config = select_config(problem, len(ids[chunk]), card_of(x.device), batch_invariant=True)
@@ -330,10 +333,11 @@ def dense_product(
     if len(out) == 0:
         return out
     if isinstance(x, Encoding):
-        tokens = from_quantized(x, projection)
-        gemm = Gemm([projection], tokens.values.dtype, tokens.form, dtype)
+        in_fp4 = isinstance(x, Nvfp4) and takes_fp4([projection], x)
+        tokens = from_quantized(x, projection, in_fp4)
+        gemm = Gemm([projection], tokens.values.dtype, tokens.form, dtype, in_fp4)
     else:
-        gemm = Gemm([projection], x.dtype, x.dtype, dtype)
+        gemm = Gemm([projection], x.dtype, x.dtype, dtype, takes_fp4([projection]))
         [tokens] = gemm.quantize(x, 1)
     config = select_config(
         Problem((gemm.shape,), 1, 1, top_k=1, dense=True), len(out), card_of(x.device), batch_invariant=batch_invariant
@@ -358,4 +362,7 @@ def router_logits(x: Tensor, router: Tensor, config: Configuring = None) -> Tens
 
 
 def encode_tokens(x: Tensor, how: ActQuant) -> Encoding:
-    return act_quant.to_fp8(x, how) if how.format == "fp8" else act_quant.to_nvfp4(x, how)
+    if how.format == "fp8":
+        return act_quant.to_fp8(x, how)
+    tokens = act_quant.to_nvfp4(x, how)
+    return tokens if how.static_scale is None else replace(tokens, global_scale=how.scale_on(x.device).clone())

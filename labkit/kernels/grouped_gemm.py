@@ -23,8 +23,8 @@ from .dequant import as_operand, by_tma
 from .launch import card_of, launch
 from .operands import Gemm, Input, suits_tma
 from .permute import Plan, Schedule, find_job
-from .ptx import cast, dot, finish_dot, follow_previous_kernel, leading_power_of_two
-from .scaling import Part, Weights, factor, finish, load_tokens, strip_of
+from .ptx import cast, dot, dot_fp4, finish_dot, follow_previous_kernel, leading_power_of_two
+from .scaling import Part, Weights, factor, finish, load_fp4_tokens, load_tokens, strip_of
 
 # Up to this many tokens, waiting for each step's dots costs less than interleaving them with the dequantization.
 _WIDEST_BATCHED = tl.constexpr(64)
@@ -89,6 +89,17 @@ def _accumulate(
 
 
 @triton.jit
+def _accumulate_fp4(
+    sums: tl.tuple, weight_tiles: tl.tuple, tokens: tl.tuple, part: Part, k: int, K: tl.constexpr, BK: tl.constexpr
+) -> tl.tuple:
+    token_tiles = [load_fp4_tokens(each, part, k, K, BK) for each in tokens]
+    updated: tl.tuple = ()
+    for i in tl.static_range(len(sums)):
+        updated = updated + (dot_fp4(weight_tiles[i], token_tiles[i % len(tokens)], sums[i]),)
+    return updated
+
+
+@triton.jit
 def _zeros(ROWS: tl.constexpr, part: Part, COUNT: tl.constexpr) -> tl.tuple:
     return (tl.zeros((ROWS, part.pairs.shape[0]), tl.float32),) * COUNT
 
@@ -128,7 +139,10 @@ def _multiply(
             tiles = (_interleave(tiles[0], tiles[1]),)
         updated: tl.tuple = ()
         for j in tl.static_range(len(parts)):
-            updated = updated + (_accumulate(sums[j], tiles, weights, strips, tokens, parts[j], k, K),)
+            if len(tokens[0].block_scales) > 0:
+                updated = updated + (_accumulate_fp4(sums[j], tiles, tokens, parts[j], k, K, BK),)
+            else:
+                updated = updated + (_accumulate(sums[j], tiles, weights, strips, tokens, parts[j], k, K),)
         if IN_REGISTERS and not DRAIN:
             updated = [_finish_dots(pending) for pending in updated]
         sums = updated
@@ -246,7 +260,8 @@ def run_generic(
 
 def _by_tma_if_possible(codes: Tensor, weights: Weights, tile: Tile) -> tuple[Any, Weights]:
     """For weights that a tensor core reads as they are."""
-    if weights.IN_REGISTERS or codes.dtype == torch.float32 or not suits_tma(codes, card_of(codes.device)):
+    has_descriptor = codes.dtype not in (torch.float32, torch.uint8)  # bytes that are not dequantized are FP4 codes
+    if weights.IN_REGISTERS or not has_descriptor or not suits_tma(codes, card_of(codes.device)):
         return codes, weights
     descriptor = TensorDescriptor.from_tensor(codes, [1, tile.block_n, tile.block_k])
     return descriptor, weights._replace(dequantize=by_tma, layout=())

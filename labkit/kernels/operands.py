@@ -31,10 +31,15 @@ from .scaling import Grid, Scaling, Tokens, Weights
 
 _SHALLOWEST_DOT = 16
 _SHALLOWEST_FP8_DOT = 32
+_SHALLOWEST_FP4_DOT = 64
 _TMA_ALIGNMENT = 16  # bytes
 _SCALE_BYTES_PER_TILE_ROW = 4
+_NVFP4_BYTES = 1 / 2 + 1 / nvfp4.BLOCK
+
+_FP4_PAIRS = torch.uint8  # as the dtype of a dot
 
 _TRITON_DTYPES = {
+    _FP4_PAIRS: tl.uint8,
     torch.bfloat16: tl.bfloat16,
     torch.float16: tl.float16,
     torch.float32: tl.float32,
@@ -123,6 +128,14 @@ def _nvfp4(stack: nvfp4.PackedNvfp4) -> _Stack:
     return _packed(stack, dequant.nvfp4, layout, torch.bfloat16, at_end=at_end, gain=nvfp4.LEFT_OVER)
 
 
+def _nvfp4_as_stored(stack: nvfp4.Nvfp4) -> _Stack:
+    codes, scales = (each if each.stride(2) == 1 else each.contiguous() for each in (stack.codes, stack.scales))
+    strides = (dequant.Strides(*each.stride()[:2]) for each in (codes, scales))
+    layout = dequant.StoredNvfp4Layout(scales.view(torch.uint8), *strides)
+    at_end = (_by_row(stack.global_scale, stack),)
+    return _Stack(codes, dequant.stored_nvfp4, layout, torch.bfloat16, _NVFP4_BYTES, _SHALLOWEST_FP4_DOT, at_end=at_end)
+
+
 def _mxfp4(stack: PackedMxfp4) -> _Stack:
     layout = dequant.BlockScaledLayout(stack.scale_words, row_tiles=stack.words.shape[1])
     at_end = (_by_row(stack.left_over, stack),)
@@ -178,6 +191,7 @@ _STACKS: dict[type, Callable[[Any], _Stack]] = {
     Plain: _plain,
     Fp8: _fp8,
     nvfp4.PackedNvfp4: _nvfp4,
+    nvfp4.Nvfp4: _nvfp4_as_stored,
     PackedMxfp4: _mxfp4,
     PackedMxfp8: _mxfp8,
     PackedSymmetricInt4: _symmetric_int4,
@@ -187,7 +201,8 @@ _STACKS: dict[type, Callable[[Any], _Stack]] = {
 
 def _stack_of(weights: Encoding) -> _Stack:
     """Weights on a GPU are already packed. On the CPU, for the interpreter, they are packed at each call."""
-    weights = packed(weights)
+    if not (isinstance(weights, nvfp4.Nvfp4) and card_of(weights.device).capability // 10 in nvfp4.BLACKWELL):
+        weights = packed(weights)
     return _STACKS[type(weights)](weights)
 
 
@@ -221,6 +236,7 @@ class Input(NamedTuple):
     awaits_quantization: bool = False  # to FP8, which the decode GEMM will do
     just_made: bool = False  # by this call's first GEMM, which started after the weights and the plan were written
     ready: int = 0  # the rows of the experts below this are written before the next kernel starts
+    block_scales: tuple[Tensor, ...] = ()  # of one [rows, K / 16], if `values` is [rows, K / 2] pairs of FP4 codes
 
     @property
     def form(self) -> Form:
@@ -239,9 +255,11 @@ def _sorted_scales(scales: Scales, plan: Plan) -> Scales:
     return Scales(gather_sorted(scales.values[0], pairs_per_row, plan)[None], (1, columns))
 
 
-def _form_of(dtype: torch.dtype, projection: Projection, stack: _Stack) -> Form:
-    """Quantized tokens are emulated in 16 bits, unless both operands are FP8 or their groups have arbitrary scales."""
+def _form_of(dtype: torch.dtype, projection: Projection, stack: _Stack, in_fp4: bool) -> Form:
+    """Quantized tokens are emulated in 16 bits, unless tensor cores take them or their groups have arbitrary scales."""
     how = projection.act_quant
+    if in_fp4:
+        return Form(_FP4_PAIRS, quantized=True, k_divides=0)
     if how.format == "none":
         return Form(dtype, quantized=False, k_divides=0)
     in_groups = how.static_scale is None and how.group_size != PER_TOKEN
@@ -260,12 +278,14 @@ def _quantize(source: Tensor, pairs_per_row: int, how: ActQuant, form: Form, bes
         return Input(contiguous(source), pairs_per_row)
     if form.dtype == E4M3:
         return _from_fp8(act_quant.to_fp8(source, how, beside_sort=beside_sort), pairs_per_row)
+    if form.dtype == _FP4_PAIRS:
+        return _from_nvfp4(act_quant.to_nvfp4(source, how, beside_sort=beside_sort), pairs_per_row)
     values, by_row = act_quant.to_16_bits(source, how, form.dtype, beside_sort=beside_sort)
     scales = () if by_row is None else (Scales(by_row[None], (pairs_per_row, values.shape[1])),)
     return Input(values, pairs_per_row, scales)
 
 
-def from_quantized(tokens: Encoding, projection: Projection) -> Input:
+def from_quantized(tokens: Encoding, projection: Projection, in_fp4: bool) -> Input:
     """For tokens that the caller has quantized, in any format."""
     tokens = tokens.unpacked()
     if isinstance(tokens, Fp8):
@@ -275,14 +295,20 @@ def from_quantized(tokens: Encoding, projection: Projection) -> Input:
         if group == 0 or (group % weights.shallowest == 0 and not weights.column_order):
             return as_they_are
     if isinstance(tokens, nvfp4.Nvfp4):
-        scales = Scales(tokens.global_scale.reshape(1, -1, 1), (1, tokens.shape[2]))
-        return Input(tokens.block_values()[0].bfloat16(), 1, (scales,))
+        as_codes = _from_nvfp4(tokens, 1)
+        return as_codes if in_fp4 else Input(tokens.block_values()[0].bfloat16(), 1, as_codes.scales)
     return Input(tokens.dequantize()[0], 1)
 
 
 def _from_fp8(tokens: Fp8, pairs_per_row: int) -> Input:
     rows, columns = tokens.block
     return Input(tokens.codes[0], pairs_per_row, (Scales(tokens.scales, (rows * pairs_per_row, columns)),))
+
+
+def _from_nvfp4(tokens: nvfp4.Nvfp4, pairs_per_row: int) -> Input:
+    scales = Scales(tokens.global_scale.reshape(1, -1, 1), (pairs_per_row, tokens.shape[2]))
+    block_scales = tokens.scales[0].view(torch.uint8).contiguous()
+    return Input(tokens.codes[0].contiguous(), pairs_per_row, (scales,), block_scales=(block_scales,))
 
 
 # The two together
@@ -299,7 +325,7 @@ class Gemm:
     """One or two projections of the same input, which one launch computes.
 
     The input has `input_dtype`. Unless a projection quantizes it, the GEMM takes it as `tokens`: a dtype, or the form
-    of what the caller has quantized.
+    of what the caller has quantized. `in_fp4` is for FP4 tensor cores: see native_fp4.py.
     """
 
     def __init__(
@@ -308,14 +334,15 @@ class Gemm:
         input_dtype: torch.dtype,
         tokens: torch.dtype | Form,
         out_dtype: torch.dtype,
+        in_fp4: bool,
     ) -> None:
         first = projections[0]
         card = card_of(first.stack.device)
         by_weights = {weights: _stack_of(weights) for weights in {each.stack for each in projections}}
         stacks = [by_weights[each.stack] for each in projections]
         forms = [
-            tokens if isinstance(tokens, Form) else _form_of(tokens, *each)
-            for each in zip(projections, stacks, strict=True)
+            tokens if isinstance(tokens, Form) else _form_of(tokens, projection, stack, in_fp4)
+            for projection, stack in zip(projections, stacks, strict=True)
         ]
         k_divides = _common_depth(stacks, forms)
         self._matrices = [
@@ -337,7 +364,7 @@ class Gemm:
             ),
             weight_bytes=sum(each.bytes_per_weight for each in stacks),
             input_bytes=input_dtype.itemsize,
-            token_bytes=sum(each.form.dtype.itemsize for each in self._token_readers),
+            token_bytes=sum(_NVFP4_BYTES if in_fp4 else each.form.dtype.itemsize for each in self._token_readers),
             output_bytes=out_dtype.itemsize,
             widens_tokens=any(each.form.dtype != each.dtype for each in self._matrices),
             input_as_it_is=forms[0] == Form(input_dtype, quantized=False, k_divides=0) and not act_order,
@@ -356,12 +383,14 @@ class Gemm:
     def tokens(self, inputs: Sequence[Input], plan: Plan) -> tuple[Tokens, ...]:
         """The kernel's argument. Under act-order that takes a launch."""
         tokens = []
-        for (values, pairs_per_row, scales, *_), matrix in zip(inputs, self._token_readers, strict=True):
+        for source, matrix in zip(inputs, self._token_readers, strict=True):
+            values, pairs_per_row, scales, *_ = source
             for order in matrix.stack.column_order:
                 values, pairs_per_row = in_weight_order(values, pairs_per_row, order, plan.ids()), 1
             each_step = tuple(each.grid() for each in scales if each.k_divides)
             at_end = tuple(each.grid() for each in scales if not each.k_divides)
-            tokens.append(Tokens(_bytes_unless(matrix.dtype, values), pairs_per_row, Scaling(each_step, at_end)))
+            values = _bytes_unless(matrix.dtype, values)
+            tokens.append(Tokens(values, pairs_per_row, Scaling(each_step, at_end), source.block_scales))
         return tuple(tokens)
 
     def weights(self, tile_rows: int) -> list[tuple[Tensor, Weights]]:
@@ -373,7 +402,7 @@ def _weights(matrix: _Matrix, tile_rows: int) -> tuple[Tensor, Weights]:
     projection, stack, _, dtype = matrix
     codes, bias = _bytes_unless(dtype, stack.codes), projection.bias
     return codes, Weights(
-        dequantize=stack.dequantize,
+        dequantize=dequant.nvfp4_codes if dtype == _FP4_PAIRS else stack.dequantize,
         layout=stack.layout,
         first_row=projection.first_row,
         scaling=Scaling(
@@ -411,7 +440,7 @@ def _dot_dtype(stack: _Stack, form: Form, k_divides: int, card: Card) -> torch.d
         warnings.warn("This GPU has no FP8 tensor cores, so FP8 is emulated: exact, but at BF16's rate.", stacklevel=1)
     elif both_fp8 and k_divides % _SHALLOWEST_FP8_DOT == 0:
         return E4M3
-    return form.dtype if form.dtype == torch.float16 else stack.exact_in
+    return form.dtype if form.dtype in (torch.float16, _FP4_PAIRS) else stack.exact_in
 
 
 def _can_share_tokens(matrices: Sequence[_Matrix]) -> bool:
@@ -427,6 +456,8 @@ def _can_share_tokens(matrices: Sequence[_Matrix]) -> bool:
 
 def _kind(matrices: Sequence[_Matrix], token_operands: int) -> Kind:
     dtypes = {each.dtype for each in matrices}
+    if _FP4_PAIRS in dtypes:
+        return Kind.FP4
     if torch.float32 in dtypes:
         return Kind.FLOAT32
     if E4M3 in dtypes or any(each.stack.each_step or each.form.k_divides for each in matrices):
@@ -440,6 +471,8 @@ def _kind(matrices: Sequence[_Matrix], token_operands: int) -> Kind:
 
 
 def _why_not_sm90(matrices: Sequence[_Matrix], token_operands: int, kind: Kind, k_divides: int, card: Card) -> str:
+    if kind == Kind.FP4:
+        return f"FP4 is on the tensor cores of sm_{card.capability}, whose tiles have been compiled but never timed"
     if card.interpreted:
         return "the tuned GEMMs do not run in Triton's interpreter"
     if card.capability != HOPPER:

@@ -8,10 +8,13 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from ..formats import nvfp4
 from .launch import current_card
+from .triton_compat import own_copy
 
 MAGNITUDE_BITS = tl.constexpr(0x7FFF_FFFF)  # of a float32
 INFINITY = tl.constexpr(float("inf"))
+FP4_BLOCK = tl.constexpr(nvfp4.BLOCK)
 LINE_BYTES = tl.constexpr(128)  # of L2
 
 _E4M3_NAN = tl.constexpr(0x7F)
@@ -104,6 +107,17 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
         return tl.dot(a, b, total, input_precision="ieee")
     else:
         return tl.dot(a, b, total)
+
+
+@triton.jit
+def dot_fp4(a: tl.tuple, b: tl.tuple, total: tl.tensor) -> tl.tensor:
+    """total + a @ b.T on Blackwell. Each is bytes: pairs of codes, and block scales. The interpreter's own is wrong."""
+    if _interpreted():
+        return dot(decode_nvfp4(a[0], a[1]), decode_nvfp4(b[0], b[1]).T, total)
+    else:
+        a_scales = a[1].to(tl.float8e4nv, bitcast=True)
+        b_scales = own_copy(b[1]).to(tl.float8e4nv, bitcast=True)
+        return tl.dot_scaled(a[0], a_scales, "e2m1", b[0].T, b_scales, "e2m1", total)
 
 
 # Hopper's dots run in the background, and Triton 3.6 lets the next step of a loop overwrite operand registers that
@@ -247,6 +261,17 @@ def decode_e4m3(codes: tl.tensor) -> tl.tensor:
         moved = tl.where(magnitude == _E4M3_NAN, FP16_NAN, magnitude << 7 | (bits & 0x80) << 8)
         BIAS_DIFFERENCE: tl.constexpr = 2.0**8
         return moved.to(tl.uint16).to(tl.float16, bitcast=True) * BIAS_DIFFERENCE
+
+
+@triton.jit
+def decode_nvfp4(pairs: tl.tensor, scales: tl.tensor) -> tl.tensor:
+    """Bytes [rows, K / 2] and [rows, K / 16] to each code times its block scale, which float16 holds exactly."""
+    ROWS: tl.constexpr = scales.shape[0]
+    BLOCKS: tl.constexpr = scales.shape[1]
+    codes = tl.join(pairs & 0xF, pairs >> 4).to(tl.uint16).reshape(ROWS, BLOCKS, FP4_BLOCK)
+    BIAS_DIFFERENCE: tl.constexpr = 2.0**14
+    values = ((codes & 7) << 9 | (codes & 8) << 12).to(tl.uint16).to(tl.float16, bitcast=True) * BIAS_DIFFERENCE
+    return (values * decode_e4m3(scales)[:, :, None]).reshape(ROWS, BLOCKS * FP4_BLOCK)
 
 
 @triton.jit

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from .dequant import Strip
-from .ptx import cast
+from .ptx import FP4_BLOCK, cast
 
 
 class Grid(NamedTuple):
@@ -31,6 +31,7 @@ class Tokens(NamedTuple):
     data: Any  # [rows, K]
     pairs_per_row: int  # k if the rows are tokens, 1 if they are pairs
     scaling: Scaling  # whose rows are pairs
+    block_scales: tuple  # of one [rows, K / 16], if `data` is [rows, K / 2] pairs of FP4 codes
 
 
 class Weights(NamedTuple):
@@ -58,6 +59,14 @@ def load_tokens(tokens: Tokens, part: Part, k: int, K: tl.constexpr, BK: tl.cons
     starts = tokens.data + (part.pairs // tokens.pairs_per_row).to(tl.int64) * K
     wanted = part.live[:, None] if K % BK == 0 else part.live[:, None] & (columns < K - k)
     return tl.load(starts[:, None] + columns + k, wanted, 0.0)
+
+
+@triton.jit
+def load_fp4_tokens(tokens: Tokens, part: Part, k: int, K: tl.constexpr, BK: tl.constexpr) -> tl.tuple:
+    """Pairs of codes, [pairs, BK / 2], and block scales, [pairs, BK / 16]."""
+    scales = Tokens(tokens.block_scales[0], tokens.pairs_per_row, tokens.scaling, ())
+    codes = load_tokens(tokens, part, k // 2, K // 2, BK // 2)
+    return codes, load_tokens(scales, part, k // FP4_BLOCK, K // FP4_BLOCK, BK // FP4_BLOCK)
 
 
 @triton.jit

@@ -13,6 +13,7 @@ from zlib import crc32
 
 import triton
 import triton.experimental.gluon.language as gl
+import triton.language as tl
 from triton.backends.nvidia.compiler import CUDABackend, ptx_get_version
 from triton.backends.nvidia.driver import make_tensordesc_arg
 from triton.experimental import gluon
@@ -38,6 +39,22 @@ def arrive_for_warpgroup(empty: "Any") -> None:
     if not _ARRIVE_WAITS_FOR_ALL:
         barrier()
     mbarrier.arrive(empty)
+
+
+# Block scales that two dots read
+
+_ONE_DOT_FOR_EACH_COPY = tl.constexpr(RELEASE < (3, 7))
+
+
+@triton.jit
+def own_copy(scales: tl.tensor) -> tl.tensor:
+    """For sm_100, Triton 3.6 fails an assertion if it can tell that two dots have the same scales."""
+    if _ONE_DOT_FOR_EACH_COPY:
+        return tl.inline_asm_elementwise("", "=h,0", [scales.to(tl.uint16)], tl.uint16, is_pure=False, pack=1).to(
+            tl.uint8
+        )
+    else:
+        return scales
 
 
 # A TMA load whose data is the first to leave L2

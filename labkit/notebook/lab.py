@@ -21,7 +21,7 @@ from ..formats.checks import FLOATS, is_integer, require_finite, require_tensor
 from ..formats.plain import DTYPES
 from ..formats.tensor import read_device
 from ..integrations.capture import capture_first
-from ..kernels import backend_name, has_fp8_tensor_cores, why_not_triton
+from ..kernels import backend_name, emulates_nvfp4, has_fp8_tensor_cores, why_not_triton
 from ..layer import MoELayer, Routing, activation_format
 from ..runs.metrics import skip, summarize
 
@@ -67,6 +67,11 @@ class Lab:
             return f"PyTorch back end on {name_of_device(self.device)}"
         emulated = "" if has_fp8_tensor_cores(self.device) else ", where FP8 is emulated"
         return f"Triton {version('triton')} kernels on {name_of_device(self.device)}{emulated}"
+
+    @property
+    def w4a4(self) -> str:
+        """How NVFP4 weights are multiplied by NVFP4 activations here, as a sentence."""
+        return "W4A4 is emulated." if emulates_nvfp4(self.device) else "W4A4 runs on FP4 tensor cores."
 
     @property
     def basis(self) -> str:
@@ -197,7 +202,8 @@ def _rounding_of(layer: MoELayer) -> str:
     if format is None:
         return ""
     scales = "static" if layer.input_scales else "dynamic"
-    return f", with activations in {format} ({scales} scales{', emulated' * (format == 'nvfp4')})"
+    emulated = format == "nvfp4" and (layer._formats != ["nvfp4"] or emulates_nvfp4(layer.device))
+    return f", with activations in {format} ({scales} scales{', emulated' * emulated})"
 
 
 def _sizes_of(layer: MoELayer) -> str:

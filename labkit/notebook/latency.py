@@ -49,7 +49,7 @@ def time_layers(
     calls = {f"{name} at T = {count:,}": (layers[name], lab.batch(count)[0]) for name in layers for count in counts}
     basis = lab.basis_with(describe_path(calls))
     if any(layer.activations == "nvfp4" for layer in layers.values()):
-        basis += " NVFP4 activations are emulated."
+        basis += f" {lab.w4a4}"
     if lab.backend == "torch":
         basis += " This back end dequantizes the weights at every call."
     return run_sweep(title, basis, cases, lab.device)

@@ -4,10 +4,11 @@ from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from unittest.mock import patch
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from labkit.kernels import launch
+from labkit.kernels import launch, native_fp4
 
 SHARED_MEMORY_KIB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 
@@ -33,5 +34,6 @@ def compiling_for(capability, sms=132):
         stack.enter_context(patch.object(launch, "INTERPRETER", card))
         stack.enter_context(patch.object(launch, "_run", compile_only))
         stack.enter_context(patch.object(triton.runtime.driver, "_active", driver))
+        stack.enter_context(patch.object(native_fp4, "_trusted", {torch.device("cpu"): True}))
         stack.callback(launch.card_of.cache_clear)
         yield compiled

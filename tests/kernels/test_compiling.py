@@ -102,6 +102,7 @@ def assert_fit(kernels, card):
     ("card", "recipe"),
     [
         *((card, "fp8") for card in (100, 120)),
+        (120, "nvfp4"),  # which Blackwell holds unpacked
         *zip(itertools.cycle([89, 80, 120, 100]), RECIPES),  # 89 and 120 have the least shared memory
         *((89, recipe) for recipe in ("fp32-narrowed", "bf16-fp16", "fp8")),
     ],
