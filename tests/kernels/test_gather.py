@@ -32,7 +32,7 @@ def test_each_place_has_its_pairs_token_and_scales(rounding, named):
     plan = sort_by_expert(ids, EXPERTS, block_m=8)
     x = randn(TOKENS, COLUMNS)
     projection = replace(describe_projection("w", x, "none"), act_quant=ROUNDINGS[rounding])
-    tokens = Gemm([projection], x.dtype, x.dtype, x.dtype).quantize(x, TOP_K)[0]
+    tokens = Gemm([projection], x.dtype, x.dtype, x.dtype, in_fp4=False).quantize(x, TOP_K)[0]
     copy = tokens.sorted_by(plan)
 
     places = torch.arange(int((ids >= 0).sum()), device=DEVICE)
