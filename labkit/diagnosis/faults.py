@@ -37,7 +37,7 @@ def _swap_gate_and_up(expert: Expert, gate: Linear) -> Expert:
 
 @_gated
 def _swap_all_but_biases(expert: Expert, gate: Linear) -> Expert | None:
-    if not isinstance(gate.bias, Tensor):
+    if gate.bias is None:
         return None
     return expert._replace(gate=gate._replace(matrix=expert.up.matrix), up=expert.up._replace(matrix=gate.matrix))
 
@@ -257,10 +257,8 @@ def _interleave(expert: Expert, gate: Linear, *, stored_so: bool) -> Expert:
 
     up = expert.up
     values = misread(gate.matrix.values, up.matrix.values)
-    biases: Sequence[Tensor | float] = (
-        misread(gate.bias, up.bias) if isinstance(gate.bias, Tensor) and isinstance(up.bias, Tensor) else (0.0, 0.0)
-    )
-    gate, up = (Linear(Matrix(Plain(each[None])), 1.0, bias) for each, bias in zip(values, biases, strict=True))
+    biases = (None, None) if gate.bias is None or up.bias is None else misread(gate.bias, up.bias)
+    gate, up = (_plain(up, each, bias) for each, bias in zip(values, biases, strict=True))
     return expert._replace(gate=gate, up=up)
 
 
@@ -271,7 +269,11 @@ def _one_ranks_share(rank: int, ranks: int, expert: Expert) -> Expert | None:
         return None
     values = expert.down.matrix.values
     kept = torch.arange(values.shape[1], device=values.device) // width == rank
-    return expert._replace(down=Linear(Matrix(Plain((values * kept)[None])), 1.0, 0.0 if rank else expert.down.bias))
+    return expert._replace(down=_plain(expert.down, values * kept, None if rank else expert.down.bias))
+
+
+def _plain(linear: Linear, values: Tensor, bias: Tensor | None) -> Linear:
+    return Linear(Matrix(Plain(values[None])), linear.act_quant, bias)
 
 
 def _activated_by(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Expert], Expert | None]:

@@ -1,14 +1,15 @@
-"""The reference, run one expert at a time with many mistakes at once, and how well each replay fits an output.
+"""The reference, run with many mistakes at once, and how well each replay fits an output.
 
 A replay is [S, R, H]: for each of S dtypes of the intermediates, a row for each of the R routings that rounding allows.
 """
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, cached_property
-from itertools import chain
+from functools import cache, cached_property, partial
+from itertools import accumulate, chain, groupby, pairwise
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from torch import Tensor
 from ..analysis.comparison import Comparison, Limits, compare, limits_for
 from ..arguments import Experts, Projection, as_rows
 from ..formats.act_quant import ActQuant
-from ..formats.encoding import Encoding
+from ..formats.encoding import Encoding, runs_of_experts
 from ..formats.fp8 import Fp8
 from ..formats.integer import Integer, PackedIntegerCodes
 from ..formats.nvfp4 import Nvfp4
@@ -34,6 +35,8 @@ _SPREADS_IN_THE_MEDIAN = 2
 # A row other than the reference's own must be clearly nearer, or chance alone would report it.
 _HANDICAP = 1.03
 _HANDICAP_OF_A_FLIP = 1.2
+
+_ACTIVATED_AT_ONCE = 2**20  # values. Below that a GPU waits for launches, of which quantizing to NVFP4 takes about 50
 
 
 class Claim(NamedTuple):
@@ -240,11 +243,12 @@ class Matrix:
 
 
 class Linear(NamedTuple):
-    """tokens @ matrix.T * factor + bias, kept within the bounds if it has any"""
+    """act_quant(tokens) @ matrix.T * factor + bias, kept within the bounds if it has any"""
 
     matrix: Matrix
-    factor: Tensor | float
-    bias: Tensor | float
+    act_quant: ActQuant
+    bias: Tensor | None
+    factor: Tensor | None = None
     bounds: tuple[float, float] | tuple[()] = ()
 
 
@@ -257,20 +261,18 @@ class Expert(NamedTuple):
     function: Callable[[Tensor, Tensor], Tensor] | None = None  # of the clamped gate and up, in place of the spec's
 
 
-def take_expert(experts: Experts, place: int) -> Expert:
+def _linears(projection: Projection, places: range) -> Iterator[Linear]:
     """A layer's gate and up are stacks of their own, so each projection is a whole matrix."""
 
-    def linear(projection: Projection) -> Linear:
-        def stored(offset: int) -> Encoding:
-            at = (place + offset) % projection.experts
-            return projection.stack.select(slice(at, at + 1)).unpacked()
+    def neighbour(place: int, offset: int) -> Encoding:
+        at = (place + offset) % projection.experts
+        return projection.stack.select(slice(at, at + 1)).unpacked()
 
-        bias = 0.0 if projection.bias is None else projection.bias[place].float()
-        return Linear(Matrix(stored(0), stored), 1.0, bias)
-
-    return Expert(
-        linear(experts.gate) if experts.gate else None, linear(experts.up), linear(experts.down), experts.spec, place
-    )
+    run = projection.stack.select(slice(places.start, places.stop)).unpacked()
+    for at, (place, values) in enumerate(zip(places, run.dequantize(), strict=True)):
+        matrix = Matrix(run.select(slice(at, at + 1)), partial(neighbour, place))
+        matrix.values = values
+        yield Linear(matrix, projection.act_quant, None if projection.bias is None else projection.bias[place].float())
 
 
 class Mistake(NamedTuple):
@@ -289,49 +291,82 @@ class Arithmetic(NamedTuple):
 
 
 class Runner:
-    """Runs variants of one expert on its tokens. Each first GEMM is done once, however many variants have it."""
+    """Runs experts, or variants of them, each on its `rows` of the inputs. No first GEMM is done twice."""
 
-    def __init__(self, experts: Experts, tokens: Tensor, arithmetic: Arithmetic) -> None:
-        self._experts = experts
+    def __init__(self, experts: Experts, inputs: Tensor, rows: Mapping[int, slice], arithmetic: Arithmetic) -> None:
+        self._experts, self.rows = experts, rows
         self._intermediates, self._operands, self._first_outputs, _ = arithmetic
-        self._rounded = cache(lambda act_quant: act_quant.apply(tokens))
-        self._products: dict[tuple[Matrix, ActQuant], Tensor] = {}
+        self._quantized = cache(lambda act_quant: act_quant.apply(inputs))
+        self._products: WeakKeyDictionary[Matrix, dict[ActQuant, Tensor]] = WeakKeyDictionary()
+
+    def runs(self) -> Iterator[list[Expert]]:
+        """The experts that have rows. Neighbours are dequantized together, a few at a time."""
+        experts = self._experts
+        for run in runs_of_experts(experts.up.stack):
+            for is_used, group in groupby(range(experts.up.experts)[run], self.rows.__contains__):
+                if is_used:
+                    used = list(group)
+                    places = range(used[0], used[-1] + 1)
+                    linears = zip(*(_linears(each, places) for each in experts.projections), places, strict=True)
+                    yield [
+                        Expert(gate[0] if gate else None, up, down, experts.spec, at) for *gate, up, down, at in linears
+                    ]
+
+    def each(self) -> Iterator[Expert]:
+        """One at a time, and let go at once: an expert holds all its misreadings."""
+        for run in self.runs():
+            while run:
+                yield run.pop(0)
+
+    def __call__(self, variants: Sequence[Expert]) -> list[Tensor]:
+        """[S, n, H] for each. Those with the same activation share its ops, which work row by row."""
+        batches: dict[object, list[int]] = defaultdict(list)
+        values, results = 0, {}
+        for at, expert in enumerate(variants):
+            values += (self.rows[expert.place].stop - self.rows[expert.place].start) * self._experts.up.rows
+            batches[values // _ACTIVATED_AT_ONCE, expert.spec, expert.function, expert.down.act_quant].append(at)
+        for batch in batches.values():
+            gates, ups = zip(*(self.gate_and_up(variants[at]) for at in batch), strict=True)
+            first = variants[batch[0]]
+            hidden = self._activate(first, torch.cat(gates) if first.gate else None, torch.cat(ups))
+            for at, rows in zip(batch, quantized(first.down, hidden).split(list(map(len, ups)), 1), strict=True):
+                results[at] = self.down(variants[at], rows)
+        return [results[at] for at in range(len(variants))]
 
     def gate_and_up(self, expert: Expert) -> tuple[Tensor | None, Tensor]:
-        gate, up = self._experts.gate, self._experts.up
-        gated = self._first(expert.gate, gate.act_quant) if gate and expert.gate else None
-        return gated, self._first(expert.up, up.act_quant)
+        return None if expert.gate is None else self._first(expert.gate, expert), self._first(expert.up, expert)
 
-    def __call__(self, expert: Expert) -> Tensor:
-        gate, up = self.gate_and_up(expert)
+    def _activate(self, expert: Expert, gate: Tensor | None, up: Tensor) -> Tensor:
         if expert.function is None or gate is None:
-            hidden = [activate(gate, up, expert.spec, dtype) for dtype in self._intermediates]
-        else:
-            gate, up = gate.clamp(max=expert.spec.limit), up.clamp(-expert.spec.limit, expert.spec.limit)
-            hidden = [expert.function(gate.to(dtype), up.to(dtype)).float() for dtype in self._intermediates]
-        return self.down(expert, torch.stack(hidden))
+            return torch.stack([activate(gate, up, expert.spec, dtype) for dtype in self._intermediates])
+        gate, up = gate.clamp(max=expert.spec.limit), up.clamp(-expert.spec.limit, expert.spec.limit)
+        return torch.stack([expert.function(gate.to(dtype), up.to(dtype)).float() for dtype in self._intermediates])
 
     def down(self, expert: Expert, hidden: Tensor) -> Tensor:
-        """[S, n, I] to [S, n, H]."""
-        result = self._product(self._experts.down.act_quant.apply(hidden.flatten(0, 1)), expert.down) + expert.down.bias
+        """[S, n, I], already `quantized`, to [S, n, H]."""
+        result = self._linear(hidden.flatten(0, 1), expert.down, {})
         return expert_norm(result, self._experts, expert.place).unflatten(0, hidden.shape[:2])
 
-    def _first(self, linear: Linear, act_quant: ActQuant) -> Tensor:
-        if self._operands != torch.float32:  # the factor is then rounded with the weights, so nothing can be shared
-            result = self._product(self._rounded(act_quant), linear) + linear.bias
-        else:
-            key = linear.matrix, act_quant
-            if key not in self._products:
-                self._products[key] = product(self._rounded(act_quant), linear.matrix.values)
-            result = self._products[key] * linear.factor + linear.bias
+    def _first(self, linear: Linear, expert: Expert) -> Tensor:
+        tokens = self._quantized(linear.act_quant)[self.rows[expert.place]]
+        result = self._linear(tokens, linear, self._products.setdefault(linear.matrix, {}))
         result = result.to(self._first_outputs).float()
         return result.clamp(*linear.bounds) if linear.bounds else result
 
-    def _product(self, tokens: Tensor, linear: Linear) -> Tensor:
-        if self._operands == torch.float32:
-            return product(tokens, linear.matrix.values) * linear.factor
-        matrix = (linear.matrix.values.T * linear.factor).T
-        return product(tokens.to(self._operands).float(), matrix.to(self._operands).float())
+    def _linear(self, tokens: Tensor, linear: Linear, known: dict[ActQuant, Tensor]) -> Tensor:
+        matrix, act_quant, bias, factor, _ = linear
+        if self._operands != torch.float32:  # the factor is then rounded with the weights, so nothing can be shared
+            values = matrix.values if factor is None else (matrix.values.T * factor).T
+            result = product(tokens.to(self._operands).float(), values.to(self._operands).float())
+        else:
+            if act_quant not in known:
+                known[act_quant] = product(tokens, matrix.values)
+            result = known[act_quant] if factor is None else known[act_quant] * factor
+        return result if bias is None else result + bias
+
+
+def quantized(down: Linear, hidden: Tensor) -> Tensor:
+    return down.act_quant.apply(as_rows(hidden)).view_as(hidden)
 
 
 class Part:
@@ -358,14 +393,15 @@ class Part:
         self.token = token[source // ids.shape[1]] if weighted else source
         inputs = x[self.token] * weights.flatten()[source, None] if weighted else x[self.token]
         used, counts = (each.tolist() for each in self.place.unique_consecutive(return_counts=True))
-        self._inputs = dict(zip(used, inputs.split(counts), strict=True))
+        rows = (slice(*ends) for ends in pairwise(accumulate(counts, initial=0)))
+        self.runner = run = Runner(self.experts, inputs, dict(zip(used, rows, strict=True)), arithmetic)
 
         results, gates, ups = [], [], []
-        for expert, run in self.runners():
-            results.append(run(expert))
-            gate, up = run.gate_and_up(expert)
-            gates += [] if gate is None else [gate]
-            ups.append(up)
+        for experts in run.runs():
+            results += run(experts)
+            for gate, up in map(run.gate_and_up, experts):
+                gates += [] if gate is None else [gate]
+                ups.append(up)
         self.results = self.joined(results)  # [S, P + 1, H], unweighted
         self.gate = torch.cat(gates) if gates else None  # [P, I]
         self.up = torch.cat(ups) if ups else self.results.new_empty(0, self.experts.up.rows)
@@ -380,13 +416,8 @@ class Part:
         limit = self.experts.spec.limit
         return 0 if self.gate is None else int((self.gate > limit).sum()), int((self.up.abs() > limit).sum())
 
-    def runners(self) -> Iterator[tuple[Expert, Runner]]:
-        """One expert is dequantized at a time."""
-        for place, inputs in self._inputs.items():
-            yield take_expert(self.experts, place), Runner(self.experts, inputs, self.arithmetic)
-
     def joined(self, results: Sequence[Tensor]) -> Tensor:
-        """What the runners gave, with a last row of zeros."""
+        """What the runner gave, with a last row of zeros."""
         styles = len(results[0]) if results else len(self.arithmetic.intermediates)
         return torch.cat([*results, self.weights.new_zeros(styles, 1, self.experts.down.rows)], 1)
 
@@ -409,14 +440,12 @@ class Part:
     def replay(self, mistakes: Sequence[Mistake]) -> dict[Mistake, Tensor]:
         """Those of the mistakes that some expert in use allows."""
         results: dict[Mistake, Tensor] = {}
-        first = 0
-        for expert, run in self.runners():
-            pairs = slice(first, first := first + len(self._inputs[expert.place]))
-            for mistake in mistakes:
-                if (mistaken := mistake.make(expert)) is not None:
-                    if mistake not in results:
-                        results[mistake] = self.results.clone()
-                    results[mistake][:, pairs] = run(mistaken)
+        for expert in self.runner.each():
+            variants = {mistake: made for mistake in mistakes if (made := mistake.make(expert)) is not None}
+            for mistake, result in zip(variants, self.runner(list(variants.values())), strict=True):
+                if mistake not in results:
+                    results[mistake] = self.results.clone()
+                results[mistake][:, self.runner.rows[expert.place]] = result
         return {mistake: self.total(self.weights, each) for mistake, each in results.items()}
 
     def every_expert(self, tokens: Tensor, style: int) -> Tensor:
@@ -425,4 +454,5 @@ class Part:
         x, places = self._x[tokens], range(self.experts.up.experts)
         if self.layer.spec.weight_on_input:
             x = x * self.weights[tokens, :1]  # engines allow that only with one expert for a token
-        return torch.stack([Runner(self.experts, x, arithmetic)(take_expert(self.experts, at))[0] for at in places], 1)
+        run = Runner(self.experts, x, dict.fromkeys(places, slice(0, len(x))), arithmetic)
+        return torch.stack([result[0] for experts in run.runs() for result in run(experts)], 1)

@@ -16,7 +16,7 @@ from ..layer import MoELayer
 from ..reference import activate
 from ..spec import CHOICES, MoESpec
 from .faults import CLAMP_MISTAKES, MISTAKES
-from .judge import Claim, Fit, Judge, Mistake, Suspect
+from .judge import Claim, Fit, Judge, Mistake, Suspect, quantized
 from .results import named
 from .trial import Trial
 
@@ -295,12 +295,13 @@ def _mismatches(judge: Judge, mistakes: list[Mistake]) -> dict[Mistake | None, T
     output = trial.output[:_MOST_TOKENS]
     few = Judge(trial.on_tokens(torch.arange(len(output), device=output.device))).routed
     results: dict[Mistake | None, list[Tensor]] = defaultdict(list)
-    for expert, run in few.runners():
+    run = few.runner
+    for expert in run.each():
         for mistake in (None, *mistakes):
             variant = mistake.make(expert) if mistake else expert
             if variant is not None:
                 hidden = torch.stack(list(_activations(*run.gate_and_up(variant), variant.spec, dtype)))
-                results[mistake].append(run.down(variant, hidden))
+                results[mistake].append(run.down(variant, quantized(variant.down, hidden)))
     counts = {}
     weights = few.weights[: len(output), :, None]
     for mistake, pieces in results.items():
