@@ -267,7 +267,7 @@ def _in_dirty_memory(kernel: Kernel, arguments: Arguments) -> Tensor:
         return kernel(*arguments)
 
 
-UNWRITTEN = "arguments left unwritten"
+UNWRITTEN, AFTER_ANOTHER = "arguments left unwritten", "after another call"
 INVARIANTS = {
     UNWRITTEN: Invariant(_watching_arguments),
     "strided x": _laid_out(_in_wider_rows, "x"),
@@ -279,6 +279,6 @@ INVARIANTS = {
     "ids of -1": Invariant(_in_dirty_memory, may_refuse=True),
     "another order": Invariant(_reordered),
     "a batch in two parts": Invariant(_in_two_parts),
-    "after another call": Invariant(_after_another_call),
+    AFTER_ANOTHER: Invariant(_after_another_call),
     "uninitialized memory": Invariant(_in_dirty_memory),
 }

@@ -3,7 +3,6 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -15,22 +14,18 @@ from torch import Tensor
 
 from ..arguments import checks_keywords
 from ..bench.timing import time
-from ..checkpoints.loading import read_path
+from ..checkpoints.loading import Location, read_path
 from ..errors import LabkitError
 from ..formats.checks import dtype_name, is_number, read_flag, read_floats
 from ..formats.plain import DTYPES
 from ..layer import MoELayer
 from ..records import Timing
 from ..spec import NORMS_AND_PROJECTIONS
-from .cases import LONG_BATCH, UNWRITTEN, Case, changing_inputs, hard_cases, invariant_cases
+from .cases import AFTER_ANOTHER, LONG_BATCH, UNWRITTEN, Case, changing_inputs, hard_cases, invariant_cases
 from .diagnose import judge_trial
-from .findings import read_stages
-from .isolation import TIMED_INPUTS, Caller, Calls, InThisProcess, Outcome, isolated
+from .isolation import TIMED_INPUTS, Caller, Calls, Outcome, calling
 from .results import CaseResult, Diagnosis, KernelCheck
-from .saved import Saved, read_saved, write_replay
-from .trial import Trial, read_layer, read_trial
-
-Location = str | os.PathLike[str]
+from .trial import Saved, Trial, read_layer, read_saved, read_stages, read_trial, write_replay
 
 _GIVEN = "your inputs"
 _REPEATED = "repeated calls"
@@ -72,10 +67,7 @@ def check_kernel(
     typical = next(case for case in cases if case.name == "typical")
     variants = invariant_cases(typical)
     calls = Calls.of(fn, layer, cases + variants)
-    session: AbstractContextManager[Caller] = (
-        isolated(calls, timeout) if read_flag("isolate", isolate) else nullcontext(InThisProcess(calls))
-    )
-    with session as caller:
+    with calling(calls, timeout if read_flag("isolate", isolate) else None) as caller:
         runs: dict[str, tuple[Case, Outcome]] = {}
         for index, case in enumerate(cases):
             # In the interpreter the long batch would take minutes.
@@ -163,7 +155,7 @@ def _with_stale_outputs(results: dict[str, CaseResult], runs: dict[str, tuple[Ca
             return result
         if twins := [other for other, its in right.items() if its is not None and torch.equal(its, output)]:
             cause = f'it returns its output of the case "{twins[0]}" again: look for a cache'
-        elif name == _REPEATED:
+        elif name in (_REPEATED, AFTER_ANOTHER):
             cause = "it is right at first and wrong in later calls: look for a cache, or state that a call leaves"
         else:
             return result

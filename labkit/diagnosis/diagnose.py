@@ -31,7 +31,6 @@ from .findings import (
     first_bad_stage,
     lacks_token_ids,
     locate,
-    read_stages,
     review_given_routing,
 )
 from .judge import Claim, Fit, Judge, share_used
@@ -46,7 +45,7 @@ from .suspects import (
     read_last_bits,
     typical_suspects,
 )
-from .trial import Trial, read_trial
+from .trial import Trial, read_stages, read_trial
 
 _MOST_LEFT = 0.5  # of the error. A fault that only nudges an output under the limit has not explained it.
 _SAME_FIT = 0.1  # of the limit: differences below this decide nothing
@@ -110,7 +109,7 @@ def judge_trial(trial: Trial, stages: Mapping[str, Tensor] | None = None) -> Dia
 
 
 def _unpacked(trial: Trial) -> Trial:
-    """On a GPU, weights are in the kernels' order. Undoing that once for all replays saves a quarter of the ops."""
+    """On a GPU, weights are in the kernels' order. Undoing that once for all replays saves a fifth of the ops."""
     layer, changes = trial.layer, {}
     for role in layer.spec.roles if layer.nbytes <= _MOST_COPIED else ():
         weight = getattr(layer, role)
@@ -318,7 +317,7 @@ def _fitted(judge: Judge, search: _Search) -> Diagnosis:
         explanation = (
             search.weights.explain(wrong) or other_sources(judge, rows, wrong) or inside_the_experts(judge, rows, wrong)
         )
-    if place.channels and (explanation is None or explanation.left is None):
+    if place.channels and (explanation is None or (explanation.left is None and explanation.claim.fault == "unknown")):
         words = "only some channels of the output are wrong: look at how down, or the sum after it, stores its tiles"
         explanation = Explanation(Claim("unknown", words, "down"))
     claim, left = explanation or Explanation(Claim("unknown", "no known fault explains this output", None))

@@ -23,8 +23,7 @@ from .diagnose import judge_trial
 from .findings import MOST_FROM_ROUNDING
 from .judge import Judge
 from .results import Card, Diagnosis, named, percent
-from .saved import read_saved
-from .trial import Trial, read_trial
+from .trial import Trial, read_saved, read_trial
 
 _JSON_FORMAT = 1
 _LAYER_FILE = re.compile(r"layer_([0-9]{1,6})\.safetensors")

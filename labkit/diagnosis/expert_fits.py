@@ -14,13 +14,15 @@ from torch import Tensor
 from torch.nn.functional import normalize, pad
 
 from ..reference import activate, product
+from ..spec import ROLES
+from .faults import AVERAGED_SCALES
 from .judge import Claim, Fit, Judge, Part
 from .results import named
 from .routing_fits import Explanation, least_squares
 
 _MOST_TOKENS = 256
 _FEWEST_TOKENS = 8
-_MOST_BY_GROUP = 16  # tokens, each of which then has a column of H values for every group of every slot
+_FEW_TOKENS = 16  # for the fits that take a replay, or a column of H values for every group of every slot
 _MOST_KEPT = 2**30  # weights of down that stay dequantized between the steps of a fit
 _MOST_LEFT = 0.25  # of the error
 _STEPS = 40
@@ -57,7 +59,7 @@ class _Sample:
         pair = part.pair[rows]
         held = pair < len(part.token)
         inside = pair.where(held, 0)
-        self.part = part
+        self.part, self.tokens = part, tokens
         self.judge, self.spec, self.x = judge, part.experts.spec, judge.trial.x[tokens].float()
         self.error = (output - right) / size  # [n, H]
         self.weights = (part.in_the_sum(part.weights[rows]) * held / size)[..., None]  # [n, k, 1]
@@ -156,7 +158,7 @@ def inside_the_experts(judge: Judge, fit: Fit, wrong: Tensor) -> Explanation | N
     parts = {"routed": judge.routed, "shared": judge.shared}
     samples = {name: _Sample(judge, fit, wrong, part) for name, part in parts.items() if part}
     vague = None
-    for explain in (_activation, _channel_factors, _lost_in_both_gemms, _input_factors, _block_factors, _origin):
+    for explain in (_activation, _channel_factors, _lost_in_both_gemms, _input_factors, _block_factors, _gemm_at_fault):
         for name, sample in samples.items():
             if found := explain(sample):
                 words = f"in the shared expert, {found.claim.words}" if name == "shared" else found.claim.words
@@ -223,6 +225,11 @@ def _describe_activation(sample: _Sample, gate: Tensor, up: Tensor, fitted: Tens
         # Without a clamp the first two differ only in the gain, so that a gain of 1 decides.
         words = min(found, key=lambda each: found[each][0] * (1 if abs(found[each][2] - 1) < 0.05 else 1.2))
         miss, best, gain = found[words]
+        inside, at, outside = found["gate is"]
+        if inside <= 0.4 * bent and abs(outside * factors[at, 0] - 1) < 0.05:  # the two factors cancel
+            words = f"the activation's sigmoid takes about {factors[at, 0]:.3g} times its argument"
+            words += ", as if exp2 stood for exp" * math.isclose(factors[at, 0], math.log(2), rel_tol=0.03)
+            return Claim("wrong-activation", words, "activation")
         if miss <= 0.4 * bent:
             fault = "unknown" if "places" in words else "wrong-scales"
             words += f" multiplied by about {factors[best, 0]:.3g} before the activation"
@@ -254,7 +261,10 @@ def _describe_factors(sample: _Sample, factors: Tensor, before_down: bool) -> Cl
     """`factors` is [1, N], or has a row for each expert in use."""
     side = "intermediate channel" if before_down else "output channel"
     typical = factors.median(0).values
-    lost = typical.abs() < _LOST
+    lost, twice = typical.abs() < _LOST, (typical - 2).abs() < _LOST
+    if before_down and twice.any() and ((typical[~twice] - 1).abs() < _LOST).all():
+        channels = named(side, twice.nonzero().flatten().tolist())
+        return Claim("unknown", f"down adds {channels} twice: look at where its loop over K starts and ends", "down")
     if lost.any() and ((typical[~lost] - 1).abs() < 0.3).float().mean() > 0.95:
         channels = named(side, lost.nonzero().flatten().tolist())
         if before_down:
@@ -320,7 +330,7 @@ def _block_factors(sample: _Sample) -> Explanation | None:
     size = _GROUP_SIZES.get(quant.format, quant.group_size)
     if not 0 < size < width or 3 * slots * math.ceil(width / size) > sample.seen.sum():
         return None
-    few = slice(None, None, math.ceil(len(sample.error) / _MOST_BY_GROUP))
+    few = slice(None, None, math.ceil(len(sample.error) / _FEW_TOKENS))
 
     def grouped(values: Tensor) -> Tensor:
         return pad(values, (0, -width % size)).unflatten(-1, (-1, size))
@@ -336,6 +346,47 @@ def _block_factors(sample: _Sample) -> Explanation | None:
     span = _span(sample.gain * (1 + change))
     words = f"each {size} values of each row that enters down have a factor of their own, {span}"
     return Explanation(Claim("wrong-scales", f"{words}: look at how the activations' scales are indexed", "down"), left)
+
+
+def _gemm_at_fault(sample: _Sample) -> Explanation | None:
+    """Where scales are few, one GEMM's error can lean towards the other's scales by chance. So its origin decides."""
+    origin = _origin(sample)
+    step = None if origin is None else origin.claim.step
+    roles = _with_misplaced_scales(sample) if sample.part.is_quantized else []
+    if step == "down":
+        roles = [role for role in roles if role == "down"]
+    if not roles or (step == "gate-up" and roles == ["down"]):
+        return origin
+    which = "every matrix" if len(roles) == len(ROLES) else " and ".join(roles)
+    words = f"the codes of {which} have other blocks' scales: look at the scales' strides and block size"
+    return Explanation(Claim("misplaced-scales", words, "down" if roles == ["down"] else "gate-up"))
+
+
+def _with_misplaced_scales(sample: _Sample) -> list[str]:
+    """Wherever a scale is read from, it says nothing of the right one. So the output moves all the way to a replay with
+    the scales' mean, and keeps its size. Wrong codes lose the size, and other errors do not lean that way.
+    """
+    judge = Judge(sample.judge.trial.on_tokens(sample.tokens[:: math.ceil(len(sample.tokens) / _FEW_TOKENS)]))
+    part = judge.shared if judge.shared and sample.part is sample.judge.shared else judge.routed
+    style, row, want = judge.correct[:3]
+    right, error, seen = part.right[style, row], judge.trial.output - want, sample.seen
+
+    def fitted(*columns: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's value for the last column, and the energy that is left in the channels not seen."""
+        stacked = torch.stack(columns, 1)
+        values = least_squares(stacked[..., seen], error[:, seen])
+        return values[:, -1], (error - (values[..., None] * stacked).sum(1))[:, ~seen].square().sum(1)
+
+    gain = 1 + fitted(right)[0].median()
+    if not 0.5 < gain < 2:
+        return []
+    slots = part.results[style[:, None], part.pair[row]].unbind(1)  # a factor on a whole expert says nothing here
+    before, found = fitted(*slots)[1], set()
+    for mistake, replay in part.replay(AVERAGED_SCALES).items():
+        moved, left = fitted(*slots, (replay[style, row] - right) * gain)
+        if _Share(moved.median(), moved.std() / len(moved) ** 0.5).exceeds(0.3) and (left / before).median() < 0.95:
+            found.add(mistake.words)
+    return [role for role in ROLES if role in found]
 
 
 def _span(factors: Tensor) -> str:
@@ -368,8 +419,8 @@ def _origin(sample: _Sample) -> Explanation | None:
     linear = _likeness(sample, error, hidden)
 
     if linear.exceeds(0.6):
-        words = "The activations are right, and down multiplies them by other weights than the layer's"
-        return _hint(f"{words}: look at down's strides, packing, scales and expert index", "down")
+        words = "The activations are right, and meet other weights than they should: look at down's strides, packing"
+        return _hint(f"{words}, scales and expert index, and at the order in which its input is stored", "down")
     if before.exceeds(0.25):
         words = "The error arises before down, and is no function of the right gate and up"
         return _hint(

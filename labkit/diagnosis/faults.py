@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from ..formats.plain import Plain
 from ..spec import GPT_OSS_ALPHA, ROLES
 from .judge import Expert, Linear, Matrix, Misreading, Mistake
 
-Change = Callable[[Linear, int], Linear | None]  # of a matrix, and its expert's place
+Change = Callable[[Linear], Linear | None]
 
 _STEPS_TO_A_FIXED_POINT = 16
 _NARROWEST_SHARD = 32
@@ -71,7 +71,7 @@ def _merge_global_scales(expert: Expert, gate: Linear) -> Expert | None:
     return expert._replace(gate=gate._replace(matrix=for_gate), up=expert.up._replace(matrix=for_up))
 
 
-def _global_scale_to_the(power: int, linear: Linear, _: int) -> Linear | None:
+def _global_scale_to_the(power: int, linear: Linear) -> Linear | None:
     scale = linear.matrix.global_scale
     return None if scale is None else linear._replace(factor=_ratio(scale**power, scale))
 
@@ -126,6 +126,19 @@ def _clamp_gate_from_below(expert: Expert, gate: Linear) -> Expert | None:
 
 def _clamp_up_only_from_above(expert: Expert) -> Expert | None:
     return _clamp_only_gate(expert._replace(up=expert.up._replace(bounds=(-math.inf, expert.spec.limit))))
+
+
+@_gated
+def _add_gate_to_up(expert: Expert, gate: Linear) -> Expert:
+    up = expert.up
+    bias = up.bias if gate.bias is None or up.bias is None else gate.bias + up.bias
+    return expert._replace(up=_plain(up, gate.matrix.values + up.matrix.values, bias))
+
+
+def _input_scale_of(source: str, roles: Sequence[str], expert: Expert) -> Expert | None:
+    if expert.up.act_quant.static_scale == expert.down.act_quant.static_scale:
+        return None
+    return _changed(lambda linear: linear._replace(act_quant=getattr(expert, source).act_quant), roles, expert)
 
 
 def _swap_nibbles(matrix: Matrix) -> Encoding | None:
@@ -205,6 +218,14 @@ def _with_scales(move: Callable[[Tensor], Tensor | None]) -> Misreading:
     return misread
 
 
+def _average_scales(axis: int, matrix: Matrix) -> Encoding | None:
+    scales = matrix.stored.tensors().get("scales")
+    if scales is None or scales.shape[axis] == 1:
+        return None
+    mean = scales.float().mean(axis, keepdim=True).expand_as(scales)
+    return _with_parts(matrix.stored, scales=mean if scales.is_floating_point() else mean.round().to(scales.dtype))
+
+
 def _with_parts(stored: Encoding, **parts: Any) -> Encoding:
     return replace(stored, **parts)
 
@@ -219,14 +240,12 @@ def _unswizzled(places: Tensor) -> Tensor | None:
     return None if (swizzled := _swizzled(places)) is None else swizzled.flatten().argsort()
 
 
-def _scales_of_expert(offset: int, name: str, matrix: Matrix) -> Encoding | None:
-    if name not in matrix.stored.tensors() or matrix.neighbour is None:
+def _scales_of_expert(which: Callable[[int], int], name: str, matrix: Matrix) -> Encoding | None:
+    if name not in matrix.stored.tensors() or matrix.home is None:
         return None
-    return _with_parts(matrix.stored, **{name: matrix.neighbour(offset).tensors()[name]})
-
-
-def _scales_of_the_first_expert(name: str) -> Callable[[int], Misreading]:
-    return cache(lambda place: partial(_scales_of_expert, -place, name))
+    stack, place = matrix.home
+    at = which(place) % stack.shape[0]
+    return _with_parts(matrix.stored, **{name: stack.select(slice(at, at + 1)).unpacked().tensors()[name]})
 
 
 def _scales_to_the(power: int, matrix: Matrix) -> Encoding | None:
@@ -237,12 +256,14 @@ def _scales_to_the(power: int, matrix: Matrix) -> Encoding | None:
 
 
 @_gated
-def _swap_scales(expert: Expert, gate: Linear) -> Expert | None:
+def _trade_scales(expert: Expert, gate: Linear, *, sources: tuple[int, int]) -> Expert | None:
     first, second = (each.matrix.stored for each in (gate, expert.up))
     scales = [each.tensors().get("scales") for each in (first, second)]
     if type(first) is not type(second) or scales[0] is None or scales[1] is None or scales[0].shape != scales[1].shape:
         return None
-    for_gate, for_up = Matrix(_with_parts(first, scales=scales[1])), Matrix(_with_parts(second, scales=scales[0]))
+    for_gate, for_up = (
+        Matrix(_with_parts(each, scales=scales[at])) for each, at in zip((first, second), sources, strict=True)
+    )
     return expert._replace(gate=gate._replace(matrix=for_gate), up=expert.up._replace(matrix=for_up))
 
 
@@ -281,22 +302,22 @@ def _activated_by(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Exp
 
 
 def _reading(how: Misreading) -> Change:
-    def change(linear: Linear, _: int) -> Linear | None:
+    def change(linear: Linear) -> Linear | None:
         matrix = linear.matrix.misread(how)
         return None if matrix is None else linear._replace(matrix=matrix)
 
     return change
 
 
-def _in_any_matrices(fault: str, words: str, change: Change, typical: bool = False) -> Iterator[Mistake]:
-    def make(roles: tuple[str, ...], expert: Expert) -> Expert | None:
-        present = [role for role in roles if getattr(expert, role) is not None]
-        changed: dict[str, Any] = {role: change(getattr(expert, role), expert.place) for role in present}
-        return None if not changed or None in changed.values() else expert._replace(**changed)
+def _changed(change: Change, roles: Sequence[str], expert: Expert) -> Expert | None:
+    changed: dict[str, Any] = {role: change(linear) for role in roles if (linear := getattr(expert, role))}
+    return None if not changed or None in changed.values() else expert._replace(**changed)
 
+
+def _in_any_matrices(fault: str, words: str, change: Change, typical: bool = False) -> Iterator[Mistake]:
     for scope, roles in _SCOPES.items():
         step = "down" if scope == "down" else "gate-up"
-        yield Mistake(fault, f"{words} in {scope}", step, partial(make, roles), typical and len(roles) == len(ROLES))
+        yield Mistake(fault, f"{words} in {scope}", step, partial(_changed, change, roles), typical and roles == ROLES)
 
 
 def _misread(fault: str, typical: int, forms: Mapping[str, Misreading]) -> Iterator[Mistake]:
@@ -309,19 +330,13 @@ def _made(fault: str, step: str, typical: int, forms: Mapping[str, Callable[[Exp
     return [Mistake(fault, words, step, make, number < typical) for number, (words, make) in enumerate(forms.items())]
 
 
-def _scales_of_other_experts(name: str, words: str) -> Iterator[Mistake]:
-    nearby = {f"the {which} expert's {words} read": partial(_scales_of_expert, by, name) for which, by in _NEARBY}
-    yield from _misread("misplaced-scales", 0, nearby)
-    of_the_first = _scales_of_the_first_expert(name)
-    yield from _in_any_matrices(
-        "misplaced-scales",
-        f"the first expert's {words} read for all",
-        lambda linear, place: _reading(of_the_first(place))(linear, place),
-    )
-
-
 _SCOPES = {"every matrix": ROLES, "gate and up": ("gate", "up"), **{role: (role,) for role in reversed(ROLES)}}
 _NEARBY = (("next", 1), ("previous", -1))
+_OTHER_EXPERTS: dict[str, Callable[[int], int]] = {
+    "the next expert's {} read": lambda place: place + 1,
+    "the previous expert's {} read": lambda place: place - 1,
+    "the first expert's {} read for all": lambda _: 0,
+}
 _SCALE_MOVES: dict[str, Callable[[Tensor], Tensor | None]] = {
     **{f"those of the {which} block along K": partial(torch.roll, shifts=-by, dims=1) for which, by in _NEARBY},
     **{f"those of the {which} block along N": partial(torch.roll, shifts=-by, dims=0) for which, by in _NEARBY},
@@ -358,6 +373,13 @@ CLAMP_MISTAKES = (
     }),
 )  # fmt: skip
 
+# No kernel does this. It is what scales from anywhere else in the matrix come to on average.
+AVERAGED_SCALES = tuple(
+    Mistake("", role, "", partial(_changed, _reading(partial(_average_scales, axis)), [role]))
+    for role in ROLES
+    for axis in (1, 2)
+)
+
 MISTAKES = (
     *_made("gate-up-swapped", "gate-up", 1, {
         "gate and up have changed places": _swap_gate_and_up,
@@ -367,6 +389,11 @@ MISTAKES = (
     *_made("gate-up-interleaved", "gate-up", 0, {
         "alternating rows of gate and up are read as two halves": partial(_interleave, stored_so=True),
         "the halves of gate and up are read as alternating rows": partial(_interleave, stored_so=False),
+    }),
+    *_made("gate-up-mixed", "gate-up", 0, {
+        "gate's rows are read for up too": _gated(lambda expert, gate: expert._replace(up=gate)),
+        "up's rows are read for gate too": _gated(lambda expert, _: expert._replace(gate=expert.up)),
+        "gate is added to up, as by an accumulator that is not cleared between them": _add_gate_to_up,
     }),
     *_made("one-global-scale", "gate-up", 3, {
         "gate's global scale is used for up too": _one_global_scale(lambda gate, _: gate),
@@ -405,9 +432,20 @@ MISTAKES = (
     *_misread("misplaced-scales", 0, {
         f"the scales are {words}": _with_scales(move) for words, move in _SCALE_MOVES.items()
     }),
-    *_scales_of_other_experts("scales", "scales are"),
-    *_scales_of_other_experts("global_scale", "global scale is"),
-    *_made("misplaced-scales", "gate-up", 0, {"gate and up have each other's scales": _swap_scales}),
+    *_misread("misplaced-scales", 0, {
+        words.format(subject): partial(_scales_of_expert, which, name)
+        for name, subject in (("scales", "scales are"), ("global_scale", "global scale is"))
+        for words, which in _OTHER_EXPERTS.items()
+    }),
+    *_made("misplaced-scales", "gate-up", 0, {
+        "gate and up have each other's scales": partial(_trade_scales, sources=(1, 0)),
+        "gate's scales are read for up too": partial(_trade_scales, sources=(0, 0)),
+        "up's scales are read for gate too": partial(_trade_scales, sources=(1, 1)),
+        "down's input scale is used for the first GEMM too": partial(_input_scale_of, "down", ("gate", "up")),
+    }),
+    *_made("misplaced-scales", "down", 0, {
+        "the first GEMM's input scale is used for down too": partial(_input_scale_of, "up", ("down",)),
+    }),
     *_made("partial-sum", "combine", 0, {
         f"only part {rank + 1} of {ranks} of the intermediate channels is summed, as on rank {rank} before a "
         "tensor-parallel reduction": partial(_one_ranks_share, rank, ranks)

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from ..analysis.comparison import Comparison, compare, limits_for
 from ..errors import LabkitError
-from ..formats.checks import choose, dtype_name, read_floats
+from ..formats.checks import dtype_name
 from ..layer import MoELayer
 from ..reference import activate, adjusted
 from ..spec import CHOICES
 from .judge import Fit, Judge, share_used
 from .results import named, percent
-from .trial import Trial, correct_routings, plain_logits, roundings_of
+from .trial import FOR_EACH_SLOT, Trial, correct_routings, plain_logits, roundings_of
 
 MOST_FROM_ROUNDING = 0.3  # in the median row
 
@@ -26,7 +26,6 @@ _NEARLY_ALL = 0.9
 
 
 class Place(NamedTuple):
-    tokens: tuple[int, ...]
     experts: tuple[int, ...]
     channels: tuple[int, ...]
     words: str
@@ -37,7 +36,7 @@ def locate(judge: Judge) -> Place:
     wrong = judge.wrong_tokens(fit)
     tokens = trial.numbered(wrong)
     if not tokens:
-        return Place((), (), (), "")
+        return Place((), (), "")
     experts, channels = judge.experts_to_blame(), _channels_to_blame(trial.output[wrong], fit.want[wrong])
     everywhere = len(tokens) == len(wrong)
     words = ["Every token is wrong." if everywhere else f"Wrong: {named('token', tokens)}, of {len(wrong):,}."]
@@ -45,7 +44,7 @@ def locate(judge: Judge) -> Place:
         words.append(f"They are the tokens of {named('expert', experts)}.")
     if channels:
         words.append(f"Over {percent(_NEARLY_ALL)} of the error is in {named('channel', channels)}.")
-    return Place(tokens, experts, channels, " ".join(words))
+    return Place(experts, channels, " ".join(words))
 
 
 def explain_non_finite(judge: Judge, broken: Tensor) -> tuple[str, str | None]:
@@ -98,34 +97,7 @@ def _channels_to_blame(got: Tensor, want: Tensor) -> tuple[int, ...]:
 # Intermediate tensors against the reference's, in the order in which they are computed.
 
 
-_FOR_EACH_SLOT = ("gate_out", "up_out", "activation", "down_out")
-STAGES = ("router_logits", *_FOR_EACH_SLOT, "shared_out")
 _AFTER_A_QUANTIZER = ("down_out", "shared_out")
-
-
-def read_stages(stages: object, trial: Trial, tokens: int) -> dict[str, Tensor]:
-    """Each as [T, N] or [T, k, N]. `tokens` counts all of the caller's."""
-    if not isinstance(stages, Mapping):
-        raise LabkitError(f"stages is a {type(stages).__name__}: expected a mapping from {', '.join(STAGES)}")
-    layer = trial.layer
-    widths = {"router_logits": len(layer.router), "down_out": layer.down.shape[1], "shared_out": layer.hidden_size}
-    read = {}
-    for typed, value in stages.items():
-        name = choose("stage", typed, STAGES)
-        tensor = read_floats(f"stage {name}", value)
-        shape = [tokens, widths.get(name, layer.up.shape[1])]
-        if name in _FOR_EACH_SLOT:
-            if trial.routing is None:
-                raise LabkitError(f"stage {name} is in the order of topk_ids: give the routing too")
-            shape.insert(1, trial.routing[1].shape[1])
-        if name == "shared_out" and layer.shared_expert is None:
-            raise LabkitError("stage shared_out was given, but the layer has no shared expert")
-        if name == "gate_out" and layer.gate is None:
-            raise LabkitError("stage gate_out was given, but the layer's experts have no gate")
-        if tensor.shape[-1:] != (shape[-1],) or tensor.numel() != torch.Size(shape).numel():
-            raise LabkitError(f"stage {name} has shape {list(tensor.shape)}: expected {shape}")
-        read[name] = tensor.to(layer.device).reshape(shape)[trial.numbers]
-    return read
 
 
 def first_bad_stage(judge: Judge, stages: Mapping[str, Tensor]) -> tuple[str, float] | None:
@@ -136,7 +108,7 @@ def first_bad_stage(judge: Judge, stages: Mapping[str, Tensor]) -> tuple[str, fl
         if name not in stages:
             continue
         got = stages[name]
-        if name in _FOR_EACH_SLOT:  # a slot that names no expert may hold anything
+        if name in FOR_EACH_SLOT:  # a slot that names no expert may hold anything
             got, wants = got[held >= 0], [want[held >= 0] for want in wants]
         limits = limits_for(trial.dtype if got.dtype == torch.float32 else got.dtype, backend="torch")
         if name in _AFTER_A_QUANTIZER and judge.limits.whole > limits.whole:

@@ -21,7 +21,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from tempfile import TemporaryDirectory
 from types import FunctionType, ModuleType, SimpleNamespace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import cloudpickle
 import psutil
@@ -39,7 +39,6 @@ from ..layer import MoELayer
 from ..records import Timing
 from ..spec import ROLES
 from .cases import INVARIANTS, Arguments, Case, Invariant, WroteToArguments, changing_inputs
-from .interpreter import interpret, interpreted_launches, is_interpreting
 
 TIMED_INPUTS = 256  # more than a timing has calls, so that no input comes twice
 
@@ -57,11 +56,6 @@ class Outcome(NamedTuple):
     timing: Timing | None = None
     timed_call: int = 0  # which of the `changing_inputs` gave the output
     interpreted: bool = False
-
-
-class Caller(Protocol):
-    def run(self, index: int) -> Outcome: ...
-    def time(self, index: int) -> Outcome: ...
 
 
 @dataclass(frozen=True)
@@ -85,7 +79,7 @@ class Calls:
     def run(self, index: int) -> Outcome:
         name, x, weights, ids = self.cases[index]
         invariant = INVARIANTS.get(name, _PLAIN_CALL)
-        launches = interpreted_launches()
+        launches = _interpreted_launches()
         try:
             output = invariant.call(self._checked, Arguments(x, self.w1, self.w2, weights, ids).with_rows(torch.clone))
             _wait(x.device)
@@ -97,7 +91,7 @@ class Calls:
             refused = invariant.may_refuse and _SIGN_OF_A_STRAY_ACCESS not in f"{error} {error.__cause__}"
             return _raised(error)._replace(status="refused" if refused else "raised")
         # A copy, because the function may hand out the same buffer at its next call.
-        return Outcome(output=output.detach().to("cpu", copy=True), interpreted=interpreted_launches() > launches)
+        return Outcome(output=output.detach().to("cpu", copy=True), interpreted=_interpreted_launches() > launches)
 
     def time(self, index: int) -> Outcome:
         """Each call has other inputs, so that nothing can be cached. The last one's output is kept, to be judged."""
@@ -129,6 +123,11 @@ class Calls:
         return _as_output(self.fn(x, *others), x)
 
 
+def _interpreted_launches() -> int:
+    """labkit's own included. If that grows during a call, its time means nothing. Asking must not import Triton."""
+    return getattr(sys.modules.get("labkit.kernels.interpreter"), "launches", 0)
+
+
 class _BadResult(Exception):
     pass
 
@@ -142,7 +141,7 @@ def _as_output(output: object, x: Tensor) -> Tensor:
     return output
 
 
-class InThisProcess(NamedTuple):
+class _InThisProcess(NamedTuple):
     calls: Calls
 
     def run(self, index: int) -> Outcome:
@@ -285,12 +284,19 @@ class _InAnotherProcess:
         return lines[-1] if lines else ""
 
 
+Caller = _InThisProcess | _InAnotherProcess
+
+
 @contextmanager
-def isolated(calls: Calls, timeout: float) -> Iterator[_InAnotherProcess]:
+def calling(calls: Calls, timeout: float | None) -> Iterator[Caller]:
+    """Only another process can be held to a timeout."""
+    if timeout is None:
+        yield _InThisProcess(calls)
+        return
     with TemporaryDirectory(prefix="labkit-") as name:
         folder = Path(name)
         try:
-            _write((calls, is_interpreting()), folder / _JOB)
+            _write((calls, getattr(sys.modules.get(_INTERPRETER), "depth", 0)), folder / _JOB)
         except Exception as error:  # pickling runs the user's own code, which may raise anything
             advice = "create what it cannot take along inside fn"
             raise LabkitError(f"isolate=True: fn cannot be sent to another process ({error}): {advice}") from None
@@ -317,6 +323,7 @@ def _describe_exit(code: int) -> str:
 # The other process. It takes a request from each line of its input, and answers in a file.
 
 
+_INTERPRETER = "labkit.diagnosis.interpreter"  # which imports Triton
 _JOB = "job"
 _ANSWER = "answer"
 
@@ -334,7 +341,7 @@ def _serve(folder: Path) -> None:
     threading.Thread(target=_listen, args=(requests, os.dup(sys.stdin.fileno())), daemon=True).start()
     calls, interpreting = _read(folder / _JOB)
     _write((None, True), folder / _ANSWER)
-    with interpret() if interpreting else nullcontext():
+    with importlib.import_module(_INTERPRETER).interpret() if interpreting else nullcontext():
         while True:
             action, index = requests.get().split()
             outcome = getattr(calls, action)(int(index))

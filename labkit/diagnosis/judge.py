@@ -6,7 +6,7 @@ A replay is [S, R, H]: for each of S dtypes of the intermediates, a row for each
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from itertools import accumulate, chain, groupby, pairwise
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -217,9 +217,9 @@ Misreading = Callable[["Matrix"], Encoding | None]  # None where the format does
 class Matrix:
     """A stack of one matrix, as a checkpoint stores it. It is dequantized once, and so is each misreading."""
 
-    def __init__(self, stored: Encoding, neighbour: Callable[[int], Encoding] | None = None) -> None:
+    def __init__(self, stored: Encoding, home: tuple[Encoding, int] | None = None) -> None:
         self.stored = stored
-        self.neighbour = neighbour  # the same matrix of the expert so many places on
+        self.home = home  # the stack of all experts, and its place there
         self._misread: dict[Misreading, Matrix | None] = {}
 
     @cached_property
@@ -263,14 +263,9 @@ class Expert(NamedTuple):
 
 def _linears(projection: Projection, places: range) -> Iterator[Linear]:
     """A layer's gate and up are stacks of their own, so each projection is a whole matrix."""
-
-    def neighbour(place: int, offset: int) -> Encoding:
-        at = (place + offset) % projection.experts
-        return projection.stack.select(slice(at, at + 1)).unpacked()
-
     run = projection.stack.select(slice(places.start, places.stop)).unpacked()
     for at, (place, values) in enumerate(zip(places, run.dequantize(), strict=True)):
-        matrix = Matrix(run.select(slice(at, at + 1)), partial(neighbour, place))
+        matrix = Matrix(run.select(slice(at, at + 1)), (projection.stack, place))
         matrix.values = values
         yield Linear(matrix, projection.act_quant, None if projection.bias is None else projection.bias[place].float())
 

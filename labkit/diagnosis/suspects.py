@@ -201,7 +201,8 @@ def _gains(judge: Judge) -> Iterator[Suspect]:
             style, row = judge.nearest(factor * scaled + rest)
         if math.isfinite(factor):
             source, step = _source_of(judge, factor, part)
-            words = f"the result is {factor:.4g} times what it should be, as if {source}"
+            subject = "shared expert's result" if part == "shared" else "result"
+            words = f"the {subject} is {factor:.4g} times what it should be, as if {source}"
             yield Claim("gain", words, step, part, fitted=1, factor=factor), factor * scaled + rest
 
 

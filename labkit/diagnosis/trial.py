@@ -1,20 +1,32 @@
-"""What is being judged: a layer, its tokens and someone's output for them, and the routings that rounding allows."""
+"""What is being judged, from arguments or a file: a layer, its tokens, an output, and the routings rounding allows."""
 
-from collections.abc import Iterator
+import hashlib
+import json
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
 from torch import Tensor
 
 from ..arguments import Router, as_rows, read_ids, read_weights
-from ..errors import LabkitError
+from ..checkpoints.config import printable_errors
+from ..checkpoints.loading import Location, read_path
+from ..errors import LabkitError, printable
+from ..files import replacing
 from ..formats.act_quant import ActQuant
-from ..formats.checks import dtype_name, read_floats, require_shape
+from ..formats.checks import choose, dtype_name, read_floats, require_shape
 from ..layer import MoELayer, Routing
 from ..reference import add_rms_norm, adjusted, choose_experts, ranking, router_logits
+from .cases import Case
 from .results import named
+
+FOR_EACH_SLOT = ("gate_out", "up_out", "activation", "down_out")
+STAGES = ("router_logits", *FOR_EACH_SLOT, "shared_out")
 
 _COARSEST_FIRST = (torch.bfloat16, torch.float16, torch.float32)
 _FEWEST_VALUES_TO_TELL_A_DTYPE = 16
@@ -118,6 +130,31 @@ def read_routing(routing: object, x: Tensor, layer: MoELayer) -> Routing:
     return as_rows(read_weights(weights, ids, x)).float(), as_rows(ids).long()
 
 
+def read_stages(stages: object, trial: Trial, tokens: int) -> dict[str, Tensor]:
+    """Each as [T, N] or [T, k, N]. `tokens` counts all of the caller's."""
+    if not isinstance(stages, Mapping):
+        raise LabkitError(f"stages is a {type(stages).__name__}: expected a mapping from {', '.join(STAGES)}")
+    layer = trial.layer
+    widths = {"router_logits": len(layer.router), "down_out": layer.down.shape[1], "shared_out": layer.hidden_size}
+    read = {}
+    for typed, value in stages.items():
+        name = choose("stage", typed, STAGES)
+        tensor = read_floats(f"stage {name}", value)
+        shape = [tokens, widths.get(name, layer.up.shape[1])]
+        if name in FOR_EACH_SLOT:
+            if trial.routing is None:
+                raise LabkitError(f"stage {name} is in the order of topk_ids: give the routing too")
+            shape.insert(1, trial.routing[1].shape[1])
+        if name == "shared_out" and layer.shared_expert is None:
+            raise LabkitError("stage shared_out was given, but the layer has no shared expert")
+        if name == "gate_out" and layer.gate is None:
+            raise LabkitError("stage gate_out was given, but the layer's experts have no gate")
+        if tensor.shape[-1:] != (shape[-1],) or tensor.numel() != torch.Size(shape).numel():
+            raise LabkitError(f"stage {name} has shape {list(tensor.shape)}: expected {shape}")
+        read[name] = tensor.to(layer.device).reshape(shape)[trial.numbers]
+    return read
+
+
 def _as_engines_keep(value: object, x: Tensor, own_axes: int) -> object:
     """An engine has integer types of its own, and may flatten the tokens of x alone. The caller checks the result."""
     if not isinstance(value, Tensor):
@@ -137,6 +174,112 @@ def _working_dtype(x: Tensor, output: Tensor) -> torch.dtype:
         return all(torch.equal(each.to(dtype).float(), each.float()) for each in (x, output))
 
     return next(dtype for dtype in _COARSEST_FIRST if dtype in (x.dtype, output.dtype) or (telling and holds(dtype)))
+
+
+# Files of inputs and outputs: those saved from an engine, and the replay that a failed check leaves.
+
+
+_HEADER = "labkit_replay"  # its value is JSON
+_FORMAT = 1
+_OTHER_NAMES = {"x": ("hidden_states", "input"), "output": ("y", "out")}
+_NAMES = ("x", "output", "topk_weights", "topk_ids", "input_ids", *STAGES)
+_MOST_LISTED = 8
+
+
+class Saved(NamedTuple):
+    path: Path
+    tensors: Mapping[str, Tensor]
+    routing: Routing | None
+    is_replay: bool  # then the output is of the routed experts alone
+
+    def get(self, name: str) -> Tensor | None:
+        key = self._key_of(name)
+        return None if key is None else self.tensors[key]
+
+    def need(self, name: str) -> Tensor:
+        if (tensor := self.get(name)) is None:
+            names = " or ".join(_spellings(name))
+            raise LabkitError(f"{self.path} has no tensor named {names}: it has {_listed(self.tensors) or 'none'}")
+        return tensor
+
+    def describe(self) -> str:
+        """A tensor that is passed over, or taken for another, would otherwise look like a fault of the engine."""
+        read = {key: name for name in _NAMES if (key := self._key_of(name))}
+        words = f"Read: {', '.join(key if key == name else f'{key} as {name}' for key, name in read.items())}."
+        unread = _listed(self.tensors.keys() - read.keys())
+        return f"{words} Not read: {unread}." if unread else words
+
+    def _key_of(self, name: str) -> str | None:
+        return next((key for key in _spellings(name) if key in self.tensors), None)
+
+    @property
+    def stages(self) -> dict[str, Tensor]:
+        return {name: self.tensors[name] for name in STAGES if name in self.tensors}
+
+
+def _spellings(name: str) -> tuple[str, ...]:
+    return name, *_OTHER_NAMES.get(name, ())
+
+
+def _listed(keys: Collection[str]) -> str:
+    rest = len(keys) - _MOST_LISTED
+    return printable(", ".join(sorted(keys)[:_MOST_LISTED])) + (f" and {rest:,} more" if rest > 0 else "")
+
+
+@printable_errors()
+def read_saved(name: str, location: Location, layer: MoELayer | None = None) -> Saved:
+    path = read_path(name, location)
+    if not path.is_file():
+        raise LabkitError(f"{name}: there is no file {path}: expected a .safetensors file")
+    try:
+        with safe_open(path, "pt") as file:
+            header = (file.metadata() or {}).get(_HEADER)
+            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (it is no mapping)
+    except (SafetensorError, OSError) as error:
+        raise LabkitError(f"{name}: {path} cannot be read as safetensors: {error}") from None
+    if header is not None and layer is not None:
+        _check_header(path, header, layer)
+    saved = Saved(path, tensors, None, header is not None)
+    if "topk_weights" in tensors or "topk_ids" in tensors:
+        return saved._replace(routing=(saved.need("topk_weights"), saved.need("topk_ids")))
+    return saved
+
+
+def write_replay(folder: Path, layer: MoELayer, case: Case, output: Tensor | None, verdict: str) -> Path:
+    """It holds no weights. Its name comes from its contents, so it replaces nothing but its own twin."""
+    tensors = {"x": case.x, "topk_weights": case.weights, "topk_ids": case.ids, "output": output}
+    header = {"format": _FORMAT, "case": case.name, "verdict": verdict, "layer": _facts_of(layer)}
+    kept = {name: tensor.cpu().contiguous() for name, tensor in tensors.items() if tensor is not None}
+    data = save(kept, {_HEADER: json.dumps(header)})
+    path = folder / f"replay-{hashlib.sha256(data).hexdigest()[:8]}.safetensors"
+    folder.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as new:
+        new.write_bytes(data)
+    return path
+
+
+def _facts_of(layer: MoELayer) -> dict[str, Any]:
+    return {
+        "shape": list(layer.up.shape),
+        "formats": layer._formats,
+        "activations": layer._experts().up.act_quant.format,
+        "swiglu_limit": layer.swiglu_limit,
+        "clamp": layer.clamp,
+        "index": layer._origin.layer_index,
+    }
+
+
+def _check_header(path: Path, text: str, layer: MoELayer) -> None:
+    try:
+        header = json.loads(text)
+        if header["format"] != _FORMAT:
+            raise LabkitError(f"{path} is a replay of format {header['format']!r}: upgrade labkit to read it")
+        theirs = {name: header["layer"][name] for name in _facts_of(layer)}
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise LabkitError(f"{path} has a damaged replay header: {error!r}") from None
+    for name, ours in _facts_of(layer).items():
+        if theirs[name] != ours:
+            raise LabkitError(f"{path} was made with a layer whose {name} is {theirs[name]!r}: this one has {ours!r}")
 
 
 # An output says nothing of its routing, and a near tie that falls the other way changes a whole row. So each token gets

@@ -122,7 +122,7 @@ S = torch.arange(T)
 END = slice(-16, None)
 DEEPSEEK, NVFP4, INT4 = "deepseek-v4-nvfp4", "qwen3 nvfp4", "qwen3 int4"
 CHANNEL, W8A8, W4A4 = "qwen3 fp8-channel", "qwen3 fp8-block fp8", "qwen3 nvfp4 nvfp4"
-WEIGHTS, SCALES = "wrong-routing-weights", "wrong-scales"
+WEIGHTS, SCALES, MISPLACED = "wrong-routing-weights", "wrong-scales", "misplaced-scales"
 
 # fmt: off
 BUGS = [
@@ -145,15 +145,21 @@ BUGS = [
     Bug("gate's scale is off", "gate-up", SCALES, {"gate": lambda gate: 3 * gate}, NVFP4),
     Bug("tokens' scales are mixed up", "gate-up", SCALES, {"x": lambda x: x * (noise(x)[:, :1] / 2).exp()}),
     Bug("up's row scales are shuffled", "gate-up", SCALES, {"q_up": part("scales", shuffled(1))}, CHANNEL),
-    Bug("w1's scales are shuffled", "gate-up", "unknown", first_gemm("q", part("scales", shuffled(1))), NVFP4),
-    Bug("all scales are shuffled", "gate-up", "unknown", everywhere("q", part("scales", shuffled(2))), INT4),
+    Bug("w1's scales are shuffled", "gate-up", MISPLACED, first_gemm("q", part("scales", shuffled(1))), NVFP4),
+    Bug("all scales are shuffled", "gate-up", MISPLACED, everywhere("q", part("scales", shuffled(2))), INT4),
     Bug("all scales are transposed", "gate-up", "misplaced-scales", everywhere("q", part("scales", misstrided)), W8A8),
     Bug("all columns are packed otherwise", "gate-up", "unknown", everywhere("w", shuffled(2)), INT4),
     Bug("w1's zero points are shuffled", "gate-up", "unknown", first_gemm("q", part("zeros", shuffled(1))), INT4),
+    Bug("up has gate's scales", "gate-up", MISPLACED,
+        {"q_up": lambda w, q_gate: part("scales", lambda _: q_gate.parts()["scales"])(w)}, W8A8),
+    Bug("up's offset is forgotten", "gate-up", "gate-up-mixed", {"up": lambda _, gate: gate}),
+    Bug("the accumulator is not cleared", "gate-up", "gate-up-mixed", {"up": lambda up, gate: up + gate}),
     Bug("swapped, and doubled", "gate-up", "unknown", {"hidden": lambda _, gate, up: 2 * silu(up) * gate}),
 
     Bug("GELU", "activation", "wrong-activation", {"hidden": lambda _, gate, up: gelu(gate) * up}, W4A4),
     Bug("Mish", "activation", "wrong-activation", {"hidden": lambda _, gate, up: mish(gate) * up}),
+    Bug("exp2 for exp", "activation", "wrong-activation",
+        {"hidden": lambda _, gate, up: gate / (1 + (-gate).exp2()) * up}),
     Bug("up + 1", "activation", "wrong-activation", {"hidden": lambda _, gate, up: silu(gate) * (up + 1)}, W8A8),
     Bug("SiLU on both", "activation", "wrong-activation", {"hidden": lambda _, gate, up: silu(gate) * silu(up)}),
     Bug("a sum for the product", "activation", "wrong-activation", {"hidden": lambda _, gate, up: silu(gate) + up}),
@@ -161,13 +167,16 @@ BUGS = [
     Bug("the activation saturates", "activation", "wrong-activation", {"hidden": lambda h: h.clamp(-1, 1)}),
 
     Bug("down's last K tile is skipped", "down", "channels-dropped", {"hidden": at((..., END), 0)}, W8A8),
+    Bug("down's first K tile counts twice", "down", "unknown", {"hidden": at((..., slice(32)), lambda h: 2 * h)}),
+    Bug("down's groups are twice as wide", "down", MISPLACED,
+        {"q_down": part("scales", lambda s: s[..., torch.arange(s.shape[2]) // 2])}, INT4),
     Bug("down's last N tile is skipped", "down", "unknown", {"down": at((..., END), 0)}, DEEPSEEK),
     Bug("down comes from the next expert", "down", "unknown", {"w_down": lambda w: w.roll(1, 0)}),
     Bug("one expert's down is garbled", "down", "unknown", {"w_down": at(3, misstrided)}),
     Bug("down's columns are packed otherwise", "down", "unknown", {"w_down": shuffled(2)}, INT4),
-    Bug("down's scales are shuffled", "down", "unknown", {"q_down": part("scales", shuffled(1))}, NVFP4),
+    Bug("down's scales are shuffled", "down", MISPLACED, {"q_down": part("scales", shuffled(1))}, NVFP4),
     Bug("down's row scales are shuffled", "down", SCALES, {"q_down": part("scales", shuffled(1))}, CHANNEL),
-    Bug("down's block scales are reversed", "down", "unknown", {"q_down": part("scales", lambda s: s.flip(2))}, W8A8),
+    Bug("down's block scales are reversed", "down", MISPLACED, {"q_down": part("scales", lambda s: s.flip(2))}, W8A8),
     Bug("down has the next expert's scales", "down", "misplaced-scales",
         {"q_down": part("scales", lambda s: s.roll(-1, 0))}, NVFP4),
     Bug("down's global scales are shuffled", "down", SCALES, {"q_down": part("global_scale", shuffled(0))}, NVFP4),

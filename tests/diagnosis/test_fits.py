@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import labkit
-from tests.diagnosis.bugs import BUGS, diagnosed, layer_of, misstrided, noise, run
+from tests.diagnosis.bugs import BUGS, diagnosed, layer_of, misstrided, noise, part, run
 from tests.golden.cases import Case
 
 
@@ -32,6 +32,11 @@ SENTENCES = {
     "the gather is off by one": "token 0 gets that of token 95",
     "tokens' scales are mixed up": "each row of x has a factor of its own",
     "weights twice": "applied twice",
+    "all scales are shuffled": "the codes of every matrix have other blocks' scales",
+    "down's groups are twice as wide": "the codes of down have other blocks' scales",
+    "up has gate's scales": "gate's scales are read for up too",
+    "exp2 for exp": "as if exp2 stood for exp",
+    "down's first K tile counts twice": "intermediate channels 0 to 31 twice",
 }
 LIKE_ANOTHER = {
     *("ids wrap at 8", "stale ids", "up comes from the next expert", "w1's strides are swapped"),
@@ -65,6 +70,21 @@ def test_each_option_of_the_layer_is_a_suspect(name, changes, fault, step, words
         changes = {"extras": {key: each for key, each in layer.extras.items() if key != changes["extras"]}}
     found = labkit.diagnose(layer, x, layer.replace(**changes)(x))
     assert (found.fault, found.step) == (fault, step) and words in words_of(found)
+
+
+def test_one_input_scale_for_both_gemms():
+    layer = labkit.load_moe("sample:qwen3-nvfp4", device="cpu")
+    x = noise(torch.empty(24, layer.hidden_size)).bfloat16()
+    for scale, step in zip(layer.input_scales, ("down", "gate-up"), strict=True):
+        found = labkit.diagnose(layer, x, layer.replace(input_scales=(scale, scale))(x))
+        assert (found.fault, found.step) == ("misplaced-scales", step) and "input scale" in found.cause
+
+
+def test_few_block_scales_of_down_do_not_put_the_blame_on_gate():
+    layer = labkit.load_moe("sample:mixtral", 1, device="cpu").quantize("fp8-block").with_activations("fp8")
+    x = noise(torch.empty(96, layer.hidden_size)).bfloat16()
+    found = labkit.diagnose(layer, x, layer.replace(down=part("scales", lambda s: s.roll(3, 0))(layer.down))(x))
+    assert (found.fault, found.step) == ("misplaced-scales", "down")
 
 
 def test_a_bug_in_the_shared_expert_alone():
