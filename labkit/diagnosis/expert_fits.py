@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
+from ..formats.fp8 import Fp8
 from ..reference import activate, product
 from ..spec import ROLES
 from .faults import AVERAGED_SCALES
@@ -24,6 +25,7 @@ _MOST_TOKENS = 256
 _FEWEST_TOKENS = 8
 _FEW_TOKENS = 16  # for the fits that take a replay, or a column of H values for every group of every slot
 _MOST_KEPT = 2**30  # weights of down that stay dequantized between the steps of a fit
+_MOST_IN_TERMS = 2**26  # values
 _MOST_LEFT = 0.25  # of the error
 _STEPS = 40
 _KNOTS = 21
@@ -158,7 +160,8 @@ def inside_the_experts(judge: Judge, fit: Fit, wrong: Tensor) -> Explanation | N
     parts = {"routed": judge.routed, "shared": judge.shared}
     samples = {name: _Sample(judge, fit, wrong, part) for name, part in parts.items() if part}
     vague = None
-    for explain in (_activation, _channel_factors, _lost_in_both_gemms, _input_factors, _block_factors, _gemm_at_fault):
+    fits = _activation, _channel_factors, _lost_in_both_gemms, _weight_block_factors, _input_factors, _block_factors
+    for explain in (*fits, _gemm_at_fault):
         for name, sample in samples.items():
             if found := explain(sample):
                 words = f"in the shared expert, {found.claim.words}" if name == "shared" else found.claim.words
@@ -295,6 +298,22 @@ def _lost_in_both_gemms(sample: _Sample) -> Explanation | None:
     before, after = (named("channel", each.nonzero().flatten().tolist()) for each in (lost, ~written))
     words = f"both GEMMs leave out tiles of N: the first never writes {before}, and down {after}"
     return Explanation(Claim("channels-dropped", words, "gate-up"), solved[1])
+
+
+def _weight_block_factors(sample: _Sample) -> Explanation | None:
+    """FP8's blocks are few enough for each of down's to get a factor."""
+    stack = sample.part.experts.down.stack
+    if not isinstance(stack, Fp8) or not 1 < stack.scales.shape[2] <= _MOST_IN_TERMS / sample.shares.numel():
+        return None
+    (_, rows, columns), device = stack.scales.shape, stack.device
+    row, column = (torch.arange(stack.shape[axis], device=device) // stack.block[axis - 1] for axis in (1, 2))
+    first, hidden = (sample.places[..., None] * rows + row) * columns, sample.weights * sample.quantized
+    terms = [_Term(sample.each_slot(hidden * (column == at)), first + at) for at in range(columns)]
+    if not (solved := sample.solve(terms, stack.scales.numel(), before_down=False)):
+        return None
+    span = _span(sample.gain * (1 + solved[0].view_as(stack.scales)[sample.used]))
+    words = f"each block of down has a factor of its own, {span}: look at how its scales are indexed"
+    return Explanation(Claim("misplaced-scales", words, "down"), solved[1])
 
 
 def _input_factors(sample: _Sample) -> Explanation | None:

@@ -80,11 +80,11 @@ def test_one_input_scale_for_both_gemms():
         assert (found.fault, found.step) == ("misplaced-scales", step) and "input scale" in found.cause
 
 
-def test_few_block_scales_of_down_do_not_put_the_blame_on_gate():
+def test_each_fp8_block_of_down_gets_a_factor():
     layer = labkit.load_moe("sample:mixtral", 1, device="cpu").quantize("fp8-block").with_activations("fp8")
     x = noise(torch.empty(96, layer.hidden_size)).bfloat16()
     found = labkit.diagnose(layer, x, layer.replace(down=part("scales", lambda s: s.roll(3, 0))(layer.down))(x))
-    assert (found.fault, found.step) == ("misplaced-scales", "down")
+    assert (found.fault, found.step) == ("misplaced-scales", "down") and "each block of down" in found.cause
 
 
 def test_a_bug_in_the_shared_expert_alone():
