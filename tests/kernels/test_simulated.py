@@ -1,0 +1,162 @@
+"""The two Gluon GEMMs against the reference, in the simulator. Each case also says which paths it is there to reach."""
+
+import pytest
+import torch
+from triton.runtime.errors import InterpreterError
+
+import labkit
+from labkit import LabkitError
+from labkit.kernels import fused_moe, permute
+from labkit.kernels.sm90 import pipeline
+from labkit.layer import Origin
+from tests.kernels.simulator import simulating_hopper
+from tests.kernels.support import BF16, FP16, FP32, hold, matrices, randn
+
+GPT_OSS = {"act_fn": "gpt-oss", "swiglu_alpha": 1.7, "swiglu_limit": 1.5, "biased": True}
+
+
+def make(format, experts, hidden, inner, *, top_k=1, biased=False, held=None, stored=None, **spec):
+    """`stored` has the format's options."""
+    count = len(held) if held else experts
+    shapes = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
+    if spec.get("act_fn") == "relu2":
+        del shapes["gate"]
+    stacks = {role: matrices(count, *shape, format, **stored or {}) for role, shape in shapes.items()}
+    biases = {f"{role}_bias": randn(count, rows, scale=0.3) for role, (rows, _) in shapes.items() if biased}
+    router = randn(experts, hidden, scale=hidden**-0.5)
+    options = {"renormalize": True, "extras": biases, "_origin": Origin(held)} | spec
+    return labkit.MoELayer(stacks.get("gate"), stacks["up"], stacks["down"], router, top_k, **options)
+
+
+def paths_of(launches):
+    """The names of the kernels, and of what is special in the tuned ones."""
+    paths = set()
+    for kernel, arguments in launches:
+        paths |= {kernel, arguments.get("ROLE")}
+        if task := arguments.get("task"):
+            is_taken = {
+                "splits": task.SPLITS > 1,
+                "blocks": task.BLOCKS > 1,
+                "past-k": task.SPLITS * task.STEPS * task.BK > task.K,
+                "past-n": task.N % (task.BLOCKS * task.SIDE * len(task.weights) // task.MATRICES).value,
+                "refills": arguments["STAGES"] < task.BLOCKS * task.STEPS,
+                "overlaps": task.overlap.ready > 0,
+                "quantizes-tokens": task.QUANTIZES_TOKENS,
+                "quantizes-results": len(task.out) == 2,
+                "pairs-steps": task.STEPS_IN_PAIRS,
+                "ranks": hasattr(task.schedule.tables, "logits"),
+            }
+            paths |= {name for name, taken in is_taken.items() if taken}
+    return paths
+
+
+def check(layer, tokens, paths, *, dtype=BF16, sms=1, **changes):
+    """`tokens` is their number, for the whole layer. Or it is each expert's, to which come two with the id -1."""
+    layer = layer.to("cpu")
+    if isinstance(tokens, int):
+        ours, reference, routing = layer, layer.reference, ()
+    else:
+        ids = torch.arange(-1, len(tokens)).repeat_interleave(torch.tensor((2, *tokens)))
+        ours, reference, tokens = layer.routed, layer.reference.routed, len(ids)
+        routing = (0.5 + torch.rand(tokens, 1), ids[torch.randperm(tokens), None])
+    x = torch.randn(tokens, layer.hidden_size).to(dtype)
+    with simulating_hopper(sms) as launches:
+        config = layer.config(tokens, dtype=dtype, backend="triton").replace(**changes) if changes else None
+        got = ours(x, *routing, backend="triton", config=config)
+    hold(got, reference(x, *routing), layer.up.format, layer.activations)
+    assert set(paths.split()) <= paths_of(launches)
+
+
+# Decode
+
+
+@pytest.mark.parametrize(
+    ("format", "stored", "activations", "dtype"),
+    [
+        ("fp16", {}, "auto", FP16),
+        ("nvfp4", {}, "nvfp4", FP32),
+        ("mxfp4", {}, "auto", FP16),
+        ("mxfp8", {}, "mxfp8", BF16),
+        ("int4", {"group_size": 64}, "auto", BF16),
+        ("int4", {"group_size": 64}, "fp8", BF16),
+        ("int4", {"group_size": 64, "symmetric": False}, "auto", BF16),
+        ("int8", {"group_size": -1}, "int8", BF16),
+    ],
+)
+def test_each_format_with_a_last_step_that_reaches_past_k(format, stored, activations, dtype):
+    layer = make(format, 2, 192, 64, stored=stored, activations=activations)
+    check(layer, (0, 3), "decode_gemm past-k", dtype=dtype)
+
+
+@pytest.mark.parametrize(("format", "hidden", "spec"), [("bf16", 3136, GPT_OSS), ("fp8-block", 3072, {"biased": True})])
+def test_a_split_k(format, hidden, spec):
+    layer = make(format, 1, hidden, 128 if format == "fp8-block" else 64, **spec)
+    check(layer, 1, "decode_gemm splits", sms=16)
+
+
+def test_float32_tokens_that_the_gemm_quantizes():
+    layer = make("fp8-block", 2, 384, 128, act_fn="relu2")
+    check(layer, (1, 2), "decode_gemm quantizes-tokens refills", dtype=FP32, blocks=2, stages=2)
+
+
+def test_thin_experts_in_blocks_and_overlapping():
+    check(
+        make("bf16", 4, 576, 64, act_fn="relu2"),
+        (17, 0, 33, 1),
+        "decode_gemm blocks past-n refills overlaps",
+        sms=1,
+        overlaps=True,
+    )
+
+
+def test_a_shared_expert_beside_routed_ones_that_rank_the_logits():
+    shared = make("bf16", 1, 128, 192, score="sigmoid", renormalize=False)
+    check(make("bf16", 5, 128, 64, top_k=2, shared_expert=shared), 1, "leads beside ranks")
+
+
+def test_a_shard():
+    check(make("fp8-channel", 6, 128, 128, top_k=2, held=(1, 4)), 9, "decode_gemm place_ids")
+
+
+# Prefill
+
+
+def relu2_prefill():
+    check(make("bf16", 3, 192, 320, act_fn="relu2"), (161, 0, 70), "prefill_gemm past-n overlaps")
+
+
+def test_experts_of_one_matrix():
+    relu2_prefill()
+
+
+@pytest.mark.parametrize("act_fn", ["swiglu", "relu2"])
+def test_fp8_that_leaves_the_first_gemm_quantized(act_fn):
+    layer = make("fp8-block", 2, 256, 384 if act_fn == "relu2" else 128, act_fn=act_fn, biased=True)
+    check(layer, (65, 3), "prefill_gemm quantizes-results pairs-steps", dtype=FP32)
+
+
+def test_a_last_tile_wider_than_block_m_from_a_sorted_copy():
+    layer = make("mxfp4", 1, 192, 64, **GPT_OSS)
+    with simulating_hopper(1):
+        first = layer.to("cpu").config(147, backend="triton").gate_up.replace(gathers=True, stages=2)
+    check(layer, (145,), "prefill_gemm sort_rows refills", gate_up=first)
+
+
+def test_a_shared_expert_between_the_routed_gemms():
+    shared = make("bf16", 1, 128, 64)
+    check(make("int4", 2, 128, 128, shared_expert=shared), 60, "prefill_gemm", overlaps=True)
+
+
+# The simulator can fail
+
+
+def test_a_job_counter_that_serves_both_gemms_is_noticed(monkeypatch):
+    monkeypatch.setattr(fused_moe, "FIRST_QUEUE", permute.LAST_QUEUE)
+    with pytest.raises(LabkitError, match="non-finite"):
+        relu2_prefill()
+
+
+def test_a_barrier_that_never_completes_is_a_failure(monkeypatch):
+    monkeypatch.setattr(pipeline, "CONSUMERS", pipeline.CONSUMERS + 1)
+    with pytest.raises(InterpreterError, match="can never complete"):
+        relu2_prefill()
