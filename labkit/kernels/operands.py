@@ -68,6 +68,7 @@ class Scales:
             row_stride=0 if one_row else self.values.stride(1),
             block_rows=1 if one_row else self.block[0],
             BLOCK_COLUMNS=tl.constexpr(self.block[1]),
+            COLUMN_STRIDE=tl.constexpr(self.values.stride(2) if self.k_divides else 1),
             UNIFORM=tl.constexpr(one_row or aligned),
         )
 
@@ -165,26 +166,35 @@ def _symmetric_int4(stack: PackedSymmetricInt4) -> _Stack:
     )
 
 
-def _integer(stack: PackedInteger) -> _Stack:
-    """A row that is one group has its scale applied to the sum, so that its levels go to the dot as they are."""
+def _integer(stack: PackedInteger, exactly: bool = False) -> _Stack:
+    """A row that is one group has its scale applied to the sum, so that its levels go to the dot as they are.
+
+    To be multiplied `exactly`, weights that 16 bits cannot hold have each group's scale applied to its dot.
+    """
     by_row = stack.group_words.shape[1] == 1
+    few_bits = stack.bits == 4 and stack.symmetric and stack.scale_dtype == torch.bfloat16
+    by_step = exactly and not (by_row or few_bits) and stack.group_size % packing.TILE == 0
+    as_levels = by_row or by_step
     layout = dequant.IntegerLayout(
         group_words=stack.group_words,
-        wide_scales=() if stack.wide_scales is None or by_row else (stack.wide_scales,),
+        wide_scales=() if stack.wide_scales is None or as_levels else (stack.wide_scales,),
         row_tiles=stack.words.shape[1],
         rows=stack.rows,
         BITS=tl.constexpr(stack.bits),
         GROUP_SIZE=tl.constexpr(stack.group_size),
-        SCALE_DTYPE=tl.constexpr(tl.bfloat16 if by_row else _TRITON_DTYPES[stack.scale_dtype]),
-        SCALES=tl.constexpr(not by_row),
+        SCALE_DTYPE=tl.constexpr(tl.bfloat16 if as_levels else _TRITON_DTYPES[stack.scale_dtype]),
+        SCALES=tl.constexpr(not as_levels),
     )
-    at_end = [_by_row(stack.left_over, stack)]
+    exact_in = torch.bfloat16 if by_step else torch.float16 if by_row or few_bits else torch.float32
+    at_end = (_by_row(stack.left_over, stack),)
+    weights = _packed(stack, dequant.integer, layout, exact_in, at_end=at_end, column_order=_column_order(stack))
+    if not as_levels:
+        return weights
+    values = stack.group_words.view(stack.scale_dtype)[..., ::2] if stack.wide_scales is None else stack.wide_scales
+    scales = Scales(values.mT, (1, stack.group_size))
     if by_row:
-        scales = stack.group_words.view(stack.scale_dtype)[..., ::2] if stack.wide_scales is None else stack.wide_scales
-        at_end.append(Scales(scales.mT, (1, stack.columns)))
-    few_bits = stack.bits == 4 and stack.symmetric and stack.scale_dtype == torch.bfloat16
-    exact_in = torch.float16 if by_row or few_bits else torch.float32
-    return _packed(stack, dequant.integer, layout, exact_in, at_end=tuple(at_end), column_order=_column_order(stack))
+        return weights._replace(at_end=(*at_end, scales))
+    return weights._replace(each_step=(scales,), k_divides=gcd(weights.k_divides, stack.group_size))
 
 
 _STACKS: dict[type, Callable[[Any], _Stack]] = {
@@ -195,15 +205,14 @@ _STACKS: dict[type, Callable[[Any], _Stack]] = {
     PackedMxfp4: _mxfp4,
     PackedMxfp8: _mxfp8,
     PackedSymmetricInt4: _symmetric_int4,
-    PackedInteger: _integer,
 }
 
 
-def _stack_of(weights: Encoding) -> _Stack:
+def _stack_of(weights: Encoding, exactly: bool = False) -> _Stack:
     """Weights on a GPU are already packed. On the CPU, for the interpreter, they are packed at each call."""
     if not (isinstance(weights, nvfp4.Nvfp4) and card_of(weights.device).capability // 10 in nvfp4.BLACKWELL):
         weights = packed(weights)
-    return _STACKS[type(weights)](weights)
+    return _integer(weights, exactly) if isinstance(weights, PackedInteger) else _STACKS[type(weights)](weights)
 
 
 def _bytes_unless(dtype: torch.dtype, values: Tensor) -> Tensor:
@@ -267,7 +276,6 @@ def _form_of(dtype: torch.dtype, projection: Projection, stack: _Stack, in_fp4: 
         return Form(
             E4M3, quantized=True, k_divides=how.group_size if in_groups and how.group_size < projection.columns else 0
         )
-    # Float16 rounds an integer weight by less than an FP8 tensor core rounds its sums.
     is_close_enough = how.format == "fp8" and stack.codes.dtype == torch.int32 and stack.exact_in == torch.float32
     in_fp16 = stack.exact_in == torch.float16 or is_close_enough
     return Form(torch.float16 if in_fp16 else torch.bfloat16, quantized=True, k_divides=0)
@@ -338,7 +346,9 @@ class Gemm:
     ) -> None:
         first = projections[0]
         card = card_of(first.stack.device)
-        by_weights = {weights: _stack_of(weights) for weights in {each.stack for each in projections}}
+        # Float16 rounds an integer weight by less than an FP8 tensor core rounds its sums. Other tokens need more.
+        exactly = first.act_quant.format not in ("none", "fp8")
+        by_weights = {weights: _stack_of(weights, exactly) for weights in {each.stack for each in projections}}
         stacks = [by_weights[each.stack] for each in projections]
         forms = [
             tokens if isinstance(tokens, Form) else _form_of(tokens, projection, stack, in_fp4)

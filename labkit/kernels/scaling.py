@@ -17,6 +17,7 @@ class Grid(NamedTuple):
     row_stride: int
     block_rows: int
     BLOCK_COLUMNS: tl.constexpr
+    COLUMN_STRIDE: tl.constexpr
     UNIFORM: tl.constexpr  # whether all of a tile's rows share a value, which then is loaded once
 
 
@@ -79,7 +80,7 @@ def strip_of(weights: Weights, expert: int, first_output: int, N: int, offsets: 
 @triton.jit
 def grid_pointers(grid: Grid, expert: int, rows: tl.tensor, k: int) -> tl.tensor:
     offsets = expert * grid.expert_stride + rows // grid.block_rows * grid.row_stride
-    return grid.data + offsets + k // grid.BLOCK_COLUMNS
+    return grid.data + offsets + k // grid.BLOCK_COLUMNS * grid.COLUMN_STRIDE
 
 
 @triton.jit

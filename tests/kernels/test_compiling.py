@@ -40,6 +40,7 @@ RECIPES = {
     "mxfp4-fp8": ("mxfp4", {}, BF16, {"activations": "fp8"}),
     "mxfp8": ("mxfp8", {}, BF16, {"activations": "mxfp8"}),
     "w4a8": ("int4", {}, BF16, {"activations": "fp8"}),
+    "w8a8-groups": ("int8", {"symmetric": False}, BF16, {"activations": "int8"}),
     "w8a16": ("fp8-channel", {}, FP16, {"activations": "none"}),
     "int8-act-order": ("int8", {"group_size": 32, "symmetric": False, "g_idx": torch.arange(512) % 16}, FP16, {}),
 }

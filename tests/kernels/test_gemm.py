@@ -82,6 +82,22 @@ def test_rounded_activations(name, activations, static):
     check_experts(randn(16, 256), w1, w2, *routing(16, 2, 2), activations=activations, input_scales=scales)
 
 
+@pytest.mark.parametrize(
+    ("format", "options", "activations"),
+    [
+        ("int8", {}, "int8"),  # whose last group is short
+        ("int8", {"group_size": 64, "symmetric": False, "act_order": True}, "mxfp8"),
+        ("int4", {"group_size": 192, "dtype": FP16}, "nvfp4"),
+        ("int4", {"group_size": 64, "symmetric": False, "dtype": FP32, "apart": True}, "mxfp4"),
+    ],
+)
+def test_integers_that_16_bits_cannot_hold_are_not_rounded(format, options, activations):
+    w1, w2 = expert_weights(2, 320, 192, format, **options)
+    arguments = (randn(16, 320, dtype=FP32), w1, w2, *routing(16, 2, 2))
+    got = check_experts(*arguments, activations=activations)
+    assert labkit.compare(got, labkit.reference.fused_experts(*arguments, activations=activations)).median_row < 1e-5
+
+
 @pytest.mark.parametrize("name", ["bf16", "nvfp4", "fp8-block", pytest.param("int4-act-order", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     "counts",
