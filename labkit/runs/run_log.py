@@ -48,10 +48,8 @@ class Metric(Stored, frozen=True):
     unit: str | None = None
     better: str | None = None
     tolerance: Number | None = None
-    spread: Number | None = Field(
-        default=None, exclude_if=lambda spread: spread is None
-    )  # of a timing, as is the method
-    method: str | None = Field(default=None, exclude_if=not_)
+    spread: Number | None = Field(default=None, exclude_if=lambda spread: spread is None)
+    method: str | None = Field(default=None, exclude_if=not_)  # of a timing, as is the spread
     self_test: bool = Field(default=False, exclude_if=not_)  # it judges labkit, not the user's model
 
     @property

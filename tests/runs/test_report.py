@@ -100,6 +100,15 @@ def test_a_report_of_an_earlier_release_names_its_model_layer_and_card(workspace
     assert workspace.page.select_one(".subject").text == "my, model, layer 5 · NVIDIA H100"
 
 
+def test_a_model_is_named_once_however_its_runs_call_it(workspace):
+    workspace.executed("a", {"error": 0}, summary={"model": "synthetic sample:qwen3", "layer": "0"})
+    table = {"header": ["format"], "rows": [["bf16"]]}
+    workspace.executed("b", {"error": 0}, source="b", summary={"model": "sample:qwen3", "layer": "0..3"})
+    workspace.executed("c", {"error": 0}, source="c", summary={"model": "Granite", "layer": "all", "table": table})
+    workspace.report(".")
+    assert workspace.page.select_one(".subject").text == "Granite, all layers · synthetic sample:qwen3, layer 0"
+
+
 def with_self_test(workspace, value, model_metrics, error=None):
     """A notebook whose first cell is a self-test, and whose second is the verdict on both."""
     own = nbformat.read(workspace.executed("a", {"missed": value}, finished=False), 4).cells[0]

@@ -31,7 +31,7 @@ from ..results import (
     tagged,
     tally,
 )
-from ..run_log import MIME_TYPE, SELF_TEST, RunLog
+from ..run_log import MIME_TYPE, SELF_TEST, RunLog, counted
 
 _MOST_BYTES = 9_500_000  # mail takes 10 MB
 _MOST_VERDICT_BYTES = 7_000_000  # beyond this only what failed is detailed, which leaves room for notebooks
@@ -129,16 +129,20 @@ def _subject(runs: list[Run]) -> str:
         model, layer = stated.groups() if stated else (run.parameters.get("model"), run.parameters.get("layer"))
         model, layer = run.summary.model or model, run.summary.layer or layer
         if model or layer is not None:
-            layers.setdefault(str(model or ""), []).extend([] if layer is None else [str(layer)])
+            name = re.sub("^sample:", "synthetic sample:", str(model or ""))  # as a basis has it
+            layers.setdefault(name, []).extend([] if layer is None else [str(layer)])
     models = [", ".join(filter(None, [model, _layers(own)])) for model, own in layers.items()]
     devices = [run.summary.device for run in runs if run.summary.device]
     devices = devices or [run.machine.get("card", "CPU") for run in runs if run.machine]
-    others = [f"{len(models) - 2} more"] if models[2:] else []
+    others = [counted(len(models) - 2, "more model")] if models[2:] else []
     return abridge(" · ".join([*models[:2], *others, *dict.fromkeys(devices)]), 400)
 
 
 def _layers(names: list[str]) -> str:
-    names = sorted(set(names), key=lambda name: name.zfill(10))
+    """Where some runs took one layer and others all or a range, the one is named: it is what was asked for."""
+    names = sorted(set(filter(str.isdigit, names)) or set(names), key=lambda name: name.zfill(10))
+    if names == ["all"]:
+        return "all layers"
     if len(names) > _SHORT_SWEEP:
         return f"{len(names)} layers from {names[0]} to {names[-1]}"
     return f"layer{'s' * (not names[0].isdigit() or len(names) > 1)} {', '.join(names)}" if names else ""
@@ -277,10 +281,8 @@ def _image(item: NotebookNode) -> Markup:
     # A notebook holds SVG as text, and the other types in base64.
     encoded = b64encode(item.data[kind].encode()).decode() if kind == "image/svg+xml" else item.data[kind]
     metadata = item.metadata.get(kind, {})
-    width, caption = (
-        metadata.get("width"),
-        metadata.get("caption"),
-    )  # a width is set where there are more pixels than points
+    # A width is set where there are more pixels than points.
+    width, caption = metadata.get("width"), metadata.get("caption")
     return Markup('<figure{}><div><img src="data:{};base64,{}" alt="{}"{}></div>{}</figure>').format(
         Markup(' class="wide"') if isinstance(width, int) and width > _WIDEST_PLOT else "",
         kind,
