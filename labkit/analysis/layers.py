@@ -33,6 +33,11 @@ def format_of(layer: MoELayer) -> str:
     return "/".join(layer._formats)
 
 
+def expert_size(layer: MoELayer) -> int:
+    """The weights of one routed expert."""
+    return len(layer.spec.roles) * layer.up.shape[1:].numel()
+
+
 def limits_of(layer: MoELayer, dtype: torch.dtype, backend: str = "auto") -> Limits:
     """The limits for the routed experts' kernel error on inputs of this dtype."""
     projections = layer._experts().projections

@@ -13,7 +13,16 @@ from ..analysis.layers import (
 )
 from ..analysis.statistics import drift, histogram, median_by_expert, rerouted_share
 from .checks import check_files, check_in_interpreter, record_error, record_times, transformers_output
-from .examples import damaged_sample, describe_files, new_kernels, planted_faults, values, with_act_order
+from .examples import (
+    damaged_sample,
+    describe_files,
+    in_formats,
+    lone_expert,
+    new_kernels,
+    planted_faults,
+    values,
+    with_act_order,
+)
 from .lab import load_layer, pick_device, setup
 from .latency import (
     recorded,
@@ -41,8 +50,10 @@ __all__ = [
     "error_budget",
     "format_of",
     "histogram",
+    "in_formats",
     "limits_of",
     "load_layer",
+    "lone_expert",
     "median_by_expert",
     "new_kernels",
     "pick_device",

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..analysis.comparison import Comparison, Limits, compare
-from ..analysis.layers import limits_of
+from ..analysis.layers import expert_size, limits_of
 from ..checkpoints.blocks import Block
 from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.loading import free_bytes, locate
@@ -19,18 +19,28 @@ from ..kernels import why_not_triton
 from ..layer import MoELayer, Routing
 from ..records import Sweep
 from ..runs.metrics import record, skip
-from .examples import fits_the_interpreter, slice_of
-from .lab import Lab, introduce
+from .lab import Lab, drawn_from, introduce
 
 # A right kernel's error is rounding, which another CPU or tile draws anew. One row can set these figures.
 _ROUNDING_NOISE = 0.1
 
+# How much of a layer's work Triton's interpreter is given.
+_TOKENS = 16  # the fewest whose median row is held to a limit
+_MOST_EXPERTS = 3
+_WEIGHTS = 2_000_000  # about a second and a half
+_LARGEST_EXPERT = 20_000_000
 
-def check_files(model: str, layer: int | None = None, original: str = "", *, whole_checkpoint: bool = False) -> Checkup:
+
+def check_files(
+    model: str, layer: int | None = None, original: str = "", *, whole_checkpoint: bool = False
+) -> Checkup | None:
     """`labkit.checkup` of one layer, by default the first MoE layer, without loading it.
 
-    If the files are too broken to say which layer that is, all are checked.
+    If the files are too broken to say which layer that is, all are checked. A random layer has none, and gives None.
     """
+    if drawn_from(model) is not None:
+        skip("A random layer has no files to check.")
+        return None
     cpu = torch.device("cpu")
     if layer is None:
         with suppress(LabkitError):
@@ -74,10 +84,17 @@ def check_in_interpreter(lab: Lab, name: str, layer: MoELayer, routing: Routing 
         return
     if obstacle := why_not_triton(lab.device):
         return skip(f"The Triton kernels were not checked: {obstacle}.")
-    if not fits_the_interpreter(layer):
+    if expert_size(layer) > _LARGEST_EXPERT:
         return skip("The Triton kernels were not checked: even one expert is too large for the interpreter.")
-    x, weights, ids, description = slice_of(layer, lab.x, routing or lab.routing)
-    print(f"{name}: the Triton kernels in the interpreter, on {description}.")
+    weights, ids = routing or lab.routing
+    # The busiest few experts, and the first tokens that use one of them.
+    load = ids[layer._held_ids(ids) >= 0].bincount(minlength=layer.num_experts)
+    count = max(1, min(_MOST_EXPERTS, _WEIGHTS // expert_size(layer), int(load.count_nonzero())))
+    kept = torch.isin(ids, load.argsort(descending=True, stable=True)[:count])
+    rows = kept.any(1).nonzero().flatten()[:_TOKENS]
+    x, weights, ids = lab.x[rows], weights[rows], ids.where(kept, -1)[rows]
+    part = f"{len(rows)} of {len(lab.x):,} tokens on {count} of {layer.num_experts} experts"
+    print(f"{name}: the Triton kernels in the interpreter, on {part}.")
     error = compare(layer.routed(x, weights, ids, backend="triton"), layer.reference.routed(x, weights, ids))
     record_error(f"{name} in the interpreter", error, limits_of(layer, x.dtype, "triton"))
 

@@ -1,19 +1,21 @@
-"""Material for the notebooks: a damaged checkpoint, a layer's weights to look at, and outputs with planted faults."""
+"""Material for the notebooks: a damaged checkpoint, variants of a layer, and outputs with planted faults."""
 
 import inspect
 import re
 import shutil
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from ..analysis.layers import format_of
 from ..arguments import Weight
 from ..checkpoints import describe_layer
 from ..checkpoints.config import CONFIG
@@ -21,16 +23,18 @@ from ..checkpoints.loading import Location, read_path
 from ..checkpoints.samples import Sample
 from ..checkpoints.sources import SINGLE_SHARD, os_errors
 from ..errors import LabkitError, printable
-from ..formats import QuantizedTensor
+from ..formats import FORMATS, QuantizedTensor
+from ..formats.checks import choose
 from ..formats.tensor import as_quantized, quantize
-from ..layer import MoELayer, Routing
+from ..layer import MoELayer
 from ..reference import add_rms_norm
+from ..runs.metrics import skip
+from ..spec import ACTIVATION_FIELDS, NORMS_AND_PROJECTIONS
 from .lab import Lab
 
-# A checkpoint with known defects, to show a check-up at work.
-
-
 _E4M3_NAN = 0x7F
+_EXPERT_FIELDS = (*ACTIVATION_FIELDS, "norm_eps", "expert_norm_eps", "expert_norm_gain")
+_TILE = 16
 
 
 def damaged_sample(folder: Location) -> dict[str, str]:
@@ -75,7 +79,7 @@ def _empty_folder(folder: Location) -> Path:
     return path
 
 
-# Looking at a layer's weights, and regrouping them.
+# A layer's weights: looked at, in other formats, and in part.
 
 
 def describe_files(
@@ -103,6 +107,17 @@ def values(weight: Weight) -> Tensor:
     return as_quantized("the weight", weight).dequantize()
 
 
+def in_formats(layer: MoELayer, formats: Iterable[str]) -> dict[str, MoELayer]:
+    """The layer as stored and in each format, by name. One that its sizes do not allow is noted as a skip."""
+    layers = {format_of(layer): layer}
+    for name in [choose("format", format, FORMATS) for format in formats]:
+        try:
+            layers[name] = layers.get(name) or layer.quantize(name)
+        except LabkitError as reason:
+            skip(f"This layer cannot be put in {name}: {reason}.")
+    return layers
+
+
 def with_act_order(layer: MoELayer, format: str, *, group_size: int) -> MoELayer:
     """The layer as integers, with each matrix's columns grouped by their size and not by their place."""
 
@@ -116,39 +131,25 @@ def with_act_order(layer: MoELayer, format: str, *, group_size: int) -> MoELayer
     return layer.replace(**matrices, shared_expert=shared)
 
 
-# A piece of a layer's work that is small enough for Triton's interpreter.
+def first_experts(layer: MoELayer, count: int) -> MoELayer:
+    """As an expert-parallel shard: the routing is the whole layer's."""
+    origin = layer._origin
+    held = tuple(origin.held or range(layer.num_experts))[:count]
+    by_expert = ("expert_norm", *(f"{role}_bias" for role in layer.spec.roles))
+    extras = {name: each[:count] if name in by_expert else each for name, each in layer.extras.items()}
+    matrices = {role: getattr(layer, role)[:count] for role in layer.spec.roles}
+    return layer.replace(**matrices, extras=extras, _origin=replace(origin, held=held))
 
 
-_TOKENS = 16  # the fewest whose median row is held to a limit
-_MOST_EXPERTS = 3
-_WEIGHTS = 2_000_000  # about a second and a half
-_LARGEST_EXPERT = 20_000_000
-
-
-class Slice(NamedTuple):
-    x: Tensor
-    weights: Tensor
-    ids: Tensor  # -1 for the experts that are left out
-    description: str
-
-
-def fits_the_interpreter(layer: MoELayer) -> bool:
-    return _expert_size(layer) <= _LARGEST_EXPERT
-
-
-def slice_of(layer: MoELayer, x: Tensor, routing: Routing) -> Slice:
-    """The busiest few experts, and the first tokens that use one of them."""
-    weights, ids = routing
-    load = ids[layer._held_ids(ids) >= 0].bincount(minlength=layer.num_experts)
-    count = max(1, min(_MOST_EXPERTS, _WEIGHTS // _expert_size(layer), int(load.count_nonzero())))
-    kept = torch.isin(ids, load.argsort(descending=True, stable=True)[:count])
-    rows = kept.any(1).nonzero().flatten()[:_TOKENS]
-    description = f"{len(rows)} of {len(x):,} tokens on {count} of {layer.num_experts} experts"
-    return Slice(x[rows], weights[rows], ids.where(kept, -1)[rows], description)
-
-
-def _expert_size(layer: MoELayer) -> int:
-    return len(layer.spec.roles) * layer.up.shape[1] * layer.up.shape[2]
+def lone_expert(layer: MoELayer) -> MoELayer:
+    """The first routed expert as a layer that sends it every token with a weight of 1, as a shared expert is."""
+    first = first_experts(layer, 1)
+    kept = {*NORMS_AND_PROJECTIONS, *(f"{role}_bias" for role in layer.spec.roles)}
+    extras = {name: each for name, each in first.extras.items() if name in kept}
+    options = {name: value for name, value in vars(layer.spec).items() if name in _EXPERT_FIELDS}
+    return MoELayer(
+        first.gate, first.up, first.down, None, 1, renormalize=False, extras=extras, activations="none", **options
+    )
 
 
 # The reader's own kernels.
@@ -186,8 +187,6 @@ def _names_in(code: CodeType | None) -> Iterator[str]:
 
 
 Plant = Callable[[], Tensor]
-
-_TILE = 16
 
 
 def planted_faults(lab: Lab, layer: MoELayer) -> dict[str, Plant]:

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from ..analysis.layers import format_of
-from ..checkpoints import load_moe
+from ..checkpoints import load_moe, random_layer
 from ..checkpoints.config import UnusableRounding, printable_errors
 from ..checkpoints.loading import Device, read_hub_id
 from ..errors import LabkitError, printable
@@ -24,6 +24,8 @@ from ..integrations.capture import capture_first
 from ..kernels import backend_name, emulates_nvfp4, has_fp8_tensor_cores, why_not_triton
 from ..layer import MoELayer, Routing, activation_format
 from ..runs.metrics import skip, summarize
+
+_RANDOM = "random:"
 
 _TOKENS_ON_A_CPU = 256
 _TOKENS_ELSEWHERE = 704  # a count that is also timed, so that its kernels are compiled once
@@ -41,6 +43,8 @@ class Lab:
     x: Tensor  # [T, H], in 16 bits
     input_ids: Tensor | None
     routing: Routing  # the reference's, for x
+    expert_x: Tensor  # what an expert's first GEMM takes: x, unless a norm or a latent projection comes before it
+    expert_ids: Tensor  # the routing's ids as places in the layer's matrices, and -1 for an expert that is not there
     layer_index: int
     has_original: bool  # the checkpoint is not quantized
     weights: str  # in words, as is `inputs`
@@ -70,8 +74,10 @@ class Lab:
 
     @property
     def w4a4(self) -> str:
-        """How NVFP4 weights are multiplied by NVFP4 activations here, as a sentence."""
-        return "W4A4 is emulated." if emulates_nvfp4(self.device) else "W4A4 runs on FP4 tensor cores."
+        """How NVFP4 activations are multiplied here, as a sentence."""
+        if emulates_nvfp4(self.device):
+            return "NVFP4 activations are emulated."
+        return "NVFP4 activations run on FP4 tensor cores with NVFP4 weights, and are emulated with others."
 
     @property
     def basis(self) -> str:
@@ -125,9 +131,15 @@ def load_layer(
     device: Device = None,
     activations: str = "",
 ) -> MoELayer:
-    """As `load_moe`. Where the file's own activation quantization cannot be used, weight-only and noted as a skip."""
+    """As `load_moe`, or for `random:MODEL` as `random_layer`.
+
+    Where the file's own activation quantization cannot be used, the layer is weight-only, which is noted as a skip.
+    """
     held = None if experts is None else list(experts)
     named = str(activations or "").strip() or None
+    if (config := drawn_from(model)) is not None:
+        drawn = random_layer(config, layer, experts=held, device=device)
+        return drawn.with_activations(named) if named else drawn
     try:
         return load_moe(model, layer, experts=held, device=device, activations=named)
     except UnusableRounding as reason:
@@ -135,6 +147,12 @@ def load_layer(
             raise
         skip(f"The layer runs weight-only, which is not what its checkpoint asks for: {reason.problem}.")
         return load_moe(model, layer, experts=held, device=device, activations="none")
+
+
+def drawn_from(model: str) -> str | None:
+    """The MODEL of `random:MODEL`."""
+    name = str(model).strip()
+    return name[len(_RANDOM) :].strip() if name.lower().startswith(_RANDOM) else None
 
 
 def setup(model: str, layer: MoELayer, inputs: str = "", *, most_tokens: int | None = None) -> Lab:
@@ -149,15 +167,17 @@ def setup(model: str, layer: MoELayer, inputs: str = "", *, most_tokens: int | N
         raise LabkitError(f"most_tokens is {most_tokens!r}: expected a positive integer")
     x, input_ids, description = _read_inputs(model, layer, str(inputs or ""), most_tokens)
     index = layer._origin.layer_index
-    name = _name_of_model(model)
     introduce(model, index, layer.device)
+    routing = layer.reference.route(x, input_ids)
     return Lab(
         x=x,
         input_ids=input_ids,
-        routing=layer.reference.route(x, input_ids),
+        routing=routing,
+        expert_x=layer._expert_inputs(x).to(x.dtype),
+        expert_ids=layer._held_ids(routing[1]),
         layer_index=index,
         has_original=set(layer._formats) <= DTYPES.keys(),
-        weights=f"{name}, layer {index}, stored as {format_of(layer)} ({_sizes_of(layer)}){_rounding_of(layer)}",
+        weights=f"{_name_of_model(model)}, layer {index}, {_describe_format(layer)}",
         inputs=description,
         path=describe_path({f"the stored layer at T = {len(x):,}": (layer, x)}),
     )
@@ -185,6 +205,8 @@ def introduce(model: str, layer: int | str | None, device: torch.device | None =
 
 
 def _name_of_model(model: str) -> str:
+    if (config := drawn_from(model)) is not None:
+        return f"random weights for {_name_of_model(config)}"
     name = str(model).strip()
     return f"synthetic {printable(name)}" if name.lower().startswith("sample:") else printable(_public_part(name))
 
@@ -197,18 +219,14 @@ def _public_part(model: str) -> str:
     return "@".join(found).removesuffix("@main") if found else path.name
 
 
-def _rounding_of(layer: MoELayer) -> str:
-    format = activation_format(layer)
-    if format is None:
-        return ""
+def _describe_format(layer: MoELayer) -> str:
+    held, inner, hidden = layer.up.shape
+    stored = f"stored as {format_of(layer)} (E {held}, k {layer.top_k}, H {hidden}, I {inner})"
+    if (format := activation_format(layer)) is None:
+        return stored
     scales = "static" if layer.input_scales else "dynamic"
     emulated = format == "nvfp4" and (layer._formats != ["nvfp4"] or emulates_nvfp4(layer.device))
-    return f", with activations in {format} ({scales} scales{', emulated' * emulated})"
-
-
-def _sizes_of(layer: MoELayer) -> str:
-    held, inner, hidden = layer.up.shape
-    return f"E {held}, k {layer.top_k}, H {hidden}, I {inner}"
+    return f"{stored}, with activations in {format} ({scales} scales{', emulated' * emulated})"
 
 
 # The tokens that a layer is studied on: seeded, saved, or captured while the model reads a text.
@@ -264,14 +282,16 @@ def _saved(path: Path, layer: MoELayer, most: int) -> _Inputs:
     input_ids = tensors.get("input_ids")
     if input_ids is not None and input_ids.numel() != len(x):
         raise LabkitError(f"inputs: {path} has {input_ids.numel()} input_ids for {len(x)} tokens: expected one each")
-    description = f"{counted(min(most, len(x)), len(x))} tokens saved in {path.name}"
+    description = f"{first_of(min(most, len(x)), len(x))} tokens saved in {path.name}"
     return _Inputs(x[:most], None if input_ids is None else input_ids.flatten()[:most], description)
 
 
 def _captured(path: Path, model: str, layer: MoELayer, most: int) -> _Inputs:
+    if drawn_from(model) is not None:
+        raise LabkitError("inputs: a random layer cannot read text: expected a .safetensors file, or nothing")
     text, is_whole = read_text(path, most)
     x, (input_ids, total) = capture_first(model, text, layer._origin.layer_index, most)
-    count = counted(len(input_ids), total if is_whole else None)
+    count = first_of(len(input_ids), total if is_whole else None)
     return _Inputs(x, input_ids, f"{count} real activations, from reading {path.name}")
 
 
@@ -286,7 +306,7 @@ def read_text(path: Path, tokens: int) -> tuple[str, bool]:
     return text, len(text) < length
 
 
-def counted(used: int, total: int | None) -> str:
+def first_of(used: int, total: int | None) -> str:
     if used == total:
         return f"{used:,}"
     return f"the first {used:,}" + ("" if total is None else f" of {total:,}")

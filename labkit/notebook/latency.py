@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
@@ -12,20 +11,19 @@ from torch import Tensor
 
 from .. import ops, reference
 from ..analysis.comparison import Comparison, Limits, compare, limits_for
-from ..analysis.layers import format_of, limits_of, whole_layer_limits, whole_layer_reference
+from ..analysis.layers import expert_size, format_of, limits_of, whole_layer_limits, whole_layer_reference
 from ..arguments import Weight, describe_projection
 from ..bench.profiling import METHOD, Breakdown, Profile, Rates, Roofline, Timeline, profile_calls
 from ..bench.recording import Recording, bundled_recordings
 from ..bench.roofline import Case, Work, ceilings, experts_work, gemm_work, layer_work, run_sweep
 from ..errors import LabkitError
-from ..formats import FORMATS
-from ..formats.checks import choose
 from ..formats.tensor import as_quantized, view_parts
 from ..integrations.transformers_block import IMPLEMENTATIONS, transformers_block
 from ..layer import MoELayer, Routing
 from ..records import METHODS, Sweep
 from ..runs.metrics import skip
 from .checks import require_room
+from .examples import first_experts, in_formats
 from .lab import Lab, describe_path
 
 Counts = Sequence[int] | None
@@ -72,23 +70,23 @@ def time_fp8_quantizer(lab: Lab, group_sizes: Mapping[str, int], tokens: Counts 
     cases = []
     for name, group_size in group_sizes.items():
         for count in _counts_to_time(lab, tokens):
-            x, _ = lab.batch(count)
+            x = lab.expert_x[lab.rows(count)]
             call = partial(ops.quantize_activations, x, "fp8", group_size=group_size)
             got, want = call(), reference.quantize_activations(x, "fp8", group_size=group_size)
             same = torch.equal(got.dequantize(), want.dequantize())
             same &= torch.equal(view_parts(got)["scales"], view_parts(want)["scales"])
             cases.append(Case(name, count, call, 0.0 if same else math.inf, Work(x.nbytes + want.nbytes)))
-    basis = f"Inputs: {lab.inputs} (H {lab.x.shape[1]}). Execution: {lab.execution}."
+    basis = f"Inputs: {lab.inputs} (H {lab.expert_x.shape[1]}). Execution: {lab.execution}."
     return run_sweep("Latency of the FP8 quantizer", basis, cases, lab.device)
 
 
 def time_matmul(lab: Lab, matrices: Mapping[str, Weight], tokens: Counts = None) -> Sweep:
-    """`matmul` with each named matrix [N, H]. With FP8 weights that includes quantizing the tokens."""
+    """`matmul` of `lab.expert_x` with each named matrix. With FP8 weights that includes quantizing the tokens."""
     cases = []
     for name, matrix in matrices.items():
         projection = describe_projection(name, matrix, "auto")
         for count in _counts_to_time(lab, tokens):
-            x, _ = lab.batch(count)
+            x = lab.expert_x[lab.rows(count)]
             call = partial(ops.matmul, x, matrix)
             got = call()
             used = _tolerance_used(got, reference.matmul(x, matrix), _gemm_limits(lab, matrix))
@@ -98,17 +96,17 @@ def time_matmul(lab: Lab, matrices: Mapping[str, Weight], tokens: Counts = None)
 
 
 def time_routed_matmul(lab: Lab, stacks: Mapping[str, Weight], tokens: Counts = None) -> Sweep:
-    """`routed_matmul` with each named stack [E, N, H], on the lab's routing."""
+    """`routed_matmul` of `lab.expert_x` with each named stack, on the lab's routing."""
     cases = []
     for name, stack in stacks.items():
         projection = describe_projection(name, stack, "auto")
         for count in _counts_to_time(lab, tokens):
-            x, _ = lab.batch(count)
-            ids = lab.routing[1][lab.rows(count)]
+            x, ids = lab.expert_x[lab.rows(count)], lab.expert_ids[lab.rows(count)]
             call = partial(ops.routed_matmul, x, stack, ids)
             got = call()
             used = _tolerance_used(got, reference.routed_matmul(x, stack, ids), _gemm_limits(lab, stack))
-            work = Work(x.nbytes + got.nbytes) + gemm_work(projection, len(ids.unique()), ids.numel())
+            held = ids[ids >= 0]
+            work = Work(x.nbytes + got.nbytes) + gemm_work(projection, len(held.unique()), len(held))
             cases.append(Case(name, count, call, used, work))
     return run_sweep("Latency of one routed GEMM", lab.basis_with(), cases, lab.device)
 
@@ -226,43 +224,27 @@ class Choices:
 
 
 def weigh_formats(lab: Lab, layer: MoELayer, formats: Sequence[str], tokens: int) -> Choices:
-    """The layer as stored and in each format that its sizes allow, checked and then timed on that many tokens.
+    """The layer as stored and in each format of `in_formats`, checked and then timed on that many tokens.
 
     One count of tokens only, since on a GPU each pair of format and count may need a compilation.
     """
     basis, part = lab.basis, ""
     if lab.backend == "torch":
         basis += " This back end dequantizes the weights at every call, so a GPU ranks them differently."
-        affordable = max(1, _WEIGHTS_WITHOUT_KERNELS // (len(layer.spec.roles) * layer.up.shape[1:].numel()))
+        affordable = max(1, _WEIGHTS_WITHOUT_KERNELS // expert_size(layer))
         if affordable < len(layer.up):
             part = f" Only the first {affordable} of {len(layer.up)} experts are used."
-            layer = _first_experts(layer, affordable)
-    layers = {format_of(layer): layer}
-    names = [choose("format", format, FORMATS) for format in formats]
-    for name in names:
-        with suppress(LabkitError):
-            layers[name] = layers.get(name) or layer.replace(activations="auto").quantize(name)
+            layer = first_experts(layer, affordable)
+    layers = in_formats(layer.replace(activations="auto"), formats) | {format_of(layer): layer}
     outputs = {name: each.reference.routed(lab.x, *lab.routing) for name, each in layers.items()}
     # The stored format may quantize its activations, which is its own error and none of the others'.
     unrounded = layer.replace(activations="none").reference.routed(lab.x, *lab.routing)
     errors = {name: compare(output, unrounded) for name, output in outputs.items()}
-    if unfit := [name for name in names if name not in layers]:
-        basis += f" These weights cannot be put in {' or '.join(unfit)}."
     cases = [case for name, each in layers.items() for case in _layer_cases(lab, name, each, [tokens])]
     sweep = run_sweep("Latency of each format", basis + part, cases, lab.device)
     bits = {name: 8 * each.down.nbytes / each.down.shape.numel() for name, each in layers.items()}
-    basis = f"Against the stored weights, with activations unrounded. {lab.reference_basis}{part}"
-    return Choices(errors, basis, sweep, bits, part)
-
-
-def _first_experts(layer: MoELayer, count: int) -> MoELayer:
-    """As an expert-parallel shard: the routing is the whole layer's."""
-    origin = layer._origin
-    held = tuple(origin.held or range(layer.num_experts))[:count]
-    by_expert = ("expert_norm", *(f"{role}_bias" for role in layer.spec.roles))
-    extras = {name: each[:count] if name in by_expert else each for name, each in layer.extras.items()}
-    matrices = {role: getattr(layer, role)[:count] for role in layer.spec.roles}
-    return layer.replace(**matrices, extras=extras, _origin=replace(origin, held=held))
+    against = "Against the stored weights with unquantized activations. FP8 formats quantize theirs."
+    return Choices(errors, f"{against} {lab.reference_basis}{part}", sweep, bits, part)
 
 
 # transformers' own MoE block, as a peer to time.

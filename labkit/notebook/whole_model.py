@@ -30,43 +30,30 @@ from ..integrations.pretrained import (
     tokenize,
 )
 from ..kernels import backend_name
-from ..layer import Routing
+from ..layer import MoELayer, Routing
 from ..runs.metrics import skip
-from .lab import counted, introduce, name_of_device, pick_device, read_text
+from .lab import drawn_from, first_of, introduce, name_of_device, pick_device, read_text
 
 Run = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # a layer's index, x, ids and weights to its experts' output
-
 
 _FEWEST_TOKENS = 2  # one to read and one to predict
 
 
+@printable_errors()
 def read_with_model(model: str, device: str, inputs: str, text: str, *, most_tokens: int = 512) -> "Reading | None":
     """Load the whole model and have it read the text file `inputs`, or `text` if that is empty.
 
     A sample or a quantized checkpoint has no original to compare with, which is noted as a skip.
     """
-    try:
-        return _start_reading(model, pick_device(device), str(inputs or ""), text, most_tokens)
-    except _NoOriginal as reason:
-        skip(str(reason))
-        return None
-
-
-class _NoOriginal(LabkitError):
-    """There is nothing wrong with the checkpoint, but it is not a whole model in its original weights."""
-
-
-@printable_errors()
-def _start_reading(model: str, device: torch.device, inputs: str, text: str, most_tokens: int) -> "Reading":
-    """`inputs` is a text file, or empty for `text`."""
     if not is_integer(most_tokens) or most_tokens < _FEWEST_TOKENS:
         raise LabkitError(f"most_tokens is {most_tokens!r}: expected an integer of at least {_FEWEST_TOKENS}")
-    path = Path(inputs.strip()).expanduser()
-    text, is_whole = read_text(path, most_tokens) if inputs.strip() else (text, True)
-    origin = path.name if inputs.strip() else "the notebook's own text"
+    target, file = pick_device(device), str(inputs or "").strip()
+    text, is_whole = read_text(Path(file).expanduser(), most_tokens) if file else (text, True)
+    origin = Path(file).name or "the notebook's own text"
     text = clean_text(text)
-    introduce(model, "all", device)
-    source = _locate_original(model)
+    introduce(model, "all", target)
+    if (source := _locate_original(model)) is None:
+        return None
     transformers = import_transformers("running a whole model")
     with quietly(transformers):
         input_ids, total = tokenize(transformers, source, text, most_tokens)
@@ -74,23 +61,24 @@ def _start_reading(model: str, device: torch.device, inputs: str, text: str, mos
             raise LabkitError(f"{origin} is too short to predict anything: expected {_FEWEST_TOKENS} tokens or more")
         loaded = _load(transformers, source)
     used = min(len(input_ids), loaded.config.get_text_config().max_position_embeddings)
-    count = counted(used, total if is_whole else None)
-    engine = "Triton kernels" if backend_name("auto", device) == "triton" else "PyTorch back end"
+    count = first_of(used, total if is_whole else None)
+    engine = "Triton kernels" if backend_name("auto", target) == "triton" else "PyTorch back end"
     basis = (
         f"Weights: {source.label}, stored in {dtype_name(loaded.dtype)}. Inputs: {count} tokens of {origin}. "
-        f"Execution: transformers in float32, with labkit's {engine} on {name_of_device(device)} for the experts."
+        f"Execution: transformers in float32, with labkit's {engine} on {name_of_device(target)} for the experts."
     )
-    return Reading(loaded.to(device), input_ids[:used].to(device), printable(basis))
+    return Reading(loaded.to(target), input_ids[:used].to(target), printable(basis))
 
 
-def _locate_original(model: str) -> Source:
+def _locate_original(model: str) -> Source | None:
     """Before the weights are downloaded."""
-    source = locate(model, torch.device("cpu"))
-    if isinstance(source, Sample):
-        raise _NoOriginal(f"{source.label} is MoE layers alone, and cannot read text.")
-    if Block(Checkpoint(source), None).checkpoint.quantization.method:
-        raise _NoOriginal(f"{source.label} comes quantized, so there is no original to compare with.")
-    return source
+    if drawn_from(model) is not None or isinstance(source := locate(model, torch.device("cpu")), Sample):
+        skip("This model is synthetic MoE layers alone, and cannot read text.")
+    elif Block(Checkpoint(source), None).checkpoint.quantization.method:
+        skip(f"{printable(source.label)} comes quantized, so there is no original to compare with.")
+    else:
+        return source
+    return None
 
 
 def _load(transformers: Any, source: Source) -> Any:
@@ -160,6 +148,14 @@ class Reading:
         x, ids, weights = self._visits[layer].arguments
         return x, (weights, ids)
 
+    def kernel_error(self, layer: MoELayer) -> Comparison:
+        """A layer of this model against its reference, on what its experts took in the original."""
+        x, routing = self.received_by(layer._origin.layer_index)
+        # x has been through the norms and projections that come before the experts.
+        extras = {name: each for name, each in layer.extras.items() if name == "expert_norm" or "bias" in name}
+        bare = layer.replace(router=layer.router[:, : x.shape[1]], extras=extras, shared_expert=None)
+        return compare(bare.routed(x, *routing), bare.reference.routed(x, *routing))
+
     def in_format(self, format: str, spared: Collection[int] = ()) -> Predictions:
         """With the experts of every layer in that format, but for the layers that are `spared`."""
 
@@ -187,7 +183,8 @@ class Reading:
     def bits_per_weight(self, format: str) -> float:
         """Of the experts, with their scales."""
         modules = [self._in(format, layer) for layer in self.layers]
-        return 8 * sum(each.nbytes for each in modules) / sum(3 * each.down.shape.numel() for each in modules)
+        matrices = [matrix for each in modules for matrix in (each.gate, each.up, each.down) if matrix is not None]
+        return 8 * sum(matrix.nbytes for matrix in matrices) / sum(matrix.shape.numel() for matrix in matrices)
 
     def _in(self, format: str, layer: int) -> QuantizedExperts:
         if format != self._format:

@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 import labkit
 from labkit.bench.recording import bundled_recordings
 from labkit.cli import app
+from labkit.records import Timing
 from labkit.runs import metrics
 from tests.checkpoints.handmade import copy_of
 
@@ -37,11 +38,11 @@ def run(out, *arguments):
     return json.loads((out / "results.json").read_text(encoding="utf-8"))["runs"]
 
 
-def execute(name, names, **parameters):
+def execute(name, names, self_tests=True, **parameters):
     """Without a kernel, whose start and imports cost more than a small model's whole run."""
     (path,) = ROOT.glob(f"notebooks/{name}*")
     for cell in nbformat.read(path, 4).cells:
-        if cell.cell_type == "code":
+        if cell.cell_type == "code" and (self_tests or "self-test" not in cell.metadata.get("tags", [])):
             exec(cell.source, names)
             names |= parameters if "parameters" in cell.metadata.get("tags", []) else {}
 
@@ -135,6 +136,35 @@ def test_a_quantized_hash_layer_with_a_shared_expert_and_saved_tokens(name, caps
     case = ROOT / "tests/golden/deepseek-v4-mxfp4-hash"
     execute(name, {}, model=str(case), inputs=str(case / "expected.safetensors"), depth=2, tokens=[4])
     assert "Passed" in capsys.readouterr().out.splitlines()[-1]
+
+
+@pytest.fixture
+def passes_on_random(tmp_path, capsys, monkeypatch):
+    """Runs a notebook on a config's random layer, without what is slow and the same for every model."""
+    monkeypatch.setattr("matplotlib.figure.Figure.draw", lambda *_: None)
+    monkeypatch.setattr("labkit.bench.roofline.time", lambda *_, **__: Timing(1.0, 0.0, "wall-clock"))
+    monkeypatch.setattr("labkit.notebook.checks.why_not_triton", lambda _: "it is slow")
+
+    def passes(name, config):
+        (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 1, "num_experts_per_tok": 1}))
+        execute(name, {}, self_tests=False, model=f"random:{tmp_path}", tokens=[4], block=16, depth=1)
+        return "Passed" in capsys.readouterr().out.splitlines()[-1]
+
+    return passes
+
+
+@pytest.mark.parametrize("name", ["01", "05", "06", "07"])  # those that take a layer apart
+def test_a_layer_with_no_gate_and_latent_projections(name, passes_on_random):
+    config = {"model_type": "nemotron_h", "hybrid_override_pattern": "E", "mlp_hidden_act": "relu2", "hidden_size": 64}
+    sizes = {"moe_latent_size": 32, "moe_intermediate_size": 48, "moe_shared_expert_intermediate_size": 16}
+    assert passes_on_random(name, config | sizes | {"n_routed_experts": 2})
+
+
+@pytest.mark.parametrize("name", ["07", "08"])
+def test_clamped_values_on_a_tie_raise_no_alarm(name, passes_on_random):
+    """The massive token takes gpt-oss's experts to 56 and -42, and 42 / 56 of 448 lies midway between two scales."""
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_local_experts": 2}
+    assert passes_on_random(name, {"model_type": "gpt_oss", **sizes})
 
 
 def test_every_gpu_curve_that_a_notebook_draws_is_recorded_with_right_outputs():

@@ -55,6 +55,14 @@ def test_a_layers_error_is_its_own(reading, folder):
     assert reading.beside_transformers().rel_l2 < 1e-5
 
 
+def test_experts_with_no_gate_behind_latent_projections(tmp_path):
+    sizes = {"moe_latent_size": 32, "moe_intermediate_size": 64, "moe_shared_expert_intermediate_size": 32}
+    model = tiny_model("nemotron_h", layers_block_type=["attention", "moe", "moe"], n_routed_experts=4, **sizes)
+    reading = notebook.read_with_model(folder := str(save_model(model, tmp_path)), "cpu", "", TEXT)
+    assert reading.bits_per_weight("mxfp4") == 4.25
+    reading.kernel_error(labkit.load_moe(folder).quantize("mxfp4")).check()
+
+
 def test_a_users_text_is_cut_to_length(folder, tmp_path):
     (tmp_path / "my text.txt").write_bytes(b"\xef\xbb\xbf" + TEXT.replace("\n", "\r\n").encode())
     reading = notebook.read_with_model(folder, "cpu", str(tmp_path / "my text.txt"), "unused", most_tokens=60)
@@ -72,7 +80,12 @@ def test_bad_texts(inputs, text, cause, folder):
 
 
 @pytest.mark.parametrize(
-    ("model", "reason"), [("sample:qwen3", "cannot read text"), (str(GOLDEN / "qwen3-awq-int4"), "comes quantized")]
+    ("model", "reason"),
+    [
+        ("sample:qwen3", "cannot read text"),
+        ("random:4,2,64,32", "cannot read text"),
+        (str(GOLDEN / "qwen3-awq-int4"), "comes quantized"),
+    ],
 )
 def test_without_an_original_it_skips(model, reason, monkeypatch):
     skipped = []

@@ -1,5 +1,6 @@
 import math
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -8,7 +9,6 @@ from safetensors.torch import save_file
 import labkit
 from labkit import LabkitError, kernels, notebook, views
 from labkit.notebook import lab as inputs
-from labkit.notebook.examples import slice_of
 from labkit.records import Point, Sweep, Timing
 from labkit.runs import metrics
 from labkit.runs.metrics import Session
@@ -79,11 +79,43 @@ def test_a_text_with_a_bom_and_crlf_reads_as_the_clean_one(layer, tmp_path, monk
     assert texts == ["café\nau lait"]
 
 
-def test_the_interpreters_slice_keeps_the_busiest_experts(layer):
+@pytest.mark.skipif(bool(kernels.why_not_triton(torch.device("cpu"))), reason="needs Triton's interpreter")
+def test_the_interpreters_slice_keeps_the_busiest_experts(layer, monkeypatch, capsys, recorded):
+    given = []
+    monkeypatch.setattr(
+        labkit.MoELayer, "routed", lambda self, x, *routing, backend: given.append(routing[1]) or torch.zeros_like(x)
+    )
     ids = torch.tensor([[7, 2], [0, 1], [2, 7], [5, 7], [2, 5]])
-    piece = slice_of(layer, torch.ones(5, H), (torch.ones(5, 2), ids))
-    assert piece.ids.tolist() == [[7, 2], [2, 7], [5, 7], [2, 5]]
-    assert piece.description == "4 of 5 tokens on 3 of 8 experts"
+    notebook.check_in_interpreter(notebook.setup("mine", layer, most_tokens=5), "k", layer, (torch.ones(5, 2), ids))
+    assert given[0].tolist() == [[7, 2], [2, 7], [5, 7], [2, 5]]
+    assert "4 of 5 tokens on 3 of 8 experts" in capsys.readouterr().out
+
+
+def test_a_format_that_the_sizes_do_not_allow_is_skipped_and_a_misspelt_one_refused(capsys, recorded):
+    layer = labkit.random_layer("4,2,64,40")
+    assert list(notebook.in_formats(layer, ["nvfp4", " INT8", "bf16"])) == ["bf16", "int8"]
+    assert "cannot be put in nvfp4" in capsys.readouterr().out
+    with pytest.raises(LabkitError, match="nvpf4"):
+        notebook.in_formats(layer, ["nvpf4"])
+
+
+def test_a_random_layer_is_called_one_and_reads_no_text(tmp_path, recorded):
+    model = " Random: 4,2,64,32"
+    layer = notebook.load_layer(model, experts=range(2), activations="fp8")
+    assert (len(layer.up), layer.num_experts, layer.activations) == (2, 4, "fp8")
+    assert notebook.setup(model, layer).basis.startswith("Weights: random weights for 4,2,64,32, layer 0")
+    (tmp_path / "a.txt").write_text("Words.")
+    with pytest.raises(LabkitError, match="random layer cannot read text"):
+        notebook.setup(model, layer, str(tmp_path / "a.txt"))
+
+
+def test_a_lone_expert_has_the_layers_activation_biases_and_projections():
+    draw = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    extras = {"latent_down": draw(32, H), "latent_up": draw(H, 32), "up_bias": draw(4, 16), "logit_bias": draw(4)}
+    options = {"renormalize": True, "act_fn": "relu2", "scaling": 2.5, "extras": extras}
+    layer, x = labkit.MoELayer(None, draw(4, 16, 32), draw(4, 32, 16), draw(4, H), 2, **options), draw(3, H)
+    want = layer.reference.routed(x, torch.tensor([[1.0, 0.0]] * 3), torch.tensor([[0, 1]] * 3))
+    assert labkit.compare(notebook.lone_expert(layer).reference(x), want).rel_l2 < 1e-6
 
 
 def test_without_triton_or_transformers_those_parts_are_skipped(layer, monkeypatch, capsys):
