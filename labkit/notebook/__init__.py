@@ -5,13 +5,16 @@ People keep copies of the notebooks, so every name in `__all__` keeps working fr
 
 from ..analysis.layers import (
     clipped_shares,
+    drift,
     error_budget,
     format_of,
+    histogram,
     limits_of,
+    median_by_expert,
+    rerouted_share,
     whole_layer_limits,
     whole_layer_reference,
 )
-from ..analysis.statistics import drift, histogram, median_by_expert, rerouted_share
 from .checks import check_files, check_in_interpreter, record_error, record_times, transformers_output
 from .examples import (
     damaged_sample,

@@ -82,46 +82,36 @@ def time_fp8_quantizer(lab: Lab, group_sizes: Mapping[str, int], tokens: Counts 
 
 def time_matmul(lab: Lab, matrices: Mapping[str, Weight], tokens: Counts = None) -> Sweep:
     """`matmul` of `lab.expert_x` with each named matrix. With FP8 weights that includes quantizing the tokens."""
-    cases = []
-    for name, matrix in matrices.items():
-        projection = describe_projection(name, matrix, "auto")
-        for count in _counts_to_time(lab, tokens):
-            x = lab.expert_x[lab.rows(count)]
-            call = partial(ops.matmul, x, matrix)
-            got = call()
-            used = _tolerance_used(got, reference.matmul(x, matrix), _gemm_limits(lab, matrix))
-            cases.append(Case(name, count, call, used, Work(x.nbytes + got.nbytes) + gemm_work(projection, 1, count)))
+    counts = _counts_to_time(lab, tokens)
+    cases = [_gemm_case(lab, name, matrices[name], count) for name in matrices for count in counts]
     shapes = " and ".join({" by ".join(map(str, matrix.shape)): None for matrix in matrices.values()})
     return run_sweep(f"Latency of a dense matmul, {shapes}", lab.basis_with(), cases, lab.device)
 
 
 def time_routed_matmul(lab: Lab, stacks: Mapping[str, Weight], tokens: Counts = None) -> Sweep:
     """`routed_matmul` of `lab.expert_x` with each named stack, on the lab's routing."""
-    cases = []
-    for name, stack in stacks.items():
-        projection = describe_projection(name, stack, "auto")
-        for count in _counts_to_time(lab, tokens):
-            x, ids = lab.expert_x[lab.rows(count)], lab.expert_ids[lab.rows(count)]
-            call = partial(ops.routed_matmul, x, stack, ids)
-            got = call()
-            used = _tolerance_used(got, reference.routed_matmul(x, stack, ids), _gemm_limits(lab, stack))
-            held = ids[ids >= 0]
-            work = Work(x.nbytes + got.nbytes) + gemm_work(projection, len(held.unique()), len(held))
-            cases.append(Case(name, count, call, used, work))
+    counts = _counts_to_time(lab, tokens)
+    cases = [_gemm_case(lab, name, stacks[name], count, routed=True) for name in stacks for count in counts]
     return run_sweep("Latency of one routed GEMM", lab.basis_with(), cases, lab.device)
+
+
+def _gemm_case(lab: Lab, name: str, weight: Weight, count: int, routed: bool = False) -> Case:
+    x, ids = lab.expert_x[lab.rows(count)], lab.expert_ids[lab.rows(count)]
+    projection = describe_projection(name, weight, "auto")
+    if routed:
+        call, want = partial(ops.routed_matmul, x, weight, ids), reference.routed_matmul(x, weight, ids)
+        work = gemm_work(projection, len(ids[ids >= 0].unique()), int((ids >= 0).sum()))
+    else:
+        call, want = partial(ops.matmul, x, weight), reference.matmul(x, weight)
+        work = gemm_work(projection, 1, count)
+    integers = as_quantized(name, weight).format in ("int4", "int8")
+    limits = limits_for(x.dtype, activations=projection.act_quant.format, integer_weights=integers, backend=lab.backend)
+    got = call()
+    return Case(name, count, call, _tolerance_used(got, want, limits), Work(x.nbytes + got.nbytes) + work)
 
 
 def _counts_to_time(lab: Lab, tokens: Counts) -> list[int]:
     return sorted(set(tokens or (_COUNTS_ON_A_CPU if lab.device.type == "cpu" else _COUNTS_ELSEWHERE)))
-
-
-def _gemm_limits(lab: Lab, weight: Weight) -> Limits:
-    return limits_for(
-        lab.x.dtype,
-        activations=describe_projection("w", weight, "auto").act_quant.format,
-        integer_weights=as_quantized("w", weight).format in ("int4", "int8"),
-        backend=lab.backend,
-    )
 
 
 def _tolerance_used(got: Tensor, want: Tensor, limits: Limits) -> float:

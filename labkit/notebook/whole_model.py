@@ -1,6 +1,7 @@
 """A whole model reading one text, with its experts as stored and in other formats."""
 
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,7 +10,6 @@ import torch
 from torch import Tensor
 
 from ..analysis.comparison import Comparison, compare
-from ..analysis.statistics import Predictions, compare_predictions
 from ..checkpoints.blocks import Block
 from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.config import printable_errors
@@ -93,6 +93,17 @@ def _load(transformers: Any, source: Source) -> Any:
         )
     refuse_missing(source, report["missing_keys"])
     return model
+
+
+@dataclass(frozen=True, eq=False)
+class Predictions:
+    perplexity: float  # of the text: exp of the mean negative log-probability of each next token
+    kl_by_token: Tensor  # [T], KL(original ‖ this) in nats
+    top1_agreement: float  # the share of tokens after which both find the same one likeliest
+
+    @property
+    def kl(self) -> float:
+        return self.kl_by_token.mean().item()
 
 
 class _Visit(NamedTuple):
@@ -210,4 +221,11 @@ class Reading:
         return self._model(input_ids=self.input_ids[None], use_cache=False).logits[0]
 
     def _judge(self, logits: Tensor) -> Predictions:
-        return compare_predictions(logits, self._original_logits, self.input_ids)
+        # In float64, because an 8-bit format's KL is a small difference of large sums.
+        got, want = logits.cpu().double().log_softmax(1), self._original_logits.cpu().double().log_softmax(1)
+        next_tokens = got[:-1].gather(1, self.input_ids[1:, None].cpu())
+        return Predictions(
+            perplexity=(-next_tokens.mean()).exp().item(),
+            kl_by_token=(want.exp() * (want - got)).sum(1),
+            top1_agreement=(got.argmax(1) == want.argmax(1)).double().mean().item(),
+        )

@@ -159,7 +159,7 @@ def _declared(source: Path, notebook: NotebookNode) -> dict[str, ast.expr]:
 def _typed(option: str, name: str, text: str, annotation: ast.expr) -> Any:
     """Papermill would guess a type from the text alone: "false" stays a true string and "007" becomes 7."""
     try:
-        return _convert(text, annotation)
+        return _convert(text, [annotation])
     except ValueError:
         advice = f". A sweep is {_FORMS}" if option == "--sweep" else ""
         raise LabkitError(f"{option} {name} expects {ast.unparse(annotation)}, got {text!r}{advice}") from None
@@ -179,54 +179,35 @@ def _type_of(default: ast.expr) -> str:
     return "Any" if value is None else type(value).__name__
 
 
-def _convert(text: str, annotation: ast.expr) -> Any:
-    """Raises ValueError if the text is not of this type."""
-    match annotation:
-        case ast.Constant(None):
-            return _choose(text, {"none": None, "null": None, "": None})
-        case ast.Constant(str(quoted)):
-            return _convert(text, _expression(quoted))
-        case ast.BinOp(left, ast.BitOr(), right):
-            return _convert_union(text, [left, right])
-        case ast.Subscript(generic, ast.Tuple(arguments)):
-            return _convert_generic(text, _name(generic), arguments)
-        case ast.Subscript(generic, argument):
-            return _convert_generic(text, _name(generic), [argument])
-    return _convert_generic(text, _name(annotation), [])
-
-
-def _convert_generic(text: str, name: str, arguments: list[ast.expr]) -> Any:
-    if name == "optional":
-        return _convert_union(text, [*arguments, ast.Constant(None)])
-    if name == "union":
-        return _convert_union(text, arguments)
-    if name == "literal":
-        choices = [ast.literal_eval(argument) for argument in arguments]
-        return _choose(text, {str(choice).lower(): choice for choice in choices})
-    if name in ("list", "tuple", "sequence"):
-        item_types = [argument for argument in arguments if ast.unparse(argument) != "..."] or [ast.Name("Any")]
-        return [_convert_union(item, item_types) for item in _items(text)]
-    return _SCALARS.get(name, _guess)(text)
-
-
-def _convert_union(text: str, members: list[ast.expr]) -> Any:
-    # Narrow types go first, since any text is a str and any int a float.
-    members = sorted(_flatten(members), key=lambda member: {"float": 1, "str": 2, "path": 2}.get(_name(member), 0))
-    names = [_name(member) for member in members]
-    if "str" in names and text != "None":  # "none" and "" are good strings
-        members = [member for member in members if _name(member) != "none"]
-    for member in members:
+def _convert(text: str, annotations: list[ast.expr]) -> Any:
+    """To the narrowest of these types that fits, since any text is a str and any int a float. Else a ValueError."""
+    members = [member for annotation in annotations for member in _members(annotation)]
+    if "str" in dict(members) and text != "None":  # "none" and "" are good strings
+        members = [member for member in members if member[0] != "none"]
+    for name, arguments in sorted(members, key=lambda member: {"float": 1, "str": 2, "path": 2}.get(member[0], 0)):
         with suppress(ValueError):
-            return _convert(text, member)
+            if name == "literal":
+                return _choose(text, {str(choice).lower(): choice for choice in map(ast.literal_eval, arguments)})
+            if name in ("list", "tuple", "sequence"):
+                item_types = [each for each in arguments if ast.unparse(each) != "..."] or [ast.Name("Any")]
+                return [_convert(item, item_types) for item in _items(text)]
+            return _SCALARS.get(name, _guess)(text)
     raise ValueError(text)
 
 
-def _flatten(members: list[ast.expr]) -> list[ast.expr]:
-    return [
-        leaf
-        for member in members
-        for leaf in (_flatten([member.left, member.right]) if isinstance(member, ast.BinOp) else [member])
-    ]
+def _members(annotation: ast.expr) -> list[tuple[str, list[ast.expr]]]:
+    """The types that it allows, each as a name and what stands in its brackets."""
+    match annotation:
+        case ast.Constant(str(quoted)):
+            return _members(_expression(quoted))
+        case ast.BinOp(left, ast.BitOr(), right):
+            return _members(left) + _members(right)
+        case ast.Subscript(generic, inside) if _name(generic) == "optional":
+            return [*_members(inside), ("none", [])]
+        case ast.Subscript(generic, inside):
+            name, arguments = _name(generic), inside.elts if isinstance(inside, ast.Tuple) else [inside]
+            return list(chain(*map(_members, arguments))) if name == "union" else [(name, arguments)]
+    return [(_name(annotation), [])]
 
 
 def _name(annotation: ast.expr) -> str:
@@ -266,6 +247,7 @@ def _dictionary(text: str) -> dict[str, Any]:
 
 
 _SCALARS: dict[str, Callable[[str], Any]] = {
+    "none": lambda text: _choose(text, {"none": None, "null": None, "": None}),
     "int": int,
     "float": float,
     "bool": lambda text: _choose(text, _BOOLEANS),

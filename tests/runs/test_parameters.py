@@ -22,6 +22,7 @@ def convert(workspace, declaration, text):
         ("x: str | None = None", "none", "none"),
         ("x: str | None = 'a'", "None", None),
         ("x: str | float | int = 0", "2", 2),
+        ("x: typing.Union[str, Optional[float]] = 0", "2", 2.0),
         ("x: float = 1", "2", 2.0),
         ("x = 0.5", "1e-3", 1e-3),
         ("x = -1", "007", 7),
