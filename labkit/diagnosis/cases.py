@@ -36,6 +36,7 @@ _LARGE_RMS = (256.0, 24.0)  # of gate and up. The first overflows float16 in the
 _WEIGHT_OCTAVES = (-6.0, 1.0)
 _HEADROOM = 4  # below the dtype's largest value, for a kernel's partial sums
 _LARGEST_VALUE = 1e12  # whose square float32 can still add up
+_DECODED_TOKENS = 3  # the fewest that have a stride, a padded token and a whole one
 _FIRST_PART = 23  # tokens, of a batch that is split
 _ROUTING = ("topk_weights", "topk_ids")
 _BY_TOKEN = ("x", *_ROUTING)
@@ -184,18 +185,25 @@ class Arguments(NamedTuple):
 class Invariant(NamedTuple):
     call: Callable[[Kernel, Arguments], Tensor]
     may_refuse: bool = False  # by raising: only a wrong result that comes silently is a fault
-
-
-class WroteToArguments(Exception):
-    """The message names them."""
+    watched: Collection[str] = _BY_TOKEN  # which it must leave unwritten. The weights are too large to copy each time
 
 
 def invariant_cases(typical: Case) -> list[Case]:
-    """Slots of -1 are scattered, and fill one token."""
+    """Slots of -1 are scattered, and fill one token. Other weights show a result that is kept by x or by the ids."""
     token, slot = (torch.arange(size, device=typical.ids.device) for size in typical.ids.shape)
     absent = ((token[:, None] + slot) % 5 == 0) | (token == 1)[:, None]
-    changes: dict[str, Any] = {"ids of -1": {"ids": typical.ids.masked_fill(absent, -1)}}
-    return [typical._replace(name=name, **changes.get(name, {})) for name in INVARIANTS]
+    padded = typical._replace(ids=typical.ids.masked_fill(absent, -1))
+
+    def decoding(case: Case) -> Case:
+        return Case(case.name, *(rows[:_DECODED_TOKENS] for rows in (case.x, case.weights, case.ids)))
+
+    others = {
+        "ids of -1": padded,
+        "ids of -1, a few tokens": decoding(padded),
+        "strided, a few tokens": decoding(typical),
+        AFTER_ANOTHER: typical._replace(weights=typical.weights.flip(0)),
+    }
+    return [others.get(name, typical)._replace(name=name) for name in INVARIANTS]
 
 
 def changing_inputs(x: Tensor, weights: Tensor, ids: Tensor, calls: int) -> list[tuple[Tensor, Tensor, Tensor]]:
@@ -204,15 +212,6 @@ def changing_inputs(x: Tensor, weights: Tensor, ids: Tensor, calls: int) -> list
     signs = torch.randint(2, (len(x) + calls, x.shape[1]), generator=seeded, device="cpu").to(x) * 2 - 1
     tokens = x[torch.arange(len(signs), device=x.device) % len(x)] * signs
     return [(tokens[call : call + len(x)], weights.roll(-call, 0), ids.roll(-call, 0)) for call in range(calls)]
-
-
-def _watching_arguments(kernel: Kernel, arguments: Arguments) -> Tensor:
-    copies = arguments.with_rows(torch.clone, Arguments._fields)
-    output = kernel(*copies)
-    pairs = zip(Arguments._fields, arguments, copies, strict=True)
-    if names := [name for name, old, new in pairs if isinstance(old, Tensor) and not torch.equal(old, new)]:
-        raise WroteToArguments(f"it wrote to {' and '.join(names)}, which the caller may still need")
-    return output
 
 
 def _laid_out(layout: Callable[[Tensor], Tensor], *names: str) -> Invariant:
@@ -267,16 +266,19 @@ def _in_dirty_memory(kernel: Kernel, arguments: Arguments) -> Tensor:
         return kernel(*arguments)
 
 
+PLAIN_CALL = Invariant(lambda kernel, arguments: kernel(*arguments))
 UNWRITTEN, AFTER_ANOTHER = "arguments left unwritten", "after another call"
 INVARIANTS = {
-    UNWRITTEN: Invariant(_watching_arguments),
+    UNWRITTEN: PLAIN_CALL._replace(watched=Arguments._fields),
     "strided x": _laid_out(_in_wider_rows, "x"),
     "strided routing": _laid_out(_in_wider_rows, *_ROUTING),
     "strided weights": _laid_out(_in_wider_rows, "w1", "w2"),
+    "strided, a few tokens": _laid_out(_in_wider_rows, *_BY_TOKEN),
     "column-major arguments": _laid_out(_column_major, *_BY_TOKEN),
     "offset arguments": _laid_out(_after_other_rows, *_BY_TOKEN),
     "int32 ids": _laid_out(Tensor.int, "topk_ids"),
     "ids of -1": Invariant(_in_dirty_memory, may_refuse=True),
+    "ids of -1, a few tokens": Invariant(_in_dirty_memory, may_refuse=True),
     "another order": Invariant(_reordered),
     "a batch in two parts": Invariant(_in_two_parts),
     AFTER_ANOTHER: Invariant(_after_another_call),

@@ -80,9 +80,15 @@ def check_kernel(
             # A wrong kernel would only fail them all. But writing to its weights may be what made it wrong.
             if usual is not None and (all(results.values()) or case.name == UNWRITTEN):
                 runs[case.name] = case, (outcome := caller.run(index))
-                same = case.ids is typical.ids and outcome.output is not None and torch.equal(outcome.output, usual)
+                is_typical = case.ids is typical.ids and case.weights is typical.weights
+                same = is_typical and outcome.output is not None and torch.equal(outcome.output, usual)
                 if all(results.values()) or outcome.output is None:
                     invariants[case.name] = results[typical.name] if same else _judge(layer, case, outcome)
+        case, outcome = max(runs.values(), key=lambda run: len(run[1].written))
+        if outcome.written:
+            runs[UNWRITTEN] = case, outcome
+            problem = f"it wrote to {' and '.join(outcome.written)} ({case.name}), which the caller may still need"
+            invariants[UNWRITTEN] = CaseResult("wrong", len(case.x), problem=problem)
         interpreted = any(outcome.interpreted for _, outcome in runs.values())
         timing = None
         if all(results.values()) and all(invariants.values()):

@@ -105,6 +105,8 @@ def judge_trial(trial: Trial, stages: Mapping[str, Tensor] | None = None) -> Dia
             for rarer, near in _rarer_arithmetic(trial, search):
                 if not _is_open(rarer, again := _search(rarer, near)):
                     return _verdict(rarer, again._replace(shown=search.shown), stages)
+            if (found := _beside_a_missing_shared_expert(trial, search, stages)) is not None:
+                return found
         return _verdict(judge, search, stages)
 
 
@@ -137,6 +139,19 @@ def _rarer_arithmetic(trial: Trial, search: _Search) -> Iterator[tuple[Judge, se
     # A replay that is no nearer than the right result is not what a change of arithmetic will make fit.
     better = {fault for fault in near if fault == "gain" or search.fits[fault] <= _MOST_LEFT * search.fits[""]}
     yield Judge(replace(trial, operands=trial.dtype)), better
+
+
+def _beside_a_missing_shared_expert(
+    trial: Trial, search: _Search, stages: Mapping[str, Tensor] | None
+) -> Diagnosis | None:
+    """An output is often taken before the shared expert is added, and that must not hide a fault in the others."""
+    if search.weights is None or not search.weights.lacks_shared_expert:
+        return None
+    judge = Judge(replace(trial, layer=trial.layer.replace(shared_expert=None)))
+    if not (again := _search(judge, None)).fitting:
+        return None
+    found = _verdict(judge, again, stages)
+    return replace(found, cause=f"{found.cause}. The shared expert is not added either", part="both")
 
 
 def _verdict(judge: Judge, search: _Search, stages: Mapping[str, Tensor] | None) -> Diagnosis:

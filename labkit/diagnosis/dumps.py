@@ -13,9 +13,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..analysis.comparison import compare
 from ..checkpoints import describe_layer, load_moe
 from ..checkpoints.loading import Location, read_path
 from ..errors import LabkitError, printable
+from ..formats.checks import read_floats
 from ..formats.tensor import read_device
 from ..layer import MoELayer, Routing
 from .checkup import read_layers
@@ -30,10 +32,12 @@ _LAYER_FILE = re.compile(r"layer_([0-9]{1,6})\.safetensors")
 _SGLANG_KEY = re.compile(r"(?:.*\.)?layers\.([0-9]{1,6})\.(.+)")
 _SGLANG_BLOCK = r"(?:mlp|block_sparse_moe|feed_forward|moe)"
 _MOST_TOKENS = 2048  # after which no further pass is read
+_MOST_BETWEEN_REPLICAS = 0.05  # in the median row
 _ANOTHER_MODEL = (
     "No layer comes near its output. Is this the checkpoint that ran? Blocks that were dumped apart from their model "
     "are numbered from 0: give each file its layer's number."
 )
+_ROUTED_ALONE = "only the routed experts are judged. What the engine applies after them is not in their output."
 _NOT_THE_WHOLE_BLOCK = {
     "partial-sum": "Dump every rank: their outputs are then added.",
     "shared-expert-missing": "If the engine adds the shared expert later, dump the block around both.",
@@ -121,7 +125,7 @@ def diagnose_dump(
         try:
             dumped = _join_ranks([read() for read in ranks])
             tokens[index] = len(dumped.x)
-            if not dumped.x.isfinite().all(1).any():
+            if tokens[index] and not read_floats("x", dumped.x).isfinite().all(1).any():
                 notes["not judged, since every token is NaN or infinite before the block."].append(index)
                 continue
             verdicts[index], note = _judge(layer, dumped, any_rounding=activations is None)
@@ -153,7 +157,7 @@ def _judge(layer: MoELayer, dumped: _Dumped, any_rounding: bool) -> tuple[Diagno
     needs_routing = "hash_table" in layer.extras and dumped.input_ids is None
     readings = [(layer, "")]
     if dumped.routed_only and layer.shared_expert is not None:
-        readings.insert(0, (layer.replace(shared_expert=None), "the shared expert is not in the dump, nor judged."))
+        readings.insert(0, (layer.replace(shared_expert=None), _ROUTED_ALONE))
 
     def trial_of(layer: MoELayer) -> Trial:
         trial = read_trial(layer, dumped.x, dumped.output, dumped.input_ids, dumped.routing if needs_routing else None)
@@ -183,7 +187,14 @@ def _join_ranks(ranks: Sequence[_Dumped]) -> _Dumped:
         else:
             group.append(rank)
     for group in groups:
-        if not all(_same(group[0].output, each.output) for each in group):
+        first = group[0].output
+        if any(each.output.shape != first.shape for each in group):
+            raise LabkitError(f"its ranks have one input, but outputs of {[list(each.output.shape) for each in group]}")
+        if all(_same(first, each.output) for each in group):
+            continue
+        if all(_are_replicas(first, each.output) for each in group):
+            group[0] = _joined(group)
+        else:
             total = torch.stack([each.output.float() for each in group]).sum(0).to(group[0].output.dtype)
             note = f"the outputs of {len(group)} ranks were added, as their all-reduce would. {group[0].note}"
             group[0] = group[0]._replace(output=total, note=note.strip())
@@ -192,6 +203,12 @@ def _join_ranks(ranks: Sequence[_Dumped]) -> _Dumped:
 
 def _same(one: Tensor, other: Tensor) -> bool:
     return torch.equal(one.float().nan_to_num(), other.float().nan_to_num())
+
+
+def _are_replicas(one: Tensor, other: Tensor) -> bool:
+    """Each has the whole result, rounded in its own way. The median alone would not do: a rank may have few rows."""
+    error = compare(other, one)
+    return error.median_row <= _MOST_BETWEEN_REPLICAS and error.rel_l2 <= MOST_FROM_ROUNDING
 
 
 def _joined(parts: Sequence[_Dumped]) -> _Dumped:
@@ -233,8 +250,8 @@ def _find_layers(path: Path) -> dict[int, list[Callable[[], _Dumped]]]:
         for index, parts in passes.items():
             found[index].append(partial(_joined, parts))
     if not found:
-        expected = "layer_<n>.safetensors from labkit.dump, or SGLang's Pass<n>.pt with an MoE block in it"
-        raise LabkitError(f"{path} holds no dump: expected {expected}")
+        sglang = "SGLang's Pass<n>.pt with an MoE block (and, if that is unquantized, the layer after it)"
+        raise LabkitError(f"{path} holds no dump: expected layer_<n>.safetensors from labkit.dump, or {sglang}")
     return found
 
 

@@ -22,7 +22,6 @@ from .judge import Expert, Linear, Matrix, Misreading, Mistake
 Change = Callable[[Linear], Linear | None]
 
 _STEPS_TO_A_FIXED_POINT = 16
-_NARROWEST_SHARD = 32
 
 
 def _gated(make: Callable[..., Expert | None]) -> Callable[..., Expert | None]:
@@ -286,11 +285,17 @@ def _interleave(expert: Expert, gate: Linear, *, stored_so: bool) -> Expert:
 def _one_ranks_share(rank: int, ranks: int, expert: Expert) -> Expert | None:
     """Tensor parallelism cuts I, and only the first rank adds down's bias."""
     width, rest = divmod(expert.down.matrix.stored.shape[2], ranks)
-    if rest or width < _NARROWEST_SHARD:
+    if rest:
         return None
     values = expert.down.matrix.values
     kept = torch.arange(values.shape[1], device=values.device) // width == rank
     return expert._replace(down=_plain(expert.down, values * kept, None if rank else expert.down.bias))
+
+
+def partial_sum(rank: int, ranks: int) -> Mistake:
+    words = f"only part {rank + 1} of {ranks} of the intermediate channels is summed"
+    words += f", as on rank {rank} before a tensor-parallel reduction"
+    return Mistake("partial-sum", words, "combine", partial(_one_ranks_share, rank, ranks))
 
 
 def _plain(linear: Linear, values: Tensor, bias: Tensor | None) -> Linear:
@@ -446,9 +451,5 @@ MISTAKES = (
     *_made("misplaced-scales", "down", 0, {
         "the first GEMM's input scale is used for down too": partial(_input_scale_of, "up", ("down",)),
     }),
-    *_made("partial-sum", "combine", 0, {
-        f"only part {rank + 1} of {ranks} of the intermediate channels is summed, as on rank {rank} before a "
-        "tensor-parallel reduction": partial(_one_ranks_share, rank, ranks)
-        for ranks in (2, 4, 8) for rank in range(ranks)
-    }),
+    *(partial_sum(rank, ranks) for ranks in (2, 4, 8, 16) for rank in range(ranks)),
 )  # fmt: skip

@@ -38,24 +38,24 @@ from ..formats.tensor import as_quantized
 from ..layer import MoELayer
 from ..records import Timing
 from ..spec import ROLES
-from .cases import INVARIANTS, Arguments, Case, Invariant, WroteToArguments, changing_inputs
+from .cases import INVARIANTS, PLAIN_CALL, Arguments, Case, changing_inputs
 
 TIMED_INPUTS = 256  # more than a timing has calls, so that no input comes twice
 
 _LONGEST_MESSAGE = 300
 _SIGN_OF_A_STRAY_ACCESS = "outside its tensors"
-_PLAIN_CALL = Invariant(lambda kernel, arguments: kernel(*arguments))
 _LIBRARIES = frozenset({"labkit", "torch", "triton", "numpy", *sys.stdlib_module_names})
 _SIGNS_OF_TRITON_WITHOUT_A_GPU = ("0 active drivers", "cannot be accessed from Triton")
 
 
 class Outcome(NamedTuple):
-    status: str = ""  # if there is no result: "raised", "refused", "wrong", "crashed" or "timed-out"
+    status: str = ""  # if there is no result: "raised", "refused", "crashed" or "timed-out"
     problem: str = ""
     output: Tensor | None = None
     timing: Timing | None = None
     timed_call: int = 0  # which of the `changing_inputs` gave the output
     interpreted: bool = False
+    written: tuple[str, ...] = ()  # the arguments that it changed
 
 
 @dataclass(frozen=True)
@@ -78,20 +78,24 @@ class Calls:
     @torch.no_grad()
     def run(self, index: int) -> Outcome:
         name, x, weights, ids = self.cases[index]
-        invariant = INVARIANTS.get(name, _PLAIN_CALL)
+        invariant = INVARIANTS.get(name, PLAIN_CALL)
+        given = Arguments(x, self.w1, self.w2, weights, ids)
+        copies = given.with_rows(torch.clone, invariant.watched)
         launches = _interpreted_launches()
         try:
-            output = invariant.call(self._checked, Arguments(x, self.w1, self.w2, weights, ids).with_rows(torch.clone))
+            output = invariant.call(self._checked, copies)
             _wait(x.device)
-        except WroteToArguments as error:
-            return Outcome("wrong", str(error))
         except _BadResult as error:
             return Outcome("raised", str(error))
         except (Exception, SystemExit) as error:
             refused = invariant.may_refuse and _SIGN_OF_A_STRAY_ACCESS not in f"{error} {error.__cause__}"
             return _raised(error)._replace(status="refused" if refused else "raised")
-        # A copy, because the function may hand out the same buffer at its next call.
-        return Outcome(output=output.detach().to("cpu", copy=True), interpreted=_interpreted_launches() > launches)
+        pairs = zip(Arguments._fields, given, copies, strict=True)
+        return Outcome(
+            output=output.detach().to("cpu", copy=True),  # the function may hand out the same buffer at its next call
+            interpreted=_interpreted_launches() > launches,
+            written=tuple(name for name, old, new in pairs if new is not old and not torch.equal(old, new)),
+        )
 
     def time(self, index: int) -> Outcome:
         """Each call has other inputs, so that nothing can be cached. The last one's output is kept, to be judged."""

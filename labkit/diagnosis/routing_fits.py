@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ..reference import product
+from .faults import partial_sum
 from .judge import Claim, Fit, Judge, Suspect
 from .results import named
 
@@ -21,6 +22,7 @@ _RIDGE = 1e-6  # keeps the equations solvable when a slot is empty, or a token n
 _VALUES_AT_ONCE = 2**26
 _TINY = torch.finfo(torch.float32).tiny
 _NEARLY_ALL = 0.9
+_LITTLE = 0.2
 _MOST_SEARCHED = 128  # tokens, on each of which every expert is run
 _MORE_SOURCES = 16  # that are looked for even where a token should have few
 _RANKS = (2, 4, 8, 16, 32)
@@ -83,6 +85,10 @@ class Weights:
     def _certain(self) -> Tensor:
         return self.wanted.abs() * self._shown > 1
 
+    @property
+    def lacks_shared_expert(self) -> bool:
+        return self.judge.shared is not None and bool(self._others[:, 0].median().abs() < _LITTLE)
+
     def losses(self) -> Iterator[Suspect]:
         """Experts, or single rows of theirs, that add nothing."""
         judge, routings = self.judge, self.judge.routings
@@ -92,9 +98,7 @@ class Weights:
         count = int(self.ids.max()) + 1
         lost_of, kept_of = (self.ids[each].bincount(minlength=count) for each in (lost, self._certain & ~lost))
         if experts := tuple((lost_of > kept_of).nonzero().flatten().tolist()):
-            words = f"nothing is added by {named('expert', experts)}{self._as_one_rank(experts)}"
-            without = routings.weights.masked_fill(torch.isin(routings.ids, self.ids.new_tensor(experts)), 0)
-            yield Claim("expert-missing", words, "routing", "routed", len(experts), experts=experts), judge.sum(without)
+            yield from self._without(experts)
         if not (kept_of * lost_of).any():
             return
         tokens, experts = judge.trial.numbered(lost.any(1)), tuple(self.ids[lost].unique().tolist())
@@ -104,13 +108,28 @@ class Weights:
         dropped = (routings.ids[:, :, None] == lost_ids[:, None]).any(2)
         yield claim._replace(tokens=tokens, experts=experts), judge.sum(routings.weights.masked_fill(dropped, 0))
 
-    def _as_one_rank(self, missing: tuple[int, ...]) -> str:
+    def _without(self, experts: tuple[int, ...]) -> Iterator[Suspect]:
+        """Under expert parallelism a rank's shared expert is whole, divided by the ranks, or cut among them."""
+        judge, routings = self.judge, self.judge.routings
+        words = f"nothing is added by {named('expert', experts)}"
+        if home := self._as_one_rank(experts):
+            words += f", as on rank {home[0]} of {home[1]} before an expert-parallel reduction"
+        claim = Claim("expert-missing", words, "routing", "routed", len(experts), experts=experts)
+        weights = routings.weights.masked_fill(torch.isin(routings.ids, self.ids.new_tensor(experts)), 0)
+        yield claim, judge.sum(weights)
+        if home and judge.shared:
+            claim = claim._replace(words=f"{words}, with that rank's part of the shared expert", part="both")
+            for shared in (judge.shared.right / home[1], *judge.shared.replay([partial_sum(*home)]).values()):
+                yield claim, judge.routed.total(weights) + shared
+
+    def _as_one_rank(self, missing: tuple[int, ...]) -> tuple[int, int] | None:
+        """The rank that holds all the other experts, and the number of ranks."""
         experts = self.judge.trial.layer.num_experts
         present = sorted(set(self.ids[self._certain].tolist()) - set(missing))
         for ranks in (each for each in reversed(_RANKS) if present and experts % each == 0 and 2 * each <= experts):
             if len(homes := {expert * ranks // experts for expert in present}) == 1:
-                return f", as on rank {min(homes)} of {ranks} before an expert-parallel reduction"
-        return ""
+                return min(homes), ranks
+        return None
 
     def _describe_loss(self, lost: Tensor, experts: str) -> tuple[str, str, str]:
         kept, hit = self._certain & ~lost, lost.any(1)

@@ -18,8 +18,10 @@ from ..files import make_folder, replacing
 
 _HEADER = "labkit_dump"  # its value is the format
 _ENOUGH_TOKENS = 2048  # of a layer. A call is never cut, since a kernel's last tile is where it goes wrong
-_BLOCK_CLASS = re.compile(r"(?:moe(?:block|layer|mlp)?|experts)$", re.IGNORECASE)
+# After a family's name, as in Glm4MoeMLP, "MoeMLP" is that family's dense MLP.
+_BLOCK_CLASS = re.compile(r"(?:moe(?:block|layer)?|^moemlp|experts)$", re.IGNORECASE)
 _ATTENTION = re.compile(r"attn|attention")
+_NUMBERED_OUTSIDE_EXPERTS = re.compile(r"(?:(?!\w*expert)\w+\.)*[0-9]+\b")
 
 
 @contextmanager
@@ -33,11 +35,9 @@ def dump(model: Module, folder: Location) -> Iterator[None]:
     if not isinstance(model, Module):
         raise LabkitError(f"model is a {type(model).__name__}: expected a torch.nn.Module")
     blocks = _find_blocks(model)
-    path = read_path("folder", folder)
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        path /= f"rank_{torch.distributed.get_rank()}"
+    path, *abandoned = _folders(read_path("folder", folder))
     make_folder(path)
-    earlier = _earlier_dump(path)
+    earlier = {file for each in (path, *abandoned) for file in _earlier_dump(each)}
     latest: dict[str, Tensor] = {}  # of the model's own call
     recorders = {layer: _Recorder(latest, len(block.ends)) for layer, block in blocks.items()}
 
@@ -132,11 +132,11 @@ def _find_blocks(model: Module) -> dict[int, _Block]:
     found: dict[int, tuple[str, Module]] = {}
     inside: set[Module] = set()
     for name, module in model.named_modules():
-        if module in inside or not (hasattr(module, "experts") or _BLOCK_CLASS.search(type(module).__name__)):
-            continue
-        if any(_ATTENTION.search(part) for part, _ in module.named_modules()):  # a whole decoder layer, or model
+        if module in inside or not _looks_like_a_block(module) or _holds_more_than_a_block(module):
             continue
         inside.update(module.modules())
+        if _ATTENTION.search(name.rpartition(".")[2]):  # JetMoE's attention has experts too
+            continue
         layer = _number_of(name, model, len(found))
         if layer in found:
             raise LabkitError(f"{found[layer][0]} and {name} are both layer {layer}: give the part that holds one")
@@ -146,6 +146,18 @@ def _find_blocks(model: Module) -> dict[int, _Block]:
     return {
         layer: _block_of(each, model.get_submodule(name.rpartition(".")[0])) for layer, (name, each) in found.items()
     }
+
+
+def _looks_like_a_block(module: Module) -> bool:
+    return hasattr(module, "experts") or bool(_BLOCK_CLASS.search(type(module).__name__))
+
+
+def _holds_more_than_a_block(module: Module) -> bool:
+    """A decoder layer has attention, and a model that is named for its MoE has numbered blocks."""
+    return any(
+        _ATTENTION.search(name) or (_looks_like_a_block(part) and _NUMBERED_OUTSIDE_EXPERTS.match(name))
+        for name, part in module.named_modules()
+    )
 
 
 def _number_of(name: str, model: Module, count: int) -> int:
@@ -166,6 +178,16 @@ def _block_of(module: Module, parent: Module) -> _Block:
         ends = [beside[f"post_feedforward_layernorm_{branch}"] for branch in (1, 2)]
         return _Block(beside["pre_feedforward_layernorm"], experts, ends)
     return _Block(module, experts, [module, beside["shared_mlp"]] if "shared_mlp" in beside else [module])  # Granite
+
+
+def _folders(root: Path) -> list[Path]:
+    """This process's own, and for the first rank those of an earlier run with other ranks, which would be added in."""
+    in_use, rank = [root], 0
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        in_use = [root / f"rank_{each}" for each in range(torch.distributed.get_world_size())]
+        rank = torch.distributed.get_rank()
+    abandoned = {root, *root.glob("rank_*")}.difference(in_use) if rank == 0 else ()
+    return [in_use[rank], *abandoned]
 
 
 def _earlier_dump(folder: Path) -> set[Path]:

@@ -102,6 +102,34 @@ def test_any_module_also_one_that_works_in_place_and_then_fails():
     assert len(list(Path("dump").iterdir())) == 2
 
 
+def module(name, **children):
+    made = type(name, (torch.nn.Module,), {"forward": lambda self, x: sum(each(x) for each in self.children())})()
+    for key, child in children.items():
+        made.add_module(key, child)
+    return made
+
+
+def test_only_moe_blocks_are_dumped_whatever_else_is_named_for_them():
+    def block():
+        return module("Block", experts=module("Stack", **{"0": torch.nn.Identity()}))
+
+    dense = module("Layer", mlp=module("Glm4MoeMLP", down_proj=torch.nn.Identity()))
+    layers = module("Layers", **{"0": dense, "1": module("Layer", self_attention=block(), mlp=block())})
+    without_attention = module("Layers", **{"0": dense, "1": module("Layer", mlp=block())})
+    for model in (module("Model", layers=layers), module("TinyMoE", layers=without_attention)):
+        with labkit.dump(model, type(model).__name__):
+            model(torch.ones(2, 4))
+        assert [path.name for path in Path(type(model).__name__).iterdir()] == ["layer_1.safetensors"]
+
+
+def test_an_earlier_dump_with_other_ranks_is_replaced():
+    model = module("MoE", experts=torch.nn.Identity())
+    for folder in ("dump/rank_0", "dump/rank_1", "dump"):
+        with labkit.dump(model, folder):
+            model(torch.ones(2, 4))
+    assert list(Path("dump").rglob("*.safetensors")) == [Path("dump/layer_0.safetensors")]
+
+
 def write(folder, layer, **tensors):
     Path(folder).mkdir(parents=True, exist_ok=True)
     save_file({name: each.clone() for name, each in tensors.items()}, Path(folder, f"layer_{layer}.safetensors"))
@@ -113,8 +141,39 @@ def test_ranks_are_added_and_one_alone_is_recognised():
     for rank, kept in enumerate((half, ~half)):
         write(f"dump/rank_{rank}", 2, x=x, output=layer.replace(down=layer.down.dequantize() * kept)(x))
         write(f"reduced/rank_{rank}", 2, x=x, output=layer(x))
-    assert verdicts("sample:qwen3", "dump") == verdicts("sample:qwen3", "reduced") == {2: (None, None)}
+        write(f"replicas/rank_{rank}", 2, x=x, output=layer(x) * (1 + rank / 256))
+    for folder in ("dump", "reduced", "replicas"):
+        assert verdicts("sample:qwen3", folder) == {2: (None, None)}
     assert verdicts("sample:qwen3", "dump/rank_1") == {2: ("partial-sum", "combine")}
+
+
+def test_ranks_that_hold_few_rows_each_are_added():
+    layer = labkit.load_moe(QWEN, 0)
+    x = tokens(layer)
+    for rank in range(8):
+        write(f"dump/rank_{rank}", 0, x=x, output=layer(x) * (torch.arange(len(x)) % 8 == rank)[:, None])
+    assert verdicts(QWEN, "dump") == {0: (None, None)}
+
+
+def test_one_rank_is_recognised_whatever_it_has_of_the_shared_expert():
+    layer = labkit.load_moe(DEEPSEEK, 1)
+    x, routed, shared = tokens(layer), layer.replace(shared_expert=None), layer.shared_expert
+    weights, ids = layer.route(x)
+
+    def first_half(part):
+        return part.replace(down=part.down.dequantize() * (torch.arange(32) < 16))(x)
+
+    first_experts = routed.routed(x, weights, ids.where(ids < 8, -1))
+    for output, fault, words in [
+        (first_half(routed) + first_half(shared), "partial-sum", "on rank 0"),
+        (first_half(routed), "partial-sum", "shared expert is not added either"),
+        (first_experts, "expert-missing", "shared expert is not added either"),
+        (first_experts + first_half(shared), "expert-missing", "that rank's part of the shared expert"),
+        (first_experts + shared(x) / 2, "expert-missing", "that rank's part of the shared expert"),
+        (routed.replace(gate=layer.up, up=layer.gate)(x), "gate-up-swapped", "shared expert is not added either"),
+    ]:
+        found = labkit.diagnose(layer, x, output)
+        assert found.fault == fault and words in found.cause
 
 
 def test_no_shared_expert_weight_only_and_nan():
@@ -181,7 +240,11 @@ def test_bad_dumps():
     Path("code").mkdir()
     Path("code/Pass00000.pt").write_bytes(pickle.dumps(Path("."), protocol=2))
     write("narrow", 0, x=torch.ones(2, 3), output=torch.ones(2, 3))
+    write("fp8", 0, x=torch.ones(2, 128).to(torch.float8_e4m3fn), output=torch.ones(2, 128))
+    write("no tokens", 0, x=torch.ones(0, 128), output=torch.ones(0, 128))
     for words, message in [
+        (["fp8"], "x has dtype float8"),
+        (["no tokens"], "nothing to judge"),
         (["absent"], "does not exist"),
         (["empty"], "holds no dump"),
         (["code"], "cannot be read as tensors alone"),

@@ -45,6 +45,20 @@ def remembering_by_address():
     return lambda x, w1, w2, weights, ids: plain(x, w1, w2, weights, seen.setdefault(id(ids), (ids, ids.clone()))[1])
 
 
+def remembering_the_weights():
+    seen = {}
+
+    def kernel(x, w1, w2, weights, ids):
+        key = x.float().numpy().tobytes(), ids.numpy().tobytes()
+        return plain(x, w1, w2, seen.setdefault(key, weights.clone()), ids)
+
+    return kernel
+
+
+def when_decoding(kernel):
+    return lambda x, *others: (kernel if len(x) <= 8 else plain)(x, *others)
+
+
 def stale_where_unset(x, w1, w2, weights, ids):
     return plain(x, w1, w2, weights, ids, new=torch.empty)
 
@@ -53,13 +67,17 @@ def stale_where_unset(x, w1, w2, weights, ids):
     ("kernel", "broken"),
     [
         (in_place, ["arguments left unwritten"]),
-        (spoiling(0, as_if_contiguous), ["strided x", "column-major arguments"]),
-        (spoiling(3, as_if_contiguous), ["strided routing", "column-major arguments"]),
+        (spoiling(4, lambda ids: ids.masked_fill_(ids < 0, 4)), ["arguments left unwritten"]),
+        (when_decoding(in_place), ["arguments left unwritten"]),
+        (spoiling(0, as_if_contiguous), ["strided x", "strided, a few tokens", "column-major arguments"]),
+        (spoiling(3, as_if_contiguous), ["strided routing", "strided, a few tokens", "column-major arguments"]),
+        (when_decoding(spoiling(0, as_if_contiguous)), ["strided, a few tokens"]),
         (spoiling(2, as_if_contiguous), ["strided weights"]),
         (spoiling(0, lambda x: x.as_strided(x.shape, x.stride(), 0)), ["offset arguments", "a batch in two parts"]),
         (spoiling(4, as_int64), ["int32 ids"]),
-        (spoiling(4, lambda ids: ids % 4), ["ids of -1"]),
-        (stale_where_unset, ["ids of -1"]),
+        (when_decoding(spoiling(4, lambda ids: ids % 4)), ["ids of -1, a few tokens"]),
+        (stale_where_unset, ["ids of -1", "ids of -1, a few tokens"]),
+        (remembering_the_weights(), ["after another call"]),
         (remembering_by_address(), ["after another call"]),
     ],
 )
