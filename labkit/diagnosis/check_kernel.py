@@ -96,7 +96,8 @@ def check_kernel(
             for case, outcome in later:
                 if _REPEATED not in results and not (result := _judge(layer, case, outcome)):
                     runs[_REPEATED], results[_REPEATED] = (case, outcome), result
-    results, invariants = (_with_stale_outputs(each, runs) for each in (results, invariants))
+    right = {name: runs[name][1].output for name, result in (results | invariants).items() if result}
+    results, invariants = (_with_stale_outputs(each, runs, right) for each in (results, invariants))
     everything = results | {name: result for name, result in invariants.items() if result.status != "refused"}
     telling = _most_telling(everything)
     check = KernelCheck(
@@ -151,9 +152,10 @@ def _result_of(trial: Trial, stages: dict[str, Tensor] | None) -> CaseResult:
     return CaseResult("right" if diagnosis else "wrong" if diagnosis.fault else "doubtful", len(trial.x), diagnosis)
 
 
-def _with_stale_outputs(results: dict[str, CaseResult], runs: dict[str, tuple[Case, Outcome]]) -> dict[str, CaseResult]:
+def _with_stale_outputs(
+    results: dict[str, CaseResult], runs: dict[str, tuple[Case, Outcome]], right: dict[str, Tensor | None]
+) -> dict[str, CaseResult]:
     """A result that is kept from another call fits nothing in its own, so only the calls together can explain it."""
-    right = {name: runs[name][1].output for name in runs if results.get(name, True)}
 
     def explained(name: str, result: CaseResult) -> CaseResult:
         found, output = result.diagnosis, runs[name][1].output

@@ -335,7 +335,10 @@ def _fitted(judge: Judge, search: _Search) -> Diagnosis:
     if place.channels and (explanation is None or (explanation.left is None and explanation.claim.fault == "unknown")):
         words = "only some channels of the output are wrong: look at how down, or the sum after it, stores its tiles"
         explanation = Explanation(Claim("unknown", words, "down"))
-    claim, left = explanation or Explanation(Claim("unknown", "no known fault explains this output", None))
+    words = "no known fault explains this output"
+    if facts["activations"]:
+        words = "its activations are not quantized as the layer's are"
+    claim, left = explanation or Explanation(Claim("unknown", words, None))
     fits = {}
     if left is not None:
         facts["evidence"] = f"That was fitted to a part of the output, and leaves {percent(left)} in the rest."

@@ -335,10 +335,16 @@ def _input_factors(sample: _Sample) -> Explanation | None:
     miss = (target - results(factors).sum(1)) / sample.gain
     if (left := sample.left_unseen(miss, max(sample.floor, sample.judge.strict.whole))) is None:
         return None
-    span = _span(factors[sample.weights[..., 0] != 0])
+    counted = sample.weights[..., 0] != 0
+    factors, places = factors[counted], sample.places[counted]
+    span = _span(factors)
     if sample.spec.weight_on_input:
         words = f"the routing weights on the experts' inputs are {span} times what they should be"
         return Explanation(Claim("wrong-routing-weights", words, "routing"), left)
+    means = factors.new_ones(max(sample.used) + 1).scatter_reduce(0, places, factors, "mean", include_self=False)
+    if (factors - means[places]).norm() < _MOST_LEFT * (factors - factors.mean()).norm():
+        words = f"gate and up have a factor in each expert, {span}: look at the scales that serve a whole expert"
+        return Explanation(Claim("wrong-scales", words, "gate-up"), left)
     words = f"each row of x has a factor of its own, {span}: look at the first GEMM's scale for each token"
     return Explanation(Claim("wrong-scales", words, "gate-up"), left)
 

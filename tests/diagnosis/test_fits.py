@@ -87,6 +87,15 @@ def test_each_fp8_block_of_down_gets_a_factor():
     assert (found.fault, found.step) == ("misplaced-scales", "down") and "each block of down" in found.cause
 
 
+def test_a_factor_on_one_experts_gate_and_up_is_not_taken_for_a_tokens():
+    layer = Case("qwen3-bf16").load()
+    x = noise(torch.empty(96, layer.hidden_size)).bfloat16()
+    factors = torch.ones(layer.num_experts, 1, 1).index_fill(0, torch.tensor(1), 1.5)
+    scaled = layer.replace(gate=layer.gate.dequantize() * factors, up=layer.up.dequantize() * factors)
+    found = labkit.diagnose(layer, x, scaled.reference(x).bfloat16())
+    assert (found.step, found.experts) == ("gate-up", (1,)) and "a factor in each expert" in found.cause
+
+
 def test_a_bug_in_the_shared_expert_alone():
     layer = Case("deepseek-v3-bf16").load()
     shared, x = layer.shared_expert, noise(torch.empty(48, layer.hidden_size)).bfloat16()

@@ -122,6 +122,11 @@ def test_no_timed_call_can_be_answered_from_a_cache(layer):
     assert not check.cases["repeated calls"] and check.speedup is None
 
 
+def test_a_kernel_that_is_wrong_in_the_same_way_each_time_has_no_cache(layer):
+    check = labkit.check_kernel(plain, layer.with_activations("mxfp4"), replays=None)
+    assert "not quantized as the layer's are" in check.diagnosis.cause and "cache" not in repr(check)
+
+
 @pytest.mark.parametrize(("correct_calls", "words"), [(0, 'output of the case "typical" again'), (40, "later calls")])
 def test_a_kept_output_is_called_so(layer, correct_calls, words):
     kept, calls = {}, itertools.count()

@@ -32,6 +32,7 @@ _SIZED_BY_CONFIG = ("fp8", "int")  # the config gives their blocks and bits
 _Layouts = dict[tuple[object, ...], Detected]
 
 _DENSE_MLP = re.compile(r"(?:model\.|language_model\.)*layers\.([0-9]{1,6})\.mlp\.down_proj\.q?weight(?:_packed)?")
+_EXPRESSION_OR_WHOLE_NAME = re.compile(r"re:|[\w.]*\.[0-9]+\.[\w.]+$")
 
 # vLLM builds these families' routers by the quantization config, like any linear layer.
 _QUANTIZABLE_ROUTERS = ("qwen3_moe", "qwen3_vl_moe", "lfm2_moe", "ernie4_5_vl_moe")
@@ -301,11 +302,20 @@ def read_declarations(checkpoint: Checkpoint, findings: Findings) -> list[Declar
     for name, (settings, method) in (files or {CONFIG: (Config("", {}), "")}).items():
         with findings.catching("config-mismatch", "", shard=name):
             try:
-                quantization = read_quantization(settings, Config("", {}), method, checkpoint.expert_dtype)
+                honoured = _as_engines_read(settings)
+                quantization = read_quantization(honoured, Config("", {}), method, checkpoint.expert_dtype)
                 declarations += declarations_in(name, quantization, config)
             except UnknownFormat as error:
                 findings.not_checked.append(str(error))
     return declarations
+
+
+def _as_engines_read(settings: Config) -> Config:
+    """In compressed-tensors' list, a shell wildcard or the end of a name exempts nothing."""
+    if settings.word("quant_method", "") != "compressed-tensors":
+        return settings
+    entries = [entry for entry in settings.strings("ignore") if _EXPRESSION_OR_WHOLE_NAME.match(entry)]
+    return Config(settings.where, {**settings.values, "ignore": entries})
 
 
 def check_declarations(slot: Slot, detected: Detected, declarations: list[Declaration], findings: Findings) -> None:
@@ -316,6 +326,8 @@ def check_declarations(slot: Slot, detected: Detected, declarations: list[Declar
             if severity := _of_an_unexempted_router(slot, matrix, declaration) if is_plain_router else "error":
                 message = f"It is stored as {detected}, but {declaration.name} {says}."
                 message += " An engine that quantizes every linear layer cannot load it." * is_plain_router
+                if declaration.quantization.method == "compressed-tensors" and kind_of(detected.form.format) == "plain":
+                    message += " Its ignore list takes whole names, or regular expressions after re:."
                 findings.about(matrix, codes_of(matrix), "config-mismatch", message, severity)
                 return
 

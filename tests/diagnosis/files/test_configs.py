@@ -149,6 +149,14 @@ def test_a_16_bit_router_that_is_not_exempted(name, file, module, severity, tmp_
     assert found == ([(severity, f"model.layers.0.{module}.weight")] if severity else [])
 
 
+@pytest.mark.parametrize(("entry", "exempts"), [("re:.*mlp.gate$", True), ("mlp.gate", False), ("*.mlp.gate", False)])
+def test_compressed_tensors_exempts_only_by_whole_name_or_expression(entry, exempts, tmp_path):
+    folder = copy_of("qwen3-nvfp4-ct", tmp_path)
+    config = folder / "config.json"
+    config.write_text(config.read_text().replace("model.layers.0.mlp.gate", entry))
+    assert [each.tensor for each in errors(folder)] == ([] if exempts else ["model.layers.0.mlp.gate.weight"])
+
+
 def with_plain_shared_expert(folder, writer, settings):
     tensors, _ = hm.make_block(lambda *_: writer, hidden=64, width=32)
     shapes = {"shared_expert_gate": (1, 64)} | {f"shared_expert.{name}": (64, 64) for name in hm.PROJ}
