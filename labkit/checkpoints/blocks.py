@@ -50,6 +50,8 @@ _STACKS = {
 _STACK_ROLE_OF = {name: role for role, names in _STACKS.items() for name in names.split()}
 _STACK_SUFFIXES = {None: "weight", "scale_inv": "weight_scale_inv"}
 _IN_OUT = (".gate_kernel", ".shared_up_proj", ".shared_down_proj", ".experts.mlp.w2")  # stored as [K, N]
+_BY_OUTPUT_LAST = ("qweight", "qzeros", "scales")  # GPTQ's and AWQ's tensors have N on their last axis
+_FIELDS_IN_A_WORD = 8  # at most
 
 
 def _one_of(names: Iterable[str]) -> str:
@@ -158,19 +160,19 @@ class Block:
             return
         denied = field in config.values and not config.integer(field, 0, least=0) if field else not self._sinks
         for part, role in self._modules:
-            key = next(iter(self._keys_at[part, role].values()))
             if part == "shared" and role != "down" and denied:
                 cause = f"the config has {field} {config.values[field]}" if field else "this family has none"
-                raise TensorError(f"{self._named(key)} is a shared expert's, but {cause}", key, "config-mismatch")
-            if part == SHARED_GATE and not self.family.gated_shared_expert:
-                message = f"{self._named(key)} gates the shared expert, which this family does not do"
-                raise TensorError(message, key, "config-mismatch")
-            if part == "extra" and role not in self.family.extras_in(config):
-                raise TensorError(f"{self._named(key)} has no place in the config's model", key, "config-mismatch")
-        for part, role in self._modules if not self.spec.gated else ():
-            if role in ("gate", "gate_up"):
-                key = next(iter(self._keys_at[part, role].values()))
-                raise TensorError(f"{self._named(key)} is a gate, which this family lacks", key, "config-mismatch")
+                fault = f"is a shared expert's, but {cause}"
+            elif part == SHARED_GATE and not self.family.gated_shared_expert:
+                fault = "gates the shared expert, which this family does not do"
+            elif part == "extra" and role not in self.family.extras_in(config):
+                fault = "has no place in the config's model"
+            elif role in ("gate", "gate_up") and not self.spec.gated:
+                fault = "is a gate, which this family lacks"
+            else:
+                continue
+            key = next(iter(self._keys_at[part, role].values()))
+            raise TensorError(f"{self._named(key)} {fault}", key, "config-mismatch")
 
     def require_shared_width_declared(self) -> None:
         if not (stated := self.family.shared_width(self.config, self.width)):
@@ -222,8 +224,7 @@ class Block:
         shape = (self.hidden_size, width) if role == "down" else (width, self.hidden_size)
         if not fused or role == "down":
             return self._matrix(("shared", role), self._shared_name(role), *shape)
-        both = self._alone(("shared", "gate_up"), ("shared", role), shape)
-        return replace(both, pieces={suffix: self._half(piece, role, width) for suffix, piece in both.pieces.items()})
+        return self._half(self._alone(("shared", "gate_up"), ("shared", role), shape), role)
 
     def expert(self, expert: int, role: str) -> Matrix:
         shape = self.shape(role, self.width)
@@ -414,29 +415,43 @@ class Block:
             if entry.shape and entry.shape[0] != count:
                 raise whole.wrong_shape(f"the config's {count} experts along the first axis")
             transposed = len(entry.shape) == 3 and (whole.transposed or self._is_transposed)
-            piece = replace(whole, entry=entry, expert=index if entry.shape else None, transposed=transposed)
-            pieces[suffix] = self._half(piece, role, shape[0]) if halved else piece
-        return replace(stack, pieces=pieces, expert=index)
+            pieces[suffix] = replace(whole, entry=entry, expert=index if entry.shape else None, transposed=transposed)
+        matrix = replace(stack, pieces=pieces, expert=index)
+        return self._half(matrix, role) if halved else matrix
 
-    def _half(self, piece: Piece, role: str, width: int) -> Piece:
-        rows = piece.shape[0] if piece.shape else 1
-        if rows == 1:
-            return piece  # one scale for both
-        if rows % 2:
-            raise piece.wrong_shape("as many rows for gate as for up")
-        second = int(role == "up")
-        if not (self.family.alternating or "w13_weight" in piece.entry.key):
-            return replace(piece, rows=slice(second * rows // 2, (second + 1) * rows // 2))
-        if rows != 2 * width:
-            raise piece.wrong_shape(f"{2 * width} rows, since those of gate and up alternate")
-        return replace(piece, rows=slice(second, None, 2))
+    def _half(self, both: Matrix, role: str) -> Matrix:
+        """Gate or up, from tensors that hold the two. `both` has the sizes of one already."""
+        second, alternating = int(role == "up"), self.family.alternating or "w13_weight" in both.module
+        if (zeros := both.any_of("qzeros", "weight_zero_point")) and (alternating or both.rows % _FIELDS_IN_A_WORD):
+            raise zeros.wrong_shape("words that gate and up do not share")
+
+        def half(suffix: str, piece: Piece) -> Piece:
+            rows = piece.shape[0] if piece.shape else 1
+            if suffix in _BY_OUTPUT_LAST and "qweight" in both.pieces and len(piece.shape) == 2:
+                *lead, rows, columns = piece.entry.shape
+                if columns % 2:
+                    raise piece.wrong_shape("as many columns for gate as for up")
+                entry = piece.entry._replace(shape=(*lead, 2 * rows, columns // 2))  # each row becomes two
+                return replace(piece, entry=entry, rows=slice(second, None, 2))
+            if rows == 1 or suffix.endswith("g_idx"):
+                return piece  # one for both
+            if rows % 2:
+                raise piece.wrong_shape("as many rows for gate as for up")
+            if not alternating:
+                return replace(piece, rows=slice(second * rows // 2, (second + 1) * rows // 2))
+            if rows != 2 * both.rows:
+                raise piece.wrong_shape(f"{2 * both.rows} rows, since those of gate and up alternate")
+            return replace(piece, rows=slice(second, None, 2))
+
+        pieces = {suffix: half(suffix, piece) for suffix, piece in both.pieces.items() if suffix != "weight_shape"}
+        return replace(both, pieces=pieces)
 
     @cached_property
     def _is_transposed(self) -> bool:
-        """gate_up is square if H = 2I and down is if H = I, so the two together always tell."""
+        """Whether N is the last axis. K, packed or not, may equal N in gate_up or in down, but never in both."""
         keys = [self._keys_at["fused", role].get("weight") for role in ("gate_up", "down")]
-        shapes = [key and self._piece(key).shape[1:] for key in keys]
-        return self.family.transposed or shapes == [(self.latent_size, 2 * self.width), (self.width, self.latent_size)]
+        last = [key and self._piece(key).shape[2:] for key in keys]
+        return self.family.transposed or last == [(2 * self.width,), (self.latent_size,)]
 
 
 def find_blocks(checkpoint: Checkpoint) -> Blocks:

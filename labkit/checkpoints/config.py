@@ -43,6 +43,14 @@ class Config:
         """The one of several names for a field that this file uses."""
         return next(filter(self.has, names), names[0])
 
+    def agreed(self, *names: str) -> str:
+        """As `spelling`, where a wrong pick would not show in the tensors. Which name wins depends on the reader."""
+        first = self.spelling(*names)
+        for other in filter(self.has, names):
+            if self.values[other] != self.values[first]:
+                raise self.refusal(other, f"the same as {first}, {reprlib.repr(self.values[first])}, or no such field")
+        return first
+
     def integer(self, name: str, default: Any = _REQUIRED, *, least: int = 1) -> int:
         return self._read(name, default, f"an integer of at least {least}", lambda value: _counts(value, least))
 
@@ -83,6 +91,14 @@ class Config:
     def unknown(self, name: str, expected: str) -> "UnknownFormat":
         """For a value that other readers may know."""
         return UnknownFormat(str(self.refusal(name, expected)))
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Names this file in the refusal of values that came from it."""
+        try:
+            yield
+        except LabkitError as error:
+            raise LabkitError(f"{self.where}: {error}") from None
 
     def _read(self, name: str, default: Any, expected: str, good: Callable[[Any], bool]) -> Any:
         if not self.has(name):

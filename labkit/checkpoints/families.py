@@ -29,7 +29,8 @@ def language_model_config(outer: Config) -> Config:
         ffn = {name: value for name, value in outer.section("ffn_config").values.items() if name != "model_type"}
         sizes = {"hidden_size": outer.values.get("d_model"), "num_hidden_layers": outer.values.get("n_layers")}
         return Config(outer.where, {**ffn, **outer.values, **{name: size for name, size in sizes.items() if size}})
-    inner = (outer.section("thinker_config") if outer.has("thinker_config") else outer).section("text_config")
+    holder = outer.section("thinker_config") if outer.has("thinker_config") else outer
+    inner = holder.section(holder.spelling("text_config", "llm_config", "language_config"))
     if not inner.values:
         return outer
     inner_type = inner.word("model_type", "") or model_type
@@ -149,9 +150,14 @@ def _gpt_oss(config: Config, layer: int) -> Changes:
     return {"hidden_act": None, **({"num_experts_per_tok": 4} if alone else {})}
 
 
+def _zero_unless_stated(field: str) -> Callable[[Config, int], Changes]:
+    """For a shared expert that transformers builds only if the config asks for it, whatever the files hold."""
+    return lambda config, layer: {} if field in config.values else {field: 0}
+
+
 def _limits_by_layer(config: Config, layer: int) -> Changes:
-    routed = config.spelling("swiglu_limits", "expert_swiglu_limit_list")
-    shared = config.spelling("swiglu_limits_shared", "share_expert_swiglu_limit_list")
+    routed = config.agreed("swiglu_limits", "expert_swiglu_limit_list")
+    shared = config.agreed("swiglu_limits_shared", "share_expert_swiglu_limit_list")
     return {routed: None, "swiglu_limit": _item(config, routed, layer), "shared_limit": _item(config, shared, layer)}
 
 
@@ -267,9 +273,10 @@ _MIXTRAL = _SOFTMAX.but(
     experts_field="num_local_experts", width_field="intermediate_size", block="block_sparse_moe", w_names=True
 )
 _GRANITE = _MIXTRAL.but(router="router.layer", w_names=False)
-_GRANITE_SHARED = _GRANITE.but(
+_GRANITE_HYBRID = _GRANITE.but(
     shared_field="shared_intermediate_size", beside=("shared_mlp",), shared_name="shared_mlp"
 )
+_GRANITE_SHARED = _GRANITE_HYBRID.but(rewrite=_zero_unless_stated("shared_intermediate_size"))
 _DEEPSEEK = _SIGMOID.but(
     _grouped(1.0, renormalize=True),
     experts_field="n_routed_experts",
@@ -368,6 +375,7 @@ FAMILIES = {
         {"renormalize": True, "score": "softmax"},
         {"rank_by": "logits"},
         scores=("softmax", "sigmoid"),
+        rewrite=_zero_unless_stated("num_shared_experts"),
         adjust=_cohere,
         why_dense=_first(0),
         shared_field="num_shared_experts",
@@ -411,7 +419,7 @@ FAMILIES = {
     "gpt_oss": _GPT_OSS.but(alternating=True),
     "granitemoe": _GRANITE,
     "granitemoe_swa": _GRANITE_SHARED,
-    "granitemoehybrid": _GRANITE_SHARED,
+    "granitemoehybrid": _GRANITE_HYBRID,
     "granitemoeshared": _GRANITE_SHARED,
     "hunyuan_v1_moe": _OLMOE.but(
         fixes={"renormalize": True}, rewrite=_hunyuan, shared_field="intermediate_size", shared_name="shared_mlp"

@@ -20,14 +20,15 @@ W_NAMES = {"gate": "w1", "up": "w3", "down": "w2"}
 EXPERT_COUNT_FIELDS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 TOP_K_FIELDS = ("num_experts_per_tok", "num_experts_per_token", "moe_topk", "moe_top_k", "moe_k", "top_k_experts")
 _SHARED_COUNT_FIELDS = ("n_shared_experts", "num_shared_experts", "moe_num_shared_experts")
+_SHARED_WIDTH_FIELDS = ("shared_expert_intermediate_size", "shared_intermediate_size")
 _LATENT_FIELDS = ("moe_latent_size", "moe_hidden_size", "routed_expert_hidden_size")
 _SELECTION_BIAS_FLAGS = ("use_expert_bias", "use_routing_bias", "use_moe_router_bias", "moe_router_enable_expert_bias")
 
 # Each field of MoESpec, with its names in configs.
 _OPTIONS = {
-    "renormalize": "norm_topk_prob moe_renormalize route_norm norm_expert_weight",
+    "renormalize": "norm_topk_prob moe_renormalize route_norm norm_expert_weight norm_after_topk",
     "score": "scoring_func score_func score_function expert_selection_fn "
-    "moe_router_activation moe_router_activation_func",
+    "moe_router_activation moe_router_activation_func router_score_function gate_activation",
     "scaling": "routed_scaling_factor route_scale router_scaling_factor "
     "moe_routed_scaling_factor moe_router_scaling_factor",
     "groups": "n_group num_expert_group",
@@ -129,7 +130,7 @@ class Family:
 
     def specs(self, config: Config, layer: int) -> Specs:
         config = self.at(config, layer)
-        top_k = config.integer(config.spelling(*TOP_K_FIELDS)) + self.sinks(config)
+        top_k = config.integer(config.agreed(*TOP_K_FIELDS)) + self.sinks(config)
         options = {**self.fixes, **self.reads, **self._read_options(config)}
         groups = options.get("groups", 1)
         if not config.has("topk_group"):
@@ -163,8 +164,16 @@ class Family:
         stated = config.integer(self.shared_field, 0, least=0) if self.shared_field else 0
         return stated * width if self.shared_field in _SHARED_COUNT_FIELDS else stated
 
+    def require_shared_stated(self, config: Config) -> None:
+        """Where there are no tensors to tell whether the model has a shared expert."""
+        if self.shared_field and self.shared_field not in config.values:
+            config.integer(self.shared_field)  # raises
+        for name in () if self.shared_field or self.sinks_field else (*_SHARED_COUNT_FIELDS, *_SHARED_WIDTH_FIELDS):
+            if config.values.get(name):
+                raise config.unknown(name, f"0, as {config.word('model_type')} has no shared expert")
+
     def has_selection_bias(self, config: Config) -> bool:
-        return config.flag(config.spelling(*_SELECTION_BIAS_FLAGS), self.selection_bias)
+        return config.flag(config.agreed(*_SELECTION_BIAS_FLAGS), self.selection_bias)
 
     def extras_in(self, config: Config) -> list[str]:
         """Those of `extras` that this model has."""
@@ -192,14 +201,14 @@ class Family:
             raise config.unknown(name, " or ".join(self.scores))
         if option == "act_fn" and value not in self.act_fns:
             raise config.unknown(name, " or ".join(word for word, act_fn in _ACT_FNS.items() if act_fn in self.act_fns))
-        if option == "swiglu_limit" and value is None and option not in self.nullable:
+        if option in ("swiglu_limit", "gate_softcap", "up_softcap") and value is None and option not in self.nullable:
             raise config.refusal(name, "a positive number: transformers clamps to 0, and others take it for none")
 
     def _refuse_unimplemented(self, config: Config, spec: MoESpec) -> None:
         def refuse(name: str, expected: object) -> LabkitError:
             return config.unknown(name, f"{expected}, as {config.word('model_type')} implements nothing else")
 
-        groups = config.integer(config.spelling(*_OPTIONS["groups"].split()), 1, least=0)
+        groups = config.integer(config.agreed(*_OPTIONS["groups"].split()), 1, least=0)
         keeps_all_groups = groups <= config.integer("topk_group", 1, least=0)
         for option, names in _OPTIONS.items():
             if option == "kept_groups" or (option == "groups" and (keeps_all_groups or option in self.reads)):
@@ -210,6 +219,8 @@ class Family:
         for name, only in _ONLY.items():
             if config.has(name) and config.values[name] != only:
                 raise refuse(name, only)
+        if spec.groups > 1 and not config.flag("use_grouped_topk", True):
+            raise refuse("use_grouped_topk", True)
         method = "noaux_tc" if self.selection_bias else "greedy"
         if config.word("topk_method", method) != method:
             raise refuse("topk_method", method)
@@ -233,10 +244,8 @@ def _read_option(config: Config, option: str, name: str) -> Any:
 
 
 def with_changes(spec: MoESpec, changes: Mapping[str, Any], config: Config) -> MoESpec:
-    try:
+    with config.blamed():
         return replace(spec, **changes)
-    except LabkitError as error:
-        raise LabkitError(f"{config.where}: {error}") from None
 
 
 # What save_moe notes of a spec. Activation quantization is noted with each matrix.

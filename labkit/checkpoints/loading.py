@@ -13,7 +13,6 @@ import psutil
 import torch
 from torch import Tensor
 
-from ..arguments import Router
 from ..errors import LabkitError
 from ..formats import QuantizedTensor, quantize
 from ..formats.checks import choose
@@ -104,7 +103,8 @@ def _load(
 ) -> MoELayer:
     router = detect_router(block)
     rule = read_rule(block, block.spec)
-    _check_rule(block, rule)
+    with block.config.blamed():
+        rule.check(router.matrix.rows)
 
     routed = {role: [detect(block.expert(expert, role)) for expert in held] for role in block.roles}
     shared = {role: [detect(block.shared(role))] for role in block.shared_spec.roles} if with_shared else {}
@@ -190,13 +190,6 @@ def _stored(
         cause = f"cannot quantize activations as {block.checkpoint.source.location} asks: {stored.problem}"
         raise UnusableRounding(f'{cause}. To run weight-only, pass activations="none"', stored.problem)
     return stored
-
-
-def _check_rule(block: Block, rule: Router) -> None:
-    try:
-        rule.check(block.router().rows)
-    except LabkitError as error:
-        raise LabkitError(f"{block.checkpoint.config.where}: {error}") from None
 
 
 def choose_held(experts: Any, available: Sequence[int], where: str) -> tuple[int, ...]:

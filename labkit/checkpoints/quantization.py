@@ -115,6 +115,7 @@ class Declared(NamedTuple):
     options: dict[str, Any]  # for `quantize`
     activations: str = "none"
     static: bool = False
+    act_order: bool = False
 
 
 @dataclass(frozen=True)
@@ -146,7 +147,13 @@ class Quantization:
             options = {"block": group.block} if group.block else {}
         if asked := group.unmodelled(format, group.block):
             raise UnknownFormat(f"{self.where} asks for {asked} activations in {module}, which labkit does not model")
-        return Declared(format, options, group.activations, group.static)
+        shuffled = bool(group.act_order) and options.get("group_size", WHOLE_ROW) != WHOLE_ROW
+        return Declared(format, options, group.activations, group.static, shuffled)
+
+    def likeliest(self, names: Iterable[str]) -> str:
+        """Of the names that a module may have had for the writer, the one that most of the config's lists know."""
+        lists = [each for group in self.groups for each in (group.targets, group.skipped) if each]
+        return max(names, key=lambda name: sum(each.mentions(name) for each in lists))
 
     def group_of(self, module: str, *, routed: bool) -> ConfigGroup:
         """The one that an engine would build the module by. Skip lists are read loosely, as some engines do."""

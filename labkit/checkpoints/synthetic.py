@@ -1,10 +1,12 @@
 """random_layer: the layer that a config describes, with seeded weights."""
 
 import math
+import os
 import re
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import torch
@@ -21,13 +23,14 @@ from ..reference import activate
 from ..spec import MoESpec
 from .blocks import spans, with_sinks_first
 from .checkpoint import Checkpoint
-from .config import ADDITIONS, Config, printable_errors
+from .config import ADDITIONS, CONFIG, Config, printable_errors
 from .families import find_family, is_hash_layer
-from .family_options import PROJ_NAMES, Family
-from .loading import Device, Location, choose_held, locate, require_room
+from .family_options import PROJ_NAMES, W_NAMES, Family
+from .loading import Device, Location, choose_held, locate, read_path, require_room
 from .quantization import Declared, Quantization
 
-_SIZES = re.compile(r"[\s0-9.+-]*(,[\s0-9.+-]*)+")
+_MEANT_AS_SIZES = re.compile(r"[\s(\[]*[0-9,+-][\s0-9,.x+-]*[\s)\]]*")
+_ABOVE_THE_LAYERS = ("model.", "model.language_model.", "language_model.model.", "backbone.", "")
 _PLAIN_FORMATS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 _MOST_LAYERS = 1024  # that are looked through, where a config does not count its own
 _AMAX = 6.0  # of tokens with an RMS of 1, and of gate and up on those, as a large calibration batch would find it
@@ -53,12 +56,16 @@ def random_layer(
     An expert's weights depend on the seed, the layer and the kind of device alone, so shards are parts of one whole.
     """
     target = read_device("cpu" if device is None else device)
+    if target.type == "meta":
+        raise LabkitError("device is meta, which holds no weights: experts=range(1) gives a model's sizes cheaply")
     if not is_integer(as_python(seed)):
         raise LabkitError(f"seed is {seed!r}: expected an integer")
-    if isinstance(model, str) and _SIZES.fullmatch(model):
-        config, quantization = _config_of_sizes(model), None
+    typed = ",".join(map(str, model)) if isinstance(model, tuple | list) else model
+    if isinstance(typed, str) and _MEANT_AS_SIZES.fullmatch(typed) and not os.path.isdir(typed):
+        config, quantization = _config_of_sizes(typed), None
     else:
-        checkpoint = Checkpoint(locate(model, target))
+        path = read_path("model", model)
+        checkpoint = Checkpoint(locate(path.parent if path.name == CONFIG and path.is_file() else model, target))
         config, quantization = checkpoint.config, checkpoint.quantization if format is None else None
     family = find_family(config)
     if config.has(ADDITIONS):
@@ -69,7 +76,7 @@ def random_layer(
 
 
 def _config_of_sizes(text: str) -> Config:
-    sizes = [word.strip() for word in text.split(",")]
+    sizes = [word.strip() for word in text.strip(" ()[]").split(",")]
     if len(sizes) != 4 or not all(size.isdigit() and int(size) for size in sizes):
         raise LabkitError(f'model is {text!r}: expected four positive integers "E,k,H,I", such as "128,8,2048,768"')
     names = ("num_experts", "num_experts_per_tok", "hidden_size", "moe_intermediate_size")
@@ -102,18 +109,12 @@ class _Drawing:
 
     def whole(self, spec: MoESpec, shared_spec: MoESpec, experts: Iterable[int] | None) -> MoELayer:
         family, config = self.family, self.config
-        count, hidden, width = (
-            family.num_experts(config),
-            config.integer("hidden_size"),
-            config.integer(family.width_field),
-        )
+        count = family.num_experts(config)
+        hidden, width = config.integer("hidden_size"), config.integer(family.width_field)
         latent, rows = family.latent_size(config) or hidden, count + spec.zero_experts
-        try:
+        with config.blamed():
             spec.check_routing(rows)
-        except LabkitError as error:
-            raise LabkitError(f"{config.where}: {error}") from None
-        if family.shared_field and family.shared_field not in config.values:
-            config.integer(family.shared_field)  # raises: leaving a shared expert out would mistime the layer
+        family.require_shared_stated(config)
         shared_width = family.shared_width(config, width)
         self._require_room(rows * hidden, 0, 0)  # the router refutes an absurd count before anything lists the experts
         held = choose_held(experts, range(count), config.where)
@@ -196,9 +197,12 @@ class _Drawing:
     def _declared(self, part: str, role: str) -> Declared:
         if self.quantization is None:
             return Declared(self.format, {})
-        owner = self.family.shared_name if part else "experts.0"
-        module = ".".join(filter(None, (f"model.layers.{self.layer}", self.family.block, owner, PROJ_NAMES[role])))
-        return self.quantization.declared(module, routed=not part)
+        family = self.family
+        owner = family.shared_name if part else "experts.0"
+        holder = f"{family.block}.{owner}" if family.block and owner not in family.beside else owner
+        spellings = product(_ABOVE_THE_LAYERS, (PROJ_NAMES[role], W_NAMES[role]))
+        names = (f"{above}layers.{self.layer}.{holder}.{name}" for above, name in spellings)
+        return self.quantization.declared(self.quantization.likeliest(names), routed=not part)
 
     def _stack(self, name: str, held: Sequence[int], shape: tuple[int, ...], declared: Declared) -> QuantizedTensor:
         """A few experts at a time, so that only the quantized stack is ever whole. Each matrix keeps an RMS."""
@@ -208,13 +212,16 @@ class _Drawing:
             values = torch.empty(len(held[run]), *shape, dtype=self._dtype, device=self.device)
             for matrix, expert in zip(values, held[run], strict=True):
                 matrix.copy_(self._normal(f"{name} {expert}", *shape).mul_(_TAIL).sinh_().mul_(gain))
-            return self._quantize(values, declared)._encoding
+            if not declared.act_order:
+                return self._quantize(values, declared)._encoding
+            g_idx = self._rows(f"{name} order", held[run], shape[1]).argsort() // declared.options["group_size"]
+            return self._quantize(values, declared, g_idx=g_idx)._encoding
 
         whole = Plain(torch.empty((), dtype=self._dtype, device=self.device).expand(len(held), *shape))
         return QuantizedTensor(self._quantize(whole.codes[:0], declared).format, by_runs(whole, draw), True)
 
-    def _quantize(self, values: Tensor, declared: Declared) -> QuantizedTensor:
-        return quantize(values, declared.format or self._plain_format, **declared.options)
+    def _quantize(self, values: Tensor, declared: Declared, **options: Any) -> QuantizedTensor:
+        return quantize(values, declared.format or self._plain_format, **declared.options, **options)
 
     def _require_room(self, router_weights: int, experts: int, weights_each: int) -> None:
         probe = self._quantize(torch.zeros(256, 256, device="cpu"), self._declared("", "down"))

@@ -148,6 +148,8 @@ def test_a_language_model_takes_no_field_from_the_model_around_it(tmp_path):
         {"use_expert_bias": True},
         {"moe_apply_router_weight_on_input": True},
         {"moe_renormalize": False, "norm_topk_prob": True},
+        {"router_score_function": "sigmoid"},
+        {"norm_after_topk": True, "norm_topk_prob": False},
     ],
     ids=str,
 )
@@ -156,6 +158,32 @@ def test_an_option_that_the_family_lacks_is_refused_by_name(option, tmp_path):
     for load in (labkit.load_moe, labkit.random_layer):
         with pytest.raises(labkit.LabkitError, match=f"{next(iter(option))} is "):
             load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "written", "phrase"),
+    [
+        ("gemma4", {"num_experts_per_tok": 1}, "top_k_experts is 3: expected the same as num_experts_per_tok, 1"),
+        ("kimi_linear", {"n_group": 2}, "num_expert_group is 1: expected the same as n_group, 2"),
+        ("kimi_linear", {"num_expert_group": 2, "use_grouped_topk": False}, "use_grouped_topk is False"),
+        ("inkling2", {"mlp_up_softcap": 0}, "mlp_up_softcap is 0"),
+    ],
+    ids=str,
+)
+def test_a_config_that_readers_take_in_different_ways_is_refused(model_type, written, phrase, tmp_path):
+    zoo.make_config(zoo.transformers.CONFIG_MAPPING[model_type], zoo.choose_settings(model_type, 0)).save_pretrained(
+        tmp_path
+    )
+    hm.edit_json(tmp_path / "config.json", lambda config: config.get("text_config", config).update(written))
+    with pytest.raises(labkit.LabkitError, match=phrase):
+        labkit.random_layer(tmp_path)
+
+
+def test_a_shared_expert_that_transformers_would_drop_is_refused(tmp_path):
+    saved_model("granitemoeshared", tmp_path)
+    hm.edit_json(tmp_path / "config.json", lambda config: config.pop("shared_intermediate_size"))
+    with pytest.raises(labkit.LabkitError, match="is a shared expert's"):
+        labkit.load_moe(tmp_path)
 
 
 def test_an_option_that_says_what_the_family_does_anyway_is_accepted(tmp_path):

@@ -63,6 +63,66 @@ def test_fused_fp8_with_the_seam_inside_a_block_is_refused(tmp_path):
         labkit.load_moe(tmp_path)
 
 
+@pytest.mark.parametrize(("hidden", "width"), [(128, 32), (32, 64), (64, 32)])  # packed, gate_up or down is square
+@pytest.mark.parametrize("transposed", [False, True])
+def test_fused_nvfp4_which_modelopt_transposes_for_llama_4(hidden, width, transposed, tmp_path):
+    tensors, values = {f"{hm.BLOCK}.gate.weight": torch.randn(hm.EXPERTS, hidden)}, []
+    for name, shape in {"gate_up_proj": (2 * width, hidden), "down_proj": (hidden, width)}.items():
+        parts, matrices = zip(*(hm.nvfp4()(*shape) for _ in range(hm.EXPERTS)), strict=True)
+        for key, suffix in ((name, "weight"), (f"{name}_weight_scale", "weight_scale")):
+            stack = torch.stack([each[suffix] for each in parts])
+            tensors[f"{hm.BLOCK}.experts.{key}"] = stack.mT if transposed else stack
+        tensors[f"{hm.BLOCK}.experts.{name}_weight_scale_2"] = parts[0]["weight_scale_2"]
+        values.append(torch.stack(matrices))
+    layer = labkit.load_moe(hm.write_checkpoint(tmp_path, hm.qwen3_config(hidden, width), tensors))
+    hm.assert_values(layer, dict(zip(hm.ROLES, (*values[0].chunk(2, 1), values[1]), strict=True)))
+
+
+def fused_shared_expert(folder, write, quantization, width):
+    """As Granite has it. Gives the values of its gate and up."""
+    block = "model.layers.0.block_sparse_moe"
+    tensors = plain_block(block=block, hidden=64, width=32)[0]
+    both, values = write(2 * width, 64)
+    tensors |= {f"model.layers.0.shared_mlp.input_linear.{suffix}": part for suffix, part in both.items()}
+    tensors["model.layers.0.shared_mlp.output_linear.weight"] = torch.randn(64, width)
+    sizes = {"hidden_size": 64, "intermediate_size": 32, "shared_intermediate_size": width, "num_local_experts": 3}
+    config = {"model_type": "granitemoeshared", "num_experts_per_tok": 2, "quantization_config": quantization}
+    hm.write_checkpoint(folder, config | sizes, tensors)
+    return values
+
+
+GROUPS_OF_32 = {"bits": 4, "group_size": 32}
+INTEGERS = {
+    "gptq": (hm.gptq(4, 32, act_order=True), {"quant_method": "gptq", **GROUPS_OF_32}),
+    "awq": (hm.awq(32), {"quant_method": "awq", **GROUPS_OF_32}),
+    "compressed-tensors": (
+        hm.packed(4, 32, symmetric=False, act_order=True),
+        hm.compressed_tensors(hm.group("int", 4, "group", group_size=32)),
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*is stored as")
+@pytest.mark.parametrize("writer", INTEGERS)
+def test_integer_gate_and_up_in_one_matrix(writer, tmp_path):
+    values = fused_shared_expert(tmp_path, *INTEGERS[writer], width=48)
+    shared = labkit.load_moe(tmp_path).shared_expert
+    torch.testing.assert_close(torch.cat([shared.gate.dequantize()[0], shared.up.dequantize()[0]]), values)
+
+
+def test_zero_points_with_the_seam_inside_a_word_are_refused(tmp_path):
+    fused_shared_expert(tmp_path, *INTEGERS["compressed-tensors"], width=47)
+    with pytest.raises(labkit.LabkitError, match="words that gate and up do not share"):
+        labkit.load_moe(tmp_path)
+
+
+@pytest.mark.parametrize("field", ["llm_config", "language_config"])
+def test_other_names_for_the_language_models_config(field, tmp_path):
+    tensors, values = plain_block(block="language_model.model.layers.0.mlp")
+    config = {"model_type": "internvl_chat", field: hm.qwen3_config()}
+    hm.assert_values(labkit.load_moe(hm.write_checkpoint(tmp_path, config, tensors)), values)
+
+
 def test_layers_with_similar_numbers_and_prediction_layers_stay_apart(tmp_path):
     blocks = ["model.layers.1.mlp", "model.layers.11.mlp", "mtp.layers.1.mlp", "model.layers.12.mlp"]
     made = [plain_block(block=block) for block in blocks]

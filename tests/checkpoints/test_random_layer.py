@@ -56,6 +56,34 @@ def test_declared_formats(tmp_path):
     assert labkit.random_layer(described(tmp_path, torch_dtype="float16")).down.format == "fp16"
 
 
+def test_sizes_as_a_tuple_and_the_config_file_itself(tmp_path):
+    for sizes in ((8, 2, 64, 32), "[8, 2, 64, 32]"):
+        assert labkit.random_layer(sizes).up.shape == (8, 32, 64)
+    assert labkit.random_layer(described(tmp_path) / "config.json").shared_expert is not None
+
+
+def test_act_order_is_drawn_for_each_expert(tmp_path):
+    gptq = {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": True}
+    g_idx = labkit.random_layer(described(tmp_path, quantization_config=gptq)).up.g_idx
+    assert g_idx[0].diff().min() < 0 and not torch.equal(g_idx[0], g_idx[1])
+    assert torch.equal(labkit.random_layer(tmp_path, experts=[1]).up.g_idx[0], g_idx[1])
+
+
+@pytest.mark.parametrize(
+    ("fields", "targets", "ignore"),
+    [
+        ({}, [r"re:model\.language_model\.layers\.\d+\.mlp\.experts\."], []),
+        ({}, [r"re:.*\.experts\.\d+\.w[123]$"], []),
+        ({}, ["Linear"], [r"re:language_model\.model\..*shared_experts"]),
+        ({"model_type": "step3p7", "share_expert_dim": 128}, ["Linear"], ["model.layers.3.share_expert"]),
+    ],
+)
+def test_modules_under_the_names_that_the_writer_saw(fields, targets, ignore, tmp_path):
+    quantization = hm.compressed_tensors(hm.group("int", 4, "channel", targets=targets)) | {"ignore": ignore}
+    layer = labkit.random_layer(described(tmp_path, quantization_config=quantization, **fields), 3)
+    assert (layer.up.format, layer.shared_expert.up.format) == ("int4", "bf16")
+
+
 def test_a_side_file_with_static_scales_and_a_shared_expert_that_it_leaves_alone(tmp_path):
     settings = {"quant_algo": "NVFP4", "group_size": 16, "exclude_modules": ["*shared_experts*"]}
     (described(tmp_path) / "hf_quant_config.json").write_text(json.dumps({"quantization": settings}))
@@ -81,6 +109,8 @@ def test_a_sample_is_a_config_too():
     ("model", "options", "phrase"),
     [
         ("8,2,64", {}, "four positive integers"),
+        ("8 2 64 32", {}, "four positive integers"),
+        ("8,2,64,32", {"device": "meta"}, "device is meta"),
         ("8,0,64,32", {}, "four positive integers"),
         ("8,9,64,32", {}, "top_k is 9"),
         ("8,2,64,32", {"experts": [8]}, "no expert 8"),
@@ -101,3 +131,8 @@ def test_a_config_that_does_not_size_its_shared_expert(tmp_path):
     hm.edit_json(described(tmp_path) / "config.json", lambda config: config.pop("n_shared_experts"))
     with pytest.raises(labkit.LabkitError, match="no n_shared_experts"):
         labkit.random_layer(tmp_path)
+
+
+def test_a_shared_expert_in_a_family_that_has_none(tmp_path):
+    with pytest.raises(labkit.LabkitError, match="n_shared_experts is 1: expected 0"):
+        labkit.random_layer(described(tmp_path, model_type="qwen3_moe"))
