@@ -2,26 +2,29 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import yaml  # type: ignore[import-untyped]
+from torch import Tensor
 
 from .analysis.comparison import compare
 from .checkpoints.blocks import Block, spans
 from .checkpoints.config import printable_errors
 from .checkpoints.loading import Device, Location
 from .display import Table
-from .errors import LabkitError
+from .errors import LabkitError, printable
 from .formats import quantize
 from .formats.checks import as_python, choose, is_number
+from .integrations.gradients import fisher_gradients
 from .releases import MOST_TOKENS, Inputs, Model, Progress
 
 JSON_FORMAT = 1
 DEFAULT_FORMATS = ("int4", "nvfp4", "fp8-block", "bf16")
 
+_PROBES = 8  # of the Fisher information; each costs a backward pass
 _BIT_STEPS = 64  # sizes count in 64ths of a bit, so that NVFP4's one global scale does not put it over 4.5
 
 _FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
@@ -58,7 +61,8 @@ def plan_formats(
 ) -> "Plan":
     """The format for each layer's routed experts that does least harm at a mean of `bits` per weight, scales included.
 
-    Each layer is measured alone in each format. The other arguments are those of `compare_releases`.
+    Harm is the model's KL divergence, estimated to second order from each layer's own error in each format.
+    The other arguments are those of `compare_releases`.
     """
     if not is_number(budget := as_python(bits)) or not 0 < budget < math.inf:
         raise LabkitError(f"bits is {bits!r}: expected a positive number of bits per weight, such as 4.8")
@@ -70,21 +74,18 @@ def plan_formats(
         return Plan(base.label, budget, sizes[smallest], layers, "Nothing was measured.")
 
     tokens = Inputs(base, inputs, base.layers, most_tokens, progress)
-    errors, costs = {}, {}
-    for count, index in enumerate(base.layers, 1):
-        errors[index], costs[index] = _measure(base, index, tokens, list(sizes))
-        figures = ", ".join(f"{name} {error:.2%}" for name, error in errors[index].items())
-        progress(f"layer {index} ({count} of {len(base.layers)}): {figures}")
-    chosen = _cheapest_within(list(costs.values()), sizes, budget)
+    measured, cost = _measure_layers(base, tokens, list(sizes), progress)
+    is_kl = all(each.divergences for each in measured)
+    costs = [each.divergences if is_kl else each.squared_errors for each in measured]
+    chosen = _cheapest_within(costs, sizes, budget)
     layers = tuple(
-        PlannedLayer(index, name, sizes[name], errors[index][name], errors[index], costs[index])
-        for index, name in zip(base.layers, chosen, strict=True)
+        PlannedLayer(index, name, sizes[name], each.median_rows[name], each.median_rows, its_costs)
+        for index, name, each, its_costs in zip(base.layers, chosen, measured, costs, strict=True)
     )
-    against = "the last residual stream" if tokens.captured else "the block's output, for want of a residual stream"
-    basis = f"{base.basis(base.layers, tokens)} Cost: the mean squared error of a token, relative to {against}."
+    basis = f"{base.basis(base.layers, tokens)} Cost: {cost}."
     if base.checkpoint.quantization.method:
         basis += " The model comes quantized: errors are against its stored values, and the recipe needs its original."
-    return Plan(base.label, budget, sum(sizes[name] for name in chosen) / len(chosen), layers, basis)
+    return Plan(base.label, budget, sum(sizes[name] for name in chosen) / len(chosen), layers, basis, is_kl)
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,7 @@ class Plan:
     bits_per_weight: float
     layers: tuple[PlannedLayer, ...]  # all in the smallest format, if the budget cannot be met
     basis: str
+    costs_are_kl: bool = False  # in nats per token. Otherwise they are squared relative errors
 
     def __bool__(self) -> bool:
         """The budget is met."""
@@ -125,9 +127,11 @@ class Plan:
 
     @property
     def table(self) -> Table:
-        header = ["layer", "format", *(f"error in {name}" for name in self.layers[0].median_rows)]
+        cost, lossy = "KL" if self.costs_are_kl else "cost", [name for name in self.layers[0].costs if _SCHEMES[name]]
+        header = ["layer", "format", "median error", *(f"{cost} in {name}" for name in lossy)]
         rows = [
-            [str(each.layer), each.format, *map("{:.2%}".format, each.median_rows.values())] for each in self.layers
+            [str(each.layer), each.format, f"{each.median_row or 0:.2%}", *(f"{each.costs[at]:.1e}" for at in lossy)]
+            for each in self.layers
         ]
         return Table(header, rows, self.basis)
 
@@ -180,21 +184,60 @@ def _sizes(block: Block, formats: Iterable[str] | None) -> dict[str, float]:
     return sizes
 
 
-def _measure(model: Model, index: int, inputs: Inputs, formats: list[str]) -> tuple[dict[str, float], dict[str, float]]:
-    """Each format's median row and cost. Errors add up in the residual stream, and the head reads its last state."""
+class _Measured(NamedTuple):
+    """One layer, by format."""
+
+    median_rows: dict[str, float]
+    squared_errors: dict[str, float]
+    divergences: dict[str, float]  # empty without gradients
+
+
+def _measure_layers(
+    model: Model, inputs: Inputs, formats: list[str], progress: Progress
+) -> tuple[list[_Measured], str]:
+    """In the order of the layers; and what their cost is, in words."""
+    measured: dict[int, _Measured] = {}
+    obstacle = "the model read no text"
+
+    def tell(index: int) -> None:
+        progress(printable(f"{model.label} predicts the text: layer {index}"))
+
+    def with_gradients() -> Iterator[tuple[int, Tensor | None]]:
+        nonlocal obstacle
+        try:
+            if inputs.captured:
+                yield from fisher_gradients(model.files, inputs.captured.tokens.ids, _PROBES, tell)
+        except LabkitError as error:
+            obstacle = str(error).replace(model.location, model.label)
+        yield from ((index, None) for index in model.layers if index not in measured)
+
+    for index, gradients in with_gradients():
+        measured[index] = _measure(model, index, inputs, formats, gradients)
+        figures = ", ".join(f"{name} {error:.2%}" for name, error in measured[index].median_rows.items())
+        progress(f"layer {index} ({len(measured)} of {len(model.layers)}): {figures}")
+    layers = [measured[index] for index in model.layers]
+    if all(each.divergences for each in layers):
+        return layers, "a second-order estimate of the KL divergence that a layer's error adds, in nats per token"
+    against = "the last residual stream" if inputs.captured else "the block's output"
+    return layers, f"a token's mean squared error relative to {against}, not KL divergence, since {obstacle}"
+
+
+def _measure(model: Model, index: int, inputs: Inputs, formats: list[str], gradients: Tensor | None) -> _Measured:
     layer = model.load(index).replace(activations="none")
     x, input_ids = inputs.of(index, layer)
     want = layer.reference(x, input_ids)
-    if not want.isfinite().all() or not want.any():
-        raise LabkitError(f"layer {index} of {model.location} gives zeros, NaN or infinity: nothing to measure")
+    inputs.require_usable(index, want)
     norms = (inputs.captured.last_residual[0].to(x) if inputs.captured else want).norm(dim=1)
-    errors, costs = {}, {}
+    result = _Measured({}, {}, {})
     for name in formats:
         routed = layer.replace(shared_expert=None, activations="auto").quantize(name) if _SCHEMES[name] else layer
         got = routed.replace(shared_expert=layer.shared_expert).reference(x, input_ids) if _SCHEMES[name] else want
-        errors[name] = compare(got, want).median_row
-        costs[name] = ((got - want).norm(dim=1) / norms)[norms > 0].square().mean().item()
-    return errors, costs
+        result.median_rows[name] = compare(got, want).median_row
+        result.squared_errors[name] = ((got - want).norm(dim=1) / norms)[norms > 0].square().mean().item()
+        if gradients is not None:
+            # Squared token by token, as if their errors were independent: the sum's square is far noisier.
+            result.divergences[name] = (gradients.to(x) * (got - want)).sum(2).square().mean().item() / 2
+    return result
 
 
 def _cheapest_within(costs: Sequence[Mapping[str, float]], sizes: Mapping[str, float], budget: float) -> list[str]:

@@ -7,6 +7,7 @@ outputs less. So each block runs on the original's activations, taken through th
 import json
 import math
 from base64 import b64encode
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from html import escape
@@ -29,8 +30,9 @@ from .checkpoints.config import UnusableRounding, printable_errors
 from .checkpoints.hub import Hub
 from .checkpoints.loading import Device, Location, locate, read_path
 from .checkpoints.samples import Sample
-from .checkpoints.schemes import Detected, detect
+from .checkpoints.schemes import INPUT_SCALES, Detected, detect
 from .diagnosis.checkup import _choose_layers, checkup, read_layers
+from .diagnosis.checkup.findings import counted
 from .diagnosis.checkup.originals import MISTAKES, Rescaling, inner_factors, read_norm, read_rescaling
 from .display import Table
 from .errors import LabkitError, printable
@@ -56,6 +58,7 @@ _REROUTED = 0.5  # of the tokens, beyond those that round-to-nearest reroutes
 _FEWEST_TOKENS_OF_AN_EXPERT = 8
 _WORTH_A_CHECKUP = 0.5  # of a limit, which round-to-nearest itself stays under
 _CHARACTERS_PER_TOKEN = 256  # at most
+_NOT_THE_WEIGHTS = (*INPUT_SCALES, "input_zero_point", "bias", "weight_shape")
 
 _TEXT = """\
 The committee met on Tuesday to decide whether the old bridge should be repaired or replaced. Engineers had found \
@@ -117,8 +120,7 @@ def compare_releases(
         layer = base.load(index)
         x, input_ids = tokens.of(index, layer)
         want = _run(layer, x, input_ids)
-        if not want.output.isfinite().all() or not want.output.any():
-            raise LabkitError(f"layer {index} of {base.location} gives zeros, NaN or infinity: nothing to compare with")
+        tokens.require_usable(index, want.output)
         original_times.append(_time_us(layer, x, input_ids))
         for model, its_layers in zip(models, measured, strict=True):
             its_layers.append(_measure(model, base, index, layer, x, input_ids, want))
@@ -292,7 +294,8 @@ class Model:
     def basis(self, layers: Sequence[int], inputs: "Inputs") -> str:
         block = self.block(layers[0])
         name = "synthetic " * isinstance(self.checkpoint.source, Sample) + self.label
-        weights = f"{name}, layers {spans(layers)} (E {block.num_experts}, H {block.hidden_size}, I {block.width})"
+        sizes = f"E {block.num_experts}, H {block.hidden_size}, I {block.width}"
+        weights = f"{name}, layer{'s' * (len(layers) > 1)} {spans(layers)} ({sizes})"
         execution = f"float32 reference, on the {self.device_name}"
         return f"Weights: {weights}. Inputs: {inputs.description}. Execution: {execution}."
 
@@ -334,6 +337,12 @@ class Inputs:
                 input_ids = torch.randint(len(layer.extras["hash_table"]), (len(x),), generator=seeded)
         return x.to(layer.device, torch.float32), None if input_ids is None else input_ids.to(layer.device)
 
+    def require_usable(self, index: int, output: Tensor) -> None:
+        """Of the original's block. No error can be measured against these."""
+        if not output.isfinite().all() or not output.any():
+            fault = f"layer {index} of {self._model.location} gives zeros, NaN or infinity"
+            raise LabkitError(f"{fault}, so nothing can be measured. Its inputs: {self.description}")
+
     def _capture(self, text: str, name: str, layers: Sequence[int], progress: Progress) -> None:
         def tell(index: int) -> None:
             progress(printable(f"{self._model.label} reads the text: layer {index} of 0..{layers[-1]}"))
@@ -342,7 +351,7 @@ class Inputs:
         tokens = self.captured.tokens
         self._x, self._input_ids = self.captured.x, tokens.ids
         first = "" if tokens.total == len(tokens.ids) else "the first "
-        self.description = f"real activations, from {first}{len(tokens.ids):,} tokens of {name}"
+        self.description = f"real activations, from {first}{counted(len(tokens.ids), 'token')} of {name}"
 
     def _read_saved(self, path: Path, layers: Sequence[int]) -> None:
         try:
@@ -363,16 +372,23 @@ class Inputs:
             )
         self._x = dict.fromkeys(layers, x[: self._most])
         self._input_ids = None if input_ids is None else input_ids.flatten()[: self._most]
-        count = f"the first {self._most:,}" if len(x) > self._most else f"{len(x):,}"
-        self.description = f"{count} tokens saved in {path.name}" + ", the same for every layer" * (len(layers) > 1)
+        count = "the first " * (len(x) > self._most) + counted(min(len(x), self._most), "token")
+        self.description = f"{count} saved in {path.name}" + ", the same for every layer" * (len(layers) > 1)
 
 
 def _read_text(path: Path, tokens: int) -> str:
+    """UTF-8, or UTF-16 with its byte order mark, as PowerShell writes."""
+    expected = "expected a text in UTF-8, or a .safetensors file with x"
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            return file.read((tokens + MOST_TOKENS) * _CHARACTERS_PER_TOKEN)
-    except (UnicodeDecodeError, OSError) as error:
-        raise LabkitError(f"inputs: {path} cannot be read as UTF-8 text: {error}") from None
+        with path.open("rb") as file:
+            encoding = "utf-16" if file.read(2) in (BOM_UTF16_LE, BOM_UTF16_BE) else "utf-8-sig"
+        with path.open(encoding=encoding) as file:
+            text = file.read((tokens + MOST_TOKENS) * _CHARACTERS_PER_TOKEN)
+    except (UnicodeError, OSError) as error:
+        raise LabkitError(f"inputs: {path} cannot be read ({error}): {expected}") from None
+    if "\0" in text:
+        raise LabkitError(f"inputs: {path} has NUL bytes, as binary files and UTF-16 do: {expected}")
+    return text
 
 
 def _common_layers(base: Model, models: Sequence[Model], asked: Any) -> list[int]:
@@ -423,12 +439,9 @@ def _measure(
         if not checkup(model.files, layers=index).broken:
             raise  # nothing says that the release is at fault: its format may be unknown, or the network down
         return _Measured(ReleaseLayer(index, problem=str(refusal).replace(model.location, model.label)))
-    matrices = {role: [detect(block.expert(each, role)) for each in block.stored_experts] for role in block.roles}
-    every = [each for role in matrices.values() for each in role]
-    bits = 8 * sum(each.nbytes for each in every) / sum(each.matrix.rows * each.matrix.columns for each in every)
-    result = ReleaseLayer(
-        index, "/".join(dict.fromkeys(each.form.format for each in every)), activation_format(release) or "none", bits
-    )
+    matrices = _matrices(block)
+    formats = "/".join(dict.fromkeys(each.form.format for role in matrices.values() for each in role))
+    result = ReleaseLayer(index, formats, activation_format(release) or "none", _bits_per_weight(matrices))
     received = x * rescaling.scale + rescaling.shift
     if not received.isfinite().all() or not (got := _run(release, received, input_ids)).output.isfinite().all():
         return _Measured(replace(result, problem="its output has NaN or infinity"))
@@ -457,6 +470,17 @@ def _measure(
     return _Measured(
         result, error.row_errors[live], limit_used, bool((rescaling.scale - 1).abs().max() > _STORAGE_ERROR)
     )
+
+
+def _matrices(block: Block) -> dict[str, list[Detected]]:
+    """The routed experts', by role."""
+    return {role: [detect(block.expert(each, role)) for each in block.stored_experts] for role in block.roles}
+
+
+def _bits_per_weight(matrices: dict[str, list[Detected]]) -> float:
+    every = [each.matrix for role in matrices.values() for each in role]
+    stored = sum(piece.nbytes for each in every for name, piece in each.pieces.items() if name not in _NOT_THE_WEIGHTS)
+    return 8 * stored / sum(each.rows * each.columns for each in every)
 
 
 def _rounded_like(
@@ -561,7 +585,9 @@ def _summarize(model: Model, label: str, measured: Sequence[_Measured], base: Mo
             problem = "; the check-up finds ".join(filter(None, (worst.layer.problem, cause)))
             layers[layers.index(worst.layer)] = replace(worst.layer, problem=problem.replace(model.location, label))
     broken = {each.layer: each.problem for each in layers if each.problem}
-    others = f" Other broken layers: {spans(broken.keys() - {worst.layer.layer})}." if len(broken) > 1 else ""
+    notes = f" Other broken layers: {spans(broken.keys() - {worst.layer.layer})}." if len(broken) > 1 else ""
+    if broken and (worst.layer.bits_per_weight or 0) > _bits_per_weight(_matrices(base.block(worst.layer.layer))) + 1:
+        notes += f" It has more bits than {base.label}, which was given first and so taken for the original."
     rows = [each.row_errors for each in measured if each.row_errors is not None]
     return Release(
         source=model.location,
@@ -575,7 +601,7 @@ def _summarize(model: Model, label: str, measured: Sequence[_Measured], base: Mo
         time_us=_mean([each.time_us for each in layers]),
         rescaled=any(each.rescaled for each in measured),
         broken=bool(broken),
-        problem=f"in layer {worst.layer.layer}, {broken[worst.layer.layer]}.{others}" if broken else "",
+        problem=f"in layer {worst.layer.layer}, {broken[worst.layer.layer]}.{notes}" if broken else "",
         layers=tuple(layers),
     )
 

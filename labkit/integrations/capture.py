@@ -26,9 +26,10 @@ from ..checkpoints.hub import Hub
 from ..checkpoints.loading import Location, locate
 from ..checkpoints.samples import Sample
 from ..checkpoints.schemes import detect, read_values
-from ..checkpoints.sources import DTYPES, INDEX, Source
+from ..checkpoints.sources import DTYPES, INDEX
 from ..errors import LabkitError
 from ..formats.integer import WORD_BITS
+from ..layer import MoELayer
 from .experts import run_experts_alone
 from .pretrained import (
     Tokens,
@@ -43,8 +44,9 @@ from .pretrained import (
 
 _LAYER = re.compile(r"(?:layers|blocks)\.([0-9]+)\.")
 _NOT_BEFORE_THE_LAYERS = re.compile(r"(norm|norm_f|output)\.|final|.*(head|mtp|unembed|vision|visual|audio|layers\.)")
+_NOT_AFTER_THE_LAYERS = re.compile(r"mtp|vision|visual|audio|(layers|blocks)\.")
 _ROUTED_EXPERTS = re.compile(r"(?<!shared_mlp)\.(experts|input_linear|output_linear)\.(?!e_score_correction_bias)")
-_LEFT_OUT = re.compile(r"experts|lm_head|visual|(vision|audio)_(tower|model|encoder)")
+_LEFT_OUT = re.compile(r"experts|visual|(vision|audio)_(tower|model|encoder)")
 _CODES = ("weight", "weight_packed", "qweight")
 _CODE_DTYPES = ("F8_E4M3", "U8", "I8", "I32")
 _BESIDE_THE_MATRIX = ("bias", "e_score_correction_bias", "tid2eid", "k_scale", "v_scale")
@@ -87,7 +89,8 @@ def last_residual(
     transformers = import_transformers("running a whole model")
     block = Block(Checkpoint(locate(source, torch.device("cpu"))), layer)
     with quietly(transformers):
-        return _Pass(transformers, block, source, tokens, {layer}, on_layer, activations).run().last_residual[0]
+        model = StreamedModel(transformers, block, source, activations)
+        return _Pass(model, tokens, {layer}, on_layer).run().last_residual[0]
 
 
 @printable_errors()
@@ -109,92 +112,37 @@ def _capture(
             raise LabkitError(f"the text is {count} tokens long, and {located.location} reads 1 to {longest:,}")
         wanted = {block.layer if layer is None else layer for layer in layers}
         same_files = located.pinned if isinstance(located, Hub) else source
-        return _Pass(transformers, block, same_files, tokens, wanted, on_layer).run()
+        return _Pass(StreamedModel(transformers, block, same_files), tokens, wanted, on_layer).run()
 
 
 class _Pass:
     """One forward pass, up to the block. With `on_layer` it goes on to the end of that block's layer."""
 
     def __init__(
-        self,
-        transformers: Any,
-        block: Block,
-        files: Location,
-        tokens: Tokens,
-        wanted: set[int],
-        on_layer: Callable[[int], object] | None,
-        activations: str | None = "none",
+        self, model: "StreamedModel", tokens: Tokens, wanted: set[int], on_layer: Callable[[int], object] | None
     ) -> None:
-        self._activations = activations
-        self._block, self._files, self._wanted, self._on_layer = block, files, wanted, on_layer
-        self._source: Source = block.checkpoint.source
-        self._weights = _DenseWeights(block)
+        self._model, self._block, self._wanted, self._on_layer = model, model.block, wanted, on_layer
         self._captured = Captured({}, [], tokens)
-        with blamed_on_transformers(self._source, "load"):
-            self._config = from_pretrained(transformers.AutoConfig, self._source)
-            self._text_config = self._config.get_text_config()
-            for config in (self._config, self._text_config):
-                vars(config).pop("quantization_config", None)  # labkit dequantizes, so no quantizer is needed
-            # The whole model's class, since that is where transformers keeps its renamings of a checkpoint's keys.
-            self._model_class = transformers.MODEL_MAPPING[type(self._config)]
 
     @torch.no_grad()
     def run(self) -> Captured:
-        model, _, missing = self._load(None)
-        with blamed_on_transformers(self._source, "run"), suppress(_Arrived):
-            model(input_ids=self._captured.tokens.ids[None], use_cache=False)
+        source = self._model.source
+        language_model, missing = self._model.load(self._run_layer)
+        with blamed_on_transformers(source, "run"), suppress(_Arrived):
+            language_model(input_ids=self._captured.tokens.ids[None], use_cache=False)
         if self._captured.x.keys() != self._wanted:
-            raise LabkitError(f"transformers does not run layer {self._block.layer} of {self._source.location}")
+            raise LabkitError(f"transformers does not run layer {self._block.layer} of {source.location}")
         if not all(x.isfinite().all() for x in self._captured.x.values()):
-            refuse_missing(self._source, (name for name in missing if "embed" in name))
-            raise LabkitError(f"{self._source.location} gives NaN or infinity on this text: try `labkit inspect` on it")
+            refuse_missing(source, (name for name in missing if "embed" in name))
+            raise LabkitError(f"{source.location} gives NaN or infinity on this text: try `labkit inspect` on it")
         return self._captured
-
-    def _load(self, index: int | None) -> tuple[Any, Module | None, list[str]]:
-        """The language model with only that decoder layer; the layer; and what transformers found no tensor for."""
-        owners: list[Module] = []
-        layers: list[Module] = []
-
-        def leave_out(parent: Module, name: str, child: Module) -> Any:
-            """Called as the model is put together, before its weights have any memory."""
-            if _LEFT_OUT.fullmatch(name):
-                return torch.nn.Identity()
-            if name not in ("layers", "blocks") or type(getattr(parent, "config", None)) is not type(self._text_config):
-                return child
-            owners.append(parent)
-            layers.extend(child.children())
-            on_disk = (_LayerOnDisk(each, partial(self._run_layer, at)) for at, each in enumerate(layers))
-            return ModuleList(layers[at] if at == index else each for at, each in enumerate(on_disk))
-
-        weights = self._weights.read(index)
-        with blamed_on_transformers(self._source, "load"), register_module_module_registration_hook(leave_out):
-            model, report = self._model_class.from_pretrained(
-                None, config=self._config, state_dict=weights, dtype="auto", output_loading_info=True
-            )
-        if len(owners) != 1:
-            raise LabkitError(f"{self._source.location} has {len(owners)} stacks of decoder layers: expected one")
-        # What follows the layers was not read, and transformers made it up. Should the pass use any of it, that shows.
-        for name, tensor in model.state_dict().items():
-            if name in report["missing_keys"] and tensor.is_floating_point():
-                tensor.fill_(math.nan)
-        return owners[0], None if index is None else layers[index], list(report["missing_keys"])
 
     def _run_layer(self, index: int, *arguments: Any, **keywords: Any) -> Any:
         if self._on_layer:
             self._on_layer(index)
-        _, layer, missing = self._load(index)
-        assert layer is not None
-        refuse_missing(self._source, filter(_LAYER.search, missing))
-        for module in layer.modules():
-            if type(module).__name__ == "DeepseekV4RMSNorm":
-                module.register_forward_hook(_keep_dtype)
-        if index in self._block.moe_layers:
-            block = _find_block(layer, index)
-            block.experts = _ExpertsOnDisk(self._files, index, self._block.num_experts, self._activations)
-            if index in self._wanted:
-                # Gemma's decoder layer holds the experts itself, and its block begins with this norm.
-                entrance = layer.get_submodule("pre_feedforward_layernorm") if block is layer else block
-                entrance.register_forward_pre_hook(partial(self._record, index), with_kwargs=True)
+        layer = self._model.read_layer(index)
+        if index in self._wanted:
+            ends_of_block(layer, index)[0].register_forward_pre_hook(partial(self._record, index), with_kwargs=True)
         output = layer(*arguments, **keywords)
         if index == self._block.layer:
             residual = output[0] if isinstance(output, tuple) else output
@@ -213,12 +161,81 @@ class _Arrived(BaseException):
     """Ends the pass. It is no error, so nothing on its way may take it for one."""
 
 
-class _LayerOnDisk(Module):
-    """A decoder layer that is read when it is called, and not kept. The model may ask it for the layer's settings."""
+class StreamedModel:
+    """A checkpoint as transformers' modules, of which each decoder layer is read when it is needed."""
 
-    def __init__(self, empty: Module, run: Callable[..., Any]) -> None:
+    def __init__(self, transformers: Any, block: Block, files: Location, activations: str | None = "none") -> None:
+        self.block, self.source = block, block.checkpoint.source
+        self._transformers, self._files, self._activations = transformers, files, activations
+        self._weights = _DenseWeights(block)
+        with blamed_on_transformers(self.source, "load"):
+            self._config = from_pretrained(transformers.AutoConfig, self.source)
+            self._text_config = self._config.get_text_config()
+            for config in (self._config, self._text_config):
+                vars(config).pop("quantization_config", None)  # labkit dequantizes, so no quantizer is needed
+            # The whole model's class, since that is where transformers keeps its renamings of a checkpoint's keys.
+            self._model_class = transformers.MODEL_MAPPING[type(self._config)]
+
+    def load(self, run_layer: Callable[..., Any], with_head: bool = False) -> tuple[Module, list[str]]:
+        """The language model, which calls `run_layer(index, ...)` in each layer's place; and what has no tensor."""
+        model, language_model, layers, missing = self._build(None, with_head)
+        for index, layer in enumerate(layers):
+            layer.forward = partial(run_layer, index)
+        return model if with_head else language_model, missing
+
+    def read_layer(self, index: int, run_experts: Callable[..., Tensor] = run_experts_alone) -> Module:
+        _, _, layers, missing = self._build(index)
+        refuse_missing(self.source, filter(_LAYER.search, missing))
+        for module in layers[index].modules():
+            if type(module).__name__ == "DeepseekV4RMSNorm":
+                module.register_forward_hook(_keep_dtype)
+        if index in self.block.moe_layers:
+            load = partial(load_moe, self._files, index, activations=self._activations)
+            _find_block(layers[index], index).experts = _ExpertsOnDisk(load, self.block.num_experts, run_experts)
+        return layers[index]
+
+    def _build(self, index: int | None, with_head: bool = False) -> tuple[Module, Module, ModuleList, list[str]]:
+        """With only that decoder layer: the model, its language model, its layers, and what has no tensor."""
+        stacks: list[tuple[Module, ModuleList]] = []
+
+        def leave_out(parent: Module, name: str, child: Module) -> Any:
+            """Called as the model is put together, before its weights have any memory."""
+            if _LEFT_OUT.fullmatch(name) or (name == "lm_head" and not with_head):
+                return torch.nn.Identity()
+            if name not in ("layers", "blocks") or type(getattr(parent, "config", None)) is not type(self._text_config):
+                return child
+            layers = ModuleList(each if at == index else _LayerOnDisk(each) for at, each in enumerate(child.children()))
+            stacks.append((parent, layers))
+            return layers
+
+        model_class = self._class_with_head() if with_head else self._model_class
+        weights = self._weights.read(index) | (self._weights.read_head() if with_head else {})
+        with blamed_on_transformers(self.source, "load"), register_module_module_registration_hook(leave_out):
+            model, report = model_class.from_pretrained(
+                None, config=self._config, state_dict=weights, dtype="auto", output_loading_info=True
+            )
+        if len(stacks) != 1:
+            raise LabkitError(f"{self.source.location} has {len(stacks)} stacks of decoder layers: expected one")
+        # transformers made up what was not read. Should a pass use any of it, that shows.
+        for name, tensor in model.state_dict().items():
+            if name in report["missing_keys"] and tensor.is_floating_point():
+                tensor.fill_(math.nan)
+        return model.requires_grad_(False), *stacks[0], list(report["missing_keys"])
+
+    def _class_with_head(self) -> Any:
+        transformers, kind = self._transformers, type(self._config)
+        for classes in (transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
+            if kind in classes:
+                return classes[kind]
+        raise LabkitError(f"transformers has no class that predicts tokens for {self.source.location}")
+
+
+class _LayerOnDisk(Module):
+    """Stands in for a decoder layer that has not been read. The model may ask it for the layer's settings."""
+
+    def __init__(self, empty: Module) -> None:
         super().__init__()
-        vars(self).update(forward=run, empty=empty)  # not as a submodule, whose weights transformers would look for
+        vars(self).update(empty=empty)  # not as a submodule, whose weights transformers would look for
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.empty, name)
@@ -227,9 +244,9 @@ class _LayerOnDisk(Module):
 class _ExpertsOnDisk(Module):
     """Reads the experts that the tokens choose when they arrive, and keeps none."""
 
-    def __init__(self, source: Location, layer: int, experts: int, activations: str | None) -> None:
+    def __init__(self, load: Callable[..., MoELayer], count: int, run: Callable[..., Tensor]) -> None:
         super().__init__()
-        self.source, self.layer, self.count, self.activations = source, layer, experts, activations
+        self.load, self.count, self.run = load, count, run
 
     def forward(self, x: Tensor, ids: Tensor | None = None, weights: Tensor | None = None) -> Tensor:
         if ids is None or weights is None:  # Llama 4 gives each expert every token, times its weight or times zero
@@ -237,10 +254,8 @@ class _ExpertsOnDisk(Module):
             weights = torch.ones(ids.shape)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*shards do not add up")  # the norm after the sum is transformers' here
-            chosen = load_moe(
-                self.source, self.layer, experts=ids[ids >= 0].unique().tolist(), activations=self.activations
-            )
-        return run_experts_alone(x, chosen._experts(), (weights, ids), chosen._places)
+            chosen = self.load(experts=ids[ids >= 0].unique().tolist())
+        return self.run(x, chosen._experts(), (weights, ids), chosen._places)
 
 
 def _find_block(layer: Module, index: int) -> Module:
@@ -251,6 +266,14 @@ def _find_block(layer: Module, index: int) -> Module:
     raise LabkitError(
         f"transformers has no experts module in layer {index} of this model, for labkit's to stand in for"
     )
+
+
+def ends_of_block(layer: Module, index: int) -> tuple[Module, Module]:
+    """What takes the block's input, and what gives the routed experts' share of its output."""
+    block = _find_block(layer, index)
+    if block is layer:  # Gemma's decoder layer holds the experts itself, between these norms
+        return layer.get_submodule("pre_feedforward_layernorm"), layer.get_submodule("post_feedforward_layernorm_2")
+    return block, block
 
 
 def _keep_dtype(norm: Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
@@ -265,6 +288,7 @@ class _DenseWeights:
         self._checkpoint = checkpoint = block.checkpoint
         self._prefix = _LAYER.split(f"{block.prefix}.")[0]
         self._keys: dict[int | None, list[tuple[str, str]]] = defaultdict(list)  # None is before the layers
+        self._head: list[tuple[str, str]] = []
         for key, shard in _all_keys(checkpoint).items():
             name = key.removeprefix(self._prefix)
             match = _LAYER.match(name)
@@ -272,6 +296,8 @@ class _DenseWeights:
                 _ROUTED_EXPERTS.search(name) if match else _NOT_BEFORE_THE_LAYERS.match(name)
             ):
                 self._keys[int(match[1]) if match else None].append((key, shard))
+            elif not _NOT_AFTER_THE_LAYERS.search(key):
+                self._head.append((key, shard))
         modules = self._modules(self._keys[None])
         matrices = [piece for pieces in modules.values() for piece in pieces.values() if len(piece.shape) == 2]
         if not matrices:
@@ -285,11 +311,15 @@ class _DenseWeights:
         """The embedding and that layer. Quantized matrices take the embedding's dtype."""
         return self._embedding | ({} if layer is None else self._read(self._modules(self._keys[layer])))
 
+    def read_head(self) -> dict[str, Tensor]:
+        """What lies between the last layer and the logits."""
+        return self._read(self._modules(self._head))
+
     def _modules(self, keys: Iterable[tuple[str, str]]) -> dict[str, dict[str, Piece]]:
         checkpoint = self._checkpoint
         modules: dict[str, dict[str, Piece]] = defaultdict(dict)
         for key, shard in keys:
-            module, _, suffix = key.removeprefix(self._prefix).rpartition(".")
+            module, _, suffix = key.rpartition(".")
             entry = checkpoint.entry(key) if key in checkpoint.shard_of else checkpoint.header(shard)[key]
             modules[module][suffix] = Piece(checkpoint.source, entry).expect(DTYPES)
         return modules
@@ -297,9 +327,9 @@ class _DenseWeights:
     def _read(self, modules: dict[str, dict[str, Piece]]) -> dict[str, Tensor]:
         prefetch(piece for pieces in modules.values() for piece in pieces.values())
         return {
-            self._prefix + f"{module}.{suffix}".lstrip("."): tensor
+            f"{module}.{suffix}".lstrip("."): tensor
             for module, pieces in modules.items()
-            for suffix, tensor in _read_module(self._checkpoint, self._prefix + module, pieces, self._dtype).items()
+            for suffix, tensor in _read_module(self._checkpoint, module, pieces, self._dtype).items()
         }
 
 

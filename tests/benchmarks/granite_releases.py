@@ -9,6 +9,7 @@ are kept. Making all five takes 20 minutes on one core, 8 GB of memory and 5 GB 
 import argparse
 import json
 import os
+import resource
 import subprocess
 import sys
 import time
@@ -122,15 +123,18 @@ def divergences(folders):
     return {name: values.mean().item() for name, values in by_text.items()}
 
 
+def spent(start, usage):
+    return (
+        f"{time.monotonic() - start:.0f} s, {usage.ru_utime + usage.ru_stime:.0f} CPU s, {usage.ru_maxrss / 1e6:.2f} GB"
+    )
+
+
 def run_compare(*arguments):
     command, start = [sys.executable, "-m", "labkit", "compare", GRANITE, *arguments, "--json"], time.monotonic()
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
         releases = json.load(process.stdout)["releases"]
         usage = os.wait4(process.pid, 0)[2]
-    seconds = f"{time.monotonic() - start:.0f} s, {usage.ru_utime + usage.ru_stime:.0f} CPU s"
-    print(
-        f"compare of {len(releases)} on {len(releases[0]['layers'])} layers: {seconds}, {usage.ru_maxrss / 1e6:.2f} GB"
-    )
+    print(f"compare of {len(releases)} on {len(releases[0]['layers'])} layers: {spent(start, usage)}")
     for each in releases:
         figures = (
             f"{each['median_row']:.2%} at {each['bits_per_weight']:.3f} bits, routing {each['routing_agreement']:.1%}"
@@ -151,7 +155,9 @@ def check_compare(folder, compressor):
 def check_plan(folder, compressor):
     from labkit.planning import plan_formats
 
+    start = time.monotonic()
     planned = plan_formats(GRANITE, BITS, formats=["nvfp4", "fp8-block"])
+    print(f"plan: {spent(start, resource.getrusage(resource.RUSAGE_SELF))}\n{planned.table}", flush=True)
     # The same formats, with the larger one on the first layers.
     largest_first = sorted(planned.layers, key=lambda each: -each.bits_per_weight)
     in_order = replace(planned, layers=tuple(replace(each, layer=at) for at, each in enumerate(largest_first)))

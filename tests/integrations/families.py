@@ -20,6 +20,7 @@ from safetensors.torch import save_file
 
 import labkit
 from labkit.checkpoints.loading import load_share
+from labkit.integrations.gradients import fisher_gradients, fisher_probes
 from labkit.releases import compare_releases
 from tests.checkpoints import zoo
 from tests.integrations.tiny_models import save_tokenizer
@@ -27,7 +28,8 @@ from tests.integrations.tiny_models import save_tokenizer
 TEXT = "Route,then,sum."  # without spaces, which some families' tokenizer classes drop
 INPUT_IDS = torch.tensor([list(TEXT.encode())])
 TOLERANCE = 1e-4  # relative L2
-CHECKS = ("experts", "quantized_experts", "capture", "shards", "rescaled_release")
+STEP = 0.01  # of a central difference
+CHECKS = ("experts", "quantized_experts", "capture", "shards", "rescaled_release", "gradients")
 
 
 class NotRun(Exception):
@@ -39,7 +41,8 @@ class Trial:
 
     def __init__(self, family, seed, folder, changes):
         torch.manual_seed(seed)
-        self.settings, self.folder = zoo.choose_settings(family, seed) | changes, Path(folder) / "original"
+        self.settings = zoo.choose_settings(family, seed) | {"unpadded_vocab_size": zoo.VOCABULARY} | changes
+        self.folder = Path(folder) / "original"
         with patch.object(zoo, "LARGEST_TENSOR", 2**23):  # attention must be whole too
             self.model, self.tensors = zoo.make_model(family, self.settings)
         self.blocks = zoo.find_blocks(self.model)
@@ -96,12 +99,37 @@ class Trial:
         same = (name for name, out in norms.items() if torch.is_tensor(out) and torch.equal(out.flatten(), x.flatten()))
         return x, next(same, None)
 
-    def language_model(self):
-        """Anew, since the towers are not in the file and buffers such as RoPE's are on the meta device."""
+    def gradients(self):
+        """What `plan` weighs the first MoE layer by. Scaling its `down` must move the logits as they say."""
+        index = min(self.blocks)
+        found = dict(fisher_gradients(self.folder, INPUT_IDS[0], 1, lambda _: None))[index][0]
+        layer, x = labkit.load_moe(self.folder, index), labkit.capture(self.folder, TEXT, index)[0]
+        model = copy.deepcopy(self.model, {id(self.stack): self.language_model()})
+        modules = zoo.find_blocks(model)[index][0].named_modules()
+        experts = next(each for name, each in modules if name.rpartition(".")[2] == "experts")
+        down, routed = layer.down.dequantize(), len(experts.down_proj)  # Inkling's shared experts follow the routed
+        odd = torch.arange(down.shape[2]) % 2  # only half of the columns, or a norm would undo it
+        change = torch.cat([STEP * odd * down[:routed], 0 * down[routed:]])
+        more, less = (layer.replace(down=down + each).reference(x, INPUT_IDS[0]) for each in (change, -change))
+        terms = found * (more - less) / (2 * STEP)
+        with torch.enable_grad():
+            logits = model(input_ids=INPUT_IDS, use_cache=False).logits
+            (want,) = torch.autograd.grad(logits, experts.down_proj, next(fisher_probes(logits.detach())))
+        want = want * experts.down_proj
+        want = (want.mT if getattr(experts, "is_transposed", True) else want) * odd
+        return abs(terms.sum() - want.sum()) / terms.abs().sum()
+
+    @property
+    def stack(self):
+        """The module that holds the decoder layers."""
         layer = self.blocks[self.index][0]
-        old = next(
+        return next(
             each for each in self.model.modules() if layer in getattr(each, "layers", getattr(each, "blocks", ()))
         )
+
+    def language_model(self):
+        """Anew, since the towers are not in the file and buffers such as RoPE's are on the meta device."""
+        old = self.stack
         new = type(old)._from_config(old.config, experts_implementation="eager").eval()
         new.load_state_dict({name: each for name, each in old.state_dict().items() if not each.is_meta}, strict=False)
         return new

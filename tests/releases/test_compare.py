@@ -181,6 +181,26 @@ def test_a_release_that_cannot_be_loaded_is_broken_and_the_others_are_still_meas
     assert "<b>" not in page and str(tmp_path) not in page
 
 
+def test_an_original_that_is_given_last_is_pointed_out(original, saved, tmp_path):
+    result = compare_releases(release(original, tmp_path / "four"), original, inputs=saved, layers=1)
+    assert not result and "more bits than four, which was given first" in result.verdict
+
+
+def test_biases_do_not_count_as_bits_of_the_weights(saved, tmp_path):
+    save_model(tiny_model("gpt_oss", num_hidden_layers=1), tmp_path)
+    assert compare_releases(tmp_path, tmp_path, inputs=saved).releases[0].bits_per_weight == 32
+
+
+def test_a_text_in_utf_16_is_read_if_it_is_marked_and_else_refused(original, tmp_path):
+    path = tmp_path / "text.txt"
+    path.write_text(TEXT, encoding="utf-16")
+    assert f"from {len(TEXT)} tokens" in compare_releases(original, original, inputs=path, layers=1).basis
+    for content in (TEXT.encode("utf-16-le"), "Grüße".encode("cp1252")):
+        path.write_bytes(content)
+        with pytest.raises(labkit.LabkitError, match=r"expected a text in UTF-8, or a \.safetensors"):
+            compare_releases(original, original, inputs=path)
+
+
 def test_a_config_that_routes_otherwise_is_broken(original, saved, tmp_path):
     edit_config(release(original, tmp_path / "release"), num_experts_per_tok=3)
     (result,) = compare_releases(original, [tmp_path / "release"], inputs=saved).releases

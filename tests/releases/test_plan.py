@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 import labkit
 from labkit.cli import app
 from labkit.planning import plan_formats
-from tests.integrations.tiny_models import save_model
+from tests.integrations.tiny_models import INPUT_IDS, TEXT, save_model
 
 
 def cli(*arguments):
@@ -56,18 +56,42 @@ def test_no_other_choice_within_the_budget_costs_less(bits):
     assert plan and plan.bits_per_weight == sum(sizes[layer.format] for layer in plan.layers) / 4
 
 
-@pytest.mark.parametrize("quiet", [1, 2])
 @torch.no_grad()
-def test_the_bits_go_to_the_layer_that_adds_more_to_the_residual_stream(quiet, model, tmp_path):
+def test_the_last_layers_cost_is_the_kl_divergence_that_its_format_adds(model, original, tmp_path):
+    """Before it, attention makes the tokens' errors meet. test_families.py checks the gradients through the layers."""
+    (tmp_path / "text.txt").write_text(TEXT)
+    plan = plan_formats(original, 5, formats="nvfp4", inputs=tmp_path / "text.txt")
+    rounded = labkit.quantize_experts(copy.deepcopy(model), "nvfp4", layers=[2])
+    want, got = (each(INPUT_IDS).logits.log_softmax(-1) for each in (model, rounded))
+    divergence = (want.exp() * (want - got)).sum(-1).mean().item()
+    assert plan.costs_are_kl
+    assert plan.layers[-1].costs["nvfp4"] == pytest.approx(divergence, rel=0.2)  # the probes' noise
+
+
+@pytest.mark.parametrize("loud", [1, 2])
+@torch.no_grad()
+def test_no_bits_go_to_a_large_error_that_the_predictions_ignore(loud, model, tmp_path):
     model = copy.deepcopy(model)
-    model.model.layers[quiet].mlp.experts.down_proj /= 16  # which leaves its relative error as it was
-    plan = plan_formats(save_model(model, tmp_path), 10.3, formats="nvfp4, bf16")
-    assert plan.layers_by_format == {"bf16": [3 - quiet], "nvfp4": [quiet]}
+    for name, parameter in model.named_parameters():
+        if re.search(r"(layernorm|model\.norm)\.weight", name):
+            parameter[:32] = 0  # so nothing reads these channels
+    down = model.model.layers[loud].mlp.experts.down_proj
+    down[:, :32] *= 2
+    down[:, 32:] /= 16
+    plan = plan_formats(save_model(model, tmp_path), 10.3, formats="nvfp4, bf16", most_tokens=64)
+    assert plan.layers_by_format == {"bf16": [3 - loud], "nvfp4": [loud]}
     assert "real activations" in plan.basis
-    assert (
-        "bf16"
-        not in yaml.safe_load(plan.recipe())["quant_stage"]["quant_modifiers"]["QuantizationModifier"]["config_groups"]
-    )
+    modifiers = yaml.safe_load(plan.recipe())["quant_stage"]["quant_modifiers"]
+    assert list(modifiers["QuantizationModifier"]["config_groups"]) == ["nvfp4"]
+
+
+def test_a_model_without_its_head_is_planned_by_squared_error_and_says_why(model, tmp_path):
+    model = copy.deepcopy(model)
+    model.lm_head = torch.nn.Identity()
+    plan = plan_formats(save_model(model, tmp_path), 5, formats="nvfp4", most_tokens=8)
+    assert plan and not plan.costs_are_kl
+    assert re.search("last residual stream, not KL divergence, since .* has no lm_head", plan.basis)
+    assert str(tmp_path) not in plan.basis
 
 
 def test_a_budget_that_cannot_be_met_leaves_the_recipe_alone(tmp_path):
