@@ -63,6 +63,7 @@ def test_fused_fp8_with_the_seam_inside_a_block_is_refused(tmp_path):
         labkit.load_moe(tmp_path)
 
 
+@pytest.mark.filterwarnings("ignore:.*is stored as")
 @pytest.mark.parametrize(("hidden", "width"), [(128, 32), (32, 64), (64, 32)])  # packed, gate_up or down is square
 @pytest.mark.parametrize("transposed", [False, True])
 def test_fused_nvfp4_which_modelopt_transposes_for_llama_4(hidden, width, transposed, tmp_path):

@@ -64,9 +64,9 @@ def test_sizes_as_a_tuple_and_the_config_file_itself(tmp_path):
 
 def test_act_order_is_drawn_for_each_expert(tmp_path):
     gptq = {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": True}
-    g_idx = labkit.random_layer(described(tmp_path, quantization_config=gptq)).up.g_idx
+    g_idx = labkit.random_layer(described(tmp_path, quantization_config=gptq)).up.parts()["g_idx"]
     assert g_idx[0].diff().min() < 0 and not torch.equal(g_idx[0], g_idx[1])
-    assert torch.equal(labkit.random_layer(tmp_path, experts=[1]).up.g_idx[0], g_idx[1])
+    assert torch.equal(labkit.random_layer(tmp_path, experts=[1]).up.parts()["g_idx"][0], g_idx[1])
 
 
 @pytest.mark.parametrize(

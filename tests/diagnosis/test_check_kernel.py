@@ -1,8 +1,8 @@
-import itertools
 import json
 import linecache
 import tempfile
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -97,11 +97,12 @@ def test_an_exception_is_shown_once_with_its_line_and_the_end_of_its_message(lay
     assert check.summary.count("RuntimeError:") == 1
 
 
-def test_a_kernel_that_goes_wrong_while_it_is_timed_gets_no_time(layer):
-    calls = itertools.count()
+def test_a_kernel_that_goes_wrong_while_it_is_timed_gets_no_time(layer, monkeypatch):
+    clock = Mock(wraps=labkit.time)
+    monkeypatch.setattr("labkit.bench.timing.time", clock)
 
     def stale(*arguments):
-        return (labkit.fused_experts if next(calls) < 27 else swapped)(*arguments)
+        return (swapped if clock.called else labkit.fused_experts)(*arguments)
 
     check = labkit.check_kernel(stale, layer)
     assert statuses(check) == {"repeated calls": "wrong"} and check.timing is check.speedup is None
