@@ -7,7 +7,6 @@ outputs less. So each block runs on the original's activations, taken through th
 import json
 import math
 from base64 import b64encode
-from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from html import escape
@@ -40,7 +39,7 @@ from .formats import QuantizedTensor, quantize
 from .formats.checks import FLOATS, is_integer, require_finite, require_tensor
 from .formats.tensor import as_quantized, read_device
 from .integrations.capture import Captured, capture_layers, last_residual
-from .integrations.pretrained import has_tokenizer
+from .integrations.pretrained import has_tokenizer, read_text
 from .layer import MoELayer, activation_format
 from .views import lines
 
@@ -57,7 +56,6 @@ _MOST_EXCESS = 0.35  # or twice a large error would admit an output of zeros
 _REROUTED = 0.5  # of the tokens, beyond those that round-to-nearest reroutes
 _FEWEST_TOKENS_OF_AN_EXPERT = 8
 _WORTH_A_CHECKUP = 0.5  # of a limit, which round-to-nearest itself stays under
-_CHARACTERS_PER_TOKEN = 256  # at most
 _NOT_THE_WEIGHTS = (*INPUT_SCALES, "input_zero_point", "bias", "weight_shape")
 
 _TEXT = """\
@@ -318,7 +316,7 @@ class Inputs:
             if path.suffix.lower() == ".safetensors":
                 self._read_saved(path, layers)
             else:
-                self._capture(_read_text(path, most), path.name, layers, progress)
+                self._capture(read_text(path, most)[0], path.name, layers, progress)
         elif has_tokenizer(model.checkpoint.source):
             try:
                 self._capture(_TEXT, "a built-in text", layers, progress)
@@ -374,21 +372,6 @@ class Inputs:
         self._input_ids = None if input_ids is None else input_ids.flatten()[: self._most]
         count = "the first " * (len(x) > self._most) + counted(min(len(x), self._most), "token")
         self.description = f"{count} saved in {path.name}" + ", the same for every layer" * (len(layers) > 1)
-
-
-def _read_text(path: Path, tokens: int) -> str:
-    """UTF-8, or UTF-16 with its byte order mark, as PowerShell writes."""
-    expected = "expected a text in UTF-8, or a .safetensors file with x"
-    try:
-        with path.open("rb") as file:
-            encoding = "utf-16" if file.read(2) in (BOM_UTF16_LE, BOM_UTF16_BE) else "utf-8-sig"
-        with path.open(encoding=encoding) as file:
-            text = file.read((tokens + MOST_TOKENS) * _CHARACTERS_PER_TOKEN)
-    except (UnicodeError, OSError) as error:
-        raise LabkitError(f"inputs: {path} cannot be read ({error}): {expected}") from None
-    if "\0" in text:
-        raise LabkitError(f"inputs: {path} has NUL bytes, as binary files and UTF-16 do: {expected}")
-    return text
 
 
 def _common_layers(base: Model, models: Sequence[Model], asked: Any) -> list[int]:

@@ -1,7 +1,9 @@
 """Having transformers, an optional dependency, load from one of labkit's sources and tokenize a text."""
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +14,8 @@ from ..checkpoints.sources import Source
 from ..errors import LabkitError
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+_BYTES_PER_TOKEN = 512  # more than any takes
+_SPARE_BYTES = 2**18
 _FIRST_CHARACTERS = 2**16
 _UNSETTLED_TOKENS = 256  # those before a cut, which what follows might have changed
 
@@ -36,10 +40,26 @@ def refuse_missing(source: Source, names: Iterable[str]) -> None:
         raise LabkitError(f"transformers found no {missing[0]} in {source.location}: reading text takes a whole model")
 
 
+def read_text(path: Path, tokens: int) -> tuple[str, bool]:
+    """Ample for that many tokens, and whether it is all of the file."""
+    from webencodings import IncrementalDecoder
+
+    size, expected = _SPARE_BYTES + tokens * _BYTES_PER_TOKEN, "expected UTF-8, or UTF-16 with a byte order mark"
+    try:
+        with path.open("rb") as file:
+            data = file.read(min(size, path.stat().st_size))  # since read allocates all that it is asked for
+        text = IncrementalDecoder("utf-8", "strict").decode(data, final=len(data) < size)
+    except (UnicodeError, OSError) as error:
+        raise LabkitError(f"inputs: {path} cannot be read as text ({error}): {expected}") from None
+    if "\0" in text:
+        raise LabkitError(f"inputs: {path} cannot be read as text (it has NUL bytes): {expected}")
+    return clean_text(text), len(data) < size
+
+
 def clean_text(text: object) -> str:
     if not isinstance(text, str):
         raise LabkitError(f"text is a {type(text).__name__}: expected a string, such as a file's contents")
-    cleaned = text.removeprefix("\ufeff").replace("\r\n", "\n")  # how the file was saved is no part of what it says
+    cleaned = re.sub("\r\n?", "\n", text.removeprefix("\ufeff"))  # how the file was saved is no part of what it says
     if not cleaned.strip():
         raise LabkitError("the text is empty: the model needs something to read")
     return cleaned

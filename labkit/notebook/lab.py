@@ -21,6 +21,7 @@ from ..formats.checks import FLOATS, is_integer, require_finite, require_tensor
 from ..formats.plain import DTYPES
 from ..formats.tensor import read_device
 from ..integrations.capture import capture_first
+from ..integrations.pretrained import read_text
 from ..kernels import backend_name, emulates_nvfp4, has_fp8_tensor_cores, why_not_triton
 from ..layer import MoELayer, Routing, activation_format
 from ..runs.metrics import skip, summarize
@@ -33,9 +34,6 @@ _TOKENS_ELSEWHERE = 704  # a count that is also timed, so that its kernels are c
 # Trained models put a few huge values in their first token. These make it 8 times as long as the others.
 _MASSIVE_CHANNELS = 4
 _MASSIVE_LENGTH = 8
-
-_LONGEST_TOKEN = 256  # characters
-_SPARE_CHARACTERS = 2**17
 
 
 @dataclass(frozen=True, eq=False)
@@ -293,17 +291,6 @@ def _captured(path: Path, model: str, layer: MoELayer, most: int) -> _Inputs:
     x, (input_ids, total) = capture_first(model, text, layer._origin.layer_index, most)
     count = first_of(len(input_ids), total if is_whole else None)
     return _Inputs(x, input_ids, f"{count} real activations, from reading {path.name}")
-
-
-def read_text(path: Path, tokens: int) -> tuple[str, bool]:
-    """Ample for that many tokens, and whether it is all of the file."""
-    length = _SPARE_CHARACTERS + tokens * _LONGEST_TOKEN
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(length)
-    except (UnicodeDecodeError, OSError) as error:
-        raise LabkitError(f"inputs: {path} cannot be read as UTF-8 text: {error}") from None
-    return text, len(text) < length
 
 
 def first_of(used: int, total: int | None) -> str:

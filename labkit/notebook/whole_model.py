@@ -26,13 +26,14 @@ from ..integrations.pretrained import (
     from_pretrained,
     import_transformers,
     quietly,
+    read_text,
     refuse_missing,
     tokenize,
 )
 from ..kernels import backend_name
 from ..layer import MoELayer, Routing
 from ..runs.metrics import skip
-from .lab import drawn_from, first_of, introduce, name_of_device, pick_device, read_text
+from .lab import drawn_from, first_of, introduce, name_of_device, pick_device
 
 Run = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # a layer's index, x, ids and weights to its experts' output
 

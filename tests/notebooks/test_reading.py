@@ -63,8 +63,9 @@ def test_experts_with_no_gate_behind_latent_projections(tmp_path):
     reading.kernel_error(labkit.load_moe(folder).quantize("mxfp4")).check()
 
 
-def test_a_users_text_is_cut_to_length(folder, tmp_path):
-    (tmp_path / "my text.txt").write_bytes(b"\xef\xbb\xbf" + TEXT.replace("\n", "\r\n").encode())
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_users_text_is_cut_to_length(encoding, folder, tmp_path):
+    (tmp_path / "my text.txt").write_text(TEXT, encoding=encoding, newline="\r\n")
     reading = notebook.read_with_model(folder, "cpu", str(tmp_path / "my text.txt"), "unused", most_tokens=60)
     assert torch.equal(reading.input_ids, INPUT_IDS[0, :60])
     assert f"the first 60 of {len(TEXT)} tokens of my text.txt" in reading.basis
@@ -72,7 +73,7 @@ def test_a_users_text_is_cut_to_length(folder, tmp_path):
 
 @pytest.mark.parametrize(
     ("inputs", "text", "cause"),
-    [("no-such.txt", TEXT, "cannot be read as UTF-8 text"), ("", " ", "text is empty"), ("", "a", "too short")],
+    [("no-such.txt", TEXT, "cannot be read as text"), ("", " ", "text is empty"), ("", "a", "too short")],
 )
 def test_bad_texts(inputs, text, cause, folder):
     with pytest.raises(labkit.LabkitError, match=cause):

@@ -197,7 +197,7 @@ def test_a_text_in_utf_16_is_read_if_it_is_marked_and_else_refused(original, tmp
     assert f"from {len(TEXT)} tokens" in compare_releases(original, original, inputs=path, layers=1).basis
     for content in (TEXT.encode("utf-16-le"), "Grüße".encode("cp1252")):
         path.write_bytes(content)
-        with pytest.raises(labkit.LabkitError, match=r"expected a text in UTF-8, or a \.safetensors"):
+        with pytest.raises(labkit.LabkitError, match="expected UTF-8, or UTF-16 with a byte order mark"):
             compare_releases(original, original, inputs=path)
 
 
