@@ -1,6 +1,7 @@
 """fisher_gradients: how much each MoE block's output matters to a model's predictions, with one layer in memory.
 
 This is gradient checkpointing by hand, since torch's would read and run each layer again for every probe.
+It runs in float32: on a CPU with only AVX2, torch takes 180 times as long for a 16-bit matrix's backward product.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -77,7 +78,7 @@ class _Tape:
         model, missing = self._model.load(self._record, with_head=True)
         if any("lm_head" in name for name in missing):
             raise LabkitError(f"{self._model.source.location} has no lm_head")
-        logits = model(input_ids=input_ids[None].clone(), use_cache=False).logits
+        logits = model.float()(input_ids=input_ids[None].clone(), use_cache=False).logits
         for gradients, probe in zip(self._gradients, fisher_probes(logits.detach()), strict=False):
             self._pull_back([(logits, probe)], gradients)
 
@@ -90,7 +91,7 @@ class _Tape:
             changes.append(torch.zeros_like(first, requires_grad=True))
             return (first + changes[-1], *others) if isinstance(output, tuple) else first + changes[-1]
 
-        layer = self._model.read_layer(call.layer, _differentiable_experts)
+        layer = self._model.read_layer(call.layer, _differentiable_experts).float()
         if call.layer in self._model.block.moe_layers:
             ends_of_block(layer, call.layer)[1].register_forward_hook(add_change)
         outputs = list(filter(_is_float, _parts(layer(*call.arguments, **call.keywords))))
@@ -102,7 +103,7 @@ class _Tape:
     def _record(self, index: int, *arguments: Any, **keywords: Any) -> Any:
         self._on_layer(index)
         with torch.no_grad():
-            output = self._model.read_layer(index)(*arguments, **keywords)
+            output = self._model.read_layer(index).float()(*arguments, **keywords)
         # A layer may hand on a tensor that it was given, which then needs an identity of its own.
         parts = [each.detach().requires_grad_() if _is_float(each) else each for each in _parts(output)]
         self.calls.append(_Call(index, arguments, keywords, list(filter(_is_float, parts))))

@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 
 import labkit
 from labkit.cli import app
+from labkit.integrations.gradients import fisher_gradients
 from labkit.planning import plan_formats
 from tests.integrations.tiny_models import INPUT_IDS, TEXT, save_model
 
@@ -83,6 +84,14 @@ def test_no_bits_go_to_a_large_error_that_the_predictions_ignore(loud, model, tm
     assert "real activations" in plan.basis
     modifiers = yaml.safe_load(plan.recipe())["quant_stage"]["quant_modifiers"]
     assert list(modifiers["QuantizationModifier"]["config_groups"]) == ["nvfp4"]
+
+
+def test_a_16_bit_model_is_differentiated_in_float32(model, tmp_path):
+    narrow = copy.deepcopy(model).bfloat16()
+    folders = save_model(narrow, tmp_path / "narrow"), save_model(narrow.float(), tmp_path / "wide")
+    got, want = (dict(fisher_gradients(each, INPUT_IDS[0], 1, lambda _: None)) for each in folders)
+    assert got.keys() == {1, 2}
+    torch.testing.assert_close(got, want)
 
 
 def test_a_model_without_its_head_is_planned_by_squared_error_and_says_why(model, tmp_path):
