@@ -15,8 +15,6 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
 
 from .analysis.comparison import compare
@@ -36,9 +34,9 @@ from .diagnosis.checkup.originals import MISTAKES, Rescaling, inner_factors, rea
 from .display import Table
 from .errors import LabkitError, printable
 from .formats import QuantizedTensor, quantize
-from .formats.checks import FLOATS, is_integer, require_finite, require_tensor
+from .formats.checks import is_integer
 from .formats.tensor import as_quantized, read_device
-from .integrations.capture import Captured, capture_layers, last_residual
+from .integrations.capture import Captured, capture_layers, last_residual, read_captured
 from .integrations.pretrained import has_tokenizer, read_text
 from .layer import MoELayer, activation_format
 from .views import lines
@@ -352,24 +350,9 @@ class Inputs:
         self.description = f"real activations, from {first}{counted(len(tokens.ids), 'token')} of {name}"
 
     def _read_saved(self, path: Path, layers: Sequence[int]) -> None:
-        try:
-            tensors = load_file(path)
-        except (SafetensorError, OSError) as error:
-            raise LabkitError(f"inputs: {path} cannot be read as safetensors: {error}") from None
-        if "x" not in tensors:
-            raise LabkitError(f"inputs: {path} has no tensor x: it has {', '.join(sorted(tensors)[:8]) or 'none'}")
-        name, hidden = f"inputs: x in {path}", self._model.block(None).hidden_size
-        x, input_ids = require_tensor(name, tensors["x"], [*FLOATS, torch.float64]), tensors.get("input_ids")
-        if x.shape[-1:] != (hidden,) or x.numel() == 0:
-            raise LabkitError(f"{name} has shape {list(x.shape)}: expected [T, {hidden}] with T at least 1")
-        require_finite(name, x)
-        x = x.reshape(-1, hidden)
-        if input_ids is not None and input_ids.numel() != len(x):
-            raise LabkitError(
-                f"inputs: {path} has {input_ids.numel()} input_ids for {len(x)} tokens: expected one each"
-            )
+        x, input_ids = read_captured(path, self._model.block(None).hidden_size)
         self._x = dict.fromkeys(layers, x[: self._most])
-        self._input_ids = None if input_ids is None else input_ids.flatten()[: self._most]
+        self._input_ids = None if input_ids is None else input_ids[: self._most]
         count = "the first " * (len(x) > self._most) + counted(min(len(x), self._most), "token")
         self.description = f"{count} saved in {path.name}" + ", the same for every layer" * (len(layers) > 1)
 

@@ -11,9 +11,12 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn import Module, ModuleList
 from torch.nn.modules.module import register_module_module_registration_hook
@@ -28,6 +31,7 @@ from ..checkpoints.samples import Sample
 from ..checkpoints.schemes import detect, read_values
 from ..checkpoints.sources import DTYPES, INDEX
 from ..errors import LabkitError
+from ..formats.checks import FLOATS, require_finite, require_tensor
 from ..formats.integer import WORD_BITS
 from ..layer import MoELayer
 from .experts import run_experts_alone
@@ -79,6 +83,25 @@ def capture_layers(
 ) -> Captured:
     """Several layers in one pass, which also runs the last of them. `on_layer` is told of each before it is read."""
     return _capture(source, text, layers, most, on_layer)
+
+
+def read_captured(path: Path, hidden: int) -> tuple[Tensor, Tensor | None]:
+    """x [T, H], and input_ids [T] if there are any, from the safetensors file in which a user saved them."""
+    try:
+        tensors = load_file(path)
+    except (SafetensorError, OSError) as error:
+        raise LabkitError(f"inputs: {path} cannot be read as safetensors: {error}") from None
+    if "x" not in tensors:
+        raise LabkitError(f"inputs: {path} has no tensor x: it has {', '.join(sorted(tensors)[:8]) or 'none'}")
+    name = f"inputs: x in {path}"
+    x = require_tensor(name, tensors["x"], [*FLOATS, torch.float64])
+    if x.shape[-1:] != (hidden,) or x.numel() == 0:
+        raise LabkitError(f"{name} has shape {list(x.shape)}: expected [T, {hidden}] with T at least 1")
+    require_finite(name, x)
+    x, input_ids = x.reshape(-1, hidden), tensors.get("input_ids")
+    if input_ids is not None and input_ids.numel() != len(x):
+        raise LabkitError(f"inputs: {path} has {input_ids.numel()} input_ids for {len(x)} tokens: expected one each")
+    return x, None if input_ids is None else input_ids.flatten()
 
 
 @printable_errors()

@@ -8,8 +8,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
 
 from ..analysis.layers import format_of
@@ -17,10 +15,10 @@ from ..checkpoints import load_moe, random_layer
 from ..checkpoints.config import UnusableRounding, printable_errors
 from ..checkpoints.loading import Device, read_hub_id
 from ..errors import LabkitError, printable
-from ..formats.checks import FLOATS, is_integer, require_finite, require_tensor
+from ..formats.checks import is_integer
 from ..formats.plain import DTYPES
 from ..formats.tensor import read_device
-from ..integrations.capture import capture_first
+from ..integrations.capture import capture_first, read_captured
 from ..integrations.pretrained import read_text
 from ..kernels import backend_name, emulates_nvfp4, has_fp8_tensor_cores, why_not_triton
 from ..layer import MoELayer, Routing, activation_format
@@ -265,23 +263,9 @@ def _seeded(layer: MoELayer, count: int) -> _Inputs:
 
 
 def _saved(path: Path, layer: MoELayer, most: int) -> _Inputs:
-    try:
-        tensors = load_file(path)
-    except (SafetensorError, OSError) as error:
-        raise LabkitError(f"inputs: {path} cannot be read as safetensors: {error}") from None
-    if "x" not in tensors:
-        raise LabkitError(f"inputs: {path} has no tensor x: it has {', '.join(sorted(tensors)[:8]) or 'none'}")
-    name = f"inputs: x in {path}"
-    x = require_tensor(name, tensors["x"], [*FLOATS, torch.float64])
-    if x.shape[-1:] != (layer.hidden_size,) or x.numel() == 0:
-        raise LabkitError(f"{name} has shape {list(x.shape)}: expected [T, {layer.hidden_size}] with T at least 1")
-    require_finite(name, x)
-    x = x.reshape(-1, layer.hidden_size)
-    input_ids = tensors.get("input_ids")
-    if input_ids is not None and input_ids.numel() != len(x):
-        raise LabkitError(f"inputs: {path} has {input_ids.numel()} input_ids for {len(x)} tokens: expected one each")
+    x, input_ids = read_captured(path, layer.hidden_size)
     description = f"{first_of(min(most, len(x)), len(x))} tokens saved in {path.name}"
-    return _Inputs(x[:most], None if input_ids is None else input_ids.flatten()[:most], description)
+    return _Inputs(x[:most], None if input_ids is None else input_ids[:most], description)
 
 
 def _captured(path: Path, model: str, layer: MoELayer, most: int) -> _Inputs:
