@@ -74,9 +74,14 @@ def plan_formats(
         return Plan(base.label, budget, sizes[smallest], layers, "Nothing was measured.")
 
     tokens = Inputs(base, inputs, base.layers, most_tokens, progress)
-    measured, cost = _measure_layers(base, tokens, list(sizes), progress)
-    is_kl = all(each.divergences for each in measured)
-    costs = [each.divergences if is_kl else each.squared_errors for each in measured]
+    measured, obstacle = _measure_layers(base, tokens, list(sizes), progress)
+    if is_kl := all(each.divergences for each in measured):
+        costs = [each.divergences for each in measured]
+        cost = "a second-order estimate of the KL divergence that a layer's error adds, in nats per token"
+    else:
+        costs = [each.squared_errors for each in measured]
+        against = "the last residual stream" if tokens.captured else "the block's output"
+        cost = f"a token's mean squared error relative to {against}, not KL divergence, since {obstacle}"
     chosen = _cheapest_within(costs, sizes, budget)
     layers = tuple(
         PlannedLayer(index, name, sizes[name], each.median_rows[name], each.median_rows, its_costs)
@@ -195,7 +200,7 @@ class _Measured(NamedTuple):
 def _measure_layers(
     model: Model, inputs: Inputs, formats: list[str], progress: Progress
 ) -> tuple[list[_Measured], str]:
-    """In the order of the layers; and what their cost is, in words."""
+    """In the order of the layers; and, if some have no gradients, why."""
     measured: dict[int, _Measured] = {}
     obstacle = "the model read no text"
 
@@ -215,11 +220,7 @@ def _measure_layers(
         measured[index] = _measure(model, index, inputs, formats, gradients)
         figures = ", ".join(f"{name} {error:.2%}" for name, error in measured[index].median_rows.items())
         progress(f"layer {index} ({len(measured)} of {len(model.layers)}): {figures}")
-    layers = [measured[index] for index in model.layers]
-    if all(each.divergences for each in layers):
-        return layers, "a second-order estimate of the KL divergence that a layer's error adds, in nats per token"
-    against = "the last residual stream" if inputs.captured else "the block's output"
-    return layers, f"a token's mean squared error relative to {against}, not KL divergence, since {obstacle}"
+    return [measured[index] for index in model.layers], obstacle
 
 
 def _measure(model: Model, index: int, inputs: Inputs, formats: list[str], gradients: Tensor | None) -> _Measured:

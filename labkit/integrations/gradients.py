@@ -51,11 +51,11 @@ def fisher_probes(logits: Tensor) -> Iterator[Tensor]:
 
     The log-likelihood of sampled labels has the same, but where a model is sure, rare draws would carry all the weight.
     """
-    root_p, seeded = logits.softmax(-1, dtype=torch.float32).sqrt_(), torch.Generator().manual_seed(0)
+    root_p, seeded = logits.softmax(-1).sqrt_(), torch.Generator().manual_seed(0)
     while True:
         signs = torch.empty_like(root_p).bernoulli_(generator=seeded).mul_(2).sub_(1)
         along = torch.einsum("...v,...v->...", signs, root_p)[..., None]
-        yield signs.addcmul_(root_p, along, value=-1).mul_(root_p).to(logits.dtype)  # in place, since V is large
+        yield signs.addcmul_(root_p, along, value=-1).mul_(root_p)  # in place, since V is large
 
 
 class _Call(NamedTuple):
@@ -134,15 +134,15 @@ def _differentiable_experts(x: Tensor, experts: Experts, routing: Routing, place
     weights, ids = routing[0], held_ids(routing[1], places)
     tokens, slots = torch.where(ids >= 0)
     chosen, order = ids[tokens, slots].sort()
-    tokens, weight = tokens[order], weights[tokens, slots][order, None].float()
+    tokens, weight = tokens[order], weights[tokens, slots][order, None]
     before, after = (weight, 1.0) if experts.spec.weight_on_input else (1.0, weight)
     in_use, counts = (each.tolist() for each in chosen.unique_consecutive(return_counts=True))
     outputs = []
-    for expert, rows in zip(in_use, (before * x[tokens].float()).split(counts), strict=True):
+    for expert, rows in zip(in_use, (before * x[tokens]).split(counts), strict=True):
         gate = _linear(rows, experts.gate, expert) if experts.gate else None
         inner = reference.activate(gate, _linear(rows, experts.up, expert), experts.spec)
         outputs.append(reference.expert_norm(_linear(inner, experts.down, expert), experts, expert))
-    return torch.zeros_like(x, dtype=torch.float32).index_add(0, tokens, after * torch.cat(outputs)).to(x.dtype)
+    return torch.zeros_like(x).index_add(0, tokens, after * torch.cat(outputs))
 
 
 def _linear(rows: Tensor, projection: Projection, expert: int) -> Tensor:
