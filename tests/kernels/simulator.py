@@ -23,18 +23,13 @@ from triton.experimental.gluon._runtime import GluonJITFunction
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.language.core import _unwrap_if_constexpr
 from triton.runtime import interpreter
-from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+from triton.runtime.interpreter import TensorHandle
 
+from labkit.diagnosis.interpreter import _mended, _widened
 from labkit.kernels import fused_moe, launch, operands, triton_compat
 from labkit.kernels.sm90 import decode, dequant, overlap, pipeline, prefill
 
 _POISON = 0xFF  # in every byte: NaN in each float format, and -1 as an integer
-_FLOATS = {
-    tl.float32: torch.float32,
-    tl.float16: torch.float16,
-    tl.bfloat16: torch.bfloat16,
-    tl.float8e4nv: torch.float8_e4m3fn,
-}
 
 _numpy_dtype = interpreter._get_np_dtype
 
@@ -49,24 +44,6 @@ def _ints(values):
 
 def _nothing(*arguments, **options):
     pass
-
-
-# Arithmetic. The interpreter holds BF16 and FP8 as integers, which it would multiply as such, and it misrounds them.
-
-
-def _convert(data, source, target, rounding=None):
-    values = torch.from_numpy(data.copy()).view(_FLOATS[source]).to(_FLOATS[target])
-    return values.view(torch.uint8).numpy().view(_numpy_dtype(target))
-
-
-def _with_bf16(binary_op):
-    def compute(builder, left, right, operation):
-        if not left.dtype.scalar.is_bf16():
-            return binary_op(builder, left, right, operation)
-        result = operation(*(_convert(each.data, tl.bfloat16, tl.float32) for each in (left, right)))
-        return TensorHandle(_convert(result, tl.float32, tl.bfloat16), tl.bfloat16)
-
-    return compute
 
 
 # Shared memory
@@ -181,11 +158,15 @@ def _arrive_after_cp_async(barrier, increment_count):
 # MMAs
 
 
+def _float32(data, dtype):
+    return _widened(TensorHandle(data, dtype)).data.astype(numpy.float32)
+
+
 def _start_mma(left, right, sums, use_acc=True, *, is_async):
     assert is_async and left.dtype == right.dtype and left.dtype.primitive_bitwidth <= 16
 
     def finish():
-        a, b = (_convert(getattr(each, "handle", each).data, each.dtype, tl.float32) for each in (left, right))
+        a, b = (_float32(getattr(each, "handle", each).data, each.dtype) for each in (left, right))
         earlier = sums() if callable(sums) else sums.handle.data
         assert earlier.shape == (len(a), b.shape[1])
         return a @ b + earlier if use_acc else a @ b
@@ -330,12 +311,11 @@ def simulating_hopper(sms=132):
         (fused_moe, "compile_side_by_side", _nothing),
         (fused_moe, "_compiled", set()),
         (interpreter, "_implicit_cvt", as_argument),
-        (interpreter, "_convert_float", _convert),
-        (InterpreterBuilder, "binary_op", _with_bf16(InterpreterBuilder.binary_op)),
     ]
     with ExitStack() as stack:
         for each in patches:
             stack.enter_context(patch.object(*each))
+        stack.enter_context(_mended())  # BF16 and FP8 then compute and round as on a GPU
         stack.enter_context(patch.object(tl.block_type, "layout", None, create=True))
         stack.enter_context(
             patch.object(tl.constexpr, "__getattr__", lambda self, name: getattr(self.value, name), create=True)
