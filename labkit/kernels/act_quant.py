@@ -14,6 +14,7 @@ from torch import Tensor
 from ..formats import elements, nvfp4
 from ..formats.act_quant import INT8_MAX, PER_TOKEN, ActQuant
 from ..formats.fp8 import Fp8
+from .dequant import in_byte_order
 from .launch import launch
 from .permute import contiguous
 from .ptx import (
@@ -119,6 +120,13 @@ def _divide_rows(values: tl.tensor, divisors: tl.tensor) -> tl.tensor:
 @triton.jit
 def _store_e4m3(codes: tl.tensor, values: tl.tensor, scale: tl.tensor, starts: tl.tensor, counts: tl.tensor) -> None:
     _store(codes, encode_e4m3(_divide_rows(values, scale)), starts, counts, 1)
+
+
+@triton.jit
+def _store_e4m3_for_int4(
+    codes: tl.tensor, values: tl.tensor, scale: tl.tensor, starts: tl.tensor, counts: tl.tensor
+) -> None:
+    _store(codes, in_byte_order(encode_e4m3(_divide_rows(values, scale))), starts, counts, 1)
 
 
 @triton.jit
@@ -293,10 +301,11 @@ def _quantize(x: Tensor, act_quant: ActQuant, encoder: _Step, *, beside_sort: bo
     return scales[:, :1] if is_static else scales
 
 
-def to_fp8(x: Tensor, act_quant: ActQuant, *, beside_sort: bool = False) -> Fp8:
+def to_fp8(x: Tensor, act_quant: ActQuant, *, beside_sort: bool = False, for_int4: bool = False) -> Fp8:
     """Straight after the sort, x is known to be written, so the two can run side by side. That saves 1 to 3 µs."""
     codes = x.new_empty(x.shape, dtype=torch.uint8)
-    scales = _quantize(x, act_quant, _Step(_store_e4m3, codes), beside_sort=beside_sort)
+    encoder = _Step(_store_e4m3_for_int4 if for_int4 else _store_e4m3, codes)
+    scales = _quantize(x, act_quant, encoder, beside_sort=beside_sort)
     if act_quant.static_scale is not None:
         scales = scales[:1] if len(x) else act_quant.scale_on(x.device).view(1, 1)
     return Fp8(codes.view(elements.E4M3)[None], scales[None], *act_quant.fp8_layout(*x.shape))
@@ -314,16 +323,16 @@ def to_nvfp4(x: Tensor, act_quant: ActQuant, *, beside_sort: bool = False) -> nv
 def to_16_bits(
     x: Tensor, act_quant: ActQuant, dtype: torch.dtype, *, beside_sort: bool = False
 ) -> tuple[Tensor, Tensor | None]:
-    """Quantized tokens as values that 16 bits hold exactly, and each token's scale [T, 1] unless it is in them.
+    """Quantized tokens as values that 16 bits hold exactly, and their scales [T, groups] unless those are in them.
 
-    That is how a format is emulated where no tensor core multiplies it by the weights'. Groups within a token must have
-    powers of two for scales. Tokens that are not to be quantized go to the top of float16's range instead.
+    That is how a format is emulated where no tensor core multiplies it by the weights'. Tokens that are not to be
+    quantized go to the top of float16's range instead.
     """
-    in_groups = act_quant.static_scale is None and PER_TOKEN < act_quant.group_size
-    if in_groups and dtype == torch.float16:
+    hold_scales = act_quant.static_scale is None and PER_TOKEN < act_quant.group_size and act_quant.power_of_two
+    if hold_scales and dtype == torch.float16:
         return to_16_bits(to_16_bits(x, act_quant, torch.bfloat16)[0], ActQuant(), dtype)
     encoder = {
-        "fp8": _store_e4m3_values if in_groups else _store_e4m3_levels,
+        "fp8": _store_e4m3_values if hold_scales else _store_e4m3_levels,
         "nvfp4": _store_nvfp4_values,
         "mxfp4": _store_e2m1_values,
         "mxfp8": _store_e4m3_values,
@@ -333,4 +342,4 @@ def to_16_bits(
     values = x.new_empty(x.shape, dtype=dtype)
     how = ActQuant(power_of_two=True) if act_quant.format == "none" else act_quant
     scales = _quantize(x, how, _Step(encoder, values), beside_sort=beside_sort)
-    return values, None if in_groups else scales
+    return values, None if hold_scales else scales

@@ -1,4 +1,9 @@
-"""The GEMMs' epilogue: from a program's float32 sums, one for each matrix that it multiplied, to its output tile."""
+"""The GEMMs' epilogue: from a program's float32 sums, one for each matrix that it multiplied, to its output tile.
+
+Tensor cores are idle meanwhile, and an exponential or a reciprocal takes as long as eight FMAs. So no activation has
+more than one of each, or a branch. tanh.approx would be shorter still, but its error of 1e-4 shows in float32, and
+flips codes if the result is quantized.
+"""
 
 import math
 from typing import NamedTuple
@@ -10,9 +15,16 @@ from ..spec import MoESpec
 from .ptx import reciprocal
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
-_ROOT_HALF = tl.constexpr(math.sqrt(0.5))
 _GELU_SLOPE = tl.constexpr(2 * math.sqrt(2 / math.pi))
-_ACT_FNS = ("swiglu", "gpt-oss", "geglu", "geglu-tanh", "situ", "relu2")
+
+# Minimax fits, from the highest power down. log2 of the normal distribution's tail beyond v, which it gives to 6e-8:
+_LOG2_TAIL = tl.constexpr(
+    (-1.1507643e-6, 1.9598732e-5, -9.448849e-5, -3.514418e-4, 7.331631e-3, -0.052670235, -0.4591565, -1.1511101, -1.0)
+)
+# tanh(v) / v as a quotient of polynomials in v squared, to 1e-7. Past _TANH_END, tanh is within 7e-7 of 1.
+_TANH_ABOVE = tl.constexpr((1.1993542e-5, 3.0021569e-3, 0.12972927, 1.0))
+_TANH_BELOW = tl.constexpr((2.642945e-7, 2.4596298e-4, 0.024023664, 0.46306213, 1.0))
+_TANH_END = tl.constexpr(7.5)
 
 
 class Epilogue(NamedTuple):
@@ -28,8 +40,6 @@ IDENTITY = Epilogue(math.inf, *map(tl.constexpr, ("none", "none", 1.0, 0.0, 0.0)
 
 
 def epilogue_for(spec: MoESpec) -> Epilogue:
-    if spec.act_fn not in _ACT_FNS:
-        raise spec.unimplemented("act_fn", "the kernels")
     clamp = "none" if spec.limit == math.inf else "before" if spec.act_fn == "gpt-oss" else spec.clamp
     constants = spec.swiglu_alpha, spec.gate_softcap or 0.0, spec.up_softcap or 0.0
     return Epilogue(spec.limit, *map(tl.constexpr, (spec.act_fn, clamp, *constants)))
@@ -37,53 +47,61 @@ def epilogue_for(spec: MoESpec) -> Epilogue:
 
 @triton.jit
 def activate(sums: tl.tuple, epilogue: Epilogue) -> tl.tensor:
-    if epilogue.ACT_FN == "none":
-        return sums[0]
-    else:
-        gate = _at_most(_nonlinearity(_at_most(sums[0], epilogue, "before"), epilogue), epilogue, "after")
-        if epilogue.ACT_FN == "relu2":
-            return gate
-        elif epilogue.ACT_FN == "gpt-oss":
-            return gate * (_within(sums[1], epilogue) + 1)
-        elif epilogue.ACT_FN == "situ":
-            return gate * softcap(_within(sums[1], epilogue), epilogue.UP_SOFTCAP)
-        else:
-            return gate * _within(sums[1], epilogue)
-
-
-@triton.jit
-def _nonlinearity(gate: tl.tensor, epilogue: Epilogue) -> tl.tensor:
+    gate = _at_most(sums[0], epilogue, "before")
+    up = _within(sums[1], epilogue) if len(sums) == 2 else 1.0
     if epilogue.ACT_FN == "swiglu":
-        return gate * _sigmoid(gate)
+        gate *= reciprocal(_one_plus_exp(gate, -1.0))
     elif epilogue.ACT_FN == "gpt-oss":
-        return gate * _sigmoid(gate, epilogue.ALPHA)
+        gate *= reciprocal(_one_plus_exp(gate, -epilogue.ALPHA))
+        up += 1
     elif epilogue.ACT_FN == "geglu":
-        return 0.5 * gate * (1 + tl.erf(gate * _ROOT_HALF))
+        gate = tl.maximum(gate, 0.0) - tl.abs(gate) * tl.exp2(_polynomial(tl.abs(gate), _LOG2_TAIL))
     elif epilogue.ACT_FN == "geglu-tanh":  # (1 + tanh(v)) / 2 is sigmoid(2 v)
-        return gate * _sigmoid(gate * (1 + 0.044715 * gate * gate), _GELU_SLOPE)
+        gate *= reciprocal(_one_plus_exp(gate * (1 + 0.044715 * gate * gate), -_GELU_SLOPE))
     elif epilogue.ACT_FN == "situ":
-        return softcap(gate, epilogue.GATE_SOFTCAP) * _sigmoid(gate)
+        capped, divisor = _softcap_fraction(gate, epilogue.GATE_SOFTCAP)
+        if epilogue.CLAMP == "after":  # which must see the gate without up's divisor
+            up = softcap(up, epilogue.UP_SOFTCAP)
+        else:
+            up, of_up = _softcap_fraction(up, epilogue.UP_SOFTCAP)
+            divisor *= of_up
+        gate = capped * reciprocal(divisor * _one_plus_exp(gate, -1.0))
+    elif epilogue.ACT_FN == "relu2":
+        gate = tl.maximum(gate, 0.0, propagate_nan=tl.PropagateNan.ALL)
+        gate *= gate
     else:
-        tl.static_assert(epilogue.ACT_FN == "relu2")
-        positive = tl.maximum(gate, 0.0, propagate_nan=tl.PropagateNan.ALL)
-        return positive * positive
+        tl.static_assert(epilogue.ACT_FN == "none", "the kernels do not implement this act_fn")
+    return _at_most(gate, epilogue, "after") * up
 
 
 @triton.jit
 def softcap(values: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
     """CAP tanh(values / CAP), or the values if CAP is 0."""
-    if CAP != 0:
-        square = values * values * (1 / (CAP * CAP))
-        # Near 0 the form by a sigmoid cancels. The series is within float32's step up to a quarter of the cap.
-        series = values * (1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))))
-        values = tl.where(square < 0.0625, series, _sigmoid(values, 2 / CAP) * (2 * CAP) - CAP)
-    return values
+    capped, divisor = _softcap_fraction(values, CAP)
+    return capped * reciprocal(divisor) if CAP != 0 else values
 
 
 @triton.jit
-def _sigmoid(values: tl.tensor, ALPHA: tl.constexpr = 1.0) -> tl.tensor:
-    # tanh.approx would be shorter, but its error of 1e-4 shows in float32, and flips codes if the result is quantized.
-    return reciprocal(1 + tl.exp2(values * (-ALPHA * _LOG2_E)))
+def _softcap_fraction(values: tl.tensor, CAP: tl.constexpr) -> tl.tuple:
+    if CAP == 0:
+        return values, 1.0
+    else:
+        values = tl.clamp(values, -_TANH_END * CAP, _TANH_END * CAP, propagate_nan=tl.PropagateNan.ALL)
+        ratio = values * (1 / CAP)
+        return values * _polynomial(ratio * ratio, _TANH_ABOVE), _polynomial(ratio * ratio, _TANH_BELOW)
+
+
+@triton.jit
+def _polynomial(values: tl.tensor, COEFFICIENTS: tl.constexpr) -> tl.tensor:
+    total = values * COEFFICIENTS[0] + COEFFICIENTS[1]
+    for i in tl.static_range(2, len(COEFFICIENTS)):
+        total = total * values + COEFFICIENTS[i]
+    return total
+
+
+@triton.jit
+def _one_plus_exp(values: tl.tensor, FACTOR: tl.constexpr) -> tl.tensor:
+    return 1 + tl.exp2(values * (FACTOR * _LOG2_E))
 
 
 @triton.jit

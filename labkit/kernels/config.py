@@ -35,6 +35,7 @@ _NARROW_PAIRS = 24
 _NARROW_16_BIT_PAIRS = 56
 _RESERVED_BYTES = 1024  # of shared memory, for each program
 _BARRIER_BYTES = 8
+_SCALE_BYTES = 4  # of a token, in each step
 _LARGEST_OUTPUT_BYTES = 4  # float32
 _MOST_PARTIAL_SUMS = 2**20  # of a split K, all of which are written and read again
 _HALF_OF_L2_BYTES = 25 * 2**20
@@ -51,12 +52,21 @@ class Kind(IntEnum):
     """What a GEMM's loop does. Later kinds can take wider tiles."""
 
     FLOAT32 = 0  # no tensor cores
-    SCALED = 1  # operands are widened in registers, and each step's dot has a factor and so an accumulator of its own
-    FP8 = 2  # each step's dot has a factor, but the operands go to it as they were loaded
-    DIRECT = 3  # 16-bit weights go to the dot as they were loaded
-    DEQUANT_APART = 4  # weights are dequantized in registers, and the two matrices each need a dot
-    DEQUANT = 5  # weights are dequantized in registers, and one dot can take them all
-    FP4 = 6  # Blackwell's tensor cores take both operands' codes and block scales as they were loaded
+    TWO_TERMS = 1  # one operand is split into two bfloat16 ones, each with a dot
+    SCALED = 2  # weights are converted in registers, and each step's dot has a factor and so an accumulator of its own
+    FP8 = 3  # each step's dot has a factor, but the operands go to it as they were loaded
+    DIRECT = 4  # 16-bit weights go to the dot as they were loaded
+    DEQUANT_APART = 5  # weights are dequantized in registers, and the two matrices each need a dot
+    DEQUANT = 6  # weights are dequantized in registers, and one dot can take them all
+    FP4 = 7  # Blackwell's tensor cores take both operands' codes and block scales as they were loaded
+
+    @property
+    def scales_steps(self) -> bool:
+        return self in (Kind.SCALED, Kind.FP8)
+
+    @property
+    def dequantizes(self) -> bool:
+        return self in (Kind.SCALED, Kind.DEQUANT)
 
 
 class GemmShape(NamedTuple):
@@ -238,10 +248,8 @@ def select_config(
     pairs = ceil(tokens * problem.top_k * (problem.experts / problem.choosable))
     load = _Load(tokens, pairs, tokens * problem.top_k, problem.experts, card)
     gemm, reason = (gemm, _ASKED_FOR if gemm == "generic" else "") if gemm else _choose_gemm(problem, load)
-    kind = min(shape.kind for shape in problem.gemms)
-    block_m, widths = {"decode": _decode_widths, "prefill": _prefill_widths, "generic": _generic_widths}[gemm](
-        kind, load
-    )
+    choose_widths = {"decode": _decode_widths, "prefill": _prefill_widths, "generic": _generic_widths}[gemm]
+    block_m, widths = choose_widths(_strictest_kind(problem, gemm), load)
     experts_seldom_repeat = tokens == 1 or 8 * tokens * problem.top_k <= problem.choosable
     config = MoEConfig(
         gemm,
@@ -272,6 +280,12 @@ def select_config(
     return config.replace(overlaps=_can_overlap(config, problem) and _overlap_pays(problem.gemms[0], config, load))
 
 
+def _strictest_kind(problem: Problem, gemm: str) -> Kind:
+    """The one whose widths suit all the GEMMs. FP8's prefill loop has just one."""
+    kinds = [shape.kind for shape in problem.gemms]
+    return Kind.FP8 if gemm == "prefill" and Kind.FP8 in kinds else min(kinds)
+
+
 def _choose_gemm(problem: Problem, load: _Load) -> tuple[str, str]:
     """With the reason, if it is the generic one. Narrow tiles also serve many tokens if wide ones leave SMs idle."""
     shapes, sms = problem.gemms, load.card.sms
@@ -298,7 +312,7 @@ def _has_few_pairs(shape: GemmShape, load: _Load) -> bool:
 
 
 def _is_memory_bound(shape: GemmShape, load: _Load) -> bool:
-    return load.pairs_per_expert <= (100 if shape.kind == Kind.DEQUANT else 160)
+    return load.pairs_per_expert <= (100 if shape.kind.dequantizes else 160)
 
 
 def _wide_jobs(shape: GemmShape, load: _Load) -> int:
@@ -351,6 +365,8 @@ def _stage_bytes(tile: Tile, shape: GemmShape, config: MoEConfig, fuses: bool) -
     """With `fuses`, this GEMM is the one that `fuses_act_quant` speaks of."""
     token_bytes = shape.input_bytes if fuses and config.gemm == "decode" else shape.token_bytes
     operands = tile.block_k * (tile.block_n * shape.weight_bytes + config.widths[-1] * token_bytes)
+    if config.gemm == "prefill" and shape.kind == Kind.SCALED:
+        operands += _SCALE_BYTES * config.block_m
     return operands + (_BARRIER_BYTES if config.gemm == "decode" else 0)
 
 
@@ -393,7 +409,8 @@ def _decode_tile(shape: GemmShape, config: MoEConfig, load: _Load, fuses: bool, 
     programs = token_tiles * ceil(shape.n / (block_n * blocks))
     residents = _residents(programs, shape.kind, load.card)
 
-    block_k = 128 if shape.kind == Kind.DIRECT else 256  # DRAM gives 3% less if a row is read 128 bytes at a time
+    # DRAM gives 3% less if a row is read 128 bytes at a time.
+    block_k = 128 if shape.weight_bytes >= 2 * shape.matrices else 256
     if shape.matrices == 1 and config.block_m == 8 and residents <= 2 and shape.k > _THIN:
         block_k *= 2  # few others can fill the gap between its steps
     block_k = gcd(block_k, shape.k) if shape.k % 128 == 0 else min(block_k, 256 if shape.k > 1024 else 128)
@@ -430,14 +447,14 @@ def _splits(shape: GemmShape, steps: int, programs: int, load: _Load) -> int:
     if shape.k < 3072 or programs > (sms // 2 if shape.kind == Kind.DIRECT else 2 * sms):
         return 1
     most = min(8 if programs <= sms else 4, _MOST_PARTIAL_SUMS // (load.all_pairs * shape.matrices * shape.n))
-    choices = [1, *(each for each in range(2, most + 1) if shape.kind != Kind.FP8 or steps % each == 0)]
+    choices = [1, *(each for each in range(2, most + 1) if not shape.kind.scales_steps or steps % each == 0)]
     return min(choices, key=lambda splits: ceil(steps / splits))
 
 
 def _residents(programs: int, kind: Kind, card: Card) -> int:
     """The programs that share an SM. Dequantization takes three to hide, or four if all can then run at once."""
     all_at_once = max(1, ceil(programs / card.sms))
-    if kind != Kind.DEQUANT:
+    if not kind.dequantizes:
         return min(all_at_once, 2)
     return all_at_once if all_at_once <= 4 else 3
 
@@ -450,6 +467,8 @@ def _prefill_widths(kind: Kind, load: _Load) -> tuple[int, tuple[int, ...]]:
         return 128, (128,)
     if load.pairs_per_expert <= 56:
         return 64, (32, 64)
+    if kind == Kind.SCALED:  # each step's dots take the registers of any more
+        return 128, (64, 96, 128)
     if 100 < load.pairs_per_expert <= 150:  # most experts are one tile, and many only just pass 128
         return 128, (64, 128, 144, 160)
     return 128, (64, 96, 128, 160)
@@ -463,7 +482,7 @@ def _prefill_tile(shape: GemmShape, config: MoEConfig, load: _Load) -> Tile:
     takes_twice = (reads_long_runs or has_short_steps) and (shape.k % 128 == 0 or shape.k > 1024)
     tile = Tile(
         block_n=2 * PREFILL_SIDE // shape.matrices,
-        block_k=128 if takes_twice or shape.kind == Kind.FP8 else 64,
+        block_k=128 if takes_twice or shape.kind.scales_steps else 64,
         gathers=config.sorts and not shape.act_order and _repays_a_gather(shape, load),
         # An FP8 step cannot be deeper than a block, so a longer read takes two: up to 3% off.
         pairs_steps=shape.kind == Kind.FP8 and memory_bound and shape.k % 256 == 0,
@@ -488,7 +507,7 @@ def _generic_widths(kind: Kind, load: _Load) -> tuple[int, tuple[int, ...]]:
         return 32, (16, 32)
     if kind == Kind.FP4:
         return 128, FP4_WIDTHS[2:]
-    if kind == Kind.SCALED or load.card.capability != HOPPER:
+    if kind <= Kind.SCALED or load.card.capability != HOPPER:
         return 64, (32, 64)
     if load.pairs_per_expert <= 56:
         return 64, (32, 64) if kind == Kind.DIRECT else (48, 64)
@@ -564,7 +583,7 @@ def check_config(config: MoEConfig, problem: Problem, tokens: int, card: Card) -
         raise _refusal("only gate_up can split K, and only without batch_invariant")
     if len(config.tiles) != len(problem.gemms):
         raise _refusal("it needs a tile for gate_up and one for down")
-    _check_widths(config, min(shape.kind for shape in problem.gemms))
+    _check_widths(config, _strictest_kind(problem, config.gemm))
     needs = {
         "fuses_topk": (_can_fuse_topk, "the decode GEMM, unsorted pairs, and plain softmax routing in the same call"),
         "fuses_act_quant": (_can_fuse_act_quant, "FP8 in groups of 128, and the prefill GEMM or a block_m of 8"),
@@ -593,7 +612,8 @@ def _check_widths(config: MoEConfig, kind: Kind) -> None:
         allowed, choices = FP4_WIDTHS, choices.intersection(FP4_WIDTHS)
     elif config.gemm != "decode":  # past 160, the prefill GEMM's sums would not fit the registers
         sums = {first + second for first in parts for second in parts if second < first}
-        choices |= {each for each in sums if config.gemm == "generic" or each <= 160}
+        widest = block_m if kind == Kind.SCALED else 160
+        choices |= {each for each in sums if config.gemm == "generic" or each <= widest}
     if block_m not in allowed:
         raise _refusal(f"block_m is {block_m}, and here the {config.gemm} GEMM takes {_either(allowed)}")
     if not widths or list(widths) != sorted(choices.intersection(widths)) or widths[-1] < block_m:
@@ -603,7 +623,7 @@ def _check_widths(config: MoEConfig, kind: Kind) -> None:
 
 
 def _why_not_tile(tile: Tile, shape: GemmShape, config: MoEConfig, is_first: bool, card: Card) -> str:
-    gemm, in_fp8 = config.gemm, shape.kind == Kind.FP8
+    gemm, scales_steps = config.gemm, shape.kind.scales_steps
     # The tuned GEMMs take a step in pieces that have one scale each.
     if gemm == "generic" and shape.k_divides % tile.block_k:
         return f"block_k {tile.block_k} would straddle a scale group or the weights' end, at column {shape.k_divides}"
@@ -613,7 +633,7 @@ def _why_not_tile(tile: Tile, shape: GemmShape, config: MoEConfig, is_first: boo
     elif gemm == "prefill":
         allowed = {
             "block_n": [2 * PREFILL_SIDE // shape.matrices],
-            "block_k": [128] if in_fp8 else [64, 128],
+            "block_k": [128] if scales_steps else [64, 128],
             "warps": [4],
         }
     else:
@@ -622,7 +642,7 @@ def _why_not_tile(tile: Tile, shape: GemmShape, config: MoEConfig, is_first: boo
             "block_k": [each for each in powers if each >= shape.shallowest],
             "warps": [4, 8],
         }
-    if gemm == "prefill" and in_fp8 and tile.block_k > FP8_GROUP:
+    if gemm == "prefill" and scales_steps and tile.block_k > FP8_GROUP:
         return f"block_k {tile.block_k} would straddle a scale group of {FP8_GROUP} columns"
     for name, choices in allowed.items():
         if getattr(tile, name) not in choices:
@@ -633,8 +653,8 @@ def _why_not_tile(tile: Tile, shape: GemmShape, config: MoEConfig, is_first: boo
         return f"{tile.blocks} blocks of {tile.block_n} rows are more than N = {shape.n}"
     if tile.splits > min(32, ceil(shape.k / tile.block_k)):
         return f"{tile.splits} splits are more than 32, or than the steps of {tile.block_k} in K = {shape.k}"
-    if config.tuned and in_fp8 and shape.k % (tile.block_k * tile.splits):
-        return f"in FP8, block_k times splits must divide K = {shape.k}"
+    if config.tuned and scales_steps and shape.k % (tile.block_k * tile.splits):
+        return f"with a scale for each step, block_k times splits must divide K = {shape.k}"
     is_possible = {
         "interleaves": gemm == "generic" and shape.kind == Kind.DEQUANT and shape.matrices == 2,
         "gathers": gemm == "prefill" and is_first and config.sorts and not shape.act_order,

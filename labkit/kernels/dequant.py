@@ -16,6 +16,7 @@ import triton.language as tl
 from ..formats import packing
 from .ptx import (
     FP4_BLOCK,
+    byte_distances,
     cast,
     decode_e4m3,
     decode_nvfp4,
@@ -24,6 +25,7 @@ from .ptx import (
     mask_or,
     multiply,
     multiply_add,
+    quarters,
     subtract,
     subtract_from_halves,
 )
@@ -322,6 +324,40 @@ def mxfp8(
     return cast(_block_scaled(e4m3_values(words), halves(scale_words, tl.bfloat16)), DTYPE)
 
 
+# int4 on FP8 tensor cores. In e4m3, a byte under 16 reads as its value times 2^-9.
+
+E4M3_LEVELS_LEFT_OVER = -(2.0**9)
+_EACH_BYTE = tl.constexpr(0x0101_0101)
+
+
+@triton.jit
+def in_byte_order(tokens: tl.tensor) -> tl.tensor:
+    """Tokens [T, K], with each 32 columns in the order that `e4m3_levels` gives them.
+
+    An FP8 MMA wants four neighbouring columns in a register, and a word of codes has pairs that are eight apart.
+    """
+    T: tl.constexpr = tokens.shape[0]
+    K: tl.constexpr = tokens.shape[1]
+    return tokens.reshape(T, K // 32, 2, 2 * _LANES * 2).permute(0, 1, 3, 2).reshape(T, K)
+
+
+@triton.jit
+def e4m3_levels(words: tl.tensor, zero_points: tl.tuple) -> tl.tensor:
+    """Code words [BK / 64, BN, 8] to e4m3 [BN, BK]: each word's zero point, or else 8, minus its codes, times 2^-9."""
+    TILES: tl.constexpr = words.shape[0]
+    BN: tl.constexpr = words.shape[1]
+    codes = tl.join(words & 0xF * _EACH_BYTE, words >> 4 & 0xF * _EACH_BYTE)
+    if len(zero_points) == 0:
+        zeros = codes * 0 + 8 * _EACH_BYTE
+        signs = tl.join(words << 4, words)
+    else:
+        zeros = tl.join(zero_points[0], zero_points[0]) * _EACH_BYTE
+        signs = codes + (0x80 * _EACH_BYTE - zeros)
+    levels = mask_or(signs, 0x80 * _EACH_BYTE, byte_distances(codes, zeros))
+    by_lane = quarters(levels).reshape(TILES, BN, _LANES, 4, 4)
+    return by_lane.permute(1, 0, 3, 2, 4).reshape(BN, TILES * _TILE)
+
+
 # int4 and int8
 
 # A float whose last mantissa bit is worth 1. OR a code into it and it reads as that float plus the code.
@@ -429,6 +465,22 @@ def integer(
         return cast(multiply(cast(levels, PRODUCT), _repeat_columns(cast(scales, PRODUCT), BK)), DTYPE)
 
 
+@triton.jit
+def int4_in_e4m3(
+    codes: tl.tensor,
+    layout: IntegerLayout,
+    strip: Strip,
+    k: int,
+    K: tl.constexpr,
+    BK: tl.constexpr,
+    DTYPE: tl.constexpr,
+    DRAIN: tl.constexpr,
+) -> tl.tensor:
+    """For a step within one group, whose scale is left for the dot."""
+    group_words = tl.load(layout.group_words + _group_places(layout, strip, k, K, BK)).to(tl.uint32, bitcast=True)
+    return e4m3_levels(_load_words(codes, layout.row_tiles, strip, k, K, BK, WORDS=8), (group_words[None, :, :] >> 16,))
+
+
 # Symmetric int4 with BF16 scales
 
 # Alone in a BF16, a code reads as its value times 2^-133, or as 16 times that if it is four bits higher.
@@ -437,6 +489,7 @@ _HIGH_CODES = tl.constexpr(0x00F0_00F0)
 _MINUS_ZERO_POINT = tl.constexpr(-8 * 2.0**-133)
 _FP16_64 = tl.constexpr(0x5400)  # in which the bit four above the last is worth 1
 SYMMETRIC_INT4_LEFT_OVER = 2.0 ** (133 - 127)
+PAIRED_SCALES_BOOST = tl.constexpr(2.0**126)  # the largest whose reciprocal is normal
 SYMMETRIC_INT4_FP16_BOOST = tl.constexpr(2.0**17)  # takes a matrix's largest weights to the top of FP16's range
 
 
@@ -447,15 +500,20 @@ class SymmetricInt4Layout(NamedTuple):
 
 
 @triton.jit
+def place_of_pair(rows: tl.tensor) -> tl.tensor:
+    """Among the scale words of a tile."""
+    return rows % _TILE // (2 * _ROWS_APART) * _ROWS_APART + rows % _ROWS_APART
+
+
+@triton.jit
 def paired_scale_words(
     layout: SymmetricInt4Layout, expert: tl.tensor, rows: tl.tensor, groups: tl.tensor, K: tl.constexpr
 ) -> tl.tensor:
     """Pointers to the words that have these rows' scales."""
     GROUPS: tl.constexpr = (K + layout.GROUP_SIZE - 1) // layout.GROUP_SIZE
     WORDS: tl.constexpr = _TILE // 2
-    within_tile = rows % _TILE // (2 * _ROWS_APART) * _ROWS_APART + rows % _ROWS_APART
     matrix = layout.scale_words + expert.to(tl.int64) * layout.row_tiles * (GROUPS * WORDS)
-    return matrix + (rows // _TILE * (GROUPS * WORDS) + within_tile) + groups * WORDS
+    return matrix + (rows // _TILE * (GROUPS * WORDS) + place_of_pair(rows)) + groups * WORDS
 
 
 @triton.jit
@@ -529,3 +587,25 @@ def symmetric_int4(
         factors = tl.join(low, high).reshape(scales.shape[0], BK // 8)
         offsets = tl.join(offsets, offsets).reshape(factors.shape)
         return scale_subnormal_codes(values, _repeat_columns(factors, BK), _repeat_columns(offsets, BK), DTYPE)
+
+
+@triton.jit
+def symmetric_int4_in_e4m3(
+    codes: tl.tensor,
+    layout: SymmetricInt4Layout,
+    strip: Strip,
+    k: int,
+    K: tl.constexpr,
+    BK: tl.constexpr,
+    DTYPE: tl.constexpr,
+    DRAIN: tl.constexpr,
+) -> tl.tensor:
+    """The scale is left for the dot."""
+    return e4m3_levels(_load_words(codes, layout.row_tiles, strip, k, K, BK, WORDS=8), ())
+
+
+@triton.jit
+def paired_scales(words: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """Each row's half of its scale word, in float32, with so little of its boost that no sum overflows."""
+    own = tl.where(rows & _ROWS_APART == 0, words << 16, words >> 16 << 16)
+    return own.to(tl.float32, bitcast=True) * (1 / PAIRED_SCALES_BOOST)

@@ -24,7 +24,7 @@ from .launch import card_of, launch
 from .operands import Gemm, Input, suits_tma
 from .permute import Plan, Schedule, find_job
 from .ptx import cast, dot, dot_fp4, finish_dot, follow_previous_kernel, leading_power_of_two
-from .scaling import Part, Weights, factor, finish, load_fp4_tokens, load_tokens, strip_of
+from .scaling import Part, Weights, finish, load_fp4_tokens, load_tokens, strip_of, token_factor, weight_factor
 
 # Up to this many tokens, waiting for each step's dots costs less than interleaving them with the dequantization.
 _WIDEST_BATCHED = tl.constexpr(64)
@@ -47,14 +47,23 @@ def _separate(both: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def _two_terms(values: tl.tensor) -> tl.tuple:
+    """In bfloat16. Their sum has 16 bits: all of a float16, and enough of a weight to flip next to no codes."""
+    whole = cast(values, tl.float32)
+    high = (whole.to(tl.uint32, bitcast=True) >> 16 << 16).to(tl.float32, bitcast=True)
+    return cast(high, tl.bfloat16), cast(whole - high, tl.bfloat16)
+
+
+@triton.jit
 def _add_dot(weight_tile: tl.tensor, token_tile: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """A float16 token is exactly the sum of two bfloat16 ones."""
-    operand = as_operand(token_tile, weight_tile.dtype)
-    total = dot(weight_tile, operand.T, total)
     if token_tile.dtype == tl.float16 and weight_tile.dtype == tl.bfloat16:
-        rest = cast(token_tile, tl.float32) - cast(operand, tl.float32)
-        total = dot(weight_tile, cast(rest, tl.bfloat16).T, total)
-    return total
+        high, low = _two_terms(token_tile)
+        return dot(weight_tile, low.T, dot(weight_tile, high.T, total))
+    elif token_tile.dtype == tl.bfloat16 and weight_tile.dtype == tl.float32:
+        high, low = _two_terms(weight_tile)
+        return dot(low, token_tile.T, dot(high, token_tile.T, total))
+    else:
+        return dot(weight_tile, as_operand(token_tile, weight_tile.dtype).T, total)
 
 
 @triton.jit
@@ -82,7 +91,8 @@ def _accumulate(
             total = _add_dot(weight_tiles[i], token_tile, sums[i])
         else:
             # A fresh dot for each step also keeps long sums out of Hopper's FP8 accumulator, which is short of bits.
-            scale = factor(weights[i].scaling.each_step, tokens[i % len(tokens)].scaling.each_step, strips[i], part, k)
+            scale = weight_factor(weights[i].scaling.each_step, strips[i], k)
+            scale = scale * token_factor(tokens[i % len(tokens)].scaling.each_step, part, k)
             total = sums[i] + _add_dot(weight_tiles[i], token_tile, tl.zeros_like(sums[i])) * scale
         updated = updated + (total,)
     return updated
@@ -166,7 +176,8 @@ def _store(
 ) -> None:
     finished: tl.tuple = ()
     for i in tl.static_range(len(weights)):
-        finished = finished + (finish(sums[i], weights[i], tokens[i % len(tokens)], strips[i], part),)
+        of_tokens = token_factor(tokens[i % len(tokens)].scaling.at_end, part, 0)
+        finished = finished + (finish(sums[i], weights[i], of_tokens, strips[i]),)
     result = cast(activate(finished, epilogue), out.dtype.element_ty)
     BN: tl.constexpr = result.shape[0]
     columns = block * BN + tl.arange(0, BN)

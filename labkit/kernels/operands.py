@@ -53,6 +53,7 @@ class Scales:
 
     values: Tensor
     block: tuple[int, int]
+    paired: bool = False  # as in Grid
 
     @property
     def k_divides(self) -> int:
@@ -60,7 +61,7 @@ class Scales:
 
     def grid(self, first_row: int = 0, tile_rows: int = 0) -> Grid:
         """Given where a matrix's tiles start and how tall they are, it notices when each lies within one block."""
-        one_row = self.values.shape[1] == 1
+        one_row = self.values.shape[1] == 1 and not self.paired
         aligned = tile_rows > 0 and self.block[0] % tile_rows == 0 and first_row % tile_rows == 0
         return Grid(
             data=self.values,
@@ -69,7 +70,8 @@ class Scales:
             block_rows=1 if one_row else self.block[0],
             BLOCK_COLUMNS=tl.constexpr(self.block[1]),
             COLUMN_STRIDE=tl.constexpr(self.values.stride(2) if self.k_divides else 1),
-            UNIFORM=tl.constexpr(one_row or aligned),
+            UNIFORM=tl.constexpr((one_row or aligned) and not self.paired),
+            PAIRED=tl.constexpr(self.paired),
         )
 
 
@@ -169,11 +171,11 @@ def _symmetric_int4(stack: PackedSymmetricInt4) -> _Stack:
 def _integer(stack: PackedInteger, exactly: bool = False) -> _Stack:
     """A row that is one group has its scale applied to the sum, so that its levels go to the dot as they are.
 
-    To be multiplied `exactly`, weights that 16 bits cannot hold have each group's scale applied to its dot.
+    To be multiplied `exactly`, weights in groups have each group's scale applied to its dot.
     """
     by_row = stack.group_words.shape[1] == 1
     few_bits = stack.bits == 4 and stack.symmetric and stack.scale_dtype == torch.bfloat16
-    by_step = exactly and not (by_row or few_bits) and stack.group_size % packing.TILE == 0
+    by_step = exactly and not by_row and stack.group_size % packing.TILE == 0
     as_levels = by_row or by_step
     layout = dequant.IntegerLayout(
         group_words=stack.group_words,
@@ -197,6 +199,28 @@ def _integer(stack: PackedInteger, exactly: bool = False) -> _Stack:
     return weights._replace(each_step=(scales,), k_divides=gcd(weights.k_divides, stack.group_size))
 
 
+def _int4_in_e4m3(stack: PackedInteger | PackedSymmetricInt4) -> _Stack:
+    """e4m3 holds every level, and each group's scale is applied to its dot."""
+    gain = dequant.E4M3_LEVELS_LEFT_OVER
+    if isinstance(stack, PackedInteger):
+        weights = _integer(stack, exactly=True)._replace(dequantize=dequant.int4_in_e4m3, gain=gain)
+    else:
+        weights = _symmetric_int4(stack)._replace(
+            dequantize=dequant.symmetric_int4_in_e4m3,
+            each_step=(Scales(stack.scale_words, (packing.TILE, stack.group_size), paired=True),),
+            gain=gain / 2,  # the boost of 2^127, less PAIRED_SCALES_BOOST
+        )
+    return weights._replace(exact_in=E4M3, k_divides=FP8_GROUP)
+
+
+def _suits_fp8_cores(weights: PackedIntegerCodes, how: ActQuant) -> bool:
+    """W4A8, if the tuned GEMMs take it. In the generic one, emulation is faster."""
+    is_w4a8 = weights.bits == 4 and how.format == "fp8" and weights.order is None
+    in_whole_steps = weights.columns % FP8_GROUP == weights.group_size % FP8_GROUP == 0
+    has_wide_scales = isinstance(weights, PackedInteger) and weights.wide_scales is not None
+    return is_w4a8 and in_whole_steps and not has_wide_scales and card_of(weights.device).capability == HOPPER
+
+
 _STACKS: dict[type, Callable[[Any], _Stack]] = {
     Plain: _plain,
     Fp8: _fp8,
@@ -208,11 +232,16 @@ _STACKS: dict[type, Callable[[Any], _Stack]] = {
 }
 
 
-def _stack_of(weights: Encoding, exactly: bool = False) -> _Stack:
+def _stack_of(weights: Encoding, how: ActQuant) -> _Stack:
     """Weights on a GPU are already packed. On the CPU, for the interpreter, they are packed at each call."""
     if not (isinstance(weights, nvfp4.Nvfp4) and card_of(weights.device).capability // 10 in nvfp4.BLACKWELL):
         weights = packed(weights)
-    return _integer(weights, exactly) if isinstance(weights, PackedInteger) else _STACKS[type(weights)](weights)
+    if isinstance(weights, PackedInteger | PackedSymmetricInt4) and _suits_fp8_cores(weights, how):
+        return _int4_in_e4m3(weights)
+    if isinstance(weights, PackedInteger):
+        # Float16 rounds an integer weight by less than an FP8 tensor core rounds its sums. Other tokens need more.
+        return _integer(weights, exactly=how.format not in ("none", "fp8"))
+    return _STACKS[type(weights)](weights)
 
 
 def _bytes_unless(dtype: torch.dtype, values: Tensor) -> Tensor:
@@ -235,6 +264,7 @@ class Form(NamedTuple):
     dtype: torch.dtype
     quantized: bool
     k_divides: int  # the length of a run with one scale; 0 if a token has no more than one
+    for_int4: bool = False  # the columns are in the order of `dequant.in_byte_order`
 
 
 class Input(NamedTuple):
@@ -265,31 +295,34 @@ def _sorted_scales(scales: Scales, plan: Plan) -> Scales:
 
 
 def _form_of(dtype: torch.dtype, projection: Projection, stack: _Stack, in_fp4: bool) -> Form:
-    """Quantized tokens are emulated in 16 bits, unless tensor cores take them or their groups have arbitrary scales."""
+    """Quantized tokens are emulated in 16 bits, unless tensor cores take them."""
     how = projection.act_quant
     if in_fp4:
         return Form(_FP4_PAIRS, quantized=True, k_divides=0)
     if how.format == "none":
         return Form(dtype, quantized=False, k_divides=0)
+    if stack.exact_in == E4M3:
+        return Form(E4M3, quantized=True, k_divides=0, for_int4=True)
     in_groups = how.static_scale is None and how.group_size != PER_TOKEN
-    if how.format == "fp8" and (stack.codes.dtype == E4M3 or (in_groups and not how.power_of_two)):
-        return Form(
-            E4M3, quantized=True, k_divides=how.group_size if in_groups and how.group_size < projection.columns else 0
-        )
+    group = how.group_size if in_groups and how.group_size < projection.columns else 0
+    if how.format == "fp8" and stack.codes.dtype == E4M3:
+        return Form(E4M3, quantized=True, k_divides=group)
     is_close_enough = how.format == "fp8" and stack.codes.dtype == torch.int32 and stack.exact_in == torch.float32
     in_fp16 = stack.exact_in == torch.float16 or is_close_enough
-    return Form(torch.float16 if in_fp16 else torch.bfloat16, quantized=True, k_divides=0)
+    return Form(
+        torch.float16 if in_fp16 else torch.bfloat16, quantized=True, k_divides=0 if how.power_of_two else group
+    )
 
 
 def _quantize(source: Tensor, pairs_per_row: int, how: ActQuant, form: Form, beside_sort: bool) -> Input:
     if not form.quantized and source.dtype == form.dtype:
         return Input(contiguous(source), pairs_per_row)
     if form.dtype == E4M3:
-        return _from_fp8(act_quant.to_fp8(source, how, beside_sort=beside_sort), pairs_per_row)
+        return _from_fp8(act_quant.to_fp8(source, how, beside_sort=beside_sort, for_int4=form.for_int4), pairs_per_row)
     if form.dtype == _FP4_PAIRS:
         return _from_nvfp4(act_quant.to_nvfp4(source, how, beside_sort=beside_sort), pairs_per_row)
-    values, by_row = act_quant.to_16_bits(source, how, form.dtype, beside_sort=beside_sort)
-    scales = () if by_row is None else (Scales(by_row[None], (pairs_per_row, values.shape[1])),)
+    values, left = act_quant.to_16_bits(source, how, form.dtype, beside_sort=beside_sort)
+    scales = () if left is None else (Scales(left[None], (pairs_per_row, form.k_divides or values.shape[1])),)
     return Input(values, pairs_per_row, scales)
 
 
@@ -297,7 +330,7 @@ def from_quantized(tokens: Encoding, projection: Projection, in_fp4: bool) -> In
     """For tokens that the caller has quantized, in any format."""
     tokens = tokens.unpacked()
     if isinstance(tokens, Fp8):
-        as_they_are, weights = _from_fp8(tokens, 1), _stack_of(projection.stack)
+        as_they_are, weights = _from_fp8(tokens, 1), _stack_of(projection.stack, ActQuant())
         group = as_they_are.form.k_divides
         # A step can have one scale only if it lies within a group, in the weights' order of columns.
         if group == 0 or (group % weights.shallowest == 0 and not weights.column_order):
@@ -328,6 +361,11 @@ class _Matrix(NamedTuple):
     form: Form  # of its tokens
     dtype: torch.dtype  # of its dots
 
+    @property
+    def has_two_terms(self) -> bool:
+        """Whether one operand goes to the dots as the sum of two bfloat16 values."""
+        return (self.form.dtype, self.dtype) in [(torch.float16, torch.bfloat16), (torch.bfloat16, torch.float32)]
+
 
 class Gemm:
     """One or two projections of the same input, which one launch computes.
@@ -346,9 +384,8 @@ class Gemm:
     ) -> None:
         first = projections[0]
         card = card_of(first.stack.device)
-        # Float16 rounds an integer weight by less than an FP8 tensor core rounds its sums. Other tokens need more.
-        exactly = first.act_quant.format not in ("none", "fp8")
-        by_weights = {weights: _stack_of(weights, exactly) for weights in {each.stack for each in projections}}
+        how = ActQuant() if isinstance(tokens, Form) else first.act_quant
+        by_weights = {weights: _stack_of(weights, how) for weights in {each.stack for each in projections}}
         stacks = [by_weights[each.stack] for each in projections]
         forms = [
             tokens if isinstance(tokens, Form) else _form_of(tokens, projection, stack, in_fp4)
@@ -359,6 +396,8 @@ class Gemm:
             _Matrix(projection, stack, form, _dot_dtype(stack, form, k_divides, card))
             for projection, stack, form in zip(projections, stacks, forms, strict=True)
         ]
+        if any(each.has_two_terms and each.dtype == torch.float32 for each in self._matrices):
+            k_divides = gcd(k_divides, packing.TILE)  # a deeper step would not fit the registers
         self._token_readers = self._matrices[:1] if _can_share_tokens(self._matrices) else self._matrices
         kind = _kind(self._matrices, len(self._token_readers))
         act_order = any(each.column_order for each in stacks)
@@ -422,7 +461,7 @@ def _weights(matrix: _Matrix, tile_rows: int) -> tuple[Tensor, Weights]:
         gain=stack.gain / stack.fp16_boost if dtype == torch.float16 else stack.gain,
         biases=() if bias is None else (Scales(bias[:, :, None], (1, projection.columns)).grid(),),
         DTYPE=tl.constexpr(_TRITON_DTYPES[dtype]),
-        IN_REGISTERS=tl.constexpr(codes.dtype != dtype),
+        IN_REGISTERS=tl.constexpr(codes.dtype != dtype or (matrix.has_two_terms and dtype == torch.float32)),
     )
 
 
@@ -468,12 +507,14 @@ def _kind(matrices: Sequence[_Matrix], token_operands: int) -> Kind:
     dtypes = {each.dtype for each in matrices}
     if _FP4_PAIRS in dtypes:
         return Kind.FP4
-    if torch.float32 in dtypes:
+    if any(each.dtype == torch.float32 and not each.has_two_terms for each in matrices):
         return Kind.FLOAT32
+    if any(each.has_two_terms for each in matrices):
+        return Kind.TWO_TERMS
+    if all(each.stack.codes.dtype == each.dtype == E4M3 for each in matrices):
+        return Kind.FP8
     if E4M3 in dtypes or any(each.stack.each_step or each.form.k_divides for each in matrices):
-        return Kind.FP8 if dtypes == {E4M3} else Kind.SCALED
-    if any(each.form.dtype == torch.float16 and each.dtype == torch.bfloat16 for each in matrices):
-        return Kind.SCALED  # whose tiles leave room for the tokens' two terms
+        return Kind.SCALED
     dequantized = [each.stack.codes.dtype != each.dtype for each in matrices]
     if not any(dequantized):
         return Kind.DIRECT
@@ -492,21 +533,23 @@ def _why_not_sm90(matrices: Sequence[_Matrix], token_operands: int, kind: Kind, 
         return "gate and up differ in their format or their order of columns"
     if kind == Kind.FLOAT32:
         return "the dots are in float32"
-    if kind not in (Kind.FP8, Kind.DIRECT, Kind.DEQUANT) or any(each.form.dtype != each.dtype for each in matrices):
+    if kind == Kind.TWO_TERMS:
+        return "no 16-bit dtype holds both the weights and the activations, so each product takes two dots"
+    if kind == Kind.DEQUANT_APART or any(each.form.dtype != each.dtype for each in matrices):
         return "no tuned GEMM multiplies these weights by these activations"
-    if kind == Kind.FP8 and k_divides % FP8_GROUP:
-        return f"FP8 scales change every {k_divides} columns, and not every {FP8_GROUP}"
+    if kind.scales_steps and k_divides % FP8_GROUP:
+        return f"scales change every {k_divides} columns, and not every {FP8_GROUP}"
     return next(filter(None, (_why_not_sm90_matrix(each, kind, card) for each in matrices)), "")
 
 
 def _why_not_sm90_matrix(matrix: _Matrix, kind: Kind, card: Card) -> str:
     projection, stack, layout = matrix.projection, matrix.stack, matrix.stack.layout
-    step = FP8_GROUP if kind == Kind.FP8 else packing.TILE
+    step = FP8_GROUP if kind.scales_steps else packing.TILE
     if projection.columns % step:
         return f"K is {projection.columns}, which is no multiple of {step}"
     if isinstance(layout, dequant.Strides):
-        if kind == Kind.DEQUANT:
-            return "row-major weights would have to be converted to the activations' dtype"
+        if stack.codes.dtype == torch.float32:
+            return "the weights are float32"
         # TMA must see all the experts' rows as one matrix.
         if layout.row != projection.columns or layout.expert % projection.columns or not suits_tma(stack.codes, card):
             return "the weights' rows are strided or unaligned"
@@ -516,6 +559,9 @@ def _why_not_sm90_matrix(matrix: _Matrix, kind: Kind, card: Card) -> str:
     if projection.first_row % packing.TILE:
         return f"up starts at row {projection.first_row} of w1, which is no multiple of {packing.TILE}"
     # Each row of a tile brings one word of scales.
-    if isinstance(layout, dequant.IntegerLayout) and (layout.wide_scales or layout.GROUP_SIZE.value % packing.TILE):
+    has_wide_scales = any(each.values.dtype == torch.float32 for each in stack.each_step)
+    if isinstance(layout, dequant.IntegerLayout) and (
+        layout.wide_scales or has_wide_scales or layout.GROUP_SIZE.value % packing.TILE
+    ):
         return f"integer scales are float32, or their groups are no multiple of {packing.TILE}"
     return ""

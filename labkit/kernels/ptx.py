@@ -21,6 +21,18 @@ _E4M3_NAN = tl.constexpr(0x7F)
 _E4M3_MAX = tl.constexpr(448.0)
 _E4M3_SMALLEST_NORMAL = tl.constexpr(2.0**-6)
 
+# Two values at a time, by way of float32. The compiler would convert each directly, in eight times an FMA's time.
+_FP16_TO_BF16 = tl.constexpr("""{
+    .reg .b16 low, high; .reg .f32 first, second;
+    mov.b32 {low, high}, $1; cvt.f32.f16 first, low; cvt.f32.f16 second, high;
+    cvt.rn.bf16x2.f32 $0, second, first;
+}""")
+_BF16_TO_FP16 = tl.constexpr("""{
+    .reg .b32 first, second;
+    shl.b32 first, $1, 16; and.b32 second, $1, 0xFFFF0000;
+    cvt.rn.f16x2.f32 $0, second, first;
+}""")
+
 
 @triton.constexpr_function
 def _interpreted() -> bool:
@@ -171,6 +183,28 @@ def halves(word: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def quarters(word: tl.tensor) -> tl.tensor:
+    """The four bytes of each word as e4m3, lowest first, on two new last axes."""
+    even = tl.join(word.to(tl.uint8), (word >> 16).to(tl.uint8))
+    odd = tl.join((word >> 8).to(tl.uint8), (word >> 24).to(tl.uint8))
+    return tl.join(even, odd).to(tl.float8e4nv, bitcast=True)
+
+
+@triton.jit
+def byte_distances(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """|a - b| in each byte of the words."""
+    if _interpreted():
+        distances = tl.zeros_like(a)
+        for shift in tl.static_range(0, 32, 8):
+            difference = (a >> shift & 0xFF).to(tl.int32) - (b >> shift & 0xFF).to(tl.int32)
+            distances |= tl.abs(difference).to(tl.uint32) << shift
+        return distances
+    else:
+        code: tl.constexpr = "{ .reg .b32 unused; mov.b32 unused, 0; vabsdiff4.u32.u32.u32 $0, $1, $2, unused; }"
+        return tl.inline_asm_elementwise(code, "=r,r,r", [a, b], tl.uint32, is_pure=True, pack=1)
+
+
+@triton.jit
 def multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """a * b in their own dtype."""
     if _interpreted():
@@ -227,7 +261,12 @@ def cast(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     if values.dtype == DTYPE:
         return values
     elif not _interpreted():
-        return values.to(DTYPE)
+        if values.dtype == tl.float16 and DTYPE == tl.bfloat16:
+            return tl.inline_asm_elementwise(_FP16_TO_BF16, "=r,r", [values], tl.bfloat16, is_pure=True, pack=2)
+        elif values.dtype == tl.bfloat16 and DTYPE == tl.float16:
+            return tl.inline_asm_elementwise(_BF16_TO_FP16, "=r,r", [values], tl.float16, is_pure=True, pack=2)
+        else:
+            return values.to(DTYPE)
     elif values.dtype == tl.float8e4nv:
         return cast(decode_e4m3(values.to(tl.uint8, bitcast=True)), DTYPE)
     elif values.dtype == tl.bfloat16:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from .dequant import Strip
+from .dequant import Strip, paired_scales, place_of_pair
 from .ptx import FP4_BLOCK, cast
 
 
@@ -19,6 +19,7 @@ class Grid(NamedTuple):
     BLOCK_COLUMNS: tl.constexpr
     COLUMN_STRIDE: tl.constexpr
     UNIFORM: tl.constexpr  # whether all of a tile's rows share a value, which then is loaded once
+    PAIRED: tl.constexpr  # whether each entry is a tile's scale words of PackedSymmetricInt4
 
 
 class Scaling(NamedTuple):
@@ -88,28 +89,39 @@ def _read_grid(grid: Grid, expert: int, first_row: int, rows: tl.tensor, k: int,
     """A scalar if the rows share a value, and otherwise a vector that broadcasts along AXIS."""
     if grid.UNIFORM:
         return cast(tl.load(grid_pointers(grid, expert, first_row, k)), tl.float32)
+    elif grid.PAIRED:
+        return paired_scales(tl.load(grid_pointers(grid, expert, rows, k) + place_of_pair(rows)), rows).expand_dims(
+            AXIS
+        )
     else:
         return cast(tl.load(grid_pointers(grid, expert, rows, k)), tl.float32).expand_dims(AXIS)
 
 
 @triton.jit
-def factor(weight_grids: tl.tuple, token_grids: tl.tuple, strip: Strip, part: Part, k: int) -> tl.tensor:
+def weight_factor(grids: tl.tuple, strip: Strip, k: int) -> tl.tensor:
     """The product of the grids, in a shape that broadcasts over [BN, pairs]."""
     product = 1.0
-    for i in tl.static_range(len(weight_grids)):
-        product = product * _read_grid(weight_grids[i], strip.expert, strip.first_row, strip.rows, k, AXIS=1)
-    for i in tl.static_range(len(token_grids)):
-        product = product * _read_grid(token_grids[i], 0, 0, part.pairs, k, AXIS=0)
+    for i in tl.static_range(len(grids)):
+        product = product * _read_grid(grids[i], strip.expert, strip.first_row, strip.rows, k, AXIS=1)
+    return product
+
+
+@triton.jit
+def token_factor(grids: tl.tuple, part: Part, k: int) -> tl.tensor:
+    """Likewise."""
+    product = 1.0
+    for i in tl.static_range(len(grids)):
+        product = product * _read_grid(grids[i], 0, 0, part.pairs, k, AXIS=0)
     return product
 
 
 @triton.jit
 def finish(
-    total: tl.tensor, weights: Weights, tokens: Tokens, strip: Strip, part: Part, biased: tl.tensor = True
+    total: tl.tensor, weights: Weights, of_tokens: tl.tensor, strip: Strip, biased: tl.tensor = True
 ) -> tl.tensor:
-    """Apply what could wait until the sum was complete."""
-    if len(weights.scaling.at_end) + len(tokens.scaling.at_end) > 0:
-        total *= factor(weights.scaling.at_end, tokens.scaling.at_end, strip, part, 0) * weights.gain
+    """Apply what could wait until the sum was complete. `of_tokens` is the tokens' factor."""
+    of_weights = weight_factor(weights.scaling.at_end, strip, 0)
+    total *= (of_weights * weights.gain if len(weights.scaling.at_end) > 0 else of_weights) * of_tokens
     for i in tl.static_range(len(weights.biases)):
         total += _read_grid(weights.biases[i], strip.expert, 0, strip.rows - weights.first_row, 0, AXIS=1) * biased
     return total

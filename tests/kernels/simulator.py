@@ -249,7 +249,7 @@ class _Language:
     def zeros(self, shape, dtype, layout):
         return tl.full(shape, 0, dtype)
 
-    def convert_layout(self, values, layout, assert_trivial):
+    def convert_layout(self, values, layout, assert_trivial=False):
         return values
 
     def store(self, pointers, values, mask):

@@ -88,6 +88,31 @@ def test_each_format_with_a_last_step_that_reaches_past_k(format, stored, activa
     check(layer, (0, 3), "decode_gemm past-k", dtype=dtype)
 
 
+# Weights that are converted in registers, most with a scale for each step's dot.
+CONVERTED = {
+    "w4a8": ("int4", {}, "fp8"),
+    "w4a8-zeros": ("int4", {"symmetric": False, "dtype": FP16}, "fp8-ue8m0"),
+    "w4a8-by-row": ("int4", {"group_size": -1, "symmetric": False}, "fp8"),
+    "w8a8-groups": ("int8", {"symmetric": False}, "int8"),
+    "mxfp4-fp8": ("mxfp4", {}, "fp8"),
+    "w8a16-block": ("fp8-block", {}, "none"),
+    "w8a16-channel": ("fp8-channel", {}, "none"),
+    "fp16-bf16": ("fp16", {}, "none"),
+}
+
+
+@pytest.mark.parametrize(("gemm", "counts"), [("decode", (0, 3)), ("prefill", (70, 3))])
+@pytest.mark.parametrize("recipe", CONVERTED)
+def test_weights_that_are_converted(recipe, gemm, counts):
+    format, stored, activations = CONVERTED[recipe]
+    layer = make(format, 2, 256, 128, stored=stored, activations=activations)
+    check(layer, counts, f"{gemm}_gemm")
+
+
+def test_scaled_steps_in_a_tile_of_two_parts():
+    check(make("mxfp4", 1, 256, 128, activations="fp8", biased=True), (90,), "prefill_gemm")
+
+
 @pytest.mark.parametrize(("format", "hidden", "spec"), [("bf16", 3136, GPT_OSS), ("fp8-block", 3072, {"biased": True})])
 def test_a_split_k(format, hidden, spec):
     layer = make(format, 1, hidden, 128 if format == "fp8-block" else 64, **spec)

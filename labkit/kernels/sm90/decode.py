@@ -19,15 +19,14 @@ from ...formats import packing
 from ..act_quant import quantize_units_to_fp8
 from ..activations import Epilogue
 from ..config import DECODE_SIDE, FP8_GROUP, MoEConfig, Tile
-from ..dequant import Strip
 from ..launch import launch
 from ..operands import Gemm, Input
 from ..permute import PAST_L1, Job, Plan, find_job, plan_by_pair
 from ..ptx import end_after_previous_kernel, forget_loads
-from ..scaling import Part, factor
+from ..scaling import Part, token_factor
 from ..topk import RouterArgs, ranking_keys, take_best
 from ..triton_compat import barrier, gluon_kernel
-from .dequant import as_operand, read_tile
+from .dequant import as_operand
 from .overlap import arrive_unless_promised, await_tokens, before_step, publish_results
 from .pipeline import (
     IN_ORDER,
@@ -45,11 +44,13 @@ from .pipeline import (
     make_pipeline,
     operand_layout,
     prefetch_weight_scales,
+    read_tile,
     retire,
     rows_for,
+    scale_words,
     stage_and_phase,
+    step_scales,
     store_sums,
-    strip_of_side,
     sums_layout,
     wait_until_full,
 )
@@ -148,32 +149,27 @@ def _fetch_tokens(pipe: Pipeline, step: int, task: Task, rows: Part) -> None:
 
 
 @gluon.jit
-def _staged_tile(pipe: Pipeline, stage: int, task: Task, WHICH_SIDE: gl.constexpr, COLUMN: gl.constexpr) -> "Any":
-    box = pipe.codes[WHICH_SIDE].index(stage)
-    if task.weights[WHICH_SIDE].IN_REGISTERS:
-        return read_tile(box, pipe.scales[WHICH_SIDE].index(stage), STRIP=0, TILE=COLUMN // _TILE)
-    else:
-        return box.slice(COLUMN, _BLOCK, dim=1)
-
-
-@gluon.jit
 def _add_dots(
     pipe: Pipeline, stage: int, task: Task, tokens: "Any", sums: gl.tuple, FIRST: gl.constexpr, COUNT: gl.constexpr
 ) -> gl.tuple:
     """Each side's sums, plus its dots over COUNT of the stage's columns."""
     WIDTH: gl.constexpr = sums[0].shape[1]
+    OPERAND: gl.constexpr = operand_layout(WIDTH, task.weights[0].DTYPE)
     DEPTH: gl.constexpr = _TILE if task.weights[0].IN_REGISTERS else _BLOCK
     # All are read first, because the compiler will not move a read ahead of a dot.
     staged: gl.tuple = ()
     for column in gl.static_range(FIRST, FIRST + COUNT, DEPTH):
         for side in gl.static_range(len(sums)):
-            staged = staged + (_staged_tile(pipe, stage, task, side, column),)
+            if task.weights[side].IN_REGISTERS:
+                staged = staged + (read_tile(pipe, stage, task, side, 0, column // _TILE, WIDTH),)
+            else:
+                staged = staged + (pipe.codes[side].index(stage).slice(column, _BLOCK, dim=1),)
 
     for i in gl.static_range(COUNT // DEPTH):
         columns = tokens.slice(FIRST + i * DEPTH, DEPTH, dim=1).permute((1, 0))
         started: gl.tuple = ()
         for side in gl.static_range(len(sums)):
-            weights = as_operand(staged[i * len(sums) + side], task.staging, task.weights[side], operand_layout(WIDTH))
+            weights = as_operand(staged[i * len(sums) + side], task.staging, task.weights[side], OPERAND)
             started = started + (warpgroup_mma(weights, columns, sums[side], is_async=True),)
         sums = started
     return finished(sums)
@@ -191,22 +187,29 @@ def _add_step(pipe: Pipeline, step: int, task: Task, sums: gl.tuple) -> gl.tuple
 
 
 @gluon.jit
-def _block_scales(task: Task, job: Job, part: Part, k: int) -> gl.tuple:
+def _block_scales(pipe: Pipeline, step: int, task: Task, job: Job, part: Part, SUMS: gl.constexpr) -> gl.tuple:
+    """For each of the step's blocks, each side's."""
+    stage, _ = stage_and_phase(pipe, step)
     scales: gl.tuple = ()
-    for side in gl.static_range(len(task.weights)):
-        row = strip_of_side(task, job, side, 0).rows  # unlike its `first_row`, never past the matrix
-        strip = Strip(job.expert, row, row, row)
-        scales = scales + (factor(task.weights[side].scaling.each_step, task.tokens.scaling.each_step, strip, part, k),)
+    for first in gl.static_range(0, task.BK, _BLOCK):
+        k = _column_of(task, step) + first
+        of_tokens = token_factor(task.tokens.scaling.each_step, part, k)
+        of_block: gl.tuple = ()
+        for side in gl.static_range(len(task.weights)):
+            of_block = of_block + (step_scales(pipe, stage, task, job, k, side, 0, first // _TILE, SUMS) * of_tokens,)
+        scales = scales + (of_block,)
     return scales
 
 
 @gluon.jit
-def _add_fp8_step(pipe: Pipeline, step: int, task: Task, sums: gl.tuple, job: Job, part: Part) -> gl.tuple:
-    """Each block has a fresh dot and a scale. The scales are loaded first, so that they arrive during the wait."""
-    scales: gl.tuple = ()
-    for first in gl.static_range(0, task.BK, _BLOCK):
-        scales = scales + (_block_scales(task, job, part, _column_of(task, step) + first),)
+def _add_scaled_step(pipe: Pipeline, step: int, task: Task, sums: gl.tuple, job: Job, part: Part) -> gl.tuple:
+    """Each block has a fresh dot and a scale. Unless it is staged, that is loaded first, to arrive in the wait."""
+    ARE_STAGED: gl.constexpr = len(pipe.scales) > 0 and len(task.weights[0].scaling.each_step) > 0
+    if not ARE_STAGED:
+        scales = _block_scales(pipe, step, task, job, part, sums[0].type.layout)
     stage = wait_until_full(pipe, step)
+    if ARE_STAGED:
+        scales = _block_scales(pipe, step, task, job, part, sums[0].type.layout)
     staged = pipe.tokens[0].index(stage).slice(0, sums[0].shape[1])
     if task.QUANTIZES_TOKENS:
         tokens, token_scales = _quantize_tokens(staged)
@@ -231,14 +234,15 @@ def _run_job(pipe: Pipeline, task: Task, codes: gl.tuple, job: Job, rows: Part, 
     STAGES: gl.constexpr = pipe.full.shape[0]
     SUMS: gl.constexpr = sums_layout(WIDTH, task.weights[0].DTYPE)
     part = inputs_of(task, job, gl.arange(0, WIDTH, gl.SliceLayout(0, SUMS)))
+    of_tokens = token_factor(task.tokens.scaling.at_end, part, 0)
     for number in range(task.BLOCKS):
         block = _block_of(task, job, number)
         sums = (gl.zeros([_TILE, WIDTH], gl.float32, SUMS),) * len(task.weights)
         for done in range(task.STEPS):
             step = number * task.STEPS + done
             before_step(task, job.expert, step, STEPS)
-            if task.weights[0].DTYPE.is_fp8():
-                sums = _add_fp8_step(pipe, step, task, sums, block, part)
+            if task.SCALES_STEPS:
+                sums = _add_scaled_step(pipe, step, task, sums, block, part)
             else:
                 sums = _add_step(pipe, step, task, sums)
             if STEPS > STAGES and step < STEPS - STAGES:  # Triton 3.6 can crash on the branch when it is dead
@@ -249,7 +253,7 @@ def _run_job(pipe: Pipeline, task: Task, codes: gl.tuple, job: Job, rows: Part, 
                 _fetch_tokens(pipe, step + STAGES, task, rows)
         if task.BLOCKS == 1:
             retire(pipe)  # so that the sums can leave through the stages' memory
-        store_sums(task, block, sums, FIRST_PAIR=0, FIRST_ROW=0)
+        store_sums(task, block, sums, of_tokens, FIRST_PAIR=0, FIRST_ROW=0)
     if task.BLOCKS > 1:
         retire(pipe)
     if task.overlap.promised > 0 and job.expert < task.overlap.promised:
@@ -286,7 +290,7 @@ def decode_gemm(
         for step in range(gl.where(job.size > 0, FIRST_STEPS, 0)):
             _fetch_weights(pipe, step, task, codes, job)
         if job.size > 0:
-            prefetch_weight_scales(task, _block_of(task, job, 0), INTO_L2)
+            prefetch_weight_scales(pipe, task, _block_of(task, job, 0), INTO_L2)
         forget_loads()
     rows = rows_for(pipe.tokens[0], task, job, 0)
     if WEIGHTS_AHEAD:
@@ -329,7 +333,7 @@ def run_decode(
         first_codes=codes[0],
         second_codes=codes[-1],
         pairs=plan.pairs,
-        SCALE_WORDS=tile.block_k if task.weights[0].IN_REGISTERS else 0,  # one for each row of each 64 x 64 tile
+        SCALE_WORDS=scale_words(codes[0], DECODE_SIDE, tile.block_k),
         STAGES=tile.stages,
         WEIGHTS_AHEAD=tokens.just_made and handover.role != "beside",
         ROLE=handover.role,

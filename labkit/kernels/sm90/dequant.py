@@ -11,7 +11,7 @@ from triton.experimental import gluon
 from ...formats import packing
 from .. import dequant
 from ..dequant import BlockScaledLayout, IntegerLayout, Strides, Strip, SymmetricInt4Layout
-from ..ptx import halves
+from ..ptx import cast, halves
 from ..scaling import Weights
 from ..triton_compat import reinterpret
 
@@ -21,15 +21,17 @@ _ROWS_APART = gl.constexpr(packing.ROWS_APART)
 
 
 class RowMajor(NamedTuple):
-    """bf16, fp16 and FP8, which an MMA reads as they were staged."""
+    """bf16, fp16 and FP8, which an MMA reads as they were staged if the tokens have their dtype."""
 
     find_box: Any  # (codes, layout, expert, row, k, K, BK) -> the corner of the box that starts at this row and column
+    dequantize: Any  # (a 64 x 64 tile as it was staged, nothing, weights, OPERAND) -> it in the dtype of the dots
 
 
 class Packed(NamedTuple):
     find_box: Any
     find_scales: Any  # (layout, strip, k, K) -> a pointer for each of the strip's rows
     dequantize: Any  # (words, scale words, weights, OPERAND) -> a 64 x 64 tile, in the layout OPERAND
+    step_scales: Any = ()  # (scale words, their rows, weights) -> the float32 scales that are left for the dot
 
 
 @gluon.jit
@@ -37,6 +39,11 @@ def _row_major_box(
     codes: "Any", layout: Strides, expert: int, row: int, k: int, K: gl.constexpr, BK: gl.constexpr
 ) -> gl.tuple:
     return expert * (layout.expert // K).to(gl.int32) + row, k
+
+
+@gluon.jit
+def _converted(tile: gl.tensor, nothing: gl.tuple, weights: Weights, OPERAND: gl.constexpr) -> gl.tensor:
+    return dequant.as_operand(tile, weights.DTYPE)
 
 
 # What the packed formats share
@@ -69,7 +76,7 @@ def _by_lane(words: int) -> gl.DistributedLinearLayout:
 
 
 @gluon.jit
-def read_tile(box: "Any", scales: "Any", STRIP: gl.constexpr, TILE: gl.constexpr) -> gl.tuple:
+def read_packed_tile(box: "Any", scales: "Any", STRIP: gl.constexpr, TILE: gl.constexpr) -> gl.tuple:
     """One of a box's tiles, as dequant.py takes it: code words [1, 64, ...], and scale words [1, 64, 4].
 
     Each of the four lanes that share a row has its scale word.
@@ -91,7 +98,7 @@ def _as_tile(words: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def as_operand(staged: "Any", staging: "Any", weights: Weights, OPERAND: gl.constexpr) -> "Any":
-    """`staged` is what `read_tile` gave if the weights are packed, and otherwise a piece of the stages."""
+    """`staged` is what `read_tile` gave."""
     if weights.IN_REGISTERS:
         return staging.dequantize(staged[0], staged[1], weights, OPERAND)
     else:
@@ -124,7 +131,7 @@ def _scaled_e2m1(words: gl.tensor, scales: gl.tensor, OPERAND: gl.constexpr) -> 
 
 @gluon.jit
 def _nvfp4(words: gl.tensor, scale_words: gl.tensor, weights: Weights, OPERAND: gl.constexpr) -> gl.tensor:
-    return _scaled_e2m1(words, dequant.nvfp4_scales(scale_words), OPERAND).to(weights.DTYPE)
+    return cast(_scaled_e2m1(words, dequant.nvfp4_scales(scale_words), OPERAND), weights.DTYPE)
 
 
 @gluon.jit
@@ -135,7 +142,7 @@ def _mxfp4(words: gl.tensor, scale_words: gl.tensor, weights: Weights, OPERAND: 
 @gluon.jit
 def _mxfp8(words: gl.tensor, scale_words: gl.tensor, weights: Weights, OPERAND: gl.constexpr) -> gl.tensor:
     values = gl.convert_layout(dequant.e4m3_values(words), OPERAND, assert_trivial=True)
-    return (values * _spread(halves(scale_words, gl.bfloat16), OPERAND)).to(weights.DTYPE)
+    return cast(values * _spread(halves(scale_words, gl.bfloat16), OPERAND), weights.DTYPE)
 
 
 # int4 and int8
@@ -153,11 +160,23 @@ def _integer(words: gl.tensor, scale_words: gl.tensor, weights: Weights, OPERAND
     scale_bits, zero_points = dequant.split_group_words(scale_words, floats.dtype)
     levels = gl.convert_layout(floats, OPERAND, assert_trivial=True) - _spread(zero_points, OPERAND)
     if not weights.layout.SCALES:
-        return levels.to(weights.DTYPE)
+        return cast(levels, weights.DTYPE)
     else:
         PRODUCT: gl.constexpr = dequant.product_dtype(floats.dtype, weights.layout.SCALE_DTYPE, weights.DTYPE)
         scale = scale_bits.to(weights.layout.SCALE_DTYPE, bitcast=True).to(PRODUCT)
         return (levels.to(PRODUCT) * _spread(scale, OPERAND)).to(weights.DTYPE)
+
+
+@gluon.jit
+def _int4_in_e4m3(words: gl.tensor, scale_words: gl.tensor, weights: Weights, OPERAND: gl.constexpr) -> gl.tensor:
+    zero_points = gl.join(scale_words >> 16, scale_words >> 16).reshape(words.shape)
+    levels = dequant.e4m3_levels(words, (gl.convert_layout(zero_points, words.type.layout, assert_trivial=True),))
+    return gl.convert_layout(levels, OPERAND, assert_trivial=True)
+
+
+@gluon.jit
+def _group_scales(words: gl.tensor, rows: gl.tensor, weights: Weights) -> gl.tensor:
+    return cast(words.to(gl.uint16).to(weights.scaling.each_step[0].data.dtype.element_ty, bitcast=True), gl.float32)
 
 
 @gluon.jit
@@ -181,12 +200,24 @@ def _symmetric_int4(words: gl.tensor, scale_words: gl.tensor, weights: Weights, 
         return dequant.scale_subnormal_codes(codes, _spread(in_turn, OPERAND), _spread(offsets, OPERAND), weights.DTYPE)
 
 
+@gluon.jit
+def _symmetric_int4_in_e4m3(words: gl.tensor, scale_words: gl.tensor, weights: Weights, OPERAND: gl.constexpr) -> "Any":
+    return gl.convert_layout(dequant.e4m3_levels(words, ()), OPERAND, assert_trivial=True)
+
+
+@gluon.jit
+def _paired_scales(words: gl.tensor, rows: gl.tensor, weights: Weights) -> gl.tensor:
+    return dequant.paired_scales(words, rows)
+
+
 # By the format's dequantizer for the generic GEMM.
 STAGINGS = {
-    dequant.by_pointers: RowMajor(_row_major_box),
+    dequant.by_pointers: RowMajor(_row_major_box, _converted),
     dequant.nvfp4: Packed(_packed_box, _block_scale_words, _nvfp4),
     dequant.mxfp4: Packed(_packed_box, _block_scale_words, _mxfp4),
     dequant.mxfp8: Packed(_packed_box, _block_scale_words, _mxfp8),
-    dequant.integer: Packed(_packed_box, _group_words, _integer),
+    dequant.integer: Packed(_packed_box, _group_words, _integer, _group_scales),
+    dequant.int4_in_e4m3: Packed(_packed_box, _group_words, _int4_in_e4m3, _group_scales),
     dequant.symmetric_int4: Packed(_packed_box, _paired_scale_words, _symmetric_int4),
+    dequant.symmetric_int4_in_e4m3: Packed(_packed_box, _paired_scale_words, _symmetric_int4_in_e4m3, _paired_scales),
 }

@@ -27,9 +27,9 @@ from ..config import FP8_GROUP, PREFILL_SIDE, STORE_BYTES, MoEConfig, Tile
 from ..dequant import Strip
 from ..operands import Gemm, Input
 from ..permute import LAST_QUEUE, Job, Plan, Schedule
-from ..scaling import Part, Tokens, finish, grid_pointers, strip_of
+from ..scaling import Part, Tokens, finish, grid_pointers, strip_of, token_factor
 from ..triton_compat import arrive_for_warpgroup, barrier, cp_async, tma_load, tma_load_evict_first
-from .dequant import STAGINGS
+from .dequant import STAGINGS, read_packed_tile
 
 COPY_BYTES = 16  # the unit in which tokens are fetched
 _LINE_WORDS = 64  # packed codes are seen as lines of this many words
@@ -82,6 +82,7 @@ class Task(NamedTuple):
     WIDTHS: gl.constexpr
     BK: gl.constexpr
     STEPS: gl.constexpr  # of one sum. The last may reach past K, where the operands read as zeros
+    SCALES_STEPS: gl.constexpr  # whether each 128 columns have a dot of their own, which is then scaled
     SPLITS: gl.constexpr  # the programs that share K. If there are several, each stores its sums as they are
     BLOCKS: gl.constexpr  # of rows, which a program takes one after another
     STEPS_IN_PAIRS: gl.constexpr  # whether the producer takes two steps at a time
@@ -124,6 +125,7 @@ def describe_task(
         WIDTHS=gl.constexpr(config.widths),
         BK=gl.constexpr(tile.block_k),
         STEPS=gl.constexpr(triton.cdiv(gemm.shape.k, tile.block_k * tile.splits)),
+        SCALES_STEPS=gl.constexpr(gemm.shape.kind.scales_steps),
         SPLITS=gl.constexpr(tile.splits),
         BLOCKS=gl.constexpr(tile.blocks),
         STEPS_IN_PAIRS=gl.constexpr(tile.pairs_steps),
@@ -136,6 +138,11 @@ def describe_task(
         EVICTS_WEIGHTS=gl.constexpr(tile.evicts_weights),
     )
     return task, [_code_descriptor(each, side_rows, tile.block_k) for each in codes]
+
+
+def scale_words(codes: TensorDescriptor, side_rows: int, depth: int) -> int:
+    """Of a side's step: one for each row of each packed tile."""
+    return side_rows * depth // packing.TILE if codes.base.dtype == torch.int32 else 0
 
 
 @gluon.jit
@@ -185,7 +192,7 @@ def row_descriptor(stack: Tensor, rows: int, depth: int) -> TensorDescriptor:
     """Sees a stack of matrices, which may have gaps between them, as one."""
     matrices, matrix_rows, columns = stack.shape
     shape = [(matrices - 1) * stack.stride(0) // columns + matrix_rows, columns]
-    swizzled = gl.NVMMASharedLayout(SWIZZLE_BYTES.value, 8 * stack.itemsize)
+    swizzled = gl.NVMMASharedLayout(min(SWIZZLE_BYTES.value, depth * stack.itemsize), 8 * stack.itemsize)
     return TensorDescriptor(stack, shape, [columns, 1], [rows, depth], swizzled)
 
 
@@ -202,6 +209,7 @@ class Pipeline(NamedTuple):
     # Where one warpgroup fetches for others:
     empty: Any  # barrier: both consumers are done with the stage
     job: Any  # a Job's first four fields, in its first stage
+    token_scales: tuple  # of one with each token's scale, if `with_handover` was asked for that
 
 
 @gluon.jit
@@ -250,14 +258,17 @@ def make_pipeline(
             scales = scales + (_words(SCALE_WORDS, STAGES),)
     first = _token_rows(BM, BK, DTYPE, STAGES)
     tokens = (first, _token_rows(WIDEST - BM, BK, DTYPE, STAGES)) if WIDEST > BM else (first,)
-    return Pipeline(full, boxes, scales, tokens, empty=(), job=())
+    return Pipeline(full, boxes, scales, tokens, empty=(), job=(), token_scales=())
 
 
 @gluon.jit
-def with_handover(pipe: Pipeline) -> Pipeline:
+def with_handover(pipe: Pipeline, TOKEN_SCALES: gl.constexpr) -> Pipeline:
     """Only for a kernel that uses them. Triton lays other data over an idle barrier, which then corrupts that data."""
     STAGES: gl.constexpr = pipe.full.shape[0]
-    return Pipeline(pipe.full, pipe.codes, pipe.scales, pipe.tokens, _barriers(CONSUMERS, STAGES), _words(4, STAGES))
+    empty, job = _barriers(CONSUMERS, STAGES), _words(4, STAGES)
+    BM: gl.constexpr = pipe.tokens[0].shape[1]
+    token_scales = (gl.allocate_shared_memory(gl.float32, [STAGES, BM], IN_ORDER),) if TOKEN_SCALES else ()
+    return Pipeline(pipe.full, pipe.codes, pipe.scales, pipe.tokens, empty, job, token_scales)
 
 
 @gluon.jit
@@ -388,11 +399,11 @@ def _prefetch(pointers: gl.tensor, INSTRUCTION: gl.constexpr) -> None:
 
 
 @gluon.jit
-def prefetch_weight_scales(task: Task, job: Job, INSTRUCTION: gl.constexpr) -> None:
+def prefetch_weight_scales(pipe: Pipeline, task: Task, job: Job, INSTRUCTION: gl.constexpr) -> None:
     """Each thread takes one block of the job's rows."""
     columns = gl.minimum(gl.arange(0, THREADS, ONE_EACH) * _GROUP, task.K - 1)
     for side in gl.static_range(len(task.weights)):
-        if len(task.weights[side].scaling.each_step) > 0:
+        if len(task.weights[side].scaling.each_step) > 0 and len(pipe.scales) == 0:
             row = strip_of_side(task, job, side, 0).rows
             _prefetch(grid_pointers(task.weights[side].scaling.each_step[0], job.expert, row, columns), INSTRUCTION)
 
@@ -416,9 +427,57 @@ def sums_layout(pairs: int, dtype: gl.dtype) -> gl.NVMMADistributedLayout:
 
 
 @gluon.constexpr_function
-def operand_layout(pairs: int) -> gl.DotOperandLayout:
-    """Of 16-bit weights. The same registers for any number of pairs, but Triton tells them apart."""
-    return gl.DotOperandLayout(0, sums_layout(pairs, gl.bfloat16), k_width=2)
+def operand_layout(pairs: int, dtype: gl.dtype) -> gl.DotOperandLayout:
+    """Of the weights. The same registers for any number of pairs, but Triton tells them apart."""
+    return gl.DotOperandLayout(0, sums_layout(pairs, dtype), k_width=32 // dtype.primitive_bitwidth)
+
+
+@gluon.jit
+def read_tile(
+    pipe: Pipeline,
+    stage: int,
+    task: Task,
+    WHICH_SIDE: gl.constexpr,
+    STRIP: gl.constexpr,
+    TILE: gl.constexpr,
+    PAIRS: gl.constexpr,
+) -> "Any":
+    """64 x 64 weights for `as_operand`: loaded if they must be dequantized, and otherwise a piece of the stage."""
+    box = pipe.codes[WHICH_SIDE].index(stage)
+    if len(pipe.scales) > 0:
+        return read_packed_tile(box, pipe.scales[WHICH_SIDE].index(stage), STRIP, TILE)
+    else:
+        tile = box.slice(STRIP * _TILE, _TILE).slice(TILE * _TILE, _TILE, dim=1)
+        if task.weights[WHICH_SIDE].IN_REGISTERS:
+            return tile.load(operand_layout(PAIRS, task.weights[WHICH_SIDE].DTYPE)), ()
+        else:
+            return tile
+
+
+@gluon.jit
+def step_scales(
+    pipe: Pipeline,
+    stage: int,
+    task: Task,
+    job: Job,
+    k: int,
+    WHICH_SIDE: gl.constexpr,
+    STRIP: gl.constexpr,
+    TILE: gl.constexpr,
+    SUMS: gl.constexpr,
+) -> gl.tensor:
+    """The weights' factor for the dot that starts at this tile and column, in a shape that broadcasts over its sums."""
+    grids = task.weights[WHICH_SIDE].scaling.each_step
+    if len(grids) == 0:
+        return 1.0
+    elif len(pipe.scales) == 0:
+        row = strip_of_side(task, job, WHICH_SIDE, 0).rows  # unlike its `first_row`, never past the matrix
+        return gl.load(grid_pointers(grids[0], job.expert, row, k))
+    else:
+        staged = pipe.scales[WHICH_SIDE].index(stage).slice(TILE * task.SIDE + STRIP * _TILE, _TILE)
+        words = staged.load(gl.SliceLayout(1, SUMS)).to(gl.uint32, bitcast=True)
+        rows = gl.arange(0, _TILE, gl.SliceLayout(1, SUMS))
+        return task.staging.step_scales(words, rows, task.weights[WHICH_SIDE])[:, None]
 
 
 @gluon.jit
@@ -472,10 +531,19 @@ def store_rows(
 
 
 @gluon.jit
-def store_sums(task: Task, job: Job, sums: gl.tuple, FIRST_PAIR: gl.constexpr, FIRST_ROW: gl.constexpr) -> None:
+def token_scales(task: Task, job: Job, within_tile: gl.tensor) -> gl.tensor:
+    """For `store_sums`, which can take them in any layout."""
+    return token_factor(task.tokens.scaling.at_end, inputs_of(task, job, within_tile), 0)
+
+
+@gluon.jit
+def store_sums(
+    task: Task, job: Job, sums: gl.tuple, of_tokens: gl.tensor, FIRST_PAIR: gl.constexpr, FIRST_ROW: gl.constexpr
+) -> None:
     """Finish each side's sums, [its rows from FIRST_ROW on, the job's pairs from FIRST_PAIR on], and store them."""
     LAYOUT: gl.constexpr = sums[0].type.layout
-    part = inputs_of(task, job, FIRST_PAIR + gl.arange(0, sums[0].shape[1], gl.SliceLayout(0, LAYOUT)))
+    if len(of_tokens.shape) > 0:
+        of_tokens = gl.convert_layout(of_tokens, LAYOUT)
     rows = FIRST_ROW + gl.arange(0, sums[0].shape[0], gl.SliceLayout(1, LAYOUT))
     finished: gl.tuple = ()
     for side in gl.static_range(len(sums)):
@@ -483,10 +551,10 @@ def store_sums(task: Task, job: Job, sums: gl.tuple, FIRST_PAIR: gl.constexpr, F
         column = first_output(task, job, side) + FIRST_ROW
         if task.SPLITS > 1:
             split = gl.program_id(0) % task.SPLITS
-            partial = finish(sums[side], task.weights[side], task.tokens, strip, part, split == 0).permute(1, 0)
+            partial = finish(sums[side], task.weights[side], of_tokens, strip, split == 0).permute(1, 0)
             store_rows(task, job, partial, FIRST_PAIR, column, 0, split * task.MATRICES + side % task.MATRICES)
         else:
-            finished = finished + (finish(sums[side], task.weights[side], task.tokens, strip, part),)
+            finished = finished + (finish(sums[side], task.weights[side], of_tokens, strip),)
             if len(finished) == task.MATRICES:
                 store_rows(task, job, activate(finished, task.epilogue).permute(1, 0), FIRST_PAIR, column, AXIS=0)
                 finished = ()

@@ -30,11 +30,12 @@ from ..operands import Gemm, Input
 from ..permute import Job, Plan, find_job
 from ..ptx import leading_power_of_two, settled
 from ..scaling import grid_pointers
-from ..triton_compat import gluon_kernel, tma_load
-from .dequant import as_operand, read_tile
+from ..triton_compat import cp_async, gluon_kernel, tma_load
+from .dequant import as_operand
 from .overlap import after_last_job, before_first_job, before_job
 from .pipeline import (
     INTO_L1,
+    ONE_EACH,
     SIDE,
     Handover,
     Pipeline,
@@ -53,20 +54,26 @@ from .pipeline import (
     outputs_of,
     prefetch_token_scales,
     prefetch_weight_scales,
+    read_tile,
     release,
     row_descriptor,
     rows_for,
+    scale_words,
+    step_scales,
     store_rows,
     store_sums,
     strip_of_side,
     sums_layout,
+    token_scales,
     wait_until_empty,
     wait_until_full,
     with_handover,
 )
 
 _TILE = gl.constexpr(packing.TILE)
+VARIANT = gl.constexpr(int(__import__("os").environ.get("VARIANT", 1)))
 _TOKENS = gl.constexpr(64)
+_ONE_TOKEN_EACH = gl.constexpr(gl.SliceLayout(0, gl.BlockedLayout([1, 1], [1, 32], [1, 4], [1, 0])))
 _HALF = gl.constexpr(SIDE // 2)
 _SUMS = gl.constexpr(gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, 64, 32]))
 _REGISTERS = 168  # of each thread at the start. Then the producer gives most of its own to the consumers.
@@ -93,18 +100,24 @@ def _fetch_job(pipe: Pipeline, step: int, task: Task, codes: gl.tuple, token_des
     TOKEN_BYTES: gl.constexpr = token_descriptor.block_type.nbytes if task.READS_SORTED else 0
     first_part = rows_for(pipe.tokens[0], task, job, 0)
     parts = (first_part, rows_for(pipe.tokens[1], task, job, task.BM)) if len(pipe.tokens) == 2 else (first_part,)
-    prefetch_weight_scales(task, job, INTO_L1)
-    prefetch_token_scales(task, job)
+    prefetch_weight_scales(pipe, task, job, INTO_L1)
+    if len(pipe.token_scales) > 0:
+        rows = inputs_of(task, job, gl.arange(0, task.BM, ONE_EACH)).pairs
+    else:
+        prefetch_token_scales(task, job)
 
     for done in range(task.STEPS):
         stage = wait_until_empty(pipe, step + done)
         if task.STEPS_IN_PAIRS and done % 2 == 0:
             wait_until_empty(pipe, step + done + 1)  # so that the next step's copies follow at once
-        if task.READS_SORTED and task.weights[0].DTYPE.is_fp8():
+        if task.READS_SORTED and task.SCALES_STEPS and not task.weights[0].IN_REGISTERS:
             fence_async_shared()  # for the consumers, which loaded these tokens and have less time to spare
         mbarrier.expect(pipe.full.index(stage), 2 * codes[0].block_type.nbytes + TOKEN_BYTES)
         for side in gl.static_range(2):
             fetch_side(pipe, stage, task, codes[side], job, done * task.BK, side)
+        if len(pipe.token_scales) > 0:
+            scales = grid_pointers(task.tokens.scaling.each_step[0], 0, rows, done * task.BK)
+            cp_async(pipe.token_scales[0].index(stage), scales)
         _fetch_tokens(pipe, stage, task, token_descriptor, job, parts, done * task.BK)
 
 
@@ -128,7 +141,7 @@ def _produce(pipe: Pipeline, task: Task, codes: gl.tuple, token_descriptor: "Any
     return (late_steps,)
 
 
-# The warpgroups that multiply 16-bit tokens: weights @ tokens.T, each with 64 rows of both sides.
+# The warpgroups that multiply 16-bit or dequantized weights: weights @ tokens.T, each with 64 rows of both sides.
 
 
 @gluon.jit
@@ -145,35 +158,26 @@ def _token_parts(pipe: Pipeline, stage: int, WIDTH: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def _staged_tile(
-    pipe: Pipeline, stage: int, task: Task, WHICH_SIDE: gl.constexpr, GROUP: gl.constexpr, TILE: gl.constexpr
-) -> "Any":
-    box = pipe.codes[WHICH_SIDE].index(stage)
-    if task.weights[WHICH_SIDE].IN_REGISTERS:
-        return read_tile(box, pipe.scales[WHICH_SIDE].index(stage), STRIP=GROUP, TILE=TILE)
-    else:
-        return box.slice(GROUP * _TILE, _TILE).slice(TILE * _TILE, _TILE, dim=1)
-
-
-@gluon.jit
 def _staged_tiles(pipe: Pipeline, stage: int, task: Task, GROUP: gl.constexpr) -> gl.tuple:
     """Each tile of both sides. All are read at once, because the compiler will not move a read ahead of a dot."""
     staged: gl.tuple = ()
     for tile in gl.static_range(task.BK // _TILE):
-        first = _staged_tile(pipe, stage, task, 0, GROUP, tile)
-        second = _staged_tile(pipe, stage, task, 1, GROUP, tile)
+        first = read_tile(pipe, stage, task, 0, GROUP, tile, task.BM)
+        second = read_tile(pipe, stage, task, 1, GROUP, tile, task.BM)
         staged = staged + ((first, second),)
     return staged
 
 
 @gluon.jit
-def _start_dots(task: Task, WHICH_SIDE: gl.constexpr, staged: "Any", parts: gl.tuple, sums: gl.tuple) -> gl.tuple:
-    tile = as_operand(staged, task.staging, task.weights[WHICH_SIDE], operand_layout(task.BM))
+def _start_dots(
+    task: Task, WHICH_SIDE: gl.constexpr, staged: "Any", parts: gl.tuple, sums: gl.tuple, adds: gl.tensor = True
+) -> gl.tuple:
+    tile = as_operand(staged, task.staging, task.weights[WHICH_SIDE], operand_layout(task.BM, parts[0].dtype))
     started: gl.tuple = ()
     for i in gl.static_range(len(parts)):
         if task.weights[0].IN_REGISTERS:
-            tile = gl.convert_layout(tile, operand_layout(parts[i].shape[0]), assert_trivial=True)
-        started = started + (warpgroup_mma(tile, parts[i].permute((1, 0)), sums[i], is_async=True),)
+            tile = gl.convert_layout(tile, operand_layout(parts[i].shape[0], tile.dtype), assert_trivial=True)
+        started = started + (warpgroup_mma(tile, parts[i].permute((1, 0)), sums[i], use_acc=adds, is_async=True),)
     return started
 
 
@@ -208,13 +212,115 @@ def _multiply_16_bit(pipe: Pipeline, step: int, task: Task, WIDTH: gl.constexpr,
 
 
 @gluon.jit
-def _run_16_bit_job(pipe: Pipeline, step: int, task: Task, job: Job, GROUP: gl.constexpr) -> None:
+def _scaled(pipe: Pipeline, stage: int, sums: gl.tuple, dots: gl.tuple, scales: gl.tensor) -> gl.tuple:
+    """Each part's sums, plus its dots times the weights' scales and the tokens'."""
+    added: gl.tuple = ()
+    for i in gl.static_range(len(sums)):
+        factors = gl.convert_layout(scales, sums[i].type.layout, True) if len(scales.shape) > 0 else scales
+        if len(pipe.token_scales) > 0:
+            staged = pipe.token_scales[0].index(stage).slice(i * sums[0].shape[1], sums[i].shape[1])
+            factors = factors * staged.load(gl.SliceLayout(0, sums[i].type.layout))[None, :]
+        added = added + (settled(sums[i] + dots[i] * factors),)
+    return added
+
+
+@gluon.jit
+def _multiply_scaled(
+    pipe: Pipeline, step: int, task: Task, job: Job, WIDTH: gl.constexpr, GROUP: gl.constexpr
+) -> gl.tuple:
+    """Likewise, where each side's step has fresh dots and a scale. One warpgroup multiplies while the other scales.
+
+    Beside the sums and the dots, there are registers for 128 columns of FP8 weights, or for 64 of 16-bit ones.
+    """
+    dots = [_zeros(part) for part in _token_parts(pipe, 0, WIDTH)]
+    sums = (dots, dots)
+    never = gl.num_programs(1) > 1  # see `_start_dot`
+    for done in range(task.STEPS):
+        stage = wait_until_full(pipe, step + done)
+        if not task.READS_SORTED:
+            fence_async_shared()
+        added: gl.tuple = ()
+        for side in gl.static_range(2):
+            scales = step_scales(pipe, stage, task, job, done * task.BK, side, GROUP, 0, dots[0].type.layout)
+            running = dots
+            if VARIANT == 0:
+                both = [read_tile(pipe, stage, task, side, GROUP, tile, task.BM) for tile in (0, 1)]
+            for tile in gl.static_range(2):
+                parts = [part.slice(tile * _TILE, _TILE, dim=1) for part in _token_parts(pipe, stage, WIDTH)]
+                staged = both[tile] if VARIANT == 0 else read_tile(pipe, stage, task, side, GROUP, tile, task.BM)
+                running = _start_dots(task, side, staged, parts, running, never if tile == 0 else True)
+                if tile == 1 or not parts[0].dtype.is_fp8():
+                    running = finished(running)
+            dots = running
+            if side == 1 and len(pipe.token_scales) == 0:
+                fence_async_shared()
+                release(pipe, step + done)
+            added = added + (_scaled(pipe, stage, sums[side], dots, scales),)
+        if len(pipe.token_scales) > 0:
+            fence_async_shared()
+            release(pipe, step + done)
+        sums = added
+    return sums
+
+
+@gluon.jit
+def _multiply_ahead(
+    pipe: Pipeline, step: int, task: Task, job: Job, WIDTH: gl.constexpr, GROUP: gl.constexpr
+) -> gl.tuple:
+    dots = [_zeros(part) for part in _token_parts(pipe, 0, WIDTH)]
+    sums = (dots, dots)
+    never = gl.num_programs(1) > 1  # see `_start_dot`
+    stage = wait_until_full(pipe, step)
+    fence_async_shared()
+    ahead = read_tile(pipe, stage, task, 0, GROUP, 0, task.BM)
+    for done in range(task.STEPS):
+        added: gl.tuple = ()
+        now = stage
+        for side in gl.static_range(2):
+            scales = step_scales(pipe, now, task, job, done * task.BK, side, GROUP, 0, dots[0].type.layout)
+            running = dots
+            for tile in gl.static_range(2):
+                parts = [part.slice(tile * _TILE, _TILE, dim=1) for part in _token_parts(pipe, now, WIDTH)]
+                staged = ahead if tile == 0 else read_tile(pipe, now, task, side, GROUP, tile, task.BM)
+                running = _start_dots(task, side, staged, parts, running, never if tile == 0 else True)
+            if side == 1:
+                stage = wait_until_full(pipe, step + min(done + 1, task.STEPS - 1))
+            ahead = read_tile(pipe, stage, task, 1 - side, GROUP, 0, task.BM)
+            dots = finished(running)
+            if side == 1:
+                fence_async_shared()
+                release(pipe, step + done)
+            added = added + (_scaled(pipe, now, sums[side], dots, scales),)
+        sums = added
+    return sums
+
+
+@gluon.jit
+def _run_job(pipe: Pipeline, step: int, task: Task, job: Job, GROUP: gl.constexpr) -> None:
     """Each width stores its own sums. With one store after the branches, a layer with biases went wrong on the GPU."""
     for i in gl.static_range(len(task.WIDTHS)):
         if job.size <= task.WIDTHS[i] and job.size > (task.WIDTHS[i - 1] if i > 0 else 0):
-            first, second = _multiply_16_bit(pipe, step, task, task.WIDTHS[i], GROUP)
+            of_tokens = _scale_of_each_token(task, job, task.WIDTHS[i])
+            if task.SCALES_STEPS and VARIANT == 2 and task.weights[0].DTYPE.is_fp8():
+                first, second = _multiply_ahead(pipe, step, task, job, task.WIDTHS[i], GROUP)
+            elif task.SCALES_STEPS:
+                first, second = _multiply_scaled(pipe, step, task, job, task.WIDTHS[i], GROUP)
+            else:
+                first, second = _multiply_16_bit(pipe, step, task, task.WIDTHS[i], GROUP)
             for part in gl.static_range(len(first)):
-                store_sums(task, job, (first[part], second[part]), part * first[0].shape[1], GROUP * _TILE)
+                sums = first[part], second[part]
+                store_sums(task, job, sums, of_tokens[part], part * first[0].shape[1], GROUP * _TILE)
+
+
+@gluon.jit
+def _scale_of_each_token(task: Task, job: Job, WIDTH: gl.constexpr) -> gl.tuple:
+    """For each part. One to a thread, they can wait in a register, and no load holds up the sums' way out."""
+    FIRST: gl.constexpr = leading_power_of_two(WIDTH)
+    first = token_scales(task, job, gl.arange(0, FIRST, _ONE_TOKEN_EACH))
+    if FIRST == WIDTH:
+        return (first,)
+    else:
+        return first, token_scales(task, job, FIRST + gl.arange(0, WIDTH - FIRST, _ONE_TOKEN_EACH))
 
 
 # The warpgroups that multiply FP8: tokens @ weights.T, each with 64 tokens.
@@ -391,9 +497,8 @@ def prefill_gemm(
 ) -> None:
     WIDEST: gl.constexpr = task.WIDTHS[len(task.WIDTHS) - 1]
     pipe = make_pipeline(first_codes, 2, SCALE_WORDS, task.weights[0].DTYPE, task.BM, WIDEST, task.BK, STAGES)
-    _deal_roles(
-        with_handover(pipe), task, (first_codes, second_codes), token_descriptor, pairs, jobs, RUN_JOB, REGISTERS
-    )
+    pipe = with_handover(pipe, task.weights[0].IN_REGISTERS and len(task.tokens.scaling.each_step) > 0)
+    _deal_roles(pipe, task, (first_codes, second_codes), token_descriptor, pairs, jobs, RUN_JOB, REGISTERS)
 
 
 def run_prefill(
@@ -421,11 +526,11 @@ def run_prefill(
         else (),
         pairs=plan.pairs,
         jobs=jobs,
-        SCALE_WORDS=PREFILL_SIDE * tile.block_k // packing.TILE if task.weights[0].IN_REGISTERS else 0,
+        SCALE_WORDS=scale_words(codes[0], PREFILL_SIDE, tile.block_k),
         STAGES=tile.stages,
-        RUN_JOB=_run_fp8_job if in_fp8 else _run_16_bit_job,
-        # A producer that gathers needs more registers to keep up. FP8's consumers have none to spare.
-        REGISTERS=232 if tokens.is_sorted or in_fp8 else 224,
+        RUN_JOB=_run_fp8_job if in_fp8 else _run_job,
+        # A producer that gathers needs more registers to keep up. Consumers that scale each step have none to spare.
+        REGISTERS=232 if tokens.is_sorted or gemm.shape.kind.scales_steps else 224,
         num_warps=tile.warps,
         maxnreg=_REGISTERS,
     )
