@@ -1,7 +1,7 @@
 """The GEMMs' epilogue: from a program's float32 sums, one for each matrix that it multiplied, to its output tile.
 
-Tensor cores are idle meanwhile, and an exponential or a reciprocal takes as long as eight FMAs. So no activation has
-more than one of each, or a branch. tanh.approx would be shorter still, but its error of 1e-4 shows in float32, and
+Tensor cores are idle meanwhile, and an exponential or a reciprocal takes as long as eight FMAs. So erf and tanh are
+polynomials, with no branch. tanh.approx would be shorter still, but its error of 1e-4 shows in float32, and
 flips codes if the result is quantized.
 """
 
@@ -16,15 +16,7 @@ from .ptx import reciprocal
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _GELU_SLOPE = tl.constexpr(2 * math.sqrt(2 / math.pi))
-
-# Minimax fits, from the highest power down. log2 of the normal distribution's tail beyond v, which it gives to 6e-8:
-_LOG2_TAIL = tl.constexpr(
-    (-1.1507643e-6, 1.9598732e-5, -9.448849e-5, -3.514418e-4, 7.331631e-3, -0.052670235, -0.4591565, -1.1511101, -1.0)
-)
-# tanh(v) / v as a quotient of polynomials in v squared, to 1e-7. Past _TANH_END, tanh is within 7e-7 of 1.
-_TANH_ABOVE = tl.constexpr((1.1993542e-5, 3.0021569e-3, 0.12972927, 1.0))
-_TANH_BELOW = tl.constexpr((2.642945e-7, 2.4596298e-4, 0.024023664, 0.46306213, 1.0))
-_TANH_END = tl.constexpr(7.5)
+_TANH_END = tl.constexpr(7.5)  # past which tanh is within 7e-7 of 1
 
 
 class Epilogue(NamedTuple):
@@ -55,16 +47,12 @@ def activate(sums: tl.tuple, epilogue: Epilogue) -> tl.tensor:
         gate *= reciprocal(_one_plus_exp(gate, -epilogue.ALPHA))
         up += 1
     elif epilogue.ACT_FN == "geglu":
-        gate = tl.maximum(gate, 0.0) - tl.abs(gate) * tl.exp2(_polynomial(tl.abs(gate), _LOG2_TAIL))
+        gate = tl.maximum(gate, 0.0) - tl.abs(gate) * _normal_tail(tl.abs(gate))
     elif epilogue.ACT_FN == "geglu-tanh":  # (1 + tanh(v)) / 2 is sigmoid(2 v)
         gate *= reciprocal(_one_plus_exp(gate * (1 + 0.044715 * gate * gate), -_GELU_SLOPE))
     elif epilogue.ACT_FN == "situ":
+        up = softcap(up, epilogue.UP_SOFTCAP)
         capped, divisor = _softcap_fraction(gate, epilogue.GATE_SOFTCAP)
-        if epilogue.CLAMP == "after":  # which must see the gate without up's divisor
-            up = softcap(up, epilogue.UP_SOFTCAP)
-        else:
-            up, of_up = _softcap_fraction(up, epilogue.UP_SOFTCAP)
-            divisor *= of_up
         gate = capped * reciprocal(divisor * _one_plus_exp(gate, -1.0))
     elif epilogue.ACT_FN == "relu2":
         gate = tl.maximum(gate, 0.0, propagate_nan=tl.PropagateNan.ALL)
@@ -83,20 +71,22 @@ def softcap(values: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _softcap_fraction(values: tl.tensor, CAP: tl.constexpr) -> tl.tuple:
+    """Its numerator and denominator: a minimax fit, with a relative error of 1e-7."""
     if CAP == 0:
         return values, 1.0
     else:
         values = tl.clamp(values, -_TANH_END * CAP, _TANH_END * CAP, propagate_nan=tl.PropagateNan.ALL)
         ratio = values * (1 / CAP)
-        return values * _polynomial(ratio * ratio, _TANH_ABOVE), _polynomial(ratio * ratio, _TANH_BELOW)
+        s = ratio * ratio
+        above = 1 + s * (0.12972927 + s * (3.0021569e-3 + s * 1.1993542e-5))
+        return values * above, 1 + s * (0.46306213 + s * (0.024023664 + s * (2.4596298e-4 + s * 2.642945e-7)))
 
 
 @triton.jit
-def _polynomial(values: tl.tensor, COEFFICIENTS: tl.constexpr) -> tl.tensor:
-    total = values * COEFFICIENTS[0] + COEFFICIENTS[1]
-    for i in tl.static_range(2, len(COEFFICIENTS)):
-        total = total * values + COEFFICIENTS[i]
-    return total
+def _normal_tail(v: tl.tensor) -> tl.tensor:
+    """The standard normal distribution's share beyond v >= 0: a minimax fit, with an error of 6e-8."""
+    high = 7.331631e-3 + v * (-3.514418e-4 + v * (-9.448849e-5 + v * (1.9598732e-5 + v * -1.1507643e-6)))
+    return tl.exp2(-1 + v * (-1.1511101 + v * (-0.4591565 + v * (-0.052670235 + v * high))))
 
 
 @triton.jit

@@ -187,8 +187,9 @@ def _add_step(pipe: Pipeline, step: int, task: Task, sums: gl.tuple) -> gl.tuple
 
 
 @gluon.jit
-def _block_scales(pipe: Pipeline, step: int, task: Task, job: Job, part: Part, SUMS: gl.constexpr) -> gl.tuple:
+def _block_scales(pipe: Pipeline, step: int, task: Task, job: Job, part: Part) -> gl.tuple:
     """For each of the step's blocks, each side's."""
+    WIDTH: gl.constexpr = part.pairs.shape[0]
     stage, _ = stage_and_phase(pipe, step)
     scales: gl.tuple = ()
     for first in gl.static_range(0, task.BK, _BLOCK):
@@ -196,7 +197,7 @@ def _block_scales(pipe: Pipeline, step: int, task: Task, job: Job, part: Part, S
         of_tokens = token_factor(task.tokens.scaling.each_step, part, k)
         of_block: gl.tuple = ()
         for side in gl.static_range(len(task.weights)):
-            of_block = of_block + (step_scales(pipe, stage, task, job, k, side, 0, first // _TILE, SUMS) * of_tokens,)
+            of_block = of_block + (step_scales(pipe, stage, task, job, k, side, 0, first // _TILE, WIDTH) * of_tokens,)
         scales = scales + (of_block,)
     return scales
 
@@ -206,10 +207,10 @@ def _add_scaled_step(pipe: Pipeline, step: int, task: Task, sums: gl.tuple, job:
     """Each block has a fresh dot and a scale. Unless it is staged, that is loaded first, to arrive in the wait."""
     ARE_STAGED: gl.constexpr = len(pipe.scales) > 0 and len(task.weights[0].scaling.each_step) > 0
     if not ARE_STAGED:
-        scales = _block_scales(pipe, step, task, job, part, sums[0].type.layout)
+        scales = _block_scales(pipe, step, task, job, part)
     stage = wait_until_full(pipe, step)
     if ARE_STAGED:
-        scales = _block_scales(pipe, step, task, job, part, sums[0].type.layout)
+        scales = _block_scales(pipe, step, task, job, part)
     staged = pipe.tokens[0].index(stage).slice(0, sums[0].shape[1])
     if task.QUANTIZES_TOKENS:
         tokens, token_scales = _quantize_tokens(staged)

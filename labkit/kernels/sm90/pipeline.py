@@ -464,7 +464,7 @@ def step_scales(
     WHICH_SIDE: gl.constexpr,
     STRIP: gl.constexpr,
     TILE: gl.constexpr,
-    SUMS: gl.constexpr,
+    PAIRS: gl.constexpr,
 ) -> gl.tensor:
     """The weights' factor for the dot that starts at this tile and column, in a shape that broadcasts over its sums."""
     grids = task.weights[WHICH_SIDE].scaling.each_step
@@ -475,8 +475,9 @@ def step_scales(
         return gl.load(grid_pointers(grids[0], job.expert, row, k))
     else:
         staged = pipe.scales[WHICH_SIDE].index(stage).slice(TILE * task.SIDE + STRIP * _TILE, _TILE)
-        words = staged.load(gl.SliceLayout(1, SUMS)).to(gl.uint32, bitcast=True)
-        rows = gl.arange(0, _TILE, gl.SliceLayout(1, SUMS))
+        BY_ROW: gl.constexpr = gl.SliceLayout(1, sums_layout(PAIRS, task.weights[WHICH_SIDE].DTYPE))
+        words = staged.load(BY_ROW).to(gl.uint32, bitcast=True)
+        rows = gl.arange(0, _TILE, BY_ROW)
         return task.staging.step_scales(words, rows, task.weights[WHICH_SIDE])[:, None]
 
 

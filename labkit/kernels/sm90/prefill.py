@@ -71,7 +71,6 @@ from .pipeline import (
 )
 
 _TILE = gl.constexpr(packing.TILE)
-VARIANT = gl.constexpr(int(__import__("os").environ.get("VARIANT", 1)))
 _TOKENS = gl.constexpr(64)
 _ONE_TOKEN_EACH = gl.constexpr(gl.SliceLayout(0, gl.BlockedLayout([1, 1], [1, 32], [1, 4], [1, 0])))
 _HALF = gl.constexpr(SIDE // 2)
@@ -241,14 +240,12 @@ def _multiply_scaled(
             fence_async_shared()
         added: gl.tuple = ()
         for side in gl.static_range(2):
-            scales = step_scales(pipe, stage, task, job, done * task.BK, side, GROUP, 0, dots[0].type.layout)
+            scales = step_scales(pipe, stage, task, job, done * task.BK, side, GROUP, 0, dots[0].shape[1])
             running = dots
-            if VARIANT == 0:
-                both = [read_tile(pipe, stage, task, side, GROUP, tile, task.BM) for tile in (0, 1)]
+            staged = [read_tile(pipe, stage, task, side, GROUP, tile, task.BM) for tile in (0, 1)]
             for tile in gl.static_range(2):
                 parts = [part.slice(tile * _TILE, _TILE, dim=1) for part in _token_parts(pipe, stage, WIDTH)]
-                staged = both[tile] if VARIANT == 0 else read_tile(pipe, stage, task, side, GROUP, tile, task.BM)
-                running = _start_dots(task, side, staged, parts, running, never if tile == 0 else True)
+                running = _start_dots(task, side, staged[tile], parts, running, never if tile == 0 else True)
                 if tile == 1 or not parts[0].dtype.is_fp8():
                     running = finished(running)
             dots = running
@@ -264,46 +261,12 @@ def _multiply_scaled(
 
 
 @gluon.jit
-def _multiply_ahead(
-    pipe: Pipeline, step: int, task: Task, job: Job, WIDTH: gl.constexpr, GROUP: gl.constexpr
-) -> gl.tuple:
-    dots = [_zeros(part) for part in _token_parts(pipe, 0, WIDTH)]
-    sums = (dots, dots)
-    never = gl.num_programs(1) > 1  # see `_start_dot`
-    stage = wait_until_full(pipe, step)
-    fence_async_shared()
-    ahead = read_tile(pipe, stage, task, 0, GROUP, 0, task.BM)
-    for done in range(task.STEPS):
-        added: gl.tuple = ()
-        now = stage
-        for side in gl.static_range(2):
-            scales = step_scales(pipe, now, task, job, done * task.BK, side, GROUP, 0, dots[0].type.layout)
-            running = dots
-            for tile in gl.static_range(2):
-                parts = [part.slice(tile * _TILE, _TILE, dim=1) for part in _token_parts(pipe, now, WIDTH)]
-                staged = ahead if tile == 0 else read_tile(pipe, now, task, side, GROUP, tile, task.BM)
-                running = _start_dots(task, side, staged, parts, running, never if tile == 0 else True)
-            if side == 1:
-                stage = wait_until_full(pipe, step + min(done + 1, task.STEPS - 1))
-            ahead = read_tile(pipe, stage, task, 1 - side, GROUP, 0, task.BM)
-            dots = finished(running)
-            if side == 1:
-                fence_async_shared()
-                release(pipe, step + done)
-            added = added + (_scaled(pipe, now, sums[side], dots, scales),)
-        sums = added
-    return sums
-
-
-@gluon.jit
 def _run_job(pipe: Pipeline, step: int, task: Task, job: Job, GROUP: gl.constexpr) -> None:
     """Each width stores its own sums. With one store after the branches, a layer with biases went wrong on the GPU."""
     for i in gl.static_range(len(task.WIDTHS)):
         if job.size <= task.WIDTHS[i] and job.size > (task.WIDTHS[i - 1] if i > 0 else 0):
             of_tokens = _scale_of_each_token(task, job, task.WIDTHS[i])
-            if task.SCALES_STEPS and VARIANT == 2 and task.weights[0].DTYPE.is_fp8():
-                first, second = _multiply_ahead(pipe, step, task, job, task.WIDTHS[i], GROUP)
-            elif task.SCALES_STEPS:
+            if task.SCALES_STEPS:
                 first, second = _multiply_scaled(pipe, step, task, job, task.WIDTHS[i], GROUP)
             else:
                 first, second = _multiply_16_bit(pipe, step, task, task.WIDTHS[i], GROUP)
