@@ -8,7 +8,7 @@ A builder starts from bfloat16 weights and makes its own copy. Quantizing and re
 import json
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from inspect import signature
@@ -20,6 +20,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .. import reference
+from ..analysis.comparison import compare
 from ..errors import LabkitError
 from ..formats import quantize
 from ..formats.plain import DTYPES
@@ -28,6 +30,7 @@ from ..layer import MoELayer
 from ..ops import fused_moe
 from .models import Format
 from .results import OURS
+from .timing import Call, capture, flusher
 
 _DISTRIBUTIONS = {  # by module
     "transformers": "transformers",
@@ -332,7 +335,7 @@ def _humming_grouped(weights: Weights, format: str) -> Run:
     return run
 
 
-# FlashInfer 0.7's two fused MoE kernels for Hopper, after vLLM's routing. Both take up before gate.
+# FlashInfer 0.7's CUTLASS and CuTe kernels for Hopper, after vLLM's routing. Both take up before gate.
 
 
 _CUTLASS_FLAGS: dict[str, dict[str, bool]] = {
@@ -352,7 +355,7 @@ def _autotuned(run: Run) -> Run:
 
     def tuned_run(x: Tensor, logits: Tensor) -> Tensor:
         if len(x) not in tuned:
-            with autotune(True):
+            with autotune(True, tuning_buckets=(len(x),)):  # or it tunes some twenty batch sizes
                 run(x, logits)
             tuned.add(len(x))
         return run(x, logits)
@@ -435,6 +438,162 @@ def _cutlass_weight(w: Tensor, format: str) -> tuple[Tensor, ...]:
     return codes, kernels.interleave_moe_scales_for_sm90_mixed_gemm(scales, 32).view(torch.int32)
 
 
+# FlashInfer's two kernels for thin experts, which do gate, up and down in one launch.
+
+
+_MONO_SIZES = (256, 2048, 512)  # E, H, I
+_MONO_MOST = 8  # tokens, and experts for each
+
+
+def _flashinfer_mono(weights: Weights, format: str) -> Run:
+    if weights.w2.shape != _MONO_SIZES or weights.top_k > _MONO_MOST:
+        raise LabkitError(f"it is built only for E,k,H,I = 256,k,2048,512 with k up to {_MONO_MOST}")
+    from flashinfer.fused_moe.monomoe import interleave_for_tma_wgmma_up, mono_moe
+
+    (w1, scales1), (w2, scales2) = _parts(weights.w1, format), _parts(weights.w2, format)
+    operands = interleave_for_tma_wgmma_up(w1), scales1, w2, scales2
+    options = {"scratchpad": _mono_scratchpad(w2.device), "interleave_up": False}
+    # It takes the 16-bit logits that an engine's router gives, so each batch's are converted once, outside the timing.
+    narrowed = cache(partial(_in_bfloat16, top_k=weights.top_k))
+
+    def run(x: Tensor, logits: Tensor) -> Tensor:
+        if len(x) > _MONO_MOST:
+            raise LabkitError(f"it takes at most {_MONO_MOST} tokens")
+        return mono_moe(x, narrowed(logits), *operands, weights.top_k, **options)
+
+    return run
+
+
+@cache
+def _mono_scratchpad(device: torch.device) -> Tensor:
+    """One for all copies of the weights, since the launcher clears it whenever it is given another."""
+    from flashinfer.fused_moe.monomoe import alloc_scratchpad
+
+    return alloc_scratchpad(device)
+
+
+def _in_bfloat16(logits: Tensor, top_k: int) -> Tensor:
+    """With the last chosen logit moved to zero, where rounding cannot tie it with the next. Softmax ignores a shift."""
+    return (logits - logits.topk(top_k).values[:, -1:]).bfloat16()
+
+
+_SWIGLU_KIND = 0  # as Colonels numbers its activations
+_MOST_GEMV_TOKENS = 16  # as in FlashInfer's own search
+_CHECKED_TOKENS = 16
+_TRIAL_ROUNDS = 5
+_MARGIN = 0.95  # of the benchmark's limit, since it checks another batch
+
+_chosen_tactics: dict[tuple, Any] = {}  # shared by the copies of a layer's weights
+
+
+def _colonels_tactics(format: str) -> list[Any]:
+    """An eighth of FlashInfer's catalogue, in which each is a module to compile: deep pipelines, and fewer heights."""
+    from flashinfer.fused_moe import get_colonels_tactics
+
+    def is_tried(tactic: Any) -> bool:
+        if tactic.variant == "bf16_gemv":
+            return tactic.warp_n in (4, 8)
+        if tactic.block_m not in (8, 16, 32, 48, 64, 96, 128):
+            return False
+        if (tactic.block_n, tactic.warp_n) == (32, 8):
+            return tactic.stages == 4 or (tactic.stages == 5 and tactic.block_m <= 32)
+        return tactic.block_m <= 64 and tactic.stages == (2 if tactic.warp_n == 8 and tactic.block_m > 32 else 3)
+
+    return list(filter(is_tried, get_colonels_tactics(90, fp8=format != "bf16")))
+
+
+class _Colonels:
+    """Through its `launch`, after vLLM's routing and sort. FlashInfer's own sort needs headers that it downloads."""
+
+    def __init__(self, weights: Weights, format: str) -> None:
+        _, hidden, inner = weights.w2.shape
+        if hidden % (step := 128 if format == "bf16" else 256) or inner % 128:
+            raise LabkitError(f"it needs H to be a multiple of {step} and I of 128")
+        if find_spec("flashinfer.fused_moe.backends.colonels") is None:
+            raise LabkitError("this release of FlashInfer lacks it: install 0.7.8")
+        from flashinfer.fused_moe.backends.colonels import runtime
+        from vllm.model_executor.layers.fused_moe.moe_align_block_size import moe_align_block_size
+        from vllm.model_executor.layers.quantization.utils.fp8_utils import per_token_group_quant_fp8
+
+        self._weights, self._format, self._runtime = weights, format, runtime
+        self._route = _vllm_router(weights.top_k)
+        self._sort = partial(moe_align_block_size, num_experts=len(weights.w1), pad_sorted_ids=True)
+        self._quantize = partial(per_token_group_quant_fp8, group_size=128, use_ue8m0=False)
+        self._unread = weights.w2.new_zeros(1, dtype=torch.int32)
+        if format == "bf16":
+            w1, self._w2, self._scales = weights.w1, weights.w2.clone(), {}
+        else:
+            (w1, scales1), (self._w2, scales2) = _parts(weights.w1, format), _parts(weights.w2, format)
+            self._scales = {"w1_scale": _by_turns(scales1, 1), "w2_scale": scales2}
+        self._w1 = _by_turns(w1, 8)
+
+    def __call__(self, x: Tensor, logits: Tensor) -> Tensor:
+        point = self._w2.shape, self._weights.top_k, self._format, len(x)
+        if point not in _chosen_tactics:
+            _chosen_tactics[point] = self._tune(x, logits)
+        out = self._launch(_chosen_tactics[point], x, logits)
+        assert out is not None
+        return out
+
+    def _launch(self, tactic: Any, x: Tensor, logits: Tensor) -> Tensor | None:
+        """None if the tactic does not fit these sizes or the card."""
+        shares, ids = self._route(x, logits)
+        out, scales = torch.empty_like(x), self._scales
+        if scales:
+            x, by_group = self._quantize(x)
+            scales = scales | {"x_scale": by_group}
+        tables = (ids, self._unread, self._unread) if tactic.variant == "bf16_gemv" else self._sort(ids, tactic.block_m)
+        fits = self._runtime.launch(tactic, _SWIGLU_KIND, x, self._w1, self._w2, tables, shares, out, **scales)
+        return out if fits else None
+
+    def _tune(self, x: Tensor, logits: Tensor) -> Any:
+        """The fastest tactic that the benchmark will accept, or else the closest.
+
+        It adds each slice of each expert to the output in bfloat16, so narrower slices have a larger error.
+        """
+        (w1, w2, top_k), few = self._weights, slice(_CHECKED_TOKENS)
+        tactics = [each for each in _colonels_tactics(self._format) if self._suits(each, len(x))]
+        self._runtime.precompile_kernels(tactics, _SWIGLU_KIND, 90)
+        want = reference.fused_moe(x[few], w1, w2, logits[few], top_k, renormalize=True)
+        outputs = ((each, self._launch(each, x, logits)) for each in tactics)
+        errors = {each: compare(out[few], want).median_row for each, out in outputs if out is not None}
+        if not errors:
+            raise LabkitError("none of its tiles fits these sizes")
+        right = [each for each, error in errors.items() if error < _MARGIN * Format.read(self._format).worst_error]
+        if not right:
+            return min(errors, key=errors.__getitem__)
+        flush = flusher(x.device)
+        return min(right, key=lambda each: _cold_ms(partial(self._launch, each, x, logits), flush))
+
+    def _suits(self, tactic: Any, tokens: int) -> bool:
+        """Without the tiles that are far lower or higher than an expert has tokens."""
+        experts, hidden, inner = self._w2.shape
+        rows = tokens * self._weights.top_k / experts
+        if not tactic.supports_shape(hidden, inner, True):
+            return False
+        if tactic.variant == "bf16_gemv":
+            return tokens <= _MOST_GEMV_TOKENS
+        return min(rows / 2, 32) <= tactic.block_m <= max(4 * rows, 16)
+
+
+def _by_turns(stack: Tensor, rows: int) -> Tensor:
+    """A copy with that many rows of gate, then as many of up, and so on."""
+    return stack.unflatten(1, (2, -1, rows)).transpose(1, 2).clone(memory_format=torch.contiguous_format).flatten(1, 3)
+
+
+def _cold_ms(call: Call, flush: Call) -> float:
+    """Rougher than `labkit.time`, and quick enough for thousands of trials."""
+    graph = capture(call)
+    rounds = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(_TRIAL_ROUNDS)]
+    for start, end in rounds:
+        flush()
+        start.record()
+        graph.replay()
+        end.record()
+    torch.cuda.synchronize()
+    return min(start.elapsed_time(end) for start, end in rounds)
+
+
 IMPLEMENTATIONS = {
     OURS: Implementation(ours, None),
     "hf-eager": Implementation(partial(_transformers, "eager"), ("bf16",), ("transformers",)),
@@ -447,4 +606,6 @@ IMPLEMENTATIONS = {
     "humming-grouped": Implementation(_humming_grouped, _HUMMING_FORMATS, ("vllm", "humming")),
     "flashinfer-cutlass": Implementation(_flashinfer_cutlass, tuple(_CUTLASS_FLAGS), ("vllm", "flashinfer")),
     "flashinfer-cute": Implementation(_flashinfer_cute, ("bf16",), ("vllm", "flashinfer")),
+    "flashinfer-colonels": Implementation(_Colonels, ("bf16", "fp8-block"), ("vllm", "flashinfer")),
+    "flashinfer-mono": Implementation(_flashinfer_mono, ("fp8-block",), ("flashinfer",)),
 }

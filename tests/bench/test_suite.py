@@ -192,7 +192,10 @@ def test_on_a_gpu_each_installed_peer_is_right(points, name, format, model):
         pytest.skip(f"needs {' and '.join(lacking)}")
     if model.endswith("2880") and format not in ("bf16", "nvfp4", "mxfp4"):
         pytest.skip("its groups of 128 do not divide these sizes")
-    found = points({name: IMPLEMENTATIONS[name]}, [format], [1, 300], clock=CudaClock, model=model)
+    if model.endswith("2880") and name == "flashinfer-colonels":
+        pytest.skip("it does not pad")
+    model, tokens = ("256,8,2048,512", [1, 8]) if name == "flashinfer-mono" else (model, [1, 300])
+    found = points({name: IMPLEMENTATIONS[name]}, [format], tokens, clock=CudaClock, model=model)
     assert [point.failures for point in found] == [{}, {}]
     assert name == "hf-eager" or all(point.results[name].captured for point in found)
 
