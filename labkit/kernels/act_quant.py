@@ -60,6 +60,14 @@ class _Step(NamedTuple):
     state: Any
 
 
+class Quantizer(NamedTuple):
+    """For a GEMM that quantizes a token to FP8 itself."""
+
+    rule: _Step
+    IN_GROUPS: tl.constexpr  # of FP8_GROUP. Otherwise the token is one unit
+    FOR_INT4: tl.constexpr  # whether the columns go in the order of `in_byte_order`
+
+
 @triton.jit
 def _amax(values: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
     """As bits, which order magnitudes as floats do but put NaN on top, where a float maximum would drop it."""
@@ -84,12 +92,12 @@ def _power_of_two_scale(largest_code: float, amax: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _given_scale(scale: float, amax: tl.tensor) -> tl.tensor:
-    return tl.zeros_like(amax) + scale
+    return tl.where(amax < 0, amax, scale)  # which it never is. Gluon could not broadcast without a layout
 
 
 @triton.jit
 def _stored_scale(scale: tl.tensor, amax: tl.tensor) -> tl.tensor:
-    return tl.zeros_like(amax) + tl.load(scale)
+    return _given_scale(tl.load(scale), amax)
 
 
 # Encoders. Each takes values [units, WIDTH], the offset of each unit's first, and how many of them exist.
@@ -133,6 +141,16 @@ def _store_e4m3_for_int4(
 def quantize_units_to_fp8(values: tl.tensor) -> tl.tuple:
     """Codes and dynamic scales, for a kernel that holds whole units."""
     scales = _dynamic_scale(_E4M3_MAX, _amax(values, 1).to(tl.float32, bitcast=True))
+    return encode_e4m3(_divide_rows(values, scales)), scales
+
+
+@triton.jit
+def quantize_groups_to_fp8(values: tl.tensor, quantizer: Quantizer) -> tl.tuple:
+    """Likewise for one token, [groups, 128]. Each group gets a scale, even if they share it."""
+    amax = _amax(values, 1)
+    if not quantizer.IN_GROUPS:
+        amax = tl.maximum(amax, tl.max(amax, 0))
+    scales = quantizer.rule.run(quantizer.rule.state, amax.to(tl.float32, bitcast=True))
     return encode_e4m3(_divide_rows(values, scales)), scales
 
 
@@ -263,16 +281,21 @@ def quantize_units(
         end_after_previous_kernel()
 
 
+def _scale_rule(act_quant: ActQuant, device: torch.device) -> _Step:
+    if isinstance(act_quant.static_scale, Tensor):
+        return _Step(_stored_scale, act_quant.scale_on(device))
+    if act_quant.static_scale is not None:
+        return _Step(_given_scale, act_quant.static_scale)
+    return _Step(_power_of_two_scale if act_quant.power_of_two else _dynamic_scale, _LARGEST_CODES[act_quant.format])
+
+
+def quantizer_for(act_quant: ActQuant, device: torch.device, *, in_groups: bool, for_int4: bool) -> Quantizer:
+    return Quantizer(_scale_rule(act_quant, device), tl.constexpr(in_groups), tl.constexpr(for_int4))
+
+
 def _quantize(x: Tensor, act_quant: ActQuant, encoder: _Step, *, beside_sort: bool = False) -> Tensor:
     """Run the encoder over x, and return the scales, [T, groups per token]."""
     rows, columns = x.shape
-    largest_code = _LARGEST_CODES[act_quant.format]
-    if isinstance(act_quant.static_scale, Tensor):
-        rule = _Step(_stored_scale, act_quant.scale_on(x.device))
-    elif act_quant.static_scale is not None:
-        rule = _Step(_given_scale, act_quant.static_scale)
-    else:
-        rule = _Step(_power_of_two_scale if act_quant.power_of_two else _dynamic_scale, largest_code)
     is_static = act_quant.static_scale is not None
     if is_static:  # no value depends on the rest of its token, so a few tokens can keep many programs busy
         unit = min(columns, _VALUES_PER_PROGRAM)
@@ -288,7 +311,7 @@ def _quantize(x: Tensor, act_quant: ActQuant, encoder: _Step, *, beside_sort: bo
         x.device,
         x=contiguous(x),
         scales=scales,
-        rule=rule,
+        rule=_scale_rule(act_quant, x.device),
         encoder=encoder,
         unit_count=scales.numel(),
         K=columns,

@@ -1,22 +1,20 @@
 """The GEMMs' epilogue: from a program's float32 sums, one for each matrix that it multiplied, to its output tile.
 
-Tensor cores are idle meanwhile, and an exponential or a reciprocal takes as long as eight FMAs. So erf and tanh are
-polynomials, with no branch. tanh.approx would be shorter still, but its error of 1e-4 shows in float32, and
-flips codes if the result is quantized.
+Tensor cores are idle meanwhile, and each instruction here adds 0.5% to a layer of Qwen3's size. So none is a branch.
 """
 
 import math
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
 from ..spec import MoESpec
-from .ptx import reciprocal
+from .ptx import quick_tanh, reciprocal
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _GELU_SLOPE = tl.constexpr(2 * math.sqrt(2 / math.pi))
-_TANH_END = tl.constexpr(7.5)  # past which tanh is within 7e-7 of 1
 
 
 class Epilogue(NamedTuple):
@@ -26,14 +24,15 @@ class Epilogue(NamedTuple):
     ALPHA: tl.constexpr
     GATE_SOFTCAP: tl.constexpr  # or 0
     UP_SOFTCAP: tl.constexpr
+    IN_FLOAT32: tl.constexpr  # whether the layer's result is, and so would show the error of `quick_tanh`
 
 
-IDENTITY = Epilogue(math.inf, *map(tl.constexpr, ("none", "none", 1.0, 0.0, 0.0)))
+IDENTITY = Epilogue(math.inf, *map(tl.constexpr, ("none", "none", 1.0, 0.0, 0.0, False)))
 
 
-def epilogue_for(spec: MoESpec) -> Epilogue:
+def epilogue_for(spec: MoESpec, dtype: torch.dtype) -> Epilogue:
     clamp = "none" if spec.limit == math.inf else "before" if spec.act_fn == "gpt-oss" else spec.clamp
-    constants = spec.swiglu_alpha, spec.gate_softcap or 0.0, spec.up_softcap or 0.0
+    constants = spec.swiglu_alpha, spec.gate_softcap or 0.0, spec.up_softcap or 0.0, dtype == torch.float32
     return Epilogue(spec.limit, *map(tl.constexpr, (spec.act_fn, clamp, *constants)))
 
 
@@ -42,18 +41,17 @@ def activate(sums: tl.tuple, epilogue: Epilogue) -> tl.tensor:
     gate = _at_most(sums[0], epilogue, "before")
     up = _within(sums[1], epilogue) if len(sums) == 2 else 1.0
     if epilogue.ACT_FN == "swiglu":
-        gate *= reciprocal(_one_plus_exp(gate, -1.0))
+        gate *= _sigmoid(gate)
     elif epilogue.ACT_FN == "gpt-oss":
-        gate *= reciprocal(_one_plus_exp(gate, -epilogue.ALPHA))
+        gate *= _sigmoid(gate, epilogue.ALPHA)
         up += 1
     elif epilogue.ACT_FN == "geglu":
         gate = tl.maximum(gate, 0.0) - tl.abs(gate) * _normal_tail(tl.abs(gate))
     elif epilogue.ACT_FN == "geglu-tanh":  # (1 + tanh(v)) / 2 is sigmoid(2 v)
-        gate *= reciprocal(_one_plus_exp(gate * (1 + 0.044715 * gate * gate), -_GELU_SLOPE))
+        gate *= _sigmoid(gate * (1 + 0.044715 * gate * gate), _GELU_SLOPE)
     elif epilogue.ACT_FN == "situ":
-        up = softcap(up, epilogue.UP_SOFTCAP)
-        capped, divisor = _softcap_fraction(gate, epilogue.GATE_SOFTCAP)
-        gate = capped * reciprocal(divisor * _one_plus_exp(gate, -1.0))
+        gate = softcap(gate, epilogue.GATE_SOFTCAP, epilogue.IN_FLOAT32) * _sigmoid(gate)
+        up = softcap(up, epilogue.UP_SOFTCAP, epilogue.IN_FLOAT32)
     elif epilogue.ACT_FN == "relu2":
         gate = tl.maximum(gate, 0.0, propagate_nan=tl.PropagateNan.ALL)
         gate *= gate
@@ -63,23 +61,16 @@ def activate(sums: tl.tuple, epilogue: Epilogue) -> tl.tensor:
 
 
 @triton.jit
-def softcap(values: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
+def softcap(values: tl.tensor, CAP: tl.constexpr, EXACTLY: tl.constexpr = True) -> tl.tensor:
     """CAP tanh(values / CAP), or the values if CAP is 0."""
-    capped, divisor = _softcap_fraction(values, CAP)
-    return capped * reciprocal(divisor) if CAP != 0 else values
-
-
-@triton.jit
-def _softcap_fraction(values: tl.tensor, CAP: tl.constexpr) -> tl.tuple:
-    """Its numerator and denominator: a minimax fit, with a relative error of 1e-7."""
-    if CAP == 0:
-        return values, 1.0
-    else:
-        values = tl.clamp(values, -_TANH_END * CAP, _TANH_END * CAP, propagate_nan=tl.PropagateNan.ALL)
-        ratio = values * (1 / CAP)
-        s = ratio * ratio
-        above = 1 + s * (0.12972927 + s * (3.0021569e-3 + s * 1.1993542e-5))
-        return values * above, 1 + s * (0.46306213 + s * (0.024023664 + s * (2.4596298e-4 + s * 2.642945e-7)))
+    if CAP != 0 and not EXACTLY:
+        values = quick_tanh(values * (1 / CAP)) * CAP
+    elif CAP != 0:
+        square = values * values * (1 / (CAP * CAP))
+        # Near 0 the form by a sigmoid cancels. The series is within float32's step up to a quarter of the cap.
+        series = values * (1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))))
+        values = tl.where(square < 0.0625, series, _sigmoid(values, 2 / CAP) * (2 * CAP) - CAP)
+    return values
 
 
 @triton.jit
@@ -90,8 +81,9 @@ def _normal_tail(v: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _one_plus_exp(values: tl.tensor, FACTOR: tl.constexpr) -> tl.tensor:
-    return 1 + tl.exp2(values * (FACTOR * _LOG2_E))
+def _sigmoid(values: tl.tensor, ALPHA: tl.constexpr = 1.0) -> tl.tensor:
+    # By `quick_tanh` it would cancel below 0, and that error flips codes if the result is quantized.
+    return reciprocal(1 + tl.exp2(values * (-ALPHA * _LOG2_E)))
 
 
 @triton.jit

@@ -79,12 +79,12 @@ class GemmShape(NamedTuple):
     k_divides: int  # a step may not straddle two scales, or pass the end of packed weights; 0 for no such limit
     shallowest: int  # the fewest columns that a step can take
     weight_bytes: float  # of one weight of each matrix
-    input_bytes: int  # of one value of the input, before it is quantized
     token_bytes: float  # of one value of each token operand
     output_bytes: int
     widens_tokens: bool  # then they go through registers, and back through shared memory
     input_as_it_is: bool  # no launch quantizes it or reorders its columns
     input_in_fp8_groups: bool  # dynamic ones of FP8_GROUP, which a GEMM can make itself
+    input_in_fp8: bool  # in such groups or by the token, under any rule for scales
     act_order: bool
     not_sm90: str  # why the GEMMs in sm90/ do not take these operands, if they do not
 
@@ -110,6 +110,7 @@ class Tile:
     stages: int = 2
     splits: int = 1  # decode: the programs that share K. A launch then adds their sums, so a token's last bits change
     blocks: int = 1  # decode: the blocks of rows that a program takes one after another
+    quantizes: bool = False  # decode: a program that has one pair quantizes that token to FP8, and no launch does
     interleaves: bool = False  # generic: gate and up go through one dot, so that a warpgroup can take 32 rows of each
     gathers: bool = False  # prefill: the tokens are first copied into sorted order, from which TMA can fetch them
     pairs_steps: bool = False  # prefill: the producer fetches two steps at a time
@@ -135,7 +136,7 @@ class MoEConfig:
     down: Tile | None = None
     sorts: bool = False  # the pairs are grouped by expert. Otherwise each is a tile of its own
     fuses_topk: bool = False  # decode: the GEMMs and the combine rank the logits, and no launch routes
-    fuses_act_quant: bool = False  # gate and up quantize to FP8: their own input in decode, and down's in prefill
+    fuses_act_quant: bool = False  # prefill: gate and up quantize down's input to FP8
     overlaps: bool = False  # down starts on the lower experts while gate and up end
     batch_invariant: bool = False  # no K is split, the router's included: a token gets the same bits in any batch
     reason: str = dataclasses.field(default="", compare=False)  # why it is not tuned
@@ -259,19 +260,20 @@ def select_config(
         batch_invariant=batch_invariant,
         reason=reason,
     )
-    # Quantizing in a decode GEMM takes up to 1 µs off a layer. Wider tiles gained nothing by it, and down lost.
     config = config.replace(
         fuses_topk=_can_fuse_topk(config, problem), fuses_act_quant=_can_fuse_act_quant(config, problem)
     )
-    tiles = {}
+    tiles: dict[str, Tile] = {}
     for name, shape in zip(("gate_up", "down"), problem.gemms, strict=False):
         fuses = config.fuses_act_quant and name == "gate_up"
         if gemm == "decode":
             may_split = name == "gate_up" and not batch_invariant
-            tile = _decode_tile(shape, config, load, fuses, may_split)
+            arrives_quantized = name == "down" and _sum_quantizes(tiles["gate_up"], shape)
+            may_quantize = _has_one_pair_each(config, problem, tokens) and not arrives_quantized
+            tile = _decode_tile(shape, config, load, may_quantize, may_split)
         else:
             tile = _prefill_tile(shape, config, load) if gemm == "prefill" else _generic_tile(shape, config, load)
-        result_bytes = load.all_pairs * shape.n * (1 if fuses and gemm == "prefill" else shape.output_bytes)
+        result_bytes = load.all_pairs * shape.n * (1 if fuses else shape.output_bytes)
         # Up to 5% off a layer. With more results than stay in L2 it cost 1%, and unsorted pairs gained nothing.
         evicts = config.tuned and config.sorts and _is_memory_bound(shape, load) and result_bytes <= _HALF_OF_L2_BYTES
         has_sorted_input = problem.dense or name == "down"
@@ -329,24 +331,34 @@ def _can_fuse_topk(config: MoEConfig, problem: Problem) -> bool:
 
 def _can_fuse_act_quant(config: MoEConfig, problem: Problem) -> bool:
     first, last = problem.gemms[0], problem.gemms[-1]
-    if len(problem.gemms) == 1 or first.kind != Kind.FP8:
-        return False
-    if config.gemm == "decode":
-        return first.input_in_fp8_groups and first.k > FP8_GROUP and config.block_m == 8
-    return config.gemm == "prefill" and last.kind == Kind.FP8 and last.input_in_fp8_groups
+    are_fp8 = len(problem.gemms) == 2 and first.kind == last.kind == Kind.FP8
+    return config.gemm == "prefill" and are_fp8 and last.input_in_fp8_groups
+
+
+def _has_one_pair_each(config: MoEConfig, problem: Problem, tokens: int) -> bool:
+    """Of a layer's decode programs."""
+    is_alone = tokens == 1 if problem.dense else not config.sorts
+    return len(problem.gemms) == 2 and config.gemm == "decode" and config.block_m == 8 and is_alone
+
+
+def _can_quantize(tile: Tile, shape: GemmShape) -> bool:
+    """A token's one scale needs all its columns."""
+    return shape.input_in_fp8 and (tile.splits == 1 or shape.input_in_fp8_groups)
+
+
+def _sum_quantizes(gate_up: Tile, down: GemmShape) -> bool:
+    return gate_up.splits > 1 and down.kind == Kind.FP8 and down.input_in_fp8_groups
 
 
 def quantizes_for_down(config: MoEConfig, problem: Problem) -> bool:
     """Whether down's input leaves gate and up in FP8: from the prefill GEMM, or from the sum of a split K."""
-    down = problem.gemms[-1]
-    if config.gemm == "prefill":
-        return config.fuses_act_quant
-    return config.tiles[0].splits > 1 and down.kind == Kind.FP8 and down.input_in_fp8_groups
+    gate_up, down = config.tiles
+    return config.fuses_act_quant or (_sum_quantizes(gate_up, problem.gemms[1]) and not down.quantizes)
 
 
 def adds_no_launch(config: MoEConfig, problem: Problem) -> bool:
     """Between the two GEMMs."""
-    down_is_next = problem.gemms[-1].input_as_it_is or (config.gemm == "prefill" and config.fuses_act_quant)
+    down_is_next = problem.gemms[-1].input_as_it_is or config.fuses_act_quant or config.tiles[-1].quantizes
     return down_is_next and config.tiles[0].splits == 1
 
 
@@ -361,28 +373,32 @@ def _overlap_pays(first: GemmShape, config: MoEConfig, load: _Load) -> bool:
     return runs_in_waves and not shares_long_rows
 
 
-def _stage_bytes(tile: Tile, shape: GemmShape, config: MoEConfig, fuses: bool) -> float:
-    """With `fuses`, this GEMM is the one that `fuses_act_quant` speaks of."""
-    token_bytes = shape.input_bytes if fuses and config.gemm == "decode" else shape.token_bytes
+def _stage_bytes(tile: Tile, shape: GemmShape, config: MoEConfig) -> float:
+    token_bytes = 0 if tile.quantizes else shape.token_bytes
     operands = tile.block_k * (tile.block_n * shape.weight_bytes + config.widths[-1] * token_bytes)
     if config.gemm == "prefill" and shape.kind == Kind.SCALED:
         operands += _SCALE_BYTES * config.block_m
     return operands + (_BARRIER_BYTES if config.gemm == "decode" else 0)
 
 
-def _most_stages(tile: Tile, shape: GemmShape, config: MoEConfig, fuses: bool, shared_memory: int) -> int:
+def _most_stages(tile: Tile, shape: GemmShape, config: MoEConfig, shared_memory: int) -> int:
     if config.gemm == "decode":
         # Sums leave through shared memory too, and Triton lays only the widest tile's over the stages.
         reserved = _RESERVED_BYTES + tile.block_n * max(config.widths[:-1], default=0) * _LARGEST_OUTPUT_BYTES
         if tile.blocks > 1:  # and not even those, if the stages are still in use
             reserved += tile.block_n * shape.matrices * config.block_m * _LARGEST_OUTPUT_BYTES
-        if fuses:
-            reserved += tile.block_k * config.block_m + _RESERVED_BYTES  # a step's codes and scales
+        if tile.quantizes:  # the token's codes, padded, and its scales
+            reserved += (1 << (_columns(tile, shape) - 1).bit_length()) * config.block_m + _RESERVED_BYTES
     elif config.gemm == "prefill":
         reserved = _RESERVED_BYTES + 2 * STORE_BYTES
     else:  # scales and barriers, and tokens on their way back from registers
         reserved = 4096 + (2 * shape.matrices * tile.block_k * config.widths[-1] if shape.widens_tokens else 0)
-    return int((shared_memory - reserved) // _stage_bytes(tile, shape, config, fuses))
+    return int((shared_memory - reserved) // _stage_bytes(tile, shape, config))
+
+
+def _columns(tile: Tile, shape: GemmShape) -> int:
+    """That each program multiplies."""
+    return ceil(shape.k / (tile.block_k * tile.splits)) * tile.block_k
 
 
 # The decode GEMM
@@ -399,7 +415,7 @@ def _decode_widths(kind: Kind, load: _Load) -> tuple[int, tuple[int, ...]]:
     return 32, (16, 32)
 
 
-def _decode_tile(shape: GemmShape, config: MoEConfig, load: _Load, fuses: bool, may_split: bool) -> Tile:
+def _decode_tile(shape: GemmShape, config: MoEConfig, load: _Load, may_quantize: bool, may_split: bool) -> Tile:
     """The programs that share an SM divide its memory into their stages.
 
     So a GEMM of few programs has many stages, and cannot crowd onto the SMs that are free first.
@@ -415,11 +431,13 @@ def _decode_tile(shape: GemmShape, config: MoEConfig, load: _Load, fuses: bool, 
         block_k *= 2  # few others can fill the gap between its steps
     block_k = gcd(block_k, shape.k) if shape.k % 128 == 0 else min(block_k, 256 if shape.k > 1024 else 128)
     steps = ceil(shape.k / block_k)
-    if may_split and (splits := _splits(shape, steps, programs, load)) > 1:
-        return Tile(block_n, block_k, splits=splits)
+    splits = _splits(shape, steps, programs, load) if may_split else 1
+    tile = Tile(block_n, block_k, splits=splits, blocks=blocks if splits == 1 else 1)
+    tile = tile.replace(quantizes=may_quantize and _can_quantize(tile, shape) and _columns(tile, shape) <= _LONG_ROWS)
+    if splits > 1:
+        return tile
 
-    tile = Tile(block_n, block_k, blocks=blocks)
-    stages = min(_most_stages(tile, shape, config, fuses, load.card.shared_memory // residents), blocks * steps)
+    stages = min(_most_stages(tile, shape, config, load.card.shared_memory // residents), blocks * steps)
     if shape.matrices == 2 and shape.kind != Kind.DIRECT:
         stages = min(stages, 3)  # leaves room for the next GEMM to start; 16-bit weights gain more by more stages
     if shape.matrices == 1 and shape.k <= _THIN:
@@ -467,9 +485,11 @@ def _prefill_widths(kind: Kind, load: _Load) -> tuple[int, tuple[int, ...]]:
         return 128, (128,)
     if load.pairs_per_expert <= 56:
         return 64, (32, 64)
+    if load.pairs_per_expert <= 100:  # 3% off, beside a width of 160 that few experts reach
+        return 128, (64, 80, 96, 128)
     if kind == Kind.SCALED:  # each step's dots take the registers of any more
         return 128, (64, 96, 128)
-    if 100 < load.pairs_per_expert <= 150:  # most experts are one tile, and many only just pass 128
+    if load.pairs_per_expert <= 150:  # most experts are one tile, and many only just pass 128
         return 128, (64, 128, 144, 160)
     return 128, (64, 96, 128, 160)
 
@@ -487,7 +507,7 @@ def _prefill_tile(shape: GemmShape, config: MoEConfig, load: _Load) -> Tile:
         # An FP8 step cannot be deeper than a block, so a longer read takes two: up to 3% off.
         pairs_steps=shape.kind == Kind.FP8 and memory_bound and shape.k % 256 == 0,
     )
-    return tile.replace(stages=_most_stages(tile, shape, config, False, load.card.shared_memory))
+    return tile.replace(stages=_most_stages(tile, shape, config, load.card.shared_memory))
 
 
 def _repays_a_gather(shape: GemmShape, load: _Load) -> bool:
@@ -533,9 +553,7 @@ def _generic_tile(shape: GemmShape, config: MoEConfig, load: _Load) -> Tile:
     else:
         tile = _wide_tile(shape, config.block_m)
     tile = tile.replace(block_k=gcd(tile.block_k, shape.k_divides))
-    return tile.replace(
-        stages=max(1, min(tile.stages, _most_stages(tile, shape, config, False, load.card.shared_memory)))
-    )
+    return tile.replace(stages=max(1, min(tile.stages, _most_stages(tile, shape, config, load.card.shared_memory))))
 
 
 def _fp4_rows(card: Card) -> list[int]:
@@ -586,13 +604,15 @@ def check_config(config: MoEConfig, problem: Problem, tokens: int, card: Card) -
     _check_widths(config, _strictest_kind(problem, config.gemm))
     needs = {
         "fuses_topk": (_can_fuse_topk, "the decode GEMM, unsorted pairs, and plain softmax routing in the same call"),
-        "fuses_act_quant": (_can_fuse_act_quant, "FP8 in groups of 128, and the prefill GEMM or a block_m of 8"),
+        "fuses_act_quant": (_can_fuse_act_quant, "FP8 in groups of 128, and the prefill GEMM"),
         "overlaps": (_can_overlap, "a tuned GEMM, sorted pairs, and no launch between the two GEMMs"),
     }
     for flag, (is_possible, need) in needs.items():
         if getattr(config, flag) and not is_possible(config, problem):
             raise _refusal(f"{flag} needs {need}. Set {flag}=False")
     for name, tile, shape in zip(("gate_up", "down"), config.tiles, problem.gemms, strict=False):
+        if tile.quantizes and not (_has_one_pair_each(config, problem, tokens) and _can_quantize(tile, shape)):
+            raise _refusal(f"in {name}, quantizes needs FP8, unsorted pairs and a block_m of 8. Set quantizes=False")
         if problem_with_it := _why_not_tile(tile, shape, config, name == "gate_up", card):
             raise _refusal(f"in {name}, {problem_with_it}")
 
@@ -661,13 +681,12 @@ def _why_not_tile(tile: Tile, shape: GemmShape, config: MoEConfig, is_first: boo
         "pairs_steps": gemm == "prefill" and shape.k % (2 * tile.block_k) == 0,
         "evicts_weights": config.tuned,
     }
-    for flag in _flags(tile):
-        if not is_possible[flag]:
+    for flag, applies in is_possible.items():
+        if getattr(tile, flag) and not applies:
             return f"{flag} does not apply to this {gemm} GEMM. Set {flag}=False"
-    fuses = config.fuses_act_quant and is_first
-    fewest, most = 2 if config.tuned else 1, _most_stages(tile, shape, config, fuses, card.shared_memory)
+    fewest, most = 2 if config.tuned else 1, _most_stages(tile, shape, config, card.shared_memory)
     if tile.stages > max(most, 1):
-        each = f"{_stage_bytes(tile, shape, config, fuses) / 1024:.0f} KiB"
+        each = f"{_stage_bytes(tile, shape, config) / 1024:.0f} KiB"
         return f"{tile.stages} stages of {each} do not fit the card's shared memory: {max(most, 0)} do"
     return f"the {gemm} GEMM needs {fewest} stages or more" if tile.stages < fewest else ""
 

@@ -342,6 +342,12 @@ def in_byte_order(tokens: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def column_at(places: tl.tensor) -> tl.tensor:
+    """The column that `in_byte_order` puts at each place."""
+    return places // 32 * 32 + places % 2 * 16 + places % 32 // 2
+
+
+@triton.jit
 def e4m3_levels(words: tl.tensor, zero_points: tl.tuple) -> tl.tensor:
     """Code words [BK / 64, BN, 8] to e4m3 [BN, BK]: each word's zero point, or else 8, minus its codes, times 2^-9."""
     TILES: tl.constexpr = words.shape[0]

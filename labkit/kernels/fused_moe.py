@@ -171,8 +171,8 @@ def _allocate(x: Tensor, layer: _Layer, config: MoEConfig, plan: Plan) -> _Run:
 
 def _quantize_tokens(run: _Run, x: Tensor) -> list[Input]:
     problem = run.layer.problem
-    if run.config.fuses_act_quant and run.config.gemm == "decode":
-        return [Input(x, problem.top_k, awaits_quantization=True)]
+    if run.config.tiles[0].quantizes:
+        return run.layer.gate_up.leave_unquantized(x, problem.top_k)
     # The quantizer can run beside the sort if nothing comes between them. Deterministic mode fills each new tensor.
     beside_sort = run.plan.is_sorted and not torch.are_deterministic_algorithms_enabled()
     inputs = run.layer.gate_up.quantize(x, problem.top_k, beside_sort=beside_sort)
@@ -189,7 +189,12 @@ def _quantize_hidden(run: _Run) -> list[Input]:
     for partials in run.partials:
         sum_splits(partials, run.layer.activation, run.hidden)
     values, *scales = run.hidden
-    inputs = [Input(values, 1, (Scales(scales[0], (1, FP8_GROUP)),))] if scales else run.layer.down.quantize(values, 1)
+    if scales:
+        inputs = [Input(values, 1, (Scales(scales[0], (1, FP8_GROUP)),))]
+    elif run.config.tiles[1].quantizes:
+        inputs = run.layer.down.leave_unquantized(values, 1)
+    else:
+        inputs = run.layer.down.quantize(values, 1)
     return [each._replace(is_sorted=_writes_sorted(run), just_made=True, ready=_experts_ahead(run)) for each in inputs]
 
 
@@ -266,7 +271,7 @@ def _describe(experts: Experts, routing: Logits | Routing | None, places: Tensor
         problem = problem._replace(top_k=routing.router.spec.top_k, ranks_logits=ranks)
     else:
         problem = problem._replace(dense=True) if routing is None else problem._replace(top_k=routing[1].shape[1])
-    return _Layer(gate_up, epilogue_for(experts.spec), down, places, problem)
+    return _Layer(gate_up, epilogue_for(experts.spec, dtype), down, places, problem)
 
 
 def _configure(

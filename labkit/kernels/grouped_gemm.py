@@ -24,7 +24,17 @@ from .launch import card_of, launch
 from .operands import Gemm, Input, suits_tma
 from .permute import Plan, Schedule, find_job
 from .ptx import cast, dot, dot_fp4, finish_dot, follow_previous_kernel, leading_power_of_two
-from .scaling import Part, Weights, finish, load_fp4_tokens, load_tokens, strip_of, token_factor, weight_factor
+from .scaling import (
+    Part,
+    Weights,
+    add_biases,
+    end_factor,
+    load_fp4_tokens,
+    load_tokens,
+    strip_of,
+    token_factor,
+    weight_factor,
+)
 
 # Up to this many tokens, waiting for each step's dots costs less than interleaving them with the dequantization.
 _WIDEST_BATCHED = tl.constexpr(64)
@@ -177,7 +187,8 @@ def _store(
     finished: tl.tuple = ()
     for i in tl.static_range(len(weights)):
         of_tokens = token_factor(tokens[i % len(tokens)].scaling.at_end, part, 0)
-        finished = finished + (finish(sums[i], weights[i], of_tokens, strips[i]),)
+        total = sums[i] * (end_factor(weights[i], strips[i]) * of_tokens)
+        finished = finished + (add_biases(total, weights[i], strips[i]),)
     result = cast(activate(finished, epilogue), out.dtype.element_ty)
     BN: tl.constexpr = result.shape[0]
     columns = block * BN + tl.arange(0, BN)

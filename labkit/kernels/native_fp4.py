@@ -75,5 +75,5 @@ def _product(projections: Sequence[Projection], x: Tensor, ids: Tensor, in_fp4: 
     if in_fp4:
         config = config.replace(widths=FP4_WIDTHS)
     plan, out = sort_by_expert(ids, experts, config.block_m), x.new_zeros(len(x), _ROWS)
-    run_generic(gemm, gemm.quantize(x, 1), plan, config, config.tiles[0], epilogue_for(MoESpec()), out)
+    run_generic(gemm, gemm.quantize(x, 1), plan, config, config.tiles[0], epilogue_for(MoESpec(), x.dtype), out)
     return out

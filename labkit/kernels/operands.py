@@ -272,7 +272,7 @@ class Input(NamedTuple):
     pairs_per_row: int
     scales: tuple[Scales, ...] = ()  # whose rows are pairs
     is_sorted: bool = False  # whether the rows, and the scales' rows, are the plan's sorted places instead
-    awaits_quantization: bool = False  # to FP8, which the decode GEMM will do
+    quantizer: tuple[act_quant.Quantizer, ...] = ()  # of one, if the decode GEMM is to quantize the values itself
     just_made: bool = False  # by this call's first GEMM, which started after the weights and the plan were written
     ready: int = 0  # the rows of the experts below this are written before the next kernel starts
     block_scales: tuple[Tensor, ...] = ()  # of one [rows, K / 16], if `values` is [rows, K / 2] pairs of FP4 codes
@@ -412,12 +412,12 @@ class Gemm:
                 _SHALLOWEST_FP8_DOT if each.dtype == E4M3 else each.stack.shallowest for each in self._matrices
             ),
             weight_bytes=sum(each.bytes_per_weight for each in stacks),
-            input_bytes=input_dtype.itemsize,
             token_bytes=sum(_NVFP4_BYTES if in_fp4 else each.form.dtype.itemsize for each in self._token_readers),
             output_bytes=out_dtype.itemsize,
             widens_tokens=any(each.form.dtype != each.dtype for each in self._matrices),
             input_as_it_is=forms[0] == Form(input_dtype, quantized=False, k_divides=0) and not act_order,
             input_in_fp8_groups=first.act_quant == ActQuant("fp8", FP8_GROUP),
+            input_in_fp8=forms[0].dtype == E4M3 and forms[0].k_divides in (0, FP8_GROUP),
             act_order=act_order,
             not_sm90=_why_not_sm90(self._matrices, len(self._token_readers), kind, k_divides, card),
         )
@@ -428,6 +428,14 @@ class Gemm:
             _quantize(source, pairs_per_row, projection.act_quant, form, beside_sort)
             for projection, _, form, _ in self._token_readers
         ]
+
+    def leave_unquantized(self, source: Tensor, pairs_per_row: int) -> list[Input]:
+        """Likewise, for programs that quantize their own tokens."""
+        [(projection, _, form, _)] = self._token_readers
+        how = act_quant.quantizer_for(
+            projection.act_quant, source.device, in_groups=form.k_divides > 0, for_int4=form.for_int4
+        )
+        return [Input(source, pairs_per_row, quantizer=(how,))]
 
     def tokens(self, inputs: Sequence[Input], plan: Plan) -> tuple[Tokens, ...]:
         """The kernel's argument. Under act-order that takes a launch."""

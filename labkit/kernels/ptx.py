@@ -256,6 +256,15 @@ def reciprocal(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def quick_tanh(values: tl.tensor) -> tl.tensor:
+    """One instruction, for which PTX promises a relative error of 2^-11."""
+    if _interpreted():
+        return (2 / (1 + tl.exp(-2 * values.to(tl.float64))) - 1).to(tl.float32)
+    else:
+        return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [values], tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
 def cast(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Convert between floats, rounding to nearest even."""
     if values.dtype == DTYPE:

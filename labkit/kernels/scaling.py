@@ -116,12 +116,14 @@ def token_factor(grids: tl.tuple, part: Part, k: int) -> tl.tensor:
 
 
 @triton.jit
-def finish(
-    total: tl.tensor, weights: Weights, of_tokens: tl.tensor, strip: Strip, biased: tl.tensor = True
-) -> tl.tensor:
-    """Apply what could wait until the sum was complete. `of_tokens` is the tokens' factor."""
-    of_weights = weight_factor(weights.scaling.at_end, strip, 0)
-    total *= (of_weights * weights.gain if len(weights.scaling.at_end) > 0 else of_weights) * of_tokens
+def end_factor(weights: Weights, strip: Strip) -> tl.tensor:
+    """What could wait until the sum was complete."""
+    factor = weight_factor(weights.scaling.at_end, strip, 0)
+    return factor * weights.gain if len(weights.scaling.at_end) > 0 else factor
+
+
+@triton.jit
+def add_biases(total: tl.tensor, weights: Weights, strip: Strip, wanted: tl.tensor = True) -> tl.tensor:
     for i in tl.static_range(len(weights.biases)):
-        total += _read_grid(weights.biases[i], strip.expert, 0, strip.rows - weights.first_row, 0, AXIS=1) * biased
+        total += _read_grid(weights.biases[i], strip.expert, 0, strip.rows - weights.first_row, 0, AXIS=1) * wanted
     return total

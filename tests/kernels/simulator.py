@@ -27,7 +27,7 @@ from triton.runtime.interpreter import TensorHandle
 
 from labkit.diagnosis.interpreter import _mended, _widened
 from labkit.kernels import fused_moe, launch, operands, triton_compat
-from labkit.kernels.sm90 import decode, dequant, overlap, pipeline, prefill
+from labkit.kernels.sm90 import decode, dequant, overlap, pipeline, prefill, store
 
 _POISON = 0xFF  # in every byte: NaN in each float format, and -1 as an integer
 
@@ -320,7 +320,7 @@ def simulating_hopper(sms=132):
         stack.enter_context(
             patch.object(tl.constexpr, "__getattr__", lambda self, name: getattr(self.value, name), create=True)
         )
-        for module in (decode, dequant, overlap, pipeline, prefill, triton_compat):
+        for module in (decode, dequant, overlap, pipeline, prefill, store, triton_compat):
             for name, stand_in in (_STAND_INS | {"gl": language}).items():
                 stack.enter_context(patch.object(module, name, stand_in, create=True))
         launch.card_of.cache_clear()

@@ -38,10 +38,10 @@ def paths_of(launches):
                 "splits": task.SPLITS > 1,
                 "blocks": task.BLOCKS > 1,
                 "past-k": task.SPLITS * task.STEPS * task.BK > task.K,
-                "past-n": task.N % (task.BLOCKS * task.SIDE * len(task.weights) // task.MATRICES).value,
+                "past-n": task.N.value % (task.BLOCKS * task.SIDE * len(task.weights) // task.MATRICES).value,
                 "refills": arguments["STAGES"] < task.BLOCKS * task.STEPS,
                 "overlaps": task.overlap.ready > 0,
-                "quantizes-tokens": task.QUANTIZES_TOKENS,
+                "quantizes-tokens": task.quantizer,
                 "quantizes-results": len(task.out) == 2,
                 "pairs-steps": task.STEPS_IN_PAIRS,
                 "ranks": hasattr(task.schedule.tables, "logits"),
@@ -50,7 +50,7 @@ def paths_of(launches):
     return paths
 
 
-def check(layer, tokens, paths, *, dtype=BF16, sms=1, **changes):
+def check(layer, tokens, paths, *, dtype=BF16, sms=1, without=None, **changes):
     """`tokens` is their number, for the whole layer. Or it is each expert's, to which come two with the id -1."""
     layer = layer.to("cpu")
     if isinstance(tokens, int):
@@ -65,6 +65,7 @@ def check(layer, tokens, paths, *, dtype=BF16, sms=1, **changes):
         got = ours(x, *routing, backend="triton", config=config)
     hold(got, reference(x, *routing), layer.up.format, layer.activations)
     assert set(paths.split()) <= paths_of(launches)
+    assert without is None or without not in paths_of(launches)
 
 
 # Decode
@@ -121,7 +122,20 @@ def test_a_split_k(format, hidden, spec):
 
 def test_float32_tokens_that_the_gemm_quantizes():
     layer = make("fp8-block", 2, 384, 128, act_fn="relu2")
-    check(layer, (1, 2), "decode_gemm quantizes-tokens refills", dtype=FP32, blocks=2, stages=2)
+    check(layer, 1, "decode_gemm quantizes-tokens refills", dtype=FP32, blocks=2, stages=2)
+
+
+@pytest.mark.parametrize(
+    ("format", "spec"),
+    [
+        ("int4", {"activations": "fp8"}),
+        ("fp8-block", {"activations": "fp8-ue8m0"}),
+        ("fp8-tensor", {"input_scales": (3 / 448, 2 / 448)}),
+    ],
+)
+def test_both_gemms_quantize_a_lone_token_by_each_rule(format, spec):
+    layer = make(format, 2, 384, 256, top_k=2, **spec)
+    check(layer, 1, "decode_gemm quantizes-tokens", sms=132, without="quantize_units")
 
 
 def test_thin_experts_in_blocks_and_overlapping():

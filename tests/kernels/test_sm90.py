@@ -128,17 +128,26 @@ def test_rows_read_in_short_runs_and_in_long(recipe, long_runs):
     hold(got, labkit.reference.fused_experts(*arguments, **options), format, "auto")
 
 
-@pytest.mark.parametrize("dtype", [BF16, FP16, FP32])
-@pytest.mark.parametrize("hidden", [384, 2048])
-def test_a_gemm_rounds_few_tokens_as_the_quantizer_does(hidden, dtype):
-    w1, w2 = expert_weights(3, hidden, 256, "fp8-block")
+@pytest.mark.parametrize(
+    ("recipe", "hidden", "dtype"),
+    [
+        *(("fp8-block", hidden, dtype) for hidden, dtype in [(128, BF16), (384, FP16), (384, FP32), (2048, BF16)]),
+        *((recipe, 1152, BF16) for recipe in ("fp8-channel", "fp8-ue8m0", "fp8-static", "w4a8", "w4a8-fp16-scales")),
+    ],
+)
+def test_a_gemm_quantizes_a_lone_token_as_the_quantizer_does(recipe, hidden, dtype):
+    format, format_options, _, options = RECIPES[recipe]
+    w1, w2 = expert_weights(3, hidden, 256, format, **format_options)
     x, chosen = awkward_tokens(8, hidden, dtype) / 64, routing(8, 3, 2)
-    x[5, 130], x[6, 0] = torch.nan, -torch.inf
+    x[5, 100], x[6, 0] = torch.nan, -torch.inf
     with choosing("decode") as launched:
-        got = labkit.fused_experts(x, w1, w2, *chosen)
-    assert launched.count("quantize_units") == 1  # for down
+        alone = [slice(token, token + 1) for token in range(len(x))]
+        got = torch.cat(
+            [labkit.fused_experts(x[one], w1, w2, chosen[0][one], chosen[1][one], **options) for one in alone]
+        )
+    assert "quantize_units" not in launched
     with choosing("generic"):
-        want = labkit.fused_experts(x, w1, w2, *chosen)
+        want = labkit.fused_experts(x, w1, w2, *chosen, **options)
     spoiled = ~got.isfinite().all(1)
     assert spoiled.nonzero().flatten().tolist() == [5, 6]
     assert same_bits(got[~spoiled], want[~spoiled])

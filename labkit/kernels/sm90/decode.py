@@ -16,23 +16,24 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from ...formats import packing
-from ..act_quant import quantize_units_to_fp8
+from ..act_quant import quantize_groups_to_fp8
 from ..activations import Epilogue
 from ..config import DECODE_SIDE, FP8_GROUP, MoEConfig, Tile
+from ..dequant import column_at
 from ..launch import launch
 from ..operands import Gemm, Input
 from ..permute import PAST_L1, Job, Plan, find_job, plan_by_pair
-from ..ptx import end_after_previous_kernel, forget_loads
+from ..ptx import cast, end_after_previous_kernel, forget_loads
 from ..scaling import Part, token_factor
 from ..topk import RouterArgs, ranking_keys, take_best
-from ..triton_compat import barrier, gluon_kernel
+from ..triton_compat import barrier, gluon_kernel, reinterpret
 from .dequant import as_operand
 from .overlap import arrive_unless_promised, await_tokens, before_step, publish_results
 from .pipeline import (
     IN_ORDER,
     INTO_L2,
+    ONE_EACH,
     SWIZZLE_BYTES,
-    THREADS,
     Handover,
     Pipeline,
     Task,
@@ -50,10 +51,10 @@ from .pipeline import (
     scale_words,
     stage_and_phase,
     step_scales,
-    store_sums,
     sums_layout,
     wait_until_full,
 )
+from .store import Outlet, by_row, end_factors, result_rows, store_sums
 
 # Every warp holds all the logits, so that no reduction needs a barrier.
 _IN_EACH_WARP = gl.constexpr(gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0]))
@@ -82,39 +83,42 @@ def ranked_plan(router: RouterArgs, ids: Callable[[], Tensor]) -> Plan:
     return plan_by_pair(_expert_of_rank, router, len(router.logits) * router.TOP_K.value, ids)
 
 
-# The decode GEMM's own quantization of a few tokens to FP8, with the quantizer's codes.
-#
-# Every program repeats that work, which for the narrowest tile costs less than a launch.
+# A program that has one pair can quantize that token itself, with the quantizer's codes. That costs less than a launch.
 
 
 @gluon.constexpr_function
-def _one_run_each(tokens: int, columns: int) -> gl.BlockedLayout:
-    """A thread's values all lie in one group, so it works out just one scale."""
-    lanes = THREADS.value // tokens
-    return gl.BlockedLayout([1, columns // lanes], [32 // lanes, lanes], [4, 1], [1, 0])
+def _in_groups(groups: int) -> gl.BlockedLayout:
+    """[groups, 8, 128], in which a group lies within a warp and each thread holds all eight rows."""
+    run = min(max(4, groups), 16)
+    return gl.BlockedLayout([1, 8, run], [run // 4, 1, FP8_GROUP // run], [4, 1, 1], [2, 1, 0])
 
 
 @gluon.jit
-def _quantize_tokens(staged: "Any") -> gl.tuple:
-    """Codes in shared memory, [tokens, columns], and for each group of columns the scales, [1, tokens]."""
-    TOKENS: gl.constexpr = staged.shape[0]
-    COLUMNS: gl.constexpr = staged.shape[1]
-    GROUPS: gl.constexpr = COLUMNS // _GROUP
-    values = staged.load(_one_run_each(TOKENS, COLUMNS)).to(gl.float32)
-    codes, scales = quantize_units_to_fp8(values.reshape(TOKENS * GROUPS, _GROUP))
-    codes = codes.to(gl.float8e4nv, bitcast=True).reshape(TOKENS, COLUMNS)
-    scales = scales.reshape(TOKENS, GROUPS).permute(1, 0).reshape(GROUPS * TOKENS)
+def _quantize_token(task: Task, job: Job) -> gl.tuple:
+    """In shared memory, for each group of the program's columns: its codes in each of eight rows, and its scale."""
+    GROUPS: gl.constexpr = triton.next_power_of_2(task.STEPS * task.BK // _GROUP)
+    LAYOUT: gl.constexpr = gl.SliceLayout(1, _in_groups(GROUPS))
+    places = gl.arange(0, _GROUP, gl.SliceLayout(0, LAYOUT))[None, :]
+    firsts = _column_of(task, 0) + _GROUP * gl.arange(0, GROUPS, gl.SliceLayout(1, LAYOUT))[:, None]
+    token = task.tokens.data + job.start // task.tokens.pairs_per_row * task.K
+    values = gl.load(
+        token + firsts + (column_at(places) if task.quantizer[0].FOR_INT4 else places), firsts < task.K, 0.0
+    )
+    codes, scales = quantize_groups_to_fp8(cast(values, gl.float32), task.quantizer[0])
 
-    barrier()  # every warp has finished the dots that read the step before's codes
-    shared_codes = gl.allocate_shared_memory(codes.dtype, codes.shape, gl.NVMMASharedLayout(SWIZZLE_BYTES, 8), codes)
+    rows = codes.to(gl.float8e4nv, bitcast=True)[:, None, :].broadcast_to(GROUPS, 8, _GROUP).reshape(GROUPS * 8, _GROUP)
+    SWIZZLED: gl.constexpr = gl.NVMMASharedLayout(SWIZZLE_BYTES, 8)
+    shared_codes = gl.allocate_shared_memory(rows.dtype, rows.shape, SWIZZLED, rows)
     shared_scales = gl.allocate_shared_memory(gl.float32, scales.shape, IN_ORDER, scales)
     fence_async_shared()  # an MMA has a view of shared memory of its own
     barrier()
-    BESIDE_SUMS: gl.constexpr = gl.SliceLayout(0, sums_layout(TOKENS, gl.float8e4nv))
-    by_group: gl.tuple = ()
-    for group in gl.static_range(GROUPS):
-        by_group = by_group + (shared_scales.slice(group * TOKENS, TOKENS).load(BESIDE_SUMS)[None, :],)
-    return shared_codes, by_group
+    by_group = reinterpret(shared_codes, rows.dtype, [GROUPS, 8, _GROUP], SWIZZLED)
+    return by_group, reinterpret(shared_scales, gl.float32, [GROUPS, 1], IN_ORDER)
+
+
+@gluon.jit
+def _own_scale(own: gl.tuple, group: int) -> gl.tensor:
+    return gl.max(own[1].index(group).load(ONE_EACH), 0)
 
 
 # The GEMM
@@ -144,16 +148,16 @@ def _fetch_weights(pipe: Pipeline, step: int, task: Task, codes: gl.tuple, job: 
 @gluon.jit
 def _fetch_tokens(pipe: Pipeline, step: int, task: Task, rows: Part) -> None:
     stage, _ = stage_and_phase(pipe, step)
-    gather(pipe.tokens[0].index(stage), task, rows, _column_of(task, step))
+    if len(task.quantizer) == 0:
+        gather(pipe.tokens[0].index(stage), task, rows, _column_of(task, step))
     async_copy.mbarrier_arrive(pipe.full.index(stage), increment_count=False)
 
 
 @gluon.jit
-def _add_dots(
-    pipe: Pipeline, stage: int, task: Task, tokens: "Any", sums: gl.tuple, FIRST: gl.constexpr, COUNT: gl.constexpr
-) -> gl.tuple:
-    """Each side's sums, plus its dots over COUNT of the stage's columns."""
+def _start_dots(pipe: Pipeline, stage: int, task: Task, tokens: "Any", sums: gl.tuple, FIRST: gl.constexpr) -> gl.tuple:
+    """Each side's sums, plus its dots with the tokens, which are the stage's columns from FIRST on."""
     WIDTH: gl.constexpr = sums[0].shape[1]
+    COUNT: gl.constexpr = tokens.shape[1]
     OPERAND: gl.constexpr = operand_layout(WIDTH, task.weights[0].DTYPE)
     DEPTH: gl.constexpr = _TILE if task.weights[0].IN_REGISTERS else _BLOCK
     # All are read first, because the compiler will not move a read ahead of a dot.
@@ -166,13 +170,13 @@ def _add_dots(
                 staged = staged + (pipe.codes[side].index(stage).slice(column, _BLOCK, dim=1),)
 
     for i in gl.static_range(COUNT // DEPTH):
-        columns = tokens.slice(FIRST + i * DEPTH, DEPTH, dim=1).permute((1, 0))
+        columns = tokens.slice(i * DEPTH, DEPTH, dim=1).permute((1, 0))
         started: gl.tuple = ()
         for side in gl.static_range(len(sums)):
             weights = as_operand(staged[i * len(sums) + side], task.staging, task.weights[side], OPERAND)
             started = started + (warpgroup_mma(weights, columns, sums[side], is_async=True),)
         sums = started
-    return finished(sums)
+    return sums
 
 
 @gluon.jit
@@ -182,19 +186,22 @@ def _add_step(pipe: Pipeline, step: int, task: Task, sums: gl.tuple) -> gl.tuple
     fence_async_shared()
     tokens = pipe.tokens[0].index(stage).slice(0, sums[0].shape[1])
     for first in gl.static_range(0, task.BK, COUNT):
-        sums = _add_dots(pipe, stage, task, tokens, sums, first, COUNT)
+        sums = finished(_start_dots(pipe, stage, task, tokens.slice(first, COUNT, dim=1), sums, first))
     return sums
 
 
 @gluon.jit
-def _block_scales(pipe: Pipeline, step: int, task: Task, job: Job, part: Part) -> gl.tuple:
+def _block_scales(pipe: Pipeline, step: int, task: Task, job: Job, part: Part, own: gl.tuple) -> gl.tuple:
     """For each of the step's blocks, each side's."""
     WIDTH: gl.constexpr = part.pairs.shape[0]
     stage, _ = stage_and_phase(pipe, step)
     scales: gl.tuple = ()
     for first in gl.static_range(0, task.BK, _BLOCK):
         k = _column_of(task, step) + first
-        of_tokens = token_factor(task.tokens.scaling.each_step, part, k)
+        if len(own) > 0 and task.quantizer[0].IN_GROUPS:
+            of_tokens = _own_scale(own, (k - _column_of(task, 0)) // _GROUP)
+        else:
+            of_tokens = token_factor(task.tokens.scaling.each_step, part, k)
         of_block: gl.tuple = ()
         for side in gl.static_range(len(task.weights)):
             of_block = of_block + (step_scales(pipe, stage, task, job, k, side, 0, first // _TILE, WIDTH) * of_tokens,)
@@ -203,28 +210,27 @@ def _block_scales(pipe: Pipeline, step: int, task: Task, job: Job, part: Part) -
 
 
 @gluon.jit
-def _add_scaled_step(pipe: Pipeline, step: int, task: Task, sums: gl.tuple, job: Job, part: Part) -> gl.tuple:
+def _add_scaled_step(
+    pipe: Pipeline, step: int, task: Task, sums: gl.tuple, job: Job, part: Part, own: gl.tuple
+) -> gl.tuple:
     """Each block has a fresh dot and a scale. Unless it is staged, that is loaded first, to arrive in the wait."""
     ARE_STAGED: gl.constexpr = len(pipe.scales) > 0 and len(task.weights[0].scaling.each_step) > 0
     if not ARE_STAGED:
-        scales = _block_scales(pipe, step, task, job, part)
+        scales = _block_scales(pipe, step, task, job, part, own)
     stage = wait_until_full(pipe, step)
     if ARE_STAGED:
-        scales = _block_scales(pipe, step, task, job, part)
-    staged = pipe.tokens[0].index(stage).slice(0, sums[0].shape[1])
-    if task.QUANTIZES_TOKENS:
-        tokens, token_scales = _quantize_tokens(staged)
-    else:
+        scales = _block_scales(pipe, step, task, job, part, own)
+    if len(own) == 0:
         fence_async_shared()
-        tokens = staged
     for block in gl.static_range(len(scales)):
-        dots = _add_dots(pipe, stage, task, tokens, [gl.zeros_like(each) for each in sums], block * _BLOCK, _BLOCK)
+        if len(own) > 0:
+            tokens = own[0].index(step % task.STEPS * len(scales) + block)
+        else:
+            tokens = pipe.tokens[0].index(stage).slice(0, sums[0].shape[1]).slice(block * _BLOCK, _BLOCK, dim=1)
+        dots = finished(_start_dots(pipe, stage, task, tokens, [gl.zeros_like(each) for each in sums], block * _BLOCK))
         added: gl.tuple = ()
         for side in gl.static_range(len(sums)):
-            scale = scales[block][side]
-            if task.QUANTIZES_TOKENS:
-                scale = scale * token_scales[block]
-            added = added + (sums[side] + dots[side] * scale,)
+            added = added + (sums[side] + dots[side] * scales[block][side],)
         sums = added
     return sums
 
@@ -235,15 +241,23 @@ def _run_job(pipe: Pipeline, task: Task, codes: gl.tuple, job: Job, rows: Part, 
     STAGES: gl.constexpr = pipe.full.shape[0]
     SUMS: gl.constexpr = sums_layout(WIDTH, task.weights[0].DTYPE)
     part = inputs_of(task, job, gl.arange(0, WIDTH, gl.SliceLayout(0, SUMS)))
-    of_tokens = token_factor(task.tokens.scaling.at_end, part, 0)
+    own = _quantize_token(task, job) if len(task.quantizer) > 0 else ()
+    if len(own) > 0 and not task.quantizer[0].IN_GROUPS:
+        of_tokens = _own_scale(own, 0)
+    else:
+        of_tokens = token_factor(task.tokens.scaling.at_end, part, 0)
+    # So few rows need no detour through shared memory.
+    within_tile = gl.arange(0, WIDTH, gl.SliceLayout(1, by_row(task.out[0].dtype.element_ty)))
+    outlet = Outlet(result_rows(task, job, within_tile), of_tokens)
     for number in range(task.BLOCKS):
         block = _block_of(task, job, number)
+        of_weights = end_factors(task, block, 0, WIDTH)
         sums = (gl.zeros([_TILE, WIDTH], gl.float32, SUMS),) * len(task.weights)
         for done in range(task.STEPS):
             step = number * task.STEPS + done
             before_step(task, job.expert, step, STEPS)
             if task.SCALES_STEPS:
-                sums = _add_scaled_step(pipe, step, task, sums, block, part)
+                sums = _add_scaled_step(pipe, step, task, sums, block, part, own)
             else:
                 sums = _add_step(pipe, step, task, sums)
             if STEPS > STAGES and step < STEPS - STAGES:  # Triton 3.6 can crash on the branch when it is dead
@@ -254,7 +268,7 @@ def _run_job(pipe: Pipeline, task: Task, codes: gl.tuple, job: Job, rows: Part, 
                 _fetch_tokens(pipe, step + STAGES, task, rows)
         if task.BLOCKS == 1:
             retire(pipe)  # so that the sums can leave through the stages' memory
-        store_sums(task, block, sums, of_tokens, FIRST_PAIR=0, FIRST_ROW=0)
+        store_sums(task, block, sums, outlet, of_weights, FIRST_ROW=0)
     if task.BLOCKS > 1:
         retire(pipe)
     if task.overlap.promised > 0 and job.expert < task.overlap.promised:

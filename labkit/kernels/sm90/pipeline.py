@@ -1,4 +1,4 @@
-"""What the decode and prefill GEMMs share: their task, the stages in shared memory, and the ways in and out.
+"""What the decode and prefill GEMMs share: their task, the stages in shared memory, and the ways into and out of those.
 
 A step is BK columns of a tile's tokens and of one or two sides of weight rows: gate and up, or neighbouring blocks of
 one matrix. Every warpgroup counts its steps from the start of the program, and step i uses stage i % STAGES.
@@ -22,12 +22,12 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ...formats import packing
-from ..activations import Epilogue, activate
-from ..config import FP8_GROUP, PREFILL_SIDE, STORE_BYTES, MoEConfig, Tile
+from ..activations import Epilogue
+from ..config import FP8_GROUP, PREFILL_SIDE, MoEConfig, Tile
 from ..dequant import Strip
 from ..operands import Gemm, Input
 from ..permute import LAST_QUEUE, Job, Plan, Schedule
-from ..scaling import Part, Tokens, finish, grid_pointers, strip_of, token_factor
+from ..scaling import Part, Tokens, grid_pointers, strip_of
 from ..triton_compat import arrive_for_warpgroup, barrier, cp_async, tma_load, tma_load_evict_first
 from .dequant import STAGINGS, read_packed_tile
 
@@ -45,7 +45,6 @@ INTO_L2 = gl.constexpr("prefetch.global.L2 [$1];")
 
 _GROUP = gl.constexpr(FP8_GROUP)
 _MMA_DEPTH_BITS = 256
-BYTES_AT_ONCE = gl.constexpr(STORE_BYTES)
 
 
 # What every warpgroup of a launch is told, and how it finds a job's rows
@@ -71,12 +70,13 @@ class Overlap(NamedTuple):
 class Task(NamedTuple):
     schedule: Schedule
     tokens: Tokens
+    quantizer: tuple  # of one, if the tokens are still to be quantized to FP8
     weights: tuple  # of each side
     staging: Any  # from dequant.py
     epilogue: Epilogue
     out: tuple  # of [pairs, N]; and of its scales, if the results are quantized to FP8
     overlap: Overlap  # of constexprs, since the producer has no registers to spare
-    N: int
+    N: gl.constexpr
     K: gl.constexpr
     BM: gl.constexpr
     WIDTHS: gl.constexpr
@@ -91,7 +91,6 @@ class Task(NamedTuple):
     QUEUE: gl.constexpr  # the counter that deals out a persistent GEMM's jobs
     READS_SORTED: gl.constexpr  # whether the tokens have a row for each sorted place, instead of for each pair
     WRITES_SORTED: gl.constexpr  # likewise the results
-    QUANTIZES_TOKENS: gl.constexpr  # whether the tokens are still to be quantized to FP8
     EVICTS_WEIGHTS: gl.constexpr  # whether those that are read once leave L2 first
 
 
@@ -114,12 +113,13 @@ def describe_task(
     task = Task(
         schedule=plan.schedule,
         tokens=tokens,
+        quantizer=source.quantizer,
         weights=weights * (tile.block_n // side_rows),
         staging=STAGINGS[weights[0].dequantize],
         epilogue=epilogue,
         out=tuple(out),
         overlap=Overlap(gl.constexpr(source.ready), gl.constexpr(handover.promised)),
-        N=gemm.shape.n,
+        N=gl.constexpr(gemm.shape.n),
         K=gl.constexpr(gemm.shape.k),
         BM=gl.constexpr(config.block_m),
         WIDTHS=gl.constexpr(config.widths),
@@ -134,7 +134,6 @@ def describe_task(
         QUEUE=gl.constexpr(handover.queue),
         READS_SORTED=gl.constexpr(source.is_sorted and config.gemm == "prefill"),
         WRITES_SORTED=gl.constexpr(handover.writes_sorted),
-        QUANTIZES_TOKENS=gl.constexpr(source.awaits_quantization),
         EVICTS_WEIGHTS=gl.constexpr(tile.evicts_weights),
     )
     return task, [_code_descriptor(each, side_rows, tile.block_k) for each in codes]
@@ -485,77 +484,3 @@ def step_scales(
 def finished(started: gl.tuple) -> gl.tuple:
     sums = warpgroup_mma_wait(0, deps=started)
     return (sums,) if len(started) == 1 else sums
-
-
-# From a warpgroup's registers to the pairs' rows, through shared memory so that each thread stores 16 bytes.
-
-
-@gluon.jit
-def _halves(tile: gl.tensor, AXIS: gl.constexpr) -> gl.tuple:
-    ROWS: gl.constexpr = tile.shape[0]
-    COLUMNS: gl.constexpr = tile.shape[1]
-    if AXIS == 0:
-        return tile.reshape(2, ROWS // 2, COLUMNS).permute(1, 2, 0).split()
-    else:
-        return tile.reshape(ROWS, 2, COLUMNS // 2).permute(0, 2, 1).split()
-
-
-@gluon.jit
-def store_rows(
-    task: Task, job: Job, tile: gl.tensor, FIRST: gl.constexpr, first_column: int, AXIS: gl.constexpr, plane: int = 0
-) -> None:
-    """`tile` is [the job's pairs from FIRST on, outputs]. AXIS is the one along which a thread holds many values."""
-    DTYPE: gl.constexpr = task.out[0].dtype.element_ty
-    BITS: gl.constexpr = DTYPE.primitive_bitwidth
-    PAIRS: gl.constexpr = tile.shape[0]
-    COLUMNS: gl.constexpr = tile.shape[1]
-    if PAIRS * COLUMNS * BITS > 8 * BYTES_AT_ONCE:
-        first, second = _halves(tile, AXIS)
-        store_rows(task, job, first, FIRST, first_column, AXIS, plane)
-        if AXIS == 0:
-            store_rows(task, job, second, FIRST + PAIRS // 2, first_column, AXIS, plane)
-        else:
-            store_rows(task, job, second, FIRST, first_column + COLUMNS // 2, AXIS, plane)
-    else:
-        RUN: gl.constexpr = 128 // BITS
-        LANES: gl.constexpr = COLUMNS // RUN
-        ROW_MAJOR: gl.constexpr = gl.BlockedLayout([1, RUN], [32 // LANES, LANES], [4, 1], [1, 0])
-        part = outputs_of(task, job, FIRST + gl.arange(0, PAIRS, gl.SliceLayout(1, ROW_MAJOR)))
-        staged = gl.allocate_shared_memory(DTYPE, [PAIRS, COLUMNS], gl.NVMMASharedLayout(128, BITS), tile.to(DTYPE))
-        columns = first_column + gl.arange(0, COLUMNS, gl.SliceLayout(0, ROW_MAJOR))
-        starts = (
-            task.out[0]
-            + (part.pairs.to(gl.int64) * (1 if task.SPLITS == 1 else task.SPLITS * task.MATRICES) + plane) * task.N
-        )
-        wanted = part.live[:, None] & (columns < task.N)[None, :]
-        gl.store(starts[:, None] + columns[None, :], staged.load(ROW_MAJOR), wanted)
-
-
-@gluon.jit
-def token_scales(task: Task, job: Job, within_tile: gl.tensor) -> gl.tensor:
-    """For `store_sums`, which can take them in any layout."""
-    return token_factor(task.tokens.scaling.at_end, inputs_of(task, job, within_tile), 0)
-
-
-@gluon.jit
-def store_sums(
-    task: Task, job: Job, sums: gl.tuple, of_tokens: gl.tensor, FIRST_PAIR: gl.constexpr, FIRST_ROW: gl.constexpr
-) -> None:
-    """Finish each side's sums, [its rows from FIRST_ROW on, the job's pairs from FIRST_PAIR on], and store them."""
-    LAYOUT: gl.constexpr = sums[0].type.layout
-    if len(of_tokens.shape) > 0:
-        of_tokens = gl.convert_layout(of_tokens, LAYOUT)
-    rows = FIRST_ROW + gl.arange(0, sums[0].shape[0], gl.SliceLayout(1, LAYOUT))
-    finished: gl.tuple = ()
-    for side in gl.static_range(len(sums)):
-        strip = strip_of_side(task, job, side, rows)
-        column = first_output(task, job, side) + FIRST_ROW
-        if task.SPLITS > 1:
-            split = gl.program_id(0) % task.SPLITS
-            partial = finish(sums[side], task.weights[side], of_tokens, strip, split == 0).permute(1, 0)
-            store_rows(task, job, partial, FIRST_PAIR, column, 0, split * task.MATRICES + side % task.MATRICES)
-        else:
-            finished = finished + (finish(sums[side], task.weights[side], of_tokens, strip),)
-            if len(finished) == task.MATRICES:
-                store_rows(task, job, activate(finished, task.epilogue).permute(1, 0), FIRST_PAIR, column, AXIS=0)
-                finished = ()

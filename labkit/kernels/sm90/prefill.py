@@ -60,19 +60,16 @@ from .pipeline import (
     rows_for,
     scale_words,
     step_scales,
-    store_rows,
-    store_sums,
     strip_of_side,
     sums_layout,
-    token_scales,
     wait_until_empty,
     wait_until_full,
     with_handover,
 )
+from .store import ONE_PAIR_EACH, as_stored, beside, end_factors, find_outlet, result_rows, store_rows, store_sums
 
 _TILE = gl.constexpr(packing.TILE)
 _TOKENS = gl.constexpr(64)
-_ONE_TOKEN_EACH = gl.constexpr(gl.SliceLayout(0, gl.BlockedLayout([1, 1], [1, 32], [1, 4], [1, 0])))
 _HALF = gl.constexpr(SIDE // 2)
 _SUMS = gl.constexpr(gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, 64, 32]))
 _REGISTERS = 168  # of each thread at the start. Then the producer gives most of its own to the consumers.
@@ -215,7 +212,7 @@ def _scaled(pipe: Pipeline, stage: int, sums: gl.tuple, dots: gl.tuple, scales: 
     """Each part's sums, plus its dots times the weights' scales and the tokens'."""
     added: gl.tuple = ()
     for i in gl.static_range(len(sums)):
-        factors = gl.convert_layout(scales, sums[i].type.layout, True) if len(scales.shape) > 0 else scales
+        factors = beside(scales, sums[i])
         if len(pipe.token_scales) > 0:
             staged = pipe.token_scales[0].index(stage).slice(i * sums[0].shape[1], sums[i].shape[1])
             factors = factors * staged.load(gl.SliceLayout(0, sums[i].type.layout))[None, :]
@@ -261,29 +258,25 @@ def _multiply_scaled(
 
 
 @gluon.jit
+def _outlets(task: Task, job: Job, WIDTH: gl.constexpr) -> gl.tuple:
+    FIRST: gl.constexpr = leading_power_of_two(WIDTH)
+    first = find_outlet(task, job, 0, FIRST)
+    return (first,) if FIRST == WIDTH else (first, find_outlet(task, job, FIRST, WIDTH - FIRST))
+
+
+@gluon.jit
 def _run_job(pipe: Pipeline, step: int, task: Task, job: Job, GROUP: gl.constexpr) -> None:
     """Each width stores its own sums. With one store after the branches, a layer with biases went wrong on the GPU."""
     for i in gl.static_range(len(task.WIDTHS)):
         if job.size <= task.WIDTHS[i] and job.size > (task.WIDTHS[i - 1] if i > 0 else 0):
-            of_tokens = _scale_of_each_token(task, job, task.WIDTHS[i])
+            outlets = _outlets(task, job, task.WIDTHS[i])
+            of_weights = end_factors(task, job, GROUP * _TILE, task.BM)
             if task.SCALES_STEPS:
                 first, second = _multiply_scaled(pipe, step, task, job, task.WIDTHS[i], GROUP)
             else:
                 first, second = _multiply_16_bit(pipe, step, task, task.WIDTHS[i], GROUP)
             for part in gl.static_range(len(first)):
-                sums = first[part], second[part]
-                store_sums(task, job, sums, of_tokens[part], part * first[0].shape[1], GROUP * _TILE)
-
-
-@gluon.jit
-def _scale_of_each_token(task: Task, job: Job, WIDTH: gl.constexpr) -> gl.tuple:
-    """For each part. One to a thread, they can wait in a register, and no load holds up the sums' way out."""
-    FIRST: gl.constexpr = leading_power_of_two(WIDTH)
-    first = token_scales(task, job, gl.arange(0, FIRST, _ONE_TOKEN_EACH))
-    if FIRST == WIDTH:
-        return (first,)
-    else:
-        return first, token_scales(task, job, FIRST + gl.arange(0, WIDTH - FIRST, _ONE_TOKEN_EACH))
+                store_sums(task, job, (first[part], second[part]), outlets[part], of_weights, GROUP * _TILE)
 
 
 # The warpgroups that multiply FP8: tokens @ weights.T, each with 64 tokens.
@@ -400,12 +393,14 @@ def _run_fp8_job(pipe: Pipeline, step: int, task: Task, job: Job, GROUP: gl.cons
             wait_until_full(pipe, step + done)
             release(pipe, step + done)
     else:
+        waiting_rows = result_rows(task, job, GROUP * _TOKENS + gl.arange(0, _TOKENS, ONE_PAIR_EACH))
         sums = _multiply_fp8(pipe, step, task, job, GROUP)
+        rows = as_stored(task, waiting_rows)
         for side in gl.static_range(2 // task.MATRICES):
             results = activate(sums if task.MATRICES == 2 else (sums[side],), task.epilogue)
             if len(task.out) == 2:
                 results = _quantize_results(task, job, results, GROUP, side)
-            store_rows(task, job, results, GROUP * _TOKENS, first_output(task, job, side), AXIS=1)
+            store_rows(task, rows, results, first_output(task, job, side), AXIS=1)
 
 
 # The kernel, which only deals out the roles
