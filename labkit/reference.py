@@ -1,4 +1,4 @@
-"""The definition of every operation, in plain float32 PyTorch. It shares no arithmetic with the kernels.
+"""The definition of every operation, in plain float32 PyTorch. It shares no arithmetic with the Triton kernels.
 
 Each function takes the arguments of its namesake in `labkit`, so one can stand in for the other, and returns float32.
 `backend`, `config` and `check_ids` therefore change nothing here. The two MoE functions add `intermediate`: a dtype to

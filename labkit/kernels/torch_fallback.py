@@ -1,16 +1,20 @@
-"""The fallback for devices without our kernels: sort the tokens by expert, then one matmul per expert and matrix."""
+"""The fallback for devices without our kernels: sort the tokens by expert, then one matmul per expert and matrix.
 
-from collections.abc import Callable, Iterator
+The activation is the reference's own: in plain PyTorch there is no faster way to write it.
+"""
+
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu, rms_norm, silu, softplus
+from torch.nn.functional import rms_norm, softplus
 
 from ..arguments import Experts, Logits, Projection, Routing, held_ids
 from ..errors import LabkitError
 from ..formats.act_quant import ActQuant
 from ..formats.encoding import Encoding
 from ..formats.plain import Plain
+from ..reference import activate
 from ..spec import MoESpec
 from .config import Configuring, is_batch_invariant
 
@@ -21,14 +25,6 @@ _SCORES = {
     "sigmoid": torch.sigmoid,
     "sqrtsoftplus": lambda logits: softplus(logits).sqrt(),
     "sparsemixer": lambda logits: logits,  # which are scored once the choice is made
-}
-_NONLINEARITIES: dict[str, Callable[[Tensor, MoESpec], Tensor]] = {
-    "swiglu": lambda gate, spec: silu(gate),
-    "gpt-oss": lambda gate, spec: silu(spec.swiglu_alpha * gate) / spec.swiglu_alpha,
-    "geglu": lambda gate, spec: gelu(gate),
-    "geglu-tanh": lambda gate, spec: gelu(gate, approximate="tanh"),
-    "situ": lambda gate, spec: _softcapped(gate, spec.gate_softcap) * gate.sigmoid(),
-    "relu2": lambda up, spec: up.relu().square_(),
 }
 
 
@@ -128,8 +124,8 @@ run_pairs = run_experts  # which takes every pair on its own anyway
 
 def _run_expert(tokens: Tensor, experts: Experts, expert: int, dtype: torch.dtype) -> Tensor:
     spec = experts.spec
-    sums = [_project(tokens, projection, expert, dtype).float() for projection in experts.first]
-    result = _project(_activate(sums, spec), experts.down, expert, dtype).float()
+    *gate, up = (_project(tokens, projection, expert, dtype) for projection in experts.first)
+    result = _project(activate(gate[0] if gate else None, up, spec), experts.down, expert, dtype).float()
     if experts.norm is None:
         return result
     if spec.expert_norm_gain == "before":
@@ -196,23 +192,6 @@ def _project(tokens: Tensor, projection: Projection, expert: int, dtype: torch.d
 def _linear(tokens: Tensor, matrix: Tensor) -> Tensor:
     """With `out`, so that a caller's autocast cannot narrow it."""
     return torch.mm(tokens, matrix.T, out=tokens.new_empty(len(tokens), len(matrix)))
-
-
-def _activate(sums: list[Tensor], spec: MoESpec) -> Tensor:
-    """`sums` has gate and up, or up alone."""
-    if spec.act_fn not in _NONLINEARITIES:
-        raise spec.unimplemented("act_fn", "the PyTorch fallback")
-    nonlinearity, limit = _NONLINEARITIES[spec.act_fn], spec.limit
-    if spec.clamp == "after" and spec.act_fn != "gpt-oss":
-        activated = nonlinearity(sums[0], spec).clamp_(max=limit)
-    else:
-        activated = nonlinearity(sums[0].clamp_(max=limit), spec)
-    if not spec.gated:
-        return activated
-    up = sums[1].clamp_(-limit, limit)
-    if spec.act_fn == "gpt-oss":
-        return activated * (up + 1)
-    return activated * (_softcapped(up, spec.up_softcap) if spec.act_fn == "situ" else up)
 
 
 def _refuse_batch_invariance(config: Configuring) -> None:
