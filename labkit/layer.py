@@ -540,6 +540,11 @@ def _reference_engine(intermediate: torch.dtype | None = None) -> _Engine:
 
 # Calibration: static input scales, from the largest value that enters each GEMM on a batch.
 
+# A clamp makes many of down's inputs one exact fraction of the largest, which can be a rounding tie: in gpt-oss,
+# 42 / 56 of 448 lies midway between 320 and 352. A sigmoid's last bit would then decide them all, so the scale is
+# raised by 32 steps of float32.
+_OFF_THE_TIES = 1 + 2**-18
+
 
 def _calibrated(layer: MoELayer, batch: Tensor, input_ids: Tensor | None, routing: Routing | None) -> MoELayer:
     """Under "auto" the routed or the shared experts may round nothing. Those are left without scales."""
@@ -585,7 +590,7 @@ def _largest_inputs(
         raise LabkitError("no token of calibrate is routed to an expert that this layer holds")
     peak = torch.stack(peaks).max()
     require_finite("the input of down on calibrate", peak)
-    return largest, peak
+    return largest, peak if layer.swiglu_limit is None else peak * _OFF_THE_TIES
 
 
 def _routing_for(layer: MoELayer, x: Tensor, input_ids: Tensor | None, routing: Routing | None) -> Routing:

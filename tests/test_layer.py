@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from labkit import LabkitError, MoELayer, QuantizedTensor, quantize
+from labkit import LabkitError, MoELayer, QuantizedTensor, compare, quantize
 from labkit.layer import Origin, StoredActivations
 from tests.formats.oracle import as_bytes, described, e4m3, nvfp4, random
 from tests.reference import oracle
@@ -251,6 +251,20 @@ def test_calibration_takes_the_amax_that_enters_each_gemm(activations, largest_c
     for part, routing in ((got, routing_of()), (got.shared_expert, to_shared)):
         want = np.array([X.abs().max(), largest_into_down(part, routing)]) / largest_code
         np.testing.assert_allclose(part.input_scales, want, rtol=1e-5)
+
+
+@pytest.mark.parametrize("activations", ["nvfp4", "fp8"])
+@pytest.mark.parametrize("alpha", [1.702, 0.1])
+def test_calibration_keeps_clamped_values_off_a_rounding_tie(activations, alpha):
+    """gpt-oss's clamp gives 8 and -6 times one number, and 6 / 8 of 448 lies midway between two FP8 values."""
+    seeded = torch.Generator().manual_seed(0)
+    gate, up, down, x = torch.randn(4, 64, 64, generator=seeded)
+    layer = MoELayer(gate, up, down, None, 1, renormalize=True, act_fn="gpt-oss", swiglu_limit=7, swiglu_alpha=alpha)
+    layer = layer.quantize("nvfp4").with_activations(activations, calibrate=(x := x.bfloat16()))
+    want, (first, second) = layer.reference(x), layer.input_scales
+    for last_bits in (1 - 1e-6, 1 + 1e-6):  # as by another machine's sigmoid
+        assert compare(layer.replace(input_scales=(first, second * last_bits)).reference(x), want).median_row < 1e-5
+    compare(layer(x, backend="triton"), want).check(activations=activations)
 
 
 def test_calibration_on_a_given_routing_or_token_ids():
