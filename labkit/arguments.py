@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .errors import LabkitError
-from .formats import QuantizedTensor, fp8, mxfp4, nvfp4
+from .formats import QuantizedTensor, fp8, mx, nvfp4
 from .formats.act_quant import PER_TOKEN, ActQuant
 from .formats.checks import (
     FLOATS,
@@ -217,14 +217,14 @@ def choose_act_quant(stack: Encoding, activations: str, static_scale: Scale | No
     if activations == "int8":
         return ActQuant("int8", static_scale=static_scale)
     if activations in ("mxfp4", "mxfp8"):
-        require_multiple(f"quantizing activations to {activations}", stack.shape[2], mxfp4.BLOCK)
+        require_multiple(f"quantizing activations to {activations}", stack.shape[2], mx.BLOCK)
         if static_scale is not None:
             raise LabkitError(f'activations="{activations}" takes no input_scales: each block of 32 finds its own')
-        return ActQuant(activations, mxfp4.BLOCK, power_of_two=True)
+        return ActQuant(activations, mx.BLOCK, power_of_two=True)
     group_size = PER_TOKEN
     if isinstance(stack, fp8.Fp8) and stack.name == "fp8-block":
         group_size = stack.block[1]
-    if isinstance(stack, mxfp4.Mxfp4 | mxfp4.PackedMxfp4):
+    if isinstance(stack, mx.Mxfp4 | mx.PackedMxfp4):
         group_size = _MXFP4_ACTIVATION_GROUP
     return ActQuant("fp8", group_size, static_scale, power_of_two=activations == "fp8-ue8m0")
 

@@ -10,7 +10,7 @@ import torch
 import yaml  # type: ignore[import-untyped]
 from torch import Tensor
 
-from .analysis.comparison import compare
+from .analysis import compare
 from .checkpoints.blocks import Block, spans
 from .checkpoints.config import printable_errors
 from .checkpoints.loading import Device, Location
@@ -18,7 +18,7 @@ from .display import Table
 from .errors import LabkitError, printable
 from .formats import quantize
 from .formats.checks import as_python, choose, is_number
-from .integrations.gradients import fisher_gradients
+from .integrations.capture import fisher_gradients
 from .releases import MOST_TOKENS, Inputs, Model, Progress
 
 JSON_FORMAT = 1

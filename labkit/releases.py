@@ -17,8 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .analysis.comparison import compare
-from .analysis.layers import limits_of
+from .analysis import compare, limits_of
 from .bench.timing import time
 from .checkpoints import load_moe
 from .checkpoints.blocks import Block, detect_router, find_blocks, spans

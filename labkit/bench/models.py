@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..analysis.layers import format_of
+from ..analysis import format_of
 from ..arguments import describe_projection
 from ..checkpoints import random_layer
 from ..checkpoints.loading import read_hub_id

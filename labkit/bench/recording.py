@@ -2,15 +2,14 @@
 
 import json
 from dataclasses import asdict, dataclass, field, replace
+from importlib import import_module
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from runpy import run_module
 from typing import Literal
 
 from ..errors import LabkitError
 from ..files import bundled, read_model, write_whole
-from ..records import Sweep
-from .profiling import Breakdown
+from ..records import Breakdown, Sweep
 
 
 @dataclass(frozen=True)
@@ -69,4 +68,4 @@ def _version(package: str) -> str:
 
 
 if __name__ == "__main__":  # the recorder lives beside the notebooks whose sweeps it runs
-    run_module("labkit.notebook.recorder", run_name="__main__", alter_sys=True)
+    import_module("labkit.notebook.latency").recorder_command()

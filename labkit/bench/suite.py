@@ -16,8 +16,7 @@ import torch
 from torch import Tensor
 
 from .. import ops, reference
-from ..analysis.comparison import Limits, compare
-from ..analysis.layers import whole_layer_limits
+from ..analysis import Limits, compare, whole_layer_limits
 from ..checkpoints import random_layer
 from ..errors import LabkitError
 from ..formats import quantize
@@ -29,7 +28,7 @@ from .models import Format, default_formats, find_model
 from .recording import installed_versions
 from .results import OURS, SUITES, Benchmark, Model, Point, Result
 from .roofline import Ceilings, Work, ceilings, layer_work
-from .timing import Clock, CudaClock
+from .timing import CudaClock
 
 _ROUNDS = 7
 _COLD_BYTES = 120e6  # over twice Hopper's L2: this much is read before a weight comes round again
@@ -179,7 +178,7 @@ def _points_in(format: Format, name: str, job: "_RoutedExperts | _WholeLayer", r
         batches = job.draw_batches(count)
         bound_us, check = rates.bound_us(job.work(format, batches)), job.checker(format, batches[-1])
         failures = dict(unbuilt)
-        clocks: dict[str, Clock] = {}
+        clocks: dict[str, CudaClock] = {}
         errors = {}
         for who in runs:
             # A user's kernel may write to x, which must not make another look wrong.
@@ -208,7 +207,7 @@ def _as_output(output: object, x: Tensor) -> Tensor:
 
 
 def _time(
-    clocks: dict[str, Clock], errors: dict[str, float], calls: int, failures: dict[str, str]
+    clocks: dict[str, CudaClock], errors: dict[str, float], calls: int, failures: dict[str, str]
 ) -> dict[str, Result]:
     """The implementations take turns in each round, so that a card that drifts treats them alike."""
     samples: dict[str, list[tuple[float, float]]] = {who: [] for who in clocks}

@@ -1,19 +1,23 @@
-"""The clocks: `labkit.time` for one call, `CudaClock` for `labkit bench`, and the graph capture that both rest on."""
+"""The clocks: `labkit.time`, `CudaClock` for `labkit bench`, the profiler, and the graph capture that all rest on."""
 
+import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import cache
-from statistics import quantiles
+from itertools import groupby
+from statistics import median, mode, quantiles
 from time import perf_counter, sleep
-from typing import Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
 
 from ..errors import LabkitError
 from ..formats.tensor import QuantizedTensor, read_device
-from ..records import Method, Timing
+from ..records import Launch, Method, Timing
 
 Call = Callable[[], object]
 
@@ -149,17 +153,9 @@ def _summarize(samples: Sequence[float], method: Method, note: str = "") -> Timi
 _REST_S = 0.02  # so that every implementation starts from the same power state
 
 
-class Clock(Protocol):
-    """For one implementation's calls on one shape."""
-
-    output: Tensor  # of the calls as they are timed
-    captured: bool
-
-    def gpu_us(self) -> float: ...
-    def eager_us(self) -> float: ...
-
-
 class CudaClock:
+    """For one implementation's calls on one shape. `output` is that of the calls as they are timed."""
+
     def __init__(self, calls: Callable[[], Tensor]) -> None:
         self._calls = calls
         self._call()  # compiles and tunes, which a capture would not allow
@@ -270,3 +266,73 @@ def _stream(device_index: int) -> torch.cuda.Stream:
 
 def _first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+# Where a call's time goes: its launches as torch.profiler sees them.
+
+PROFILE_METHOD = "torch.profiler on a CUDA graph, cold L2"
+
+_PROFILED_CALLS = 7
+
+
+class Span(NamedTuple):
+    start_us: float
+    end_us: float
+    kernel: str
+
+
+@torch.no_grad()
+def profile_calls(calls: Sequence[Call], device: torch.device) -> list[tuple[Launch, ...]]:
+    """Each call's launches. The profiler can slow what follows it in the process, so take other times first."""
+    with torch.cuda.device(device):
+        flush = flusher(device)
+        flushes = {span.kernel for span in _trace([flush], device)}
+        return [launches_between(_trace([flush, call], device), flushes) for call in calls]
+
+
+def _trace(steps: list[Call], device: torch.device) -> list[Span]:
+    try:
+        rehearse(lambda: [step() for step in steps])
+        graph = capture(lambda: [step() for step in steps * _PROFILED_CALLS])
+    except NotCapturable as reason:
+        raise LabkitError(f"the call could not be captured: {reason}") from None
+    wall_us(graph.replay, device)  # the first replay uploads the graph
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
+        wall_us(graph.replay, device)
+    on_gpu = [event for event in profiler.events() or [] if event.device_type == DeviceType.CUDA]
+    return [Span(event.time_range.start, event.time_range.end, event.name) for event in on_gpu]
+
+
+def launches_between(spans: Sequence[Span], flushes: Collection[str]) -> tuple[Launch, ...]:
+    """The median of each launch over the calls that the flushes separate."""
+    runs = groupby(sorted(spans), lambda span: span.kernel in flushes)
+    calls = [_launches(list(run)) for is_flush, run in runs if not is_flush]
+    if not flushes or not calls:
+        raise LabkitError("torch.profiler saw no kernels: another profiler may hold the GPU, or CUPTI is missing")
+    usual = mode(_kernels(call) for call in calls)  # the profiler now and then drops an event
+    repeats = zip(*(call for call in calls if _kernels(call) == usual), strict=True)
+    return tuple(
+        Launch(each[0].kernel, median(launch.idle_us for launch in each), median(launch.us for launch in each))
+        for each in repeats
+    )
+
+
+def _launches(spans: list[Span]) -> list[Launch]:
+    """A kernel may start before the last one ends. Its time then counts from that end, so that the times add up."""
+    launches = []
+    now = spans[0].start_us
+    for span in spans:
+        start, end = max(now, span.start_us), max(now, span.end_us)
+        launches.append(Launch(_short(span.kernel), start - now, end - start))
+        now = end
+    return launches
+
+
+def _kernels(call: list[Launch]) -> tuple[str, ...]:
+    return tuple(launch.kernel for launch in call)
+
+
+def _short(name: str) -> str:
+    """Without C++'s return type, namespaces, template and arguments."""
+    bare = re.split(r"[<(]", name.replace("(anonymous namespace)", ""))[0]
+    return bare.rpartition("::")[2].removeprefix("void ").strip()

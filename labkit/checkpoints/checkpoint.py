@@ -1,23 +1,295 @@
-"""A checkpoint: its config, its tensors by key, and the pieces of them that make up one matrix.
+"""A checkpoint's files: where their bytes come from, which of them each tensor has, and the pieces of one matrix.
 
-A shard is looked at only when a tensor in it is asked for.
+A source offers files by name, and byte ranges of them. The safetensors library keeps a tensor's offsets to itself, so
+headers are parsed here.
 """
 
+import reprlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
+from io import FileIO, RawIOBase
 from math import prod
-from typing import NamedTuple
+from operator import attrgetter
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Any, NamedTuple
 
 import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from ..errors import LabkitError
-from .config import CONFIG, TensorError, UnknownFormat, read_additions
+from .config import CONFIG, LARGEST_JSON, Config, TensorError, UnknownFormat, parse_config, read_additions
 from .families import language_model_config
 from .quantization import SIDE_FILES, Quantization, read_quantization
-from .sources import DTYPES, INDEX, SHARD_SUFFIX, Entry, Source, Span, mentions, read_header, stays_inside
+
+INDEX = "model.safetensors.index.json"
+SINGLE_SHARD = "model.safetensors"
+SHARD_SUFFIX = ".safetensors"
+UNREAD_WEIGHTS = {".bin": "a pickle", ".pt": "a pickle", ".pth": "a pickle", ".gguf": "GGUF"}
+
+_LFS_POINTER = b"version https://git-lfs"
+
+DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+}
+
+_LENGTH_BYTES = 8
+_MOST_AXES = 8
+_LARGEST_COUNT = 2**63
+
+
+class Span(NamedTuple):
+    name: str  # of a file
+    start: int
+    stop: int
+
+
+class Source(ABC):
+    label: str  # for a report, so it holds no path of this machine
+    location: str  # for messages: a folder's path, or a hub id with any @REVISION
+    chosen_shard: str | None = None  # the file that the user gave, in place of its folder
+
+    @abstractmethod
+    def first_of(self, *names: str) -> str | None:
+        """One of these files that the checkpoint has."""
+
+    @abstractmethod
+    def fetch(self, name: str) -> Path:
+        """The whole file on this machine, downloaded or generated if need be. `read_into` may cost far less."""
+
+    def weight_files(self) -> list[str]:
+        """The index alone, or else every shard. As in transformers, a single shard wins over an index."""
+        name = self.first_of(SINGLE_SHARD) or self.first_of(INDEX)
+        if name is None:
+            raise LabkitError(f"{self.location} has neither {SINGLE_SHARD} nor {INDEX}: only safetensors are read")
+        return [name]
+
+    def is_at_hand(self, name: str) -> bool:
+        """Whether looking at the file is cheap."""
+        return False
+
+    def prefetch(self, spans: Iterable[Span]) -> None:  # noqa: B027
+        """These bytes are about to be read. A source that is far away gets them in few requests."""
+
+    def where(self, name: str) -> str:
+        return f"{self.location}/{name}"
+
+    def size(self, name: str) -> int:
+        with os_errors(f"cannot read {self.where(name)}"):
+            return self.fetch(name).stat().st_size
+
+    def read_into(self, name: str, start: int, buffer: memoryview) -> None:
+        with os_errors(f"cannot read {self.where(name)}"), self.fetch(name).open("rb") as file:
+            file.seek(start)
+            if file.readinto(buffer) != buffer.nbytes:
+                raise LabkitError(f"{self.where(name)} is truncated: it ends before byte {start + buffer.nbytes:,}")
+
+    def open(self, name: str) -> RawIOBase:
+        """For many small reads, each after a `seek` from the start."""
+        return FileIO(self.fetch(name))
+
+    def ask_safetensors(self, shard: str, header_bytes: int) -> None:
+        """Every engine reads through that library, so it has the last word on whether a shard is sound."""
+        require_safetensors(self.fetch(shard), self.where(shard))
+
+    def read(self, name: str, start: int, length: int) -> bytes:
+        buffer = bytearray(length)
+        self.read_into(name, start, memoryview(buffer))
+        return bytes(buffer)
+
+    def read_config(self, name: str) -> Config:
+        size = self.size(name)
+        if size > LARGEST_JSON:
+            limit = f"over the limit of {LARGEST_JSON:,} for JSON"
+            raise LabkitError(f"{self.where(name)} is {size:,} bytes, {limit}: download it again")
+        self.refuse_lfs_pointer(name)
+        return parse_config(self.where(name), self.read(name, 0, size))
+
+    def refuse_lfs_pointer(self, name: str) -> None:
+        if self.read(name, 0, min(self.size(name), len(_LFS_POINTER))) == _LFS_POINTER:
+            raise LabkitError(f"{self.where(name)} is a Git LFS pointer, not the file itself: run `git lfs pull`")
+
+
+class Folder(Source):
+    """A checkpoint on disk, given by its folder or by one of its shards."""
+
+    def __init__(self, folder: Path, shard: str | None = None) -> None:
+        self._folder = folder
+        self.chosen_shard = shard
+        self.label = shard or folder.resolve().name
+        self.location = str(folder)
+
+    def first_of(self, *names: str) -> str | None:
+        with os_errors(f"cannot read {self.location}"):
+            return next((name for name in names if (self._folder / name).is_file()), None)
+
+    def fetch(self, name: str) -> Path:
+        path = self._folder / name
+        if path.is_file():
+            return path
+        if path.is_symlink():
+            raise LabkitError(f"{self.where(name)} is a broken link: download the file again")
+        if name == CONFIG:
+            self.weight_files()  # a GGUF folder has no config either, and that is the better thing to say
+            raise LabkitError(f"{self.location} has no {CONFIG}: it must lie beside the weights, to say how they route")
+        raise LabkitError(f"{self.where(name)} is missing")
+
+    def weight_files(self) -> list[str]:
+        if shard := self.chosen_shard:
+            return [INDEX] if shard != SINGLE_SHARD and self._index_lists(shard) else [shard]
+        if name := self.first_of(SINGLE_SHARD, INDEX):
+            return [name]
+        with os_errors(f"cannot read {self.location}"):
+            files = visible_files(self._folder)
+        if shards := [file.name for file in files if file.suffix.lower() == SHARD_SUFFIX]:
+            return shards
+        for file in files:
+            refuse_unread_weights(file)
+        raise LabkitError(f"{self.location} is not a checkpoint: expected {CONFIG} and {SHARD_SUFFIX} files in it")
+
+    def is_at_hand(self, name: str) -> bool:
+        return True
+
+    def _index_lists(self, shard: str) -> bool:
+        """A layer may go on in the next shard, so one shard of many stands for them all."""
+        return bool(self.first_of(INDEX)) and shard in self.read_config(INDEX).section("weight_map").values.values()
+
+
+def require_safetensors(file: Path, where: str) -> None:
+    try:
+        with os_errors(f"cannot read {where}"), safe_open(file, "numpy"):
+            pass
+    except SafetensorError as error:
+        raise LabkitError(f"{where} is damaged: safetensors refuses it ({error}). Download it again") from None
+
+
+def visible_files(folder: Path) -> list[Path]:
+    """Without the hidden ones, such as the `._model.safetensors` that macOS leaves on shared drives."""
+    return sorted(file for file in folder.iterdir() if not file.name.startswith("."))
+
+
+def refuse_unread_weights(file: Path) -> None:
+    if kind := UNREAD_WEIGHTS.get(file.suffix.lower()):
+        raise LabkitError(f"{file} is {kind}, which labkit does not read: expected safetensors")
+
+
+def stays_inside(name: str) -> bool:
+    """Judged by the name alone, since every file in the hub's cache is a link to somewhere else."""
+    paths = (PurePosixPath(name), PureWindowsPath(name))
+    return name.isprintable() and all(path.parts and not path.anchor and ".." not in path.parts for path in paths)
+
+
+@contextmanager
+def os_errors(failure: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise LabkitError(f"{failure}: {error.strerror or error}") from error
+
+
+class Entry(NamedTuple):
+    key: str
+    shard: str
+    dtype: str  # as the header spells it. One outside DTYPES matters only if the layer needs that tensor
+    shape: tuple[int, ...]
+    start: int  # in the file
+    nbytes: int
+
+    def __str__(self) -> str:
+        return f"{self.key} in {self.shard}"
+
+
+class Header(NamedTuple):
+    entries: dict[str, Entry]
+    metadata: dict[str, Any]
+
+
+def read_header(source: Source, shard: str) -> Header:
+    where = source.where(shard)
+    size = source.size(shard)
+    source.refuse_lfs_pointer(shard)
+    length = int.from_bytes(source.read(shard, 0, _LENGTH_BYTES), "little")
+    if length > LARGEST_JSON:
+        claim = f"claims a header of {length:,} bytes, over the limit of {LARGEST_JSON:,}"
+        raise LabkitError(f"{where} {claim}: it is damaged or not safetensors, so download it again")
+    base = _LENGTH_BYTES + length
+    if base > size:
+        raise LabkitError(_truncated(where, size, "its header", base))
+    header = parse_config(f"the header of {where}", source.read(shard, _LENGTH_BYTES, length))
+    described = header.values.items()
+    entries = {key: _read_entry(where, shard, key, fields, base) for key, fields in described if key != "__metadata__"}
+    end = base
+    for entry in sorted(entries.values(), key=attrgetter("start", "nbytes")):
+        if entry.start < end:
+            overlap = f"{entry.key} overlaps the tensor before it, at byte {entry.start:,}"
+            raise TensorError(f"{where} is damaged: {overlap}", entry.key)
+        end = entry.start + entry.nbytes
+        if end > size:
+            raise TensorError(_truncated(where, size, entry.key, end), entry.key)
+    source.ask_safetensors(shard, base)  # last, since the checks above name the tensor
+    return Header(entries, dict(header.section("__metadata__").values))
+
+
+def mentions(source: Source, shard: str, text: str) -> bool:
+    """Whether a shard's header has that text, which is far quicker to tell than to parse it."""
+    length = int.from_bytes(source.read(shard, 0, _LENGTH_BYTES), "little")
+    return length <= LARGEST_JSON and text.encode(errors="replace") in source.read(shard, _LENGTH_BYTES, length)
+
+
+def _read_entry(where: str, shard: str, key: str, fields: Any, base: int) -> Entry:
+    """Kept lean, as a check-up runs it for each of a model's hundreds of thousands of tensors."""
+    try:
+        shape, (begin, end) = fields["shape"], fields["data_offsets"]
+        layout = _layout(fields["dtype"], *shape) if type(shape) is list and len(shape) <= _MOST_AXES else None
+    except (KeyError, TypeError, ValueError):
+        layout = None
+    if layout is None or not (type(begin) is type(end) is int and 0 <= begin <= end < _LARGEST_COUNT):
+        expected = "a dtype, a shape and two data_offsets"
+        raise TensorError(f"{where} is damaged: {key} is described as {reprlib.repr(fields)}: expected {expected}", key)
+    dtype, sizes, nbytes = layout
+    if nbytes != end - begin and dtype in DTYPES:
+        claim = f"claims {dtype} {shape}, which is {nbytes:,} bytes"
+        raise TensorError(f"{where} is damaged: {key} {claim}, but has {end - begin:,}. Download it again", key)
+    return Entry(key, shard, dtype, sizes, base + begin, end - begin)
+
+
+@lru_cache(typed=True)  # a model's many tensors have few layouts
+def _layout(dtype: Any, *shape: Any) -> tuple[str, tuple[int, ...], int] | None:
+    """The dtype, the shape and the bytes that they take, unless they are malformed."""
+    if type(dtype) is not str or not all(type(size) is int and 0 <= size < _LARGEST_COUNT for size in shape):
+        return None
+    return dtype, shape, prod(shape) * DTYPES[dtype].itemsize if dtype in DTYPES else 0
+
+
+def _truncated(where: str, size: int, what: str, end: int) -> str:
+    return f"{where} is truncated: it has {size:,} bytes, but {what} ends at {end:,}. Download it again"
+
+
+def write_shard(path: Path, tensors: dict[str, Tensor], metadata: Mapping[str, str] | None = None) -> None:
+    path.touch()
+    mode = path.stat().st_mode  # what the user's umask gives; safetensors makes its files private
+    try:
+        save_file(tensors, path, {"format": "pt", **(metadata or {})})
+    except SafetensorError as error:
+        raise LabkitError(f"cannot write to {path.parent}: {error}") from error
+    path.chmod(mode)
+
+
+# The checkpoint. A shard is looked at only when a tensor in it is asked for.
 
 FLOAT_DTYPES = ("BF16", "F16", "F32")
 
@@ -228,10 +500,3 @@ class Matrix:
             if suffix in self.pieces:
                 return self.pieces[suffix]
         return None
-
-
-class Form(NamedTuple):
-    """What matrices must have in common to be stacked."""
-
-    format: str
-    block: tuple[int, int] | None = None  # the rows and columns under one scale, where the format leaves that open

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 
 from ..errors import printable
-from ..formats import mxfp4, nvfp4
+from ..formats import mx, nvfp4
 from ..formats.integer import WORD_BITS, split_words
-from .checkpoint import Checkpoint, Form, Matrix
+from .checkpoint import Checkpoint, Matrix
 from .config import Config, TensorError
-from .quantization import MIXED_METHOD, MODELOPT_SKIP_LISTS, WHOLE_ROW, Quantization, kind_of, read_quantization
+from .quantization import MIXED_METHOD, MODELOPT_SKIP_LISTS, WHOLE_ROW, Form, Quantization, kind_of, read_quantization
 
 _MODELOPT_ALONE = (*MODELOPT_SKIP_LISTS, "group_size", "config_groups")
 _MODELOPT_FIELDS = (*_MODELOPT_ALONE, "quant_algo", "moe_quant_algo", "quantized_layers")
@@ -26,7 +26,7 @@ _PACKINGS_OF = {
     "AWQ": ("awq",),
     "gpt-oss": ("mxfp4",),
 }
-_BLOCKS = {"nvfp4": nvfp4.BLOCK, "mxfp4": mxfp4.BLOCK, "mxfp8": mxfp4.BLOCK}
+_BLOCKS = {"nvfp4": nvfp4.BLOCK, "mxfp4": mx.BLOCK, "mxfp8": mx.BLOCK}
 _EXPERT_DTYPES = {"fp4": ("mxfp4", "nvfp4"), "fp8": ("fp8", "nvfp4")}  # NVIDIA's conversions keep DeepSeek's field
 
 # Trained weights average zero to within a few hundredths of an int4 step. An int8 step is too fine to tell by.

@@ -38,8 +38,8 @@ from huggingface_hub.utils import WeakFileLock, build_hf_headers, hf_raise_for_s
 
 from ..errors import LabkitError, printable
 from ..files import replacing
+from .checkpoint import INDEX, SHARD_SUFFIX, Source, Span, os_errors, require_safetensors
 from .config import CONFIG
-from .sources import INDEX, SHARD_SUFFIX, Source, Span, os_errors, require_safetensors
 
 # A reader that comes back this often without a prefetch is walking through the model, and is given whole cells.
 _MOST_EXACT_READS = 16

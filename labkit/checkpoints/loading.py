@@ -13,19 +13,29 @@ import psutil
 import torch
 from torch import Tensor
 
-from ..errors import LabkitError
+from ..errors import LabkitError, printable
 from ..formats import QuantizedTensor, quantize
 from ..formats.checks import choose
 from ..formats.tensor import read_device
 from ..layer import MoELayer, Origin, StoredActivations
 from ..spec import CHOICES, MoESpec
-from .act_quant import read_stored_activations
 from .blocks import Block, detect_router, read_rule, spans
-from .checkpoint import Checkpoint, Matrix, prefetch
+from .checkpoint import (
+    FLOAT_DTYPES,
+    SHARD_SUFFIX,
+    Checkpoint,
+    Folder,
+    Matrix,
+    Source,
+    os_errors,
+    prefetch,
+    refuse_unread_weights,
+    stays_inside,
+)
 from .config import CONFIG, UnusableRounding, printable_errors
+from .quantization import ConfigGroup, kind_of
 from .samples import PREFIX, Sample
-from .schemes import Detected, detect, read_biases, read_stack, read_values, stack_bytes
-from .sources import SHARD_SUFFIX, Folder, Source, os_errors, refuse_unread_weights, stays_inside
+from .schemes import INPUT_SCALES, Detected, can_stack, detect, read_biases, read_stack, read_values, stack_bytes
 
 Location = str | os.PathLike[str]
 Device = torch.device | str | int | None
@@ -185,7 +195,7 @@ def _stored(
     activations: str | None,
 ) -> StoredActivations:
     exact_scales = block.checkpoint.additions.section(part).scales("input_scales", None)
-    stored = read_stored_activations(loaded, all_matrices, exact_scales)
+    stored = _read_stored_activations(loaded, all_matrices, exact_scales)
     if stored.problem and activations in (None, "checkpoint"):  # the layer would say so too, but after all the reading
         cause = f"cannot quantize activations as {block.checkpoint.source.location} asks: {stored.problem}"
         raise UnusableRounding(f'{cause}. To run weight-only, pass activations="none"', stored.problem)
@@ -374,3 +384,94 @@ def free_bytes(device: torch.device) -> int | None:
     limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.is_file() else "max"
     available: int = psutil.virtual_memory().available
     return min(available, int(limit)) if limit.isdigit() else available
+
+
+# The activation quantization that a checkpoint asks for, which is what a loaded layer does by default.
+
+_FLOAT32 = torch.finfo(torch.float32)
+_STATIC_NAMES = {"nvfp4": "W4A4", "fp8": "static FP8 activations", "int8": "static int8 activations"}
+
+
+def _read_stored_activations(
+    loaded: Mapping[str, Sequence[Detected]],
+    all_matrices: Callable[[], Mapping[str, Sequence[Matrix]]],
+    exact_scales: tuple[float, float] | None,
+) -> StoredActivations:
+    """Scales are the largest over all the file's experts, loaded or not, so that shards agree with the whole."""
+    try:
+        activations, static = _asked_for([each for role in loaded.values() for each in role])
+        if static:
+            return StoredActivations(activations, exact_scales or _largest_scales(activations, all_matrices()))
+        for role in loaded.values():
+            _require_formats_kept(role, activations)
+        return StoredActivations(activations)
+    except LabkitError as error:
+        return StoredActivations(problem=printable(str(error)))  # the weights are still of use without it
+
+
+def _asked_for(loaded: Sequence[Detected]) -> tuple[str, bool]:
+    has_scales = any(each.matrix.any_of(*INPUT_SCALES) for each in loaded)
+    groups = {each: _group_of(each, has_scales) for each in loaded}
+    for each, group in groups.items():
+        if asked := group.unmodelled(*each.form, each.matrix.columns):
+            module = each.matrix.module
+            raise LabkitError(f"the file asks for {asked} activations in {module}, which labkit does not model")
+    requests = {(group.activations, group.static): each.matrix.module for each, group in groups.items()}
+    if len(requests) == 1:
+        return next(iter(requests))
+    if all(
+        (each.activations, each.static) == ("fp8" if each.kind == "fp8" else "none", False) for each in groups.values()
+    ):
+        return "auto", False
+    listed = " and ".join(f"{'static ' * static}{name} in {module}" for (name, static), module in requests.items())
+    raise LabkitError(f"the file asks for {listed}, but a layer quantizes all its activations one way")
+
+
+def _group_of(detected: Detected, has_scales: bool) -> ConfigGroup:
+    kind = kind_of(detected.form.format)
+    checkpoint, module = detected.matrix.checkpoint, detected.matrix.module
+    if kind == "plain" and not checkpoint.additions.values:
+        return ConfigGroup(kind)
+    if unread := checkpoint.quantization.unread_format(module):
+        return ConfigGroup(kind, unread)
+    if groups := checkpoint.quantization.groups_for(module, kind):
+        if len({(group.activations, group.static) for group in groups}) > 1 and not groups[0].aims_at(module):
+            raise LabkitError(f"the file quantizes activations in several ways, and names none for {module}")
+        return groups[0]
+    if kind == "fp8" or (kind == "nvfp4" and has_scales):
+        return ConfigGroup(kind, kind, static=has_scales)
+    return ConfigGroup(kind)
+
+
+def _require_formats_kept(stack: Sequence[Detected], activations: str) -> None:
+    """Dynamic FP8 goes by the weights' format, which a stack that is held as float32 has lost."""
+    if activations not in ("auto", "fp8", "fp8-ue8m0") or can_stack(stack):
+        return
+    for each in stack:
+        if each.form.format in ("fp8-block", "mxfp4") or (activations == "auto" and kind_of(each.form.format) == "fp8"):
+            cause = f"{each.matrix.module} is {each.form.format} and its like in another expert is not"
+            raise LabkitError(f"{cause}, but a layer quantizes all its activations one way")
+
+
+def _largest_scales(activations: str, matrices: Mapping[str, Sequence[Matrix]]) -> tuple[float, float]:
+    first = next(iter(matrices.values()))[0]
+    pieces = [piece for role in matrices.values() for matrix in role if (piece := matrix.any_of(*INPUT_SCALES))]
+    if not pieces:
+        asked = _STATIC_NAMES.get(activations, "static activations")
+        raise LabkitError(f"the file has no input scales for the {asked} that it asks for, from {first.module} on")
+    prefetch(pieces)
+    largest = {role: max(map(_read_scale, of_role)) for role, of_role in matrices.items()}
+    down = largest.pop("down")
+    return max(largest.values()), down
+
+
+def _read_scale(matrix: Matrix) -> float:
+    piece = matrix.any_of(*INPUT_SCALES)
+    if piece is None:
+        name = "input_global_scale" if "weight_global_scale" in matrix.pieces else "input_scale"
+        raise LabkitError(f"{matrix.owner} has no input scale: {matrix.module}.{name} is absent")
+    stored = piece.expect(FLOAT_DTYPES, [], [1], [1, 1]).read().float()
+    scale = 1 / stored if "input_global_scale" in matrix.pieces else stored
+    if not _FLOAT32.smallest_normal <= scale.item() <= _FLOAT32.max:
+        raise LabkitError(f"{matrix.owner} has no usable input scale: {piece} holds {stored.item()}")
+    return scale.item()

@@ -14,7 +14,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from ..errors import LabkitError
-from ..formats import mxfp4, nvfp4
+from ..formats import mx, nvfp4
 from ..spec import CHOICES
 from .config import Config, UnknownFormat
 
@@ -33,6 +33,13 @@ _BLOCK_NAMES = re.compile(r"\.(?:ffn|block_sparse_moe|mixer|feed_forward)\.")
 _PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
 _BY_NAME, _BY_PATTERN, _BY_DEFAULT, _ELSEWHERE = range(4)  # how a group targets a module. The first wins
+
+
+class Form(NamedTuple):
+    """What matrices must have in common to be stacked."""
+
+    format: str
+    block: tuple[int, int] | None = None  # the rows and columns under one scale, where the format leaves that open
 
 
 class Modules:
@@ -320,7 +327,7 @@ def _with_compressed_inputs(group: ConfigGroup, inputs: Config) -> ConfigGroup:
 
 def _element(arguments: Config) -> str:
     name = f"{arguments.word('type', 'int')}{arguments.integer('num_bits', 8)}"
-    in_mx_blocks = _group_size(arguments, nvfp4.BLOCK) == mxfp4.BLOCK
+    in_mx_blocks = _group_size(arguments, nvfp4.BLOCK) == mx.BLOCK
     if name == "float4":
         return "mxfp4" if in_mx_blocks else "nvfp4"
     if name == "float8":
@@ -487,3 +494,56 @@ _READERS: dict[str, Callable[[Config], Iterable[ConfigGroup]]] = {
     "auto-round": _auto_round,
     MIXED_METHOD: lambda settings: [],
 }
+
+
+# Writing a quantization_config, as the usual writer of each format does.
+
+# In compressed-tensors' words. It has none for NVFP4 activations beside these weights.
+_MX_BLOCKS = {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
+_INPUT_ACTIVATIONS: dict[str, dict[str, Any]] = {
+    **{name: {"type": "float", "num_bits": 8} for name in ("fp8", "fp8-ue8m0")},
+    "int8": {"type": "int", "num_bits": 8},
+    "mxfp8": {"type": "float", "num_bits": 8, **_MX_BLOCKS},
+    "mxfp4": {"type": "float", "num_bits": 4, **_MX_BLOCKS},
+}
+
+
+def quantization_config(
+    form: Form, activations: str, static: bool, ignore: list[str], *, symmetric: bool = True
+) -> dict[str, Any]:
+    """For matrices of one quantized form. `ignore` names the modules that are left plain."""
+    if form.format == "nvfp4":
+        algorithm = "NVFP4" if activations == "nvfp4" else "W4A16_NVFP4"
+        return {"quant_method": "modelopt", "quant_algo": algorithm, "group_size": 16, "ignore": ignore}
+    if form.format in ("fp8-block", "fp8-tensor", "mxfp4"):
+        block = (128, 128) if form.format == "mxfp4" else form.block
+        return {
+            "quant_method": "fp8",
+            "fmt": "e4m3",
+            "activation_scheme": "static" if static else "dynamic",
+            **({"weight_block_size": list(block)} if block else {}),
+            **({"scale_fmt": "ue8m0"} if activations == "fp8-ue8m0" else {}),
+            "modules_to_not_convert": ignore,
+        }
+    weights: dict[str, Any]
+    if form.format == "fp8-channel":
+        layout, weights = "float-quantized", {"type": "float", "num_bits": 8, "strategy": "channel"}
+    elif form.format == "mxfp8":
+        layout, weights = "mxfp8-quantized", {"type": "float", "num_bits": 8, **_MX_BLOCKS}
+    else:
+        assert form.block is not None
+        layout = "pack-quantized"
+        weights = {"type": "int", "num_bits": int(form.format.removeprefix("int")), "symmetric": symmetric}
+        size = form.block[1]
+        weights |= {"strategy": "channel"} if size == WHOLE_ROW else {"strategy": "group", "group_size": size}
+    is_fp8 = activations == "auto" and form.format == "fp8-channel"
+    inputs = _INPUT_ACTIVATIONS.get("fp8" if is_fp8 else activations)
+    if inputs is not None:
+        inputs = {"strategy": "tensor" if static else "token", "dynamic": not static, **inputs}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": layout,
+        "quantization_status": "compressed",
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights, "input_activations": inputs}},
+        "ignore": ignore,
+    }

@@ -17,12 +17,12 @@ from ..formats.checks import choose
 from ..reference import activate
 from ..spec import ROLES, MoESpec
 from .blocks import SELECTION_BIAS
-from .checkpoint import Form
+from .checkpoint import INDEX, Source, os_errors, write_shard
 from .config import CONFIG
-from .export import matrix_tensors, on_cpu, quantization_config, write_shard
 from .families import FAMILIES
 from .family_options import PROJ_NAMES, W_NAMES
-from .sources import INDEX, Source, os_errors
+from .quantization import Form, quantization_config
+from .schemes import matrix_tensors, on_cpu
 
 PREFIX = "sample:"
 

@@ -20,14 +20,23 @@ from ..formats.tensor import as_quantized, view_parts
 from ..layer import MoELayer
 from ..spec import MoESpec
 from .blocks import HASH_TABLE, SELECTION_BIAS, SHARED_GATE, spans
-from .checkpoint import Form
+from .checkpoint import (
+    INDEX,
+    SHARD_SUFFIX,
+    SINGLE_SHARD,
+    UNREAD_WEIGHTS,
+    Folder,
+    os_errors,
+    read_header,
+    visible_files,
+    write_shard,
+)
 from .config import ADDITIONS, CONFIG, Config, printable_errors, read_additions
-from .export import matrix_tensors, on_cpu, quantization_config, write_shard
 from .families import FAMILIES, SAVED
 from .family_options import NOTED_FIELDS, PROJ_NAMES, W_NAMES, Family
 from .loading import Location, load_moe, read_path
-from .quantization import MIXED_METHOD, SIDE_FILES, WHOLE_ROW, kind_of
-from .sources import INDEX, SHARD_SUFFIX, SINGLE_SHARD, UNREAD_WEIGHTS, Folder, os_errors, read_header, visible_files
+from .quantization import MIXED_METHOD, SIDE_FILES, WHOLE_ROW, Form, kind_of, quantization_config
+from .schemes import matrix_tensors, on_cpu
 
 # Format 1 is a checkpoint of the layer's own family, with notes on what that cannot say. It has only these.
 _FORMAT_1_FAMILIES = (

@@ -1,4 +1,4 @@
-"""The ways in which writers put a matrix on disk: telling them apart, and reading each.
+"""The ways in which writers put a matrix on disk: telling them apart, reading each, and writing the usual one.
 
 A new one is a row of `_SCHEMES`, at the end, with a function that checks the headers and one that reads the parts.
 """
@@ -13,15 +13,15 @@ import torch
 from torch import Tensor
 
 from ..errors import LabkitError, printable
-from ..formats import QuantizedTensor, mxfp4, nvfp4, plain
+from ..formats import QuantizedTensor, mx, nvfp4, plain
 from ..formats.checks import require_all, require_finite, require_scales
 from ..formats.elements import decode_e8m0
 from ..formats.integer import WORD_BITS, join_fields, read_g_idx, split_words
-from ..formats.tensor import adopt
-from .checkpoint import FLOAT_DTYPES, Form, Matrix, Piece
+from ..formats.tensor import adopt, view_parts
+from .checkpoint import FLOAT_DTYPES, Matrix, Piece
 from .config import TensorError, UnknownFormat
 from .declarations import require_as_declared
-from .quantization import WHOLE_ROW, ConfigGroup, kind_of
+from .quantization import WHOLE_ROW, ConfigGroup, Form, kind_of
 
 INPUT_SCALES = ("input_scale", "activation_scale", "input_global_scale")
 _BESIDE_ANY_WEIGHT = {*INPUT_SCALES, "input_zero_point", "bias"}
@@ -207,11 +207,11 @@ def _fp8_form(matrix: Matrix) -> Form:
     scales = _fp8_scales(matrix).expect([*FLOAT_DTYPES, *_E8M0_DTYPES])
     groups = matrix.checkpoint.quantization.groups_for(matrix.module, "fp8")
     blocks = [group.block for group in groups if group.block]
-    if scales.entry.dtype in _E8M0_DTYPES and (1, mxfp4.BLOCK) not in blocks:
+    if scales.entry.dtype in _E8M0_DTYPES and (1, mx.BLOCK) not in blocks:
         is_mxfp8 = matrix.checkpoint.quantization.group_of(matrix.module, routed=True).kind == "mxfp8"
-        if is_mxfp8 or scales.shape == (rows, columns / mxfp4.BLOCK):
-            _require_blocks(matrix, mxfp4.BLOCK)
-            _expect_row_major(scales, (rows, columns // mxfp4.BLOCK))
+        if is_mxfp8 or scales.shape == (rows, columns / mx.BLOCK):
+            _require_blocks(matrix, mx.BLOCK)
+            _expect_row_major(scales, (rows, columns // mx.BLOCK))
             return Form("mxfp8")
     if not blocks and scales.shape != (1, 1) and scales.shape != (rows, 1):
         blocks = [_USUAL_FP8_BLOCK]
@@ -262,9 +262,9 @@ def _nvfp4_parts(matrix: Matrix, form: Form) -> _Parts:
 
 def _mxfp4_form(matrix: Matrix) -> Form:
     rows, columns = matrix.rows, matrix.columns
-    _require_blocks(matrix, mxfp4.BLOCK)
-    grid = (rows, columns // mxfp4.BLOCK)
-    codes_shape = (*grid, mxfp4.BLOCK // 2) if "blocks" in matrix.pieces else (rows, columns // 2)
+    _require_blocks(matrix, mx.BLOCK)
+    grid = (rows, columns // mx.BLOCK)
+    codes_shape = (*grid, mx.BLOCK // 2) if "blocks" in matrix.pieces else (rows, columns // 2)
     _one_of(matrix, "weight", "weight_packed", "blocks").expect(["I8", "U8"], codes_shape)
     _expect_row_major(_one_of(matrix, "scale", "weight_scale", "scales").expect(_E8M0_DTYPES), grid)
     return Form("mxfp4")
@@ -543,3 +543,39 @@ _SCHEMES = (
     Scheme("ModelOpt", "weight", ["U8"], ["weight_scale"], *_MXFP4, scale_dtypes=_E8M0_DTYPES),
     Scheme("gpt-oss", "blocks", ["U8"], ["scales"], *_MXFP4),
 )
+
+
+# Writing a matrix, in the scheme that is usual for its format.
+
+_INTEGER_SUFFIXES = {
+    "codes": "weight_packed",
+    "scales": "weight_scale",
+    "zeros": "weight_zero_point",
+    "g_idx": "weight_g_idx",
+}
+
+
+def matrix_tensors(module: str, matrix: QuantizedTensor, input_scale: float | None = None) -> dict[str, Tensor]:
+    """One matrix [N, K] by key, as copies on the CPU."""
+    parts = view_parts(matrix)
+    tensors = {"weight": parts["codes"]}
+    match kind_of(matrix.format):
+        case "nvfp4":
+            tensors |= {"weight_scale": parts["scales"], "weight_scale_2": parts["global_scale"]}
+        case "fp8":
+            tensors["weight_scale_inv" if matrix.format == "fp8-block" else "weight_scale"] = parts["scales"]
+        case "mxfp8":
+            tensors["weight_scale"] = parts["scales"]
+        case "mxfp4":
+            tensors = {"weight": parts["codes"].view(torch.int8), "scale": parts["scales"].view(torch.float8_e8m0fnu)}
+        case "int":
+            tensors = {suffix: parts[name] for name, suffix in _INTEGER_SUFFIXES.items() if name in parts}
+            tensors["weight_shape"] = torch.tensor(matrix.shape)
+    if input_scale is not None:
+        tensors["input_scale"] = torch.tensor(input_scale, dtype=torch.float32)
+    return {f"{module}.{suffix}": on_cpu(tensor) for suffix, tensor in tensors.items()}
+
+
+def on_cpu(tensor: Tensor) -> Tensor:
+    """Always a copy, as safetensors refuses tensors that share memory."""
+    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)

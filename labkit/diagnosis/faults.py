@@ -13,7 +13,7 @@ from torch.nn.functional import gelu, silu
 from ..formats.encoding import Encoding
 from ..formats.fp8 import Fp8
 from ..formats.integer import Integer, join_fields
-from ..formats.mxfp4 import Mxfp4
+from ..formats.mx import Mxfp4
 from ..formats.nvfp4 import Nvfp4, under_one_global_scale
 from ..formats.plain import Plain
 from ..spec import GPT_OSS_ALPHA, ROLES

@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from ..analysis.comparison import Comparison, Limits, compare, limits_for
+from ..analysis import Comparison, Limits, compare, limits_for
 from ..arguments import Experts, Projection, as_rows
 from ..formats.act_quant import ActQuant
 from ..formats.encoding import Encoding, runs_of_experts

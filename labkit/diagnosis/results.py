@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from html import escape
 from pathlib import Path
 
-from ..analysis.comparison import Comparison
+from ..analysis import Comparison
 from ..display import Table
 from ..errors import LabkitError, printable
 from ..records import METHODS, Timing

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from . import fp8, mxfp4, mxfp8, nvfp4
+from . import fp8, mx, nvfp4
 from .elements import AMAX_FLOOR, divide
 from .encoding import Encoding
 
@@ -66,9 +66,9 @@ class ActQuant:
             case "none":
                 return tokens.float()
             case "mxfp4":
-                return mxfp4.quantize(tokens[None]).dequantize()[0]
+                return mx.quantize_to_fp4(tokens[None]).dequantize()[0]
             case "mxfp8":
-                return mxfp8.quantize(tokens[None]).dequantize()[0]
+                return mx.quantize_to_fp8(tokens[None]).dequantize()[0]
             case "int8":
                 dynamic = self.static_scale is None
                 scale = int8_scale_for(tokens.abs().amax(1, keepdim=True)) if dynamic else self.scale_on(tokens.device)

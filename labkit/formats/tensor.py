@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..errors import LabkitError
-from . import fp8, integer, mxfp4, mxfp8, nvfp4, plain
+from . import fp8, integer, mx, nvfp4, plain
 from .checks import (
     FLOATS,
     as_python,
@@ -39,8 +39,8 @@ FORMATS = {
     "fp8-channel": Format(fp8.quantize_channels, fp8.from_channel_parts),
     "fp8-tensor": Format(fp8.quantize_tensors, fp8.from_tensor_parts),
     "nvfp4": Format(nvfp4.quantize, nvfp4.from_parts),
-    "mxfp4": Format(mxfp4.quantize, mxfp4.from_parts),
-    "mxfp8": Format(mxfp8.quantize, mxfp8.from_parts),
+    "mxfp4": Format(mx.quantize_to_fp4, mx.from_fp4_parts),
+    "mxfp8": Format(mx.quantize_to_fp8, mx.from_fp8_parts),
     "int4": Format(partial(integer.quantize, 4), partial(integer.from_parts, 4)),
     "int8": Format(partial(integer.quantize, 8), partial(integer.from_parts, 8)),
 }

@@ -1,4 +1,4 @@
-"""capture: the activations that a real model feeds to its MoE blocks.
+"""capture: the activations that a real model feeds to its MoE blocks, and the gradients that come back to them.
 
 transformers runs the model, but holds one decoder layer at a time, and labkit reads the tensors and runs the experts.
 """
@@ -8,7 +8,7 @@ import re
 import sys
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -19,17 +19,20 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn import Module, ModuleList
+from torch.nn.functional import linear
 from torch.nn.modules.module import register_module_module_registration_hook
+from torch.utils.checkpoint import checkpoint
 
+from .. import reference
+from ..arguments import Experts, Projection, Routing, held_ids
 from ..checkpoints import load_moe
 from ..checkpoints.blocks import Block
-from ..checkpoints.checkpoint import Checkpoint, Matrix, Piece, prefetch
+from ..checkpoints.checkpoint import DTYPES, INDEX, Checkpoint, Matrix, Piece, prefetch
 from ..checkpoints.config import printable_errors
 from ..checkpoints.hub import Hub
 from ..checkpoints.loading import Location, locate
 from ..checkpoints.samples import Sample
 from ..checkpoints.schemes import detect, read_values
-from ..checkpoints.sources import DTYPES, INDEX
 from ..errors import LabkitError
 from ..formats.checks import FLOATS, require_finite, require_tensor
 from ..formats.integer import WORD_BITS
@@ -112,7 +115,7 @@ def last_residual(
     transformers = import_transformers("running a whole model")
     block = Block(Checkpoint(locate(source, torch.device("cpu"))), layer)
     with quietly(transformers):
-        model = StreamedModel(transformers, block, source, activations)
+        model = _StreamedModel(transformers, block, source, activations)
         return _Pass(model, tokens, {layer}, on_layer).run().last_residual[0]
 
 
@@ -135,14 +138,14 @@ def _capture(
             raise LabkitError(f"the text is {count} tokens long, and {located.location} reads 1 to {longest:,}")
         wanted = {block.layer if layer is None else layer for layer in layers}
         same_files = located.pinned if isinstance(located, Hub) else source
-        return _Pass(StreamedModel(transformers, block, same_files), tokens, wanted, on_layer).run()
+        return _Pass(_StreamedModel(transformers, block, same_files), tokens, wanted, on_layer).run()
 
 
 class _Pass:
     """One forward pass, up to the block. With `on_layer` it goes on to the end of that block's layer."""
 
     def __init__(
-        self, model: "StreamedModel", tokens: Tokens, wanted: set[int], on_layer: Callable[[int], object] | None
+        self, model: "_StreamedModel", tokens: Tokens, wanted: set[int], on_layer: Callable[[int], object] | None
     ) -> None:
         self._model, self._block, self._wanted, self._on_layer = model, model.block, wanted, on_layer
         self._captured = Captured({}, [], tokens)
@@ -165,7 +168,7 @@ class _Pass:
             self._on_layer(index)
         layer = self._model.read_layer(index)
         if index in self._wanted:
-            ends_of_block(layer, index)[0].register_forward_pre_hook(partial(self._record, index), with_kwargs=True)
+            _ends_of_block(layer, index)[0].register_forward_pre_hook(partial(self._record, index), with_kwargs=True)
         output = layer(*arguments, **keywords)
         if index == self._block.layer:
             residual = output[0] if isinstance(output, tuple) else output
@@ -184,7 +187,7 @@ class _Arrived(BaseException):
     """Ends the pass. It is no error, so nothing on its way may take it for one."""
 
 
-class StreamedModel:
+class _StreamedModel:
     """A checkpoint as transformers' modules, of which each decoder layer is read when it is needed."""
 
     def __init__(self, transformers: Any, block: Block, files: Location, activations: str | None = "none") -> None:
@@ -291,7 +294,7 @@ def _find_block(layer: Module, index: int) -> Module:
     )
 
 
-def ends_of_block(layer: Module, index: int) -> tuple[Module, Module]:
+def _ends_of_block(layer: Module, index: int) -> tuple[Module, Module]:
     """What takes the block's input, and what gives the routed experts' share of its output."""
     block = _find_block(layer, index)
     if block is layer:  # Gemma's decoder layer holds the experts itself, between these norms
@@ -394,3 +397,137 @@ def _shape_of(checkpoint: Checkpoint, module: str, parts: dict[str, Piece], code
     if checkpoint.quantization.packing == "awq":
         return second * per_word, first
     return second, first * per_word  # GPTQ
+
+
+# How much each MoE block's output matters to the model's predictions.
+#
+# This is gradient checkpointing by hand, since torch's would read and run each layer again for every probe.
+# It runs in float32: on a CPU with only AVX2, torch takes 180 times as long for a 16-bit matrix's backward product.
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def fisher_gradients(
+    source: Location, input_ids: Tensor, probes: int, on_layer: Callable[[int], object]
+) -> Iterator[tuple[int, Tensor]]:
+    """For each MoE layer, the last first, the gradients g [probes, T, H] at its block's output.
+
+    A small change d of that output moves the predictions by a KL divergence, summed over the text, of E[(g . d)^2] / 2.
+    `on_layer` is told of each layer of the forward pass.
+    """
+    transformers = import_transformers("running a whole model")
+    block = Block(Checkpoint(locate(source, torch.device("cpu"))), None)
+    with quietly(transformers), blamed_on_transformers(block.checkpoint.source, "differentiate"):
+        tape = _Tape(_StreamedModel(transformers, block, source), probes, on_layer)
+        tape.forward(input_ids)
+        while tape.calls and (index := tape.calls[-1].layer) >= min(block.moe_layers):
+            if found := tape.backward_one_layer():
+                gradients = torch.stack(found).reshape(probes, -1, block.hidden_size)
+                if not gradients.isfinite().all():
+                    raise LabkitError(f"the gradient in layer {index} is not finite")
+                yield index, gradients
+
+
+def fisher_probes(logits: Tensor) -> Iterator[Tensor]:
+    """Seeded gradients of the logits whose covariance is the Fisher information, diag(p) - p p^T, at each position.
+
+    The log-likelihood of sampled labels has the same, but where a model is sure, rare draws would carry all the weight.
+    """
+    root_p, seeded = logits.softmax(-1).sqrt_(), torch.Generator().manual_seed(0)
+    while True:
+        signs = torch.empty_like(root_p).bernoulli_(generator=seeded).mul_(2).sub_(1)
+        along = torch.einsum("...v,...v->...", signs, root_p)[..., None]
+        yield signs.addcmul_(root_p, along, value=-1).mul_(root_p)  # in place, since V is large
+
+
+class _Call(NamedTuple):
+    layer: int
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+    outputs: list[Tensor]  # as leaves, at which the graph of what follows begins
+
+
+class _Tape:
+    """What each decoder layer took and gave, and for each probe the gradients that have reached those outputs."""
+
+    def __init__(self, model: _StreamedModel, probes: int, on_layer: Callable[[int], object]) -> None:
+        self._model, self._on_layer = model, on_layer
+        self.calls: list[_Call] = []
+        self._gradients: list[dict[Tensor, Tensor]] = [{} for _ in range(probes)]
+
+    def forward(self, input_ids: Tensor) -> None:
+        """To the logits, and from there back to the last layer."""
+        model, missing = self._model.load(self._record, with_head=True)
+        if any("lm_head" in name for name in missing):
+            raise LabkitError(f"{self._model.source.location} has no lm_head")
+        logits = model.float()(input_ids=input_ids[None].clone(), use_cache=False).logits
+        for gradients, probe in zip(self._gradients, fisher_probes(logits.detach()), strict=False):
+            self._pull_back([(logits, probe)], gradients)
+
+    def backward_one_layer(self) -> list[Tensor]:
+        """Runs the last call again, and drops it. Gives each probe's gradient at its MoE block's output, if any."""
+        call, changes = self.calls.pop(), []
+
+        def add_change(block: Module, arguments: Any, output: Any) -> Any:
+            first, *others = _parts(output)
+            changes.append(torch.zeros_like(first, requires_grad=True))
+            return (first + changes[-1], *others) if isinstance(output, tuple) else first + changes[-1]
+
+        layer = self._model.read_layer(call.layer, _differentiable_experts).float()
+        if call.layer in self._model.block.moe_layers:
+            _ends_of_block(layer, call.layer)[1].register_forward_hook(add_change)
+        outputs = list(filter(_is_float, _parts(layer(*call.arguments, **call.keywords))))
+        for gradients in self._gradients:
+            pairs = zip(outputs, call.outputs, strict=True)
+            self._pull_back([(new, gradients.pop(old)) for new, old in pairs if old in gradients], gradients, *changes)
+        return [gradients.pop(change) for gradients in self._gradients for change in changes]
+
+    def _record(self, index: int, *arguments: Any, **keywords: Any) -> Any:
+        self._on_layer(index)
+        with torch.no_grad():
+            output = self._model.read_layer(index).float()(*arguments, **keywords)
+        # A layer may hand on a tensor that it was given, which then needs an identity of its own.
+        parts = [each.detach().requires_grad_() if _is_float(each) else each for each in _parts(output)]
+        self.calls.append(_Call(index, arguments, keywords, list(filter(_is_float, parts))))
+        return tuple(parts) if isinstance(output, tuple) else parts[0]
+
+    def _pull_back(
+        self, given: Iterable[tuple[Tensor, Tensor]], gradients: dict[Tensor, Tensor], *also: Tensor
+    ) -> None:
+        """From tensors with their gradients, to the outputs of any earlier layer: not all go through the next one."""
+        leaves = [*also, *(each for call in self.calls for each in call.outputs)]
+        outputs, theirs = zip(*(pair for pair in given if pair[0].requires_grad), strict=True)
+        found = torch.autograd.grad(outputs, leaves, theirs, retain_graph=True, allow_unused=True)
+        for leaf, gradient in zip(leaves, found, strict=True):
+            if gradient is not None:
+                gradients[leaf] = gradients.get(leaf, 0) + gradient
+
+
+def _parts(output: Any) -> tuple[Any, ...]:
+    return output if isinstance(output, tuple) else (output,)
+
+
+def _is_float(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()
+
+
+def _differentiable_experts(x: Tensor, experts: Experts, routing: Routing, places: Tensor | None) -> Tensor:
+    """The reference's experts, weight-only, for autograd to follow."""
+    weights, ids = routing[0], held_ids(routing[1], places)
+    tokens, slots = torch.where(ids >= 0)
+    chosen, order = ids[tokens, slots].sort()
+    tokens, weight = tokens[order], weights[tokens, slots][order, None]
+    before, after = (weight, 1.0) if experts.spec.weight_on_input else (1.0, weight)
+    in_use, counts = (each.tolist() for each in chosen.unique_consecutive(return_counts=True))
+    outputs = []
+    for expert, rows in zip(in_use, (before * x[tokens]).split(counts), strict=True):
+        gate = _linear(rows, experts.gate, expert) if experts.gate else None
+        inner = reference.activate(gate, _linear(rows, experts.up, expert), experts.spec)
+        outputs.append(reference.expert_norm(_linear(inner, experts.down, expert), experts, expert))
+    return torch.zeros_like(x).index_add(0, tokens, after * torch.cat(outputs))
+
+
+def _linear(rows: Tensor, projection: Projection, expert: int) -> Tensor:
+    """Dequantizes its matrix again for the gradient. Otherwise the graph would hold the whole layer in float32."""
+    product = checkpoint(lambda rows: linear(rows, projection.matrix(expert)), rows, use_reentrant=False)
+    return product if projection.bias is None else product + projection.bias[expert]

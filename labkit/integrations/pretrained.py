@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..checkpoints.checkpoint import Source
 from ..checkpoints.hub import Hub
-from ..checkpoints.sources import Source
 from ..errors import LabkitError
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")

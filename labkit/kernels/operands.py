@@ -19,8 +19,7 @@ from ..formats.elements import E4M3
 from ..formats.encoding import Encoding, Packed
 from ..formats.fp8 import Fp8
 from ..formats.integer import PackedInteger, PackedIntegerCodes, PackedSymmetricInt4
-from ..formats.mxfp4 import PackedMxfp4
-from ..formats.mxfp8 import PackedMxfp8
+from ..formats.mx import PackedMxfp4, PackedMxfp8
 from ..formats.plain import Plain
 from ..formats.tensor import packed
 from . import act_quant, dequant

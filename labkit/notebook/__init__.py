@@ -3,7 +3,7 @@
 People keep copies of the notebooks, so every name in `__all__` keeps working from one release to the next.
 """
 
-from ..analysis.layers import (
+from ..analysis import (
     clipped_shares,
     drift,
     error_budget,

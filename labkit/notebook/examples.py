@@ -15,13 +15,13 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from ..analysis.layers import format_of
+from ..analysis import format_of
 from ..arguments import Weight
 from ..checkpoints import describe_layer
+from ..checkpoints.checkpoint import SINGLE_SHARD, os_errors
 from ..checkpoints.config import CONFIG
 from ..checkpoints.loading import Location, read_path
 from ..checkpoints.samples import Sample
-from ..checkpoints.sources import SINGLE_SHARD, os_errors
 from ..errors import LabkitError, printable
 from ..formats import FORMATS, QuantizedTensor
 from ..formats.checks import choose

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..analysis.layers import format_of
+from ..analysis import format_of
 from ..checkpoints import load_moe, random_layer
 from ..checkpoints.config import UnusableRounding, printable_errors
 from ..checkpoints.loading import Device, read_hub_id

@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..analysis.comparison import Comparison, compare
+from ..analysis import Comparison, compare
 from ..checkpoints.blocks import Block
-from ..checkpoints.checkpoint import Checkpoint
+from ..checkpoints.checkpoint import Checkpoint, Source
 from ..checkpoints.config import printable_errors
 from ..checkpoints.loading import locate
 from ..checkpoints.samples import Sample
-from ..checkpoints.sources import Source
 from ..errors import LabkitError, printable
 from ..formats.checks import dtype_name, is_integer
 from ..integrations import experts

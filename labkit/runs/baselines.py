@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from ..errors import LabkitError
 from ..files import as_model, make_folder, read_json, read_model, write_json
+from .metrics import Metric, Stored
 from .results import (
     LONGEST_MESSAGE,
     Comparison,
@@ -21,7 +22,6 @@ from .results import (
     abridge,
     as_sweeps,
 )
-from .run_log import Metric, Stored
 
 _KIND = "labkit baseline"
 

@@ -25,10 +25,10 @@ from nbformat import NotebookNode, ValidationError, from_dict
 from papermill.clientwrap import PapermillNotebookClient
 from papermill.engines import NotebookExecutionManager
 
+from .metrics import describe_machine, visible_gpus
 from .plan import Job, typed_name
 from .privacy import shareable
 from .results import Ending, Run, Status, join_streams
-from .run_log import describe_machine, visible_gpus
 
 GpuSlot = dict[str, str]  # the environment variables that keep a run to its part of the machine
 Interruption = Callable[[], str]  # why runs must stop now; empty for as long as they may go on

@@ -21,10 +21,10 @@ from nbformat import NotebookNode
 
 from ..errors import LabkitError
 from ..files import make_folder, read_model, write_json, write_whole, writing_alone
+from .metrics import Stored
 from .privacy import shareable
 from .report import render_junit, render_report
 from .results import Results, Run, join_streams, read_notebook
-from .run_log import Stored
 
 RESULTS, JUNIT, REPORT = SUMMARIES = ("results.json", "junit.xml", "report.html")
 _ASSIGNMENT = ".roster.json"

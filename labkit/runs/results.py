@@ -21,7 +21,7 @@ from pydantic import AfterValidator, Field, InstanceOf
 
 from ..errors import LabkitError
 from ..files import read_json
-from .run_log import MIME_TYPE, NO_METRIC, PACKAGES, SELF_TEST, Number, Recorded, RunLog, Stored, json_safe
+from .metrics import MIME_TYPE, NO_METRIC, PACKAGES, SELF_TEST, Number, Recorded, RunLog, Stored, json_safe
 
 LONGEST_MESSAGE = 2000  # characters. The executed notebook has all of them
 

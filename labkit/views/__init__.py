@@ -3,8 +3,7 @@
 Every figure takes a `title` and a `basis`: what its numbers rest on. Notebooks rely on the names in `__all__`.
 """
 
-from .diagnoses import evidence, explore_checkup
-from .errors import bars, columns, histograms, lines, rounding, tradeoff, waterfall
+from .errors import bars, columns, evidence, explore_checkup, histograms, lines, rounding, tradeoff, waterfall
 from .speed import kernels, latency, roofline, speedups
 from .style import explore, table
 

@@ -7,10 +7,9 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 
-from ..bench.profiling import Profile, Rates, Roofline, Timeline
 from ..bench.results import Benchmark, title_of
 from ..errors import LabkitError
-from ..records import Point, Sweep, Timing
+from ..records import Point, Profile, Rates, Roofline, Sweep, Timeline, Timing
 from .style import GREY, Picture, at_least_a_decade, colour, dashes, label_ticks, marker, number, render, row_labels
 
 _FEWEST_POINTS_ON_A_CURVE = 3

@@ -7,13 +7,13 @@ import typer
 
 import labkit
 from labkit import LabkitError, notebook
-from labkit.bench import profiling
-from labkit.bench.profiling import Breakdown, Launch, Profile, Rates, Roofline, Span, Timeline
+from labkit.bench import timing
 from labkit.bench.recording import Recording, bundled_recordings, installed_versions
 from labkit.bench.roofline import Ceilings, layer_work
+from labkit.bench.timing import Span
 from labkit.kernels import torch_fallback
-from labkit.notebook import latency, recorder
-from labkit.records import Point, Sweep, Timing
+from labkit.notebook import latency
+from labkit.records import Breakdown, Launch, Point, Profile, Rates, Roofline, Sweep, Timeline, Timing
 
 CARD = Ceilings(bytes_per_us=10, flops_per_us=100, fp8_flops_per_us=200)
 SWEEP = Sweep("Latency", "Basis.", (Point("bf16", 2, 0.3, Timing(4, 0.5, "cuda-graph"), 1),))
@@ -39,14 +39,14 @@ def test_launches_are_medians_between_the_flushes_and_add_up_to_the_call():
         ]
 
     spans = [*call(100, 10)[2:], *call(200, 30), *call(300, 10), *call(400, 12)]
-    found = profiling.launches_between(spans[::-1], {"flush"})
+    found = timing.launches_between(spans[::-1], {"flush"})
     assert found == (Launch("gemm", 0, 12), Launch("gemm", 0, 5), Launch("add", 1, 3))
     assert Timeline("bf16", 1, found).us == 12 + 9
 
 
 def test_a_profiler_that_sees_nothing_is_named():
     with pytest.raises(LabkitError, match="saw no kernels"):
-        profiling.launches_between([], set())
+        timing.launches_between([], set())
 
 
 def test_the_roofline_divides_the_bounds_work_by_the_time(monkeypatch):
@@ -101,21 +101,21 @@ def test_a_recorded_breakdown_is_marked_and_its_lack_is_said(tmp_path, monkeypat
 
 
 def test_recording_one_sweep_keeps_the_others_and_never_mixes_cards(tmp_path, monkeypatch):
-    monkeypatch.setattr(recorder, "ceilings", lambda device: CARD)
-    monkeypatch.setattr(recorder.Experiment, "run", lambda self, device: SWEEP)
+    monkeypatch.setattr(latency, "ceilings", lambda device: CARD)
+    monkeypatch.setattr(latency.Experiment, "run", lambda self, device: SWEEP)
     path = tmp_path / "latency.json"
     versions = installed_versions()
     Recording("the CPU", versions, "2020-01-02", "first", {}, {"formats": SWEEP}, BREAKDOWN).write(path)
     with pytest.raises(typer.Exit):
-        recorder.main(path, "cpu", ["Integer GEMM"])
+        latency.record_curves(path, "cpu", ["Integer GEMM"])
     both = Recording.read(path)
     assert (list(both.sweeps), both.breakdown) == (["formats", "integer GEMM"], BREAKDOWN)
     assert both.date.startswith("2020-01-02 to ")
     assert both.command.startswith("first; python")
 
-    monkeypatch.setattr(recorder, "name_of_device", lambda device: "Another Card")
+    monkeypatch.setattr(latency, "name_of_device", lambda device: "Another Card")
     with pytest.raises(LabkitError, match="is from the CPU with"):
-        recorder.main(path, "cpu", ["formats"])
+        latency.record_curves(path, "cpu", ["formats"])
     assert Recording.read(path) == both
 
 
@@ -136,5 +136,5 @@ def test_the_documented_command_starts_the_recorder(monkeypatch, tmp_path):
 @pytest.mark.gpu
 def test_the_profiler_finds_a_calls_kernels_without_the_flush():
     x = torch.ones(2**20, device="cuda")
-    one, three = profiling.profile_calls([x.sin, lambda: x.sin().cos().sin()], x.device)
+    one, three = timing.profile_calls([x.sin, lambda: x.sin().cos().sin()], x.device)
     assert (len(one), len(three)) == (1, 3)

@@ -18,8 +18,8 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 import labkit
-from labkit.checkpoints.checkpoint import Form
-from labkit.checkpoints.export import matrix_tensors, quantization_config
+from labkit.checkpoints.quantization import Form, quantization_config
+from labkit.checkpoints.schemes import matrix_tensors
 
 LIMIT = 4
 REPEATS = 5

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import labkit
-from labkit.analysis.layers import whole_layer_limits
+from labkit.analysis import whole_layer_limits
 from tests.benchmarks.false_alarms import DTYPES, judged, load
 from tests.diagnosis.planting import Engine
 from tests.golden.cases import CASES, Case

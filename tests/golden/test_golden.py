@@ -3,8 +3,7 @@ import torch
 
 import labkit
 from labkit.checkpoints import describe_layer
-from labkit.checkpoints.checkpoint import Checkpoint
-from labkit.checkpoints.sources import Folder
+from labkit.checkpoints.checkpoint import Checkpoint, Folder
 from tests.golden.cases import ALL_CASES, CASES, Case, relative_error
 
 pytestmark = pytest.mark.filterwarnings("error:.*but the config")

@@ -20,7 +20,7 @@ from safetensors.torch import save_file
 
 import labkit
 from labkit.checkpoints.loading import load_share
-from labkit.integrations.gradients import fisher_gradients, fisher_probes
+from labkit.integrations.capture import fisher_gradients, fisher_probes
 from labkit.releases import compare_releases
 from tests.checkpoints import zoo
 from tests.integrations.tiny_models import save_tokenizer

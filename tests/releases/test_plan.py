@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 import labkit
 from labkit.cli import app
-from labkit.integrations.gradients import fisher_gradients
+from labkit.integrations.capture import fisher_gradients
 from labkit.planning import plan_formats
 from tests.integrations.tiny_models import INPUT_IDS, TEXT, save_model
 

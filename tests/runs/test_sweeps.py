@@ -9,7 +9,7 @@ from matplotlib.text import Text
 from nbformat.v4 import new_output
 from PIL import Image
 
-from labkit.runs import report, run_log
+from labkit.runs import metrics, report
 from labkit.runs.execution import find_slots
 from labkit.runs.plan import plan_jobs
 from labkit.runs.report import plots
@@ -79,9 +79,9 @@ def two_cards(tmp_path, monkeypatch):
     program.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    run_log._cards.cache_clear()
+    metrics._cards.cache_clear()
     yield
-    run_log._cards.cache_clear()
+    metrics._cards.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,7 @@ def test_slots_and_the_card_follow_the_visible_gpus(two_cards, monkeypatch, visi
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     assert [slot.get("CUDA_VISIBLE_DEVICES") for slot in find_slots(3)] == slots
-    assert run_log.describe_machine().get("card") == card
+    assert metrics.describe_machine().get("card") == card
 
 
 def test_a_long_sweep_shows_the_first_run_and_as_many_failures_as_fit_in_10_mb(workspace):

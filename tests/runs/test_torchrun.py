@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from labkit.runs import batch, ranks, run_log
+from labkit.runs import batch, metrics
 
 CELLS = [
     """
@@ -90,14 +90,14 @@ def has_ended(pid):
 
 
 def as_a_rank(workspace, **environment):
-    given = dict.fromkeys(ranks._VARIABLES, "0") | {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    given = dict.fromkeys(batch._TORCHRUN_VARIABLES, "0") | {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
     return workspace.run(workspace.notebook("a"), **given | environment)
 
 
 @pytest.mark.parametrize(("local_rank", "visible"), [("1", "0"), ("0", "1")], ids=["plain", "virtual"])
 def test_more_ranks_than_gpus_are_refused(workspace, request, local_rank, visible):
-    run_log._cards.cache_clear()
-    request.addfinalizer(run_log._cards.cache_clear)
+    metrics._cards.cache_clear()
+    request.addfinalizer(metrics._cards.cache_clear)
     done = as_a_rank(
         workspace, RANK="1", LOCAL_RANK=local_rank, CUDA_VISIBLE_DEVICES=visible, PATH=with_cards(workspace, 1)
     )
@@ -106,7 +106,7 @@ def test_more_ranks_than_gpus_are_refused(workspace, request, local_rank, visibl
 
 
 def test_ranks_that_share_no_folder_say_so(workspace, monkeypatch):
-    monkeypatch.setattr(ranks, "_ARRIVAL_SECONDS", 0)
+    monkeypatch.setattr(batch, "_ARRIVAL_SECONDS", 0)
     done = as_a_rank(workspace, CUDA_VISIBLE_DEVICES="")
     assert done.returncode == 2
     assert "rank 1 did not arrive" in done.stdout
@@ -123,8 +123,8 @@ def test_rank_0_guards_the_folder_and_no_other_rank_writes_without_it(workspace,
 
 def test_a_survivor_stops_before_torchrun_would_kill_it(tmp_path, monkeypatch):
     now = 0
-    monkeypatch.setattr(ranks, "time", SimpleNamespace(monotonic=lambda: now))
-    check = ranks.Rank(1, 2, tmp_path).with_grace(lambda: "interrupted")
+    monkeypatch.setattr(batch, "time", SimpleNamespace(monotonic=lambda: now))
+    check = batch.Rank(1, 2, tmp_path).with_grace(lambda: "interrupted")
     assert check() == ""
     now = 20
     assert check() == "torchrun stopped this rank, because rank 0 died"

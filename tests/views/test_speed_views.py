@@ -1,8 +1,8 @@
 import pytest
 
 from labkit import LabkitError, views
-from labkit.bench.profiling import Launch, Profile, Rates, Roofline, Timeline
 from labkit.bench.results import Benchmark, Point, Result
+from labkit.records import Launch, Profile, Rates, Roofline, Timeline
 
 PNG = b"\x89PNG"
 

@@ -16,12 +16,11 @@ import torch
 from huggingface_hub.utils import tqdm  # type: ignore[attr-defined]
 
 from ...checkpoints.blocks import Block, Blocks, family_of, find_blocks, spans
-from ...checkpoints.checkpoint import Checkpoint, prefetch
+from ...checkpoints.checkpoint import INDEX, Checkpoint, Source, prefetch
 from ...checkpoints.config import CONFIG, UnknownFormat, printable_errors
 from ...checkpoints.loading import Location, locate
 from ...checkpoints.samples import Sample
 from ...checkpoints.schemes import Detected
-from ...checkpoints.sources import INDEX, Source
 from ...errors import LabkitError
 from ...spec import ROLES
 from .findings import Checkup, ExpertFigures, Findings, codes_of, counted

@@ -12,13 +12,12 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ...checkpoints.blocks import HASH_TABLE, SELECTION_BIAS, Block, Blocks, read_rule
-from ...checkpoints.checkpoint import Checkpoint, Matrix, Piece
+from ...checkpoints.checkpoint import INDEX, Checkpoint, Entry, Matrix, Piece, Source
 from ...checkpoints.config import CONFIG, Config, TensorError, UnknownFormat
 from ...checkpoints.declarations import Declaration, declarations_in
 from ...checkpoints.families import find_family
 from ...checkpoints.quantization import SIDE_FILES, ConfigGroup, Quantization, kind_of, read_quantization
 from ...checkpoints.schemes import INPUT_SCALES, Detected, detect
-from ...checkpoints.sources import INDEX, Entry, Source
 from ...errors import LabkitError
 from .findings import Findings, InBrokenShard, Severity, codes_of
 

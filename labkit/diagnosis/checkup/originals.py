@@ -19,7 +19,7 @@ from ...checkpoints.blocks import Block
 from ...checkpoints.checkpoint import FLOAT_DTYPES, Checkpoint, Piece
 from ...checkpoints.schemes import Detected, detect, read_values
 from ...errors import LabkitError
-from ...formats import mxfp4, nvfp4
+from ...formats import mx, nvfp4
 from ...spec import MoESpec
 from .findings import Findings, codes_of
 from .headers import Slot, matrix_at
@@ -32,7 +32,7 @@ _USUAL_IN_16_BITS = 0.01
 _LEFT_BY_A_FIT = 0.6  # of the distance, at most
 _LOST_CHANNEL = 0.8  # of its norm, or the usual one if larger. Zeros give 1; int4 in whole rows gave Granite 0.52
 _SHORTEST_CHANNEL = 32  # values; in fewer, rounding may come that far by chance
-_SCALE_BLOCKS = {"nvfp4": nvfp4.BLOCK, "mxfp4": mxfp4.BLOCK, "mxfp8": mxfp4.BLOCK}
+_SCALE_BLOCKS = {"nvfp4": nvfp4.BLOCK, "mxfp4": mx.BLOCK, "mxfp8": mx.BLOCK}
 _OTHER_ROLE = {"gate": "up", "up": "gate"}
 _PLAIN_GAIN = 0.2  # a channel whose gain is further from 1 may have been rescaled
 _UNRELATED = 0.4  # a matrix that is further than this at the best factors is no rescaling of the original

@@ -18,6 +18,7 @@ from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 
+from ..metrics import MIME_TYPE, SELF_TEST, RunLog, counted
 from ..results import (
     Results,
     Run,
@@ -31,7 +32,6 @@ from ..results import (
     tagged,
     tally,
 )
-from ..run_log import MIME_TYPE, SELF_TEST, RunLog, counted
 
 _MOST_BYTES = 9_500_000  # mail takes 10 MB
 _MOST_VERDICT_BYTES = 7_000_000  # beyond this only what failed is detailed, which leaves room for notebooks

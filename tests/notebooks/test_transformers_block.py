@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import labkit
-from labkit.integrations.transformers_block import IMPLEMENTATIONS, transformers_block
+from labkit.notebook.checks import IMPLEMENTATIONS, transformers_block
 from tests.golden.cases import Case, relative_error
 
 pytest.importorskip("transformers")
