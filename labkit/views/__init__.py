@@ -3,8 +3,21 @@
 Every figure takes a `title` and a `basis`: what its numbers rest on. Notebooks rely on the names in `__all__`.
 """
 
-from .errors import bars, columns, evidence, explore_checkup, histograms, lines, rounding, tradeoff, waterfall
-from .speed import kernels, latency, roofline, speedups
+from .plots import (
+    bars,
+    columns,
+    evidence,
+    explore_checkup,
+    histograms,
+    kernels,
+    latency,
+    lines,
+    roofline,
+    rounding,
+    speedups,
+    tradeoff,
+    waterfall,
+)
 from .style import explore, table
 
 __all__ = [

@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 import labkit
 from labkit import notebook, views
-from labkit.views.errors import _draw_tokens
+from labkit.views.plots import _draw_tokens
 from tests.golden.cases import Case
 
 
