@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .arguments import Projection
 from .display import Table
 from .errors import LabkitError
 from .formats import nvfp4
@@ -85,6 +86,16 @@ def limits_for(
         whole = _WHOLE_FOR_INTEGERS_IN_BFLOAT16
     allowance = _TORCH_ALLOWANCE if backend == "torch" and dtype != torch.float32 else 1.0
     return Limits(whole * allowance, None, worst_row * allowance, step)
+
+
+def share_used(comparison: "Comparison", limits: Limits) -> float:
+    """Of the limit that it comes nearest to: above 1 it is wrong."""
+    return max(criterion.used for criterion in comparison.criteria(limits))
+
+
+def limits_of_gemm(projection: Projection, dtype: torch.dtype, backend: str) -> Limits:
+    integers = isinstance(projection.stack, Integer | PackedIntegerCodes)
+    return limits_for(dtype, activations=projection.act_quant.format, integer_weights=integers, backend=backend)
 
 
 class _Rows(NamedTuple):
@@ -331,15 +342,9 @@ def expert_size(layer: MoELayer) -> int:
 
 
 def limits_of(layer: MoELayer, dtype: torch.dtype, backend: str = "auto") -> Limits:
-    """The limits for the routed experts' kernel error on inputs of this dtype."""
-    projections = layer._experts().projections
-    quantized = [each.act_quant.format for each in projections if each.act_quant.format != "none"]
-    return limits_for(
-        dtype,
-        activations=quantized[0] if quantized else "none",
-        integer_weights=any(isinstance(projection.stack, Integer | PackedIntegerCodes) for projection in projections),
-        backend=backend_name(backend, layer.device),
-    )
+    """The limits for the routed experts' kernel error on inputs of this dtype: those of their coarsest GEMM."""
+    each = (limits_of_gemm(gemm, dtype, backend_name(backend, layer.device)) for gemm in layer._experts().projections)
+    return max(each, key=lambda limits: (limits.worst_row, limits.whole))
 
 
 def whole_layer_limits(layer: MoELayer, dtype: torch.dtype) -> Limits:
@@ -462,7 +467,7 @@ def error_budget(layer: MoELayer, x: Tensor, routing: Routing, *, original: MoEL
         unseen if original is None else step(weights, unrounded, first),
         step(f"activations to {rounding}", exact, unrounded) if rounding else idle,
         step("kernel", output, exact),
-        max(criterion.used for criterion in compare(output, exact).criteria(limits_of(layer, x.dtype))),
+        share_used(compare(output, exact), limits_of(layer, x.dtype)),
     )
 
 

@@ -1,7 +1,7 @@
 """A call's arguments, checked and bound to their spec. The reference and every back end start from these records."""
 
 import inspect
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from functools import wraps
@@ -10,6 +10,7 @@ from typing import NamedTuple, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
+from .display import listed
 from .errors import LabkitError
 from .formats import QuantizedTensor, fp8, mx, nvfp4
 from .formats.act_quant import PER_TOKEN, ActQuant
@@ -161,7 +162,10 @@ class SharedExpert(NamedTuple):
 
 def describe_experts(w1: object, w2: object, spec: MoESpec) -> Experts:
     first_scale, second_scale = spec.input_scales or (None, None)
-    gate, up = (_describe_gate_and_up if spec.gated else _describe_up)(w1, spec.activations, first_scale)
+    if spec.gated:
+        gate, up = _describe_gate_and_up(w1, spec.activations, first_scale)
+    else:
+        gate, up = None, describe_projection("up", w1, spec.activations, first_scale)
     down = describe_projection("w2 (down)", w2, spec.activations, second_scale)
     expected = (up.experts, up.columns, up.rows)
     if down.stack.shape != expected:
@@ -169,18 +173,10 @@ def describe_experts(w1: object, w2: object, spec: MoESpec) -> Experts:
     experts = Experts(gate, up, down, spec)
     devices = [each.stack.device for each in experts.projections]
     if len(set(devices)) > 1:
-        raise LabkitError(f"{_listed(spec.roles)} are on {_listed(devices)}: expected one device")
+        raise LabkitError(f"{listed(spec.roles)} are on {listed(devices)}: expected one device")
     if spec.input_scales is not None and all(each.act_quant.format == "none" for each in experts.projections):
         raise LabkitError("input_scales were given but the activations are not rounded: set activations too")
     return experts
-
-
-def _listed(items: Sequence[object]) -> str:
-    return f"{', '.join(map(str, items[:-1]))} and {items[-1]}"
-
-
-def _describe_up(w1: object, activations: str, static_scale: Scale | None) -> tuple[None, Projection]:
-    return None, describe_projection("up", w1, activations, static_scale)
 
 
 def _describe_gate_and_up(w1: object, activations: str, static_scale: Scale | None) -> tuple[Projection, Projection]:
@@ -279,6 +275,21 @@ def read_weights(topk_weights: object, ids: Tensor, x: Tensor) -> Tensor:
     require_shape("topk_weights", weights, ids.shape)
     require_device("topk_weights", weights.device, x)
     return weights
+
+
+class BadOutput(LabkitError):
+    """A user's kernel returned what no reference can be compared with."""
+
+
+def read_output(output: object, x: Tensor) -> Tensor:
+    if not isinstance(output, Tensor) or output.shape != x.shape:
+        found = f"shape {list(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
+        raise BadOutput(f"it returned {found}: expected a tensor of x's shape, {list(x.shape)}")
+    if output.dtype not in (*FLOATS, torch.float64):
+        raise BadOutput(f"it returned {output.dtype}: expected a float tensor")
+    if output.is_meta or output.layout != torch.strided:
+        raise BadOutput("it returned a meta or sparse tensor: expected a dense one that holds values")
+    return output
 
 
 def require_device(name: str, device: torch.device, x: Tensor) -> None:

@@ -28,6 +28,14 @@ def bundled(name: Literal["notebooks", "data"]) -> Path:
     return inside if inside.is_dir() else package.parent / name
 
 
+@contextmanager
+def os_errors(failure: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise LabkitError(f"{failure}: {error.strerror or error}") from error
+
+
 def read_model(path: Path, model: type[Document], kind: str) -> Document:
     """A JSON file as a pydantic model or a dataclass. `kind` names it in errors, as in "results file"."""
     return as_model(read_json(path, kind), model, path, kind)
@@ -47,10 +55,10 @@ def as_model(document: Any, model: type[Document], path: Path, kind: str) -> Doc
 
 
 def read_json(path: Path, kind: str) -> Any:
+    with os_errors(f"cannot read {path}"):
+        data = path.read_bytes()
     try:
-        document = json.loads(path.read_bytes())  # from bytes, json reads past a BOM
-    except OSError as error:
-        raise LabkitError(f"cannot read {path}: {error.strerror}") from error
+        document = json.loads(data)  # from bytes, json reads past a BOM
     except ValueError as error:
         raise LabkitError(f"{path} is not a {kind}: it is not JSON ({error})") from error
     except RecursionError:
@@ -102,16 +110,18 @@ def write_json(path: Path, document: dict[str, Any]) -> None:
 
 
 def write_whole(path: Path, text: str) -> None:
-    try:
-        with replacing(path.resolve()) as draft:  # resolved, so that a link stays a link
-            with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as stream:
-                stream.write(text)
-                stream.flush()
-                os.fsync(stream.fileno())
-            with suppress(FileNotFoundError):
-                shutil.copymode(path, draft)
-    except OSError as error:
-        raise LabkitError(f"cannot write {path}: {error.strerror}") from error
+    with os_errors(f"cannot write {path}"):
+        write_bytes(path.resolve(), text.encode(errors="backslashreplace"))  # resolved, so that a link stays a link
+
+
+def write_bytes(path: Path, data: bytes) -> None:
+    with replacing(path) as draft:
+        with draft.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())  # or a power cut could leave the name without the bytes
+        with suppress(FileNotFoundError):
+            shutil.copymode(path, draft)
 
 
 @contextmanager

@@ -11,10 +11,10 @@ import yaml  # type: ignore[import-untyped]
 from torch import Tensor
 
 from .analysis import compare
-from .checkpoints.blocks import Block, spans
+from .checkpoints.blocks import Block
 from .checkpoints.config import printable_errors
 from .checkpoints.loading import Device, Location
-from .display import Table
+from .display import Table, spans
 from .errors import LabkitError, printable
 from .formats import quantize
 from .formats.checks import as_python, choose, is_number

@@ -17,24 +17,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .analysis import compare, limits_of
+from .analysis import compare, limits_of, share_used
 from .bench.timing import time
 from .checkpoints import load_moe
-from .checkpoints.blocks import Block, detect_router, find_blocks, spans
+from .checkpoints.blocks import Block, detect_router, find_blocks
 from .checkpoints.checkpoint import Checkpoint
 from .checkpoints.config import UnusableRounding, printable_errors
 from .checkpoints.hub import Hub
 from .checkpoints.loading import Device, Location, locate, read_path
 from .checkpoints.samples import Sample
 from .checkpoints.schemes import INPUT_SCALES, Detected, detect
-from .diagnosis.checkup import _choose_layers, checkup, read_layers
-from .diagnosis.checkup.findings import counted
+from .diagnosis.checkup import checkup, choose_layers, read_layers
 from .diagnosis.checkup.originals import MISTAKES, Rescaling, inner_factors, read_norm, read_rescaling
-from .display import Table
+from .display import Table, counted, spans
 from .errors import LabkitError, printable
 from .formats import QuantizedTensor, quantize
 from .formats.checks import is_integer
-from .formats.tensor import as_quantized, read_device
+from .formats.tensor import as_quantized, pick_device
 from .integrations.capture import Captured, capture_layers, last_residual, read_captured
 from .integrations.pretrained import has_tokenizer, read_text
 from .layer import MoELayer, activation_format
@@ -264,9 +263,7 @@ class Model:
     """A checkpoint whose layers are loaded one at a time."""
 
     def __init__(self, source: Location, device: Device) -> None:
-        if device is None or str(device).strip().lower() == "auto":
-            device = "cuda" if torch.cuda.is_available() else "cpu"
-        self.device = read_device(device)
+        self.device = pick_device(device)
         self.device_name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
         located = locate(source, self.device)
         self.files = located.pinned if isinstance(located, Hub) else source  # the same commit at each read
@@ -358,7 +355,7 @@ class Inputs:
 
 def _common_layers(base: Model, models: Sequence[Model], asked: Any) -> list[int]:
     """`save_moe` writes one layer, so that is all that is asked of its files. Any other release must have them all."""
-    chosen = _choose_layers(read_layers(asked), base.layers, base.location)
+    chosen = choose_layers(read_layers(asked), base.layers, base.location)
     for model in models:
         if asked is None and model.checkpoint.additions.values and set(model.layers) <= set(chosen):
             chosen = model.layers
@@ -515,7 +512,7 @@ def _time_us(layer: MoELayer, x: Tensor, input_ids: Tensor | None) -> float | No
     x, input_ids = x[-TIMED_TOKENS:].bfloat16(), None if input_ids is None else input_ids[-TIMED_TOKENS:]
     routing = layer.reference.route(x, input_ids)
     error = compare(layer.routed(x, *routing), layer.reference.routed(x, *routing))
-    if not all(criterion.used <= 1 for criterion in error.criteria(limits_of(layer, x.dtype))):
+    if not share_used(error, limits_of(layer, x.dtype)) <= 1:
         return None
     return time(lambda: layer(x, input_ids)).median_us
 

@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat
 
 from ..errors import LabkitError
-from ..files import make_folder, read_model, write_whole, writing_alone
+from ..files import make_folder, os_errors, read_model, write_whole, writing_alone
 
 OURS = "labkit"
 
@@ -268,8 +268,6 @@ def claim_file(path: Path) -> Iterator[None]:
             names = (path.with_stem(f"{path.stem}-failed-{number}") for number in count(1))
             kept = shutil.copy2(path, next(name for name in names if not lexists(name)))
             print(f"The earlier results have a failure, so they are kept in {kept}", file=sys.stderr)
-        try:
+        with os_errors(f"cannot write {path}"):
             path.open("a").close()
-        except OSError as error:
-            raise LabkitError(f"cannot write {path}: {error.strerror}") from None
         yield

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from .. import ops, reference
 from ..analysis import Limits, compare, whole_layer_limits
+from ..arguments import read_output
 from ..checkpoints import random_layer
 from ..errors import LabkitError
 from ..formats import quantize
@@ -187,7 +188,7 @@ def _points_in(format: Format, name: str, job: "_RoutedExperts | _WholeLayer", r
                 clocks[who] = CudaClock(partial(_rotate, runs[who], own))
                 if not torch.equal(own[-1].x, batches[-1].x):
                     raise LabkitError("it writes to x, so its calls cannot be repeated")
-                errors[who] = check(who, _as_output(clocks[who].output, own[-1].x))
+                errors[who] = check(who, read_output(clocks[who].output, own[-1].x))
         results = _time(clocks, errors, len(batches), failures)
         del clocks, check  # their graphs and outputs hold memory
         yield Point(name, str(format), count, bound_us, results, failures)
@@ -197,13 +198,6 @@ def _rotate(copies: list[Run], batches: "list[_Batch]") -> Tensor:
     """Every batch, each on the next copy of the weights, which keeps L2 cold."""
     outputs = [copies[index % len(copies)](*batch) for index, batch in enumerate(batches)]
     return outputs[-1]  # a kernel that keeps its own buffer has overwritten the others
-
-
-def _as_output(output: object, x: Tensor) -> Tensor:
-    if not isinstance(output, Tensor) or output.shape != x.shape:
-        found = f"shape {list(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
-        raise LabkitError(f"it returned {found}: expected a tensor of x's shape, {list(x.shape)}")
-    return output
 
 
 def _time(

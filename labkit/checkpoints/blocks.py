@@ -6,12 +6,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import groupby
 
 import torch
 from torch import Tensor
 
 from ..arguments import Router
+from ..display import spans
 from ..errors import LabkitError
 from ..formats.checks import is_integer, require_all, require_finite
 from ..spec import ROLES, MoESpec
@@ -531,12 +531,6 @@ def _describe_unknown(checkpoint: Checkpoint) -> str:
         f"and call labkit.MoELayer(gate, up, down, router, top_k={top_k}, renormalize=...) "
         "with the options of the model's own code: help(labkit.MoESpec) lists them, and docs/support.md has an example"
     )
-
-
-def spans(numbers: Iterable[int]) -> str:
-    """[0, 1, 2, 5] as "0..2, 5"."""
-    runs = [[number for _, number in run] for _, run in groupby(enumerate(sorted(numbers)), lambda at: at[1] - at[0])]
-    return ", ".join(f"{run[0]}..{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs) or "none"
 
 
 def detect_router(block: Block) -> Detected:

@@ -7,7 +7,7 @@ headers are parsed here.
 import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from io import FileIO, RawIOBase
@@ -22,6 +22,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ..errors import LabkitError
+from ..files import os_errors
 from .config import CONFIG, LARGEST_JSON, Config, TensorError, UnknownFormat, parse_config, read_additions
 from .families import language_model_config
 from .quantization import SIDE_FILES, Quantization, read_quantization
@@ -191,14 +192,6 @@ def stays_inside(name: str) -> bool:
     """Judged by the name alone, since every file in the hub's cache is a link to somewhere else."""
     paths = (PurePosixPath(name), PureWindowsPath(name))
     return name.isprintable() and all(path.parts and not path.anchor and ".." not in path.parts for path in paths)
-
-
-@contextmanager
-def os_errors(failure: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise LabkitError(f"{failure}: {error.strerror or error}") from error
 
 
 class Entry(NamedTuple):

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from ..errors import printable
-from ..formats import mx, nvfp4
 from ..formats.integer import WORD_BITS, split_words
+from ..formats.tensor import SCALE_BLOCKS
 from .checkpoint import Checkpoint, Matrix
 from .config import Config, TensorError
 from .quantization import MIXED_METHOD, MODELOPT_SKIP_LISTS, WHOLE_ROW, Form, Quantization, kind_of, read_quantization
@@ -26,7 +26,6 @@ _PACKINGS_OF = {
     "AWQ": ("awq",),
     "gpt-oss": ("mxfp4",),
 }
-_BLOCKS = {"nvfp4": nvfp4.BLOCK, "mxfp4": mx.BLOCK, "mxfp8": mx.BLOCK}
 _EXPERT_DTYPES = {"fp4": ("mxfp4", "nvfp4"), "fp8": ("fp8", "nvfp4")}  # NVIDIA's conversions keep DeepSeek's field
 
 # Trained weights average zero to within a few hundredths of an int4 step. An int8 step is too fine to tell by.
@@ -95,8 +94,13 @@ class Declaration:
                 return f"gives it {nearest.kind} weights"
         if kind == "fp8" and all(bool(group.block) != (form.format == "fp8-block") for group in groups):
             return "gives no block size" if form.format == "fp8-block" else "gives it a scale for each block"
-        if kind in _BLOCKS and self._group_sizes and _BLOCKS[kind] not in self._group_sizes and not groups[0].targets:
-            return f"gives groups of {min(self._group_sizes)}, not {_BLOCKS[kind]}"
+        if (
+            kind in SCALE_BLOCKS
+            and self._group_sizes
+            and SCALE_BLOCKS[kind] not in self._group_sizes
+            and not groups[0].targets
+        ):
+            return f"gives groups of {min(self._group_sizes)}, not {SCALE_BLOCKS[kind]}"
         if routed and kind not in _EXPERT_DTYPES.get(self._expert_dtype, (kind,)):
             return f"has expert_dtype {self._expert_dtype}"
         bits = 8 if "8" in form.format else 4

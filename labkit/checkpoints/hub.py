@@ -37,8 +37,8 @@ from huggingface_hub import (
 from huggingface_hub.utils import WeakFileLock, build_hf_headers, hf_raise_for_status, http_stream_backoff, tqdm  # type: ignore[attr-defined]
 
 from ..errors import LabkitError, printable
-from ..files import replacing
-from .checkpoint import INDEX, SHARD_SUFFIX, Source, Span, os_errors, require_safetensors
+from ..files import os_errors, write_bytes
+from .checkpoint import INDEX, SHARD_SUFFIX, Source, Span, require_safetensors
 from .config import CONFIG
 
 # A reader that comes back this often without a prefetch is walking through the model, and is given whole cells.
@@ -177,7 +177,7 @@ class Hub(Source):
             return self.fetch(name)  # downloaded for another commit, so it is only linked
         with _cache_errors(self._folder):
             record.parent.mkdir(parents=True, exist_ok=True)
-            _write_whole(record, json.dumps({"etag": described.etag, "size": described.size}).encode())
+            write_bytes(record, json.dumps({"etag": described.etag, "size": described.size}).encode())
         return Ranges(self._folder / _digest(described.etag, described.size), described.size)
 
     def _record(self, name: str) -> Path:
@@ -372,7 +372,7 @@ class Ranges:
             with WeakFileLock(cell / ".lock"):
                 for rest in self._gaps(gap):  # another process may have brought it meanwhile
                     data = download(rest)
-                    _write_whole(cell / f"{rest.start}-{rest.stop}-{zlib.crc32(data):08x}", data)
+                    write_bytes(cell / f"{rest.start}-{rest.stop}-{zlib.crc32(data):08x}", data)
 
     def read_into(self, start: int, buffer: memoryview) -> bool:
         """False if some of it is missing."""
@@ -433,13 +433,6 @@ def fill_all(label: str, requests: Sequence[tuple[Ranges, range, _Download]]) ->
             pool.shutdown(wait=isinstance(error, Exception), cancel_futures=True)
             raise
         pool.shutdown()
-
-
-def _write_whole(path: Path, data: bytes) -> None:
-    with replacing(path) as draft, draft.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())  # or a power cut could leave the name without the bytes
 
 
 def _crc32(path: Path) -> int:

@@ -13,13 +13,15 @@ import psutil
 import torch
 from torch import Tensor
 
+from ..display import spans
 from ..errors import LabkitError, printable
+from ..files import os_errors
 from ..formats import QuantizedTensor, quantize
 from ..formats.checks import choose
 from ..formats.tensor import read_device
 from ..layer import MoELayer, Origin, StoredActivations
 from ..spec import CHOICES, MoESpec
-from .blocks import Block, detect_router, read_rule, spans
+from .blocks import Block, detect_router, read_rule
 from .checkpoint import (
     FLOAT_DTYPES,
     SHARD_SUFFIX,
@@ -27,7 +29,6 @@ from .checkpoint import (
     Folder,
     Matrix,
     Source,
-    os_errors,
     prefetch,
     refuse_unread_weights,
     stays_inside,

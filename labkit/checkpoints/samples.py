@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..files import replacing
+from ..files import os_errors, replacing
 from ..formats import nvfp4, quantize
 from ..formats.checks import choose
 from ..reference import activate
 from ..spec import ROLES, MoESpec
 from .blocks import SELECTION_BIAS
-from .checkpoint import INDEX, Source, os_errors, write_shard
+from .checkpoint import INDEX, Source, write_shard
 from .config import CONFIG
 from .families import FAMILIES
 from .family_options import PROJ_NAMES, W_NAMES

@@ -13,20 +13,20 @@ import torch
 from filelock import FileLock
 from torch import Tensor
 
+from ..display import spans
 from ..errors import LabkitError
-from ..files import replacing
+from ..files import os_errors, replacing
 from ..formats import QuantizedTensor
 from ..formats.tensor import as_quantized, view_parts
 from ..layer import MoELayer
 from ..spec import MoESpec
-from .blocks import HASH_TABLE, SELECTION_BIAS, SHARED_GATE, spans
+from .blocks import HASH_TABLE, SELECTION_BIAS, SHARED_GATE
 from .checkpoint import (
     INDEX,
     SHARD_SUFFIX,
     SINGLE_SHARD,
     UNREAD_WEIGHTS,
     Folder,
-    os_errors,
     read_header,
     visible_files,
     write_shard,

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..display import spans
 from ..errors import LabkitError
 from ..formats import QuantizedTensor, quantize
 from ..formats.checks import as_python, is_integer
@@ -21,7 +22,7 @@ from ..formats.tensor import read_device
 from ..layer import SCALE_FOR, MoELayer, Origin, StoredActivations
 from ..reference import activate
 from ..spec import MoESpec
-from .blocks import spans, with_sinks_first
+from .blocks import with_sinks_first
 from .checkpoint import Checkpoint
 from .config import ADDITIONS, CONFIG, Config, printable_errors
 from .families import find_family, is_hash_layer

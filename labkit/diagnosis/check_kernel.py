@@ -4,7 +4,6 @@ import os
 from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import replace
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..arguments import checks_keywords
+from ..bench.recording import installed_versions
 from ..bench.timing import time
 from ..checkpoints.loading import Location, read_path
 from ..errors import LabkitError
@@ -262,9 +262,4 @@ def _describe_setting(layer: MoELayer, dtype: torch.dtype, interpreted: bool) ->
         words.append(torch.cuda.get_device_name(layer.device))
     if interpreted:
         words.append("Triton's interpreter")
-    for package in ("labkit", "torch", "triton"):
-        try:
-            words.append(f"{package} {version(package)}")
-        except PackageNotFoundError:
-            words.append(f"no {package}")
-    return ", ".join(words)
+    return ", ".join([*words, *map(" ".join, installed_versions().items())])

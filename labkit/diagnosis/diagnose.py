@@ -13,8 +13,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..analysis import Comparison, compare, limits_for
+from ..analysis import Comparison, compare, limits_for, share_used
 from ..arguments import checks_keywords
+from ..display import named
 from ..errors import LabkitError
 from ..formats import QuantizedTensor
 from ..formats.checks import dtype_name
@@ -24,8 +25,8 @@ from ..reference import activate, adjusted
 from ..spec import CHOICES
 from .expert_fits import inside_the_experts
 from .faults import MISTAKES
-from .judge import Claim, Fit, Judge, share_used
-from .results import Diagnosis, named, percent
+from .judge import Claim, Fit, Judge
+from .results import Diagnosis, percent
 from .routing_fits import Explanation, Weights, other_sources
 from .suspects import (
     BitwiseFinding,

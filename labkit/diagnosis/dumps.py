@@ -23,15 +23,16 @@ from torch.nn import Module
 from ..analysis import compare
 from ..checkpoints import describe_layer, load_moe
 from ..checkpoints.loading import Location, read_path
+from ..display import named
 from ..errors import LabkitError, printable
 from ..files import make_folder, replacing
 from ..formats.checks import read_floats
-from ..formats.tensor import read_device
+from ..formats.tensor import pick_device
 from ..layer import MoELayer, Routing
 from .checkup import read_layers
 from .diagnose import MOST_FROM_ROUNDING, judge_trial
 from .judge import Judge
-from .results import Card, Diagnosis, named, percent
+from .results import Card, Diagnosis, percent
 from .trial import Trial, read_saved, read_trial
 
 _JSON_FORMAT = 1
@@ -119,9 +120,7 @@ def diagnose_dump(
     model: Location, dump: Location, *, layers: str | None = None, activations: str | None = None, device: str = "auto"
 ) -> DumpDiagnosis:
     path, asked = read_path("dump", dump), read_layers(layers)
-    if device.strip().lower() == "auto":
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    target = read_device(device)
+    target = pick_device(device)
     readers = {index: each for index, each in _find_layers(path).items() if asked is None or index in asked}
     if not readers:
         raise LabkitError(f"{path} has none of the layers {layers}")

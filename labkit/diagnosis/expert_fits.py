@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
+from ..display import named
 from ..formats.fp8 import Fp8
+from ..formats.tensor import SCALE_BLOCKS
 from ..reference import activate, product
 from ..spec import ROLES
 from .faults import AVERAGED_SCALES
 from .judge import Claim, Fit, Judge, Part
-from .results import named
 from .routing_fits import Explanation, least_squares
 
 _MOST_TOKENS = 256
@@ -29,7 +30,6 @@ _MOST_IN_TERMS = 2**26  # values
 _MOST_LEFT = 0.25  # of the error
 _STEPS = 40
 _KNOTS = 21
-_GROUP_SIZES = {"nvfp4": 16, "mxfp4": 32, "mxfp8": 32}
 _TINY = torch.finfo(torch.float32).tiny
 _FAINT = 0.25  # of the right size
 _LOST = 0.2  # of a channel
@@ -352,7 +352,7 @@ def _input_factors(sample: _Sample) -> Explanation | None:
 def _block_factors(sample: _Sample) -> Explanation | None:
     """A factor on each group of each row that enters down, where those groups have scales."""
     (_, slots, width), quant = sample.hidden.shape, sample.part.experts.down.act_quant
-    size = _GROUP_SIZES.get(quant.format, quant.group_size)
+    size = SCALE_BLOCKS.get(quant.format, quant.group_size)
     if not 0 < size < width or 3 * slots * math.ceil(width / size) > sample.seen.sum():
         return None
     few = slice(None, None, math.ceil(len(sample.error) / _FEW_TOKENS))

@@ -144,14 +144,14 @@ def _swap_nibbles(matrix: Matrix) -> Encoding | None:
     stored = matrix.stored
     if not (isinstance(stored, Nvfp4 | Mxfp4) or (isinstance(stored, Integer) and stored.bits == 4)):
         return None
-    return replace(stored, codes=_swapped(stored.codes))
+    return replace(stored, codes=with_nibbles_swapped(stored.codes))
 
 
 def _swap_nibbles_of_zeros_too(matrix: Matrix) -> Encoding | None:
     stored = _swap_nibbles(matrix)
     if not isinstance(stored, Integer) or stored.zeros is None:
         return None
-    return replace(stored, zeros=_swapped(stored.zeros))
+    return replace(stored, zeros=with_nibbles_swapped(stored.zeros))
 
 
 def _swap_nibbles_with_their_groups(matrix: Matrix) -> Encoding | None:
@@ -171,7 +171,7 @@ def _swap_nibbles_as_awq_packs_them(zeros_too: bool, matrix: Matrix) -> Encoding
     return replace(stored, codes=stored.codes[:, partner], zeros=zeros)
 
 
-def _swapped(words: Tensor) -> Tensor:
+def with_nibbles_swapped(words: Tensor) -> Tensor:
     pairs = words.flatten().contiguous().view(torch.uint8)
     return (pairs << 4 | pairs >> 4).view(words.dtype).view(words.shape)
 

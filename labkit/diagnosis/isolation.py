@@ -29,10 +29,10 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload, OpOverloadPacket
 
+from ..arguments import BadOutput, read_output
 from ..bench import timing
 from ..errors import LabkitError
 from ..files import replacing
-from ..formats.checks import FLOATS
 from ..formats.plain import Plain
 from ..formats.tensor import as_quantized
 from ..layer import MoELayer
@@ -85,7 +85,7 @@ class Calls:
         try:
             output = invariant.call(self._checked, copies)
             _wait(x.device)
-        except _BadResult as error:
+        except BadOutput as error:
             return Outcome("raised", str(error))
         except (Exception, SystemExit) as error:
             refused = invariant.may_refuse and _SIGN_OF_A_STRAY_ACCESS not in f"{error} {error.__cause__}"
@@ -111,7 +111,7 @@ class Calls:
 
         try:
             timed = timing.time(call, device=x.device)
-            return Outcome(output=_as_output(last[1], x).to("cpu", copy=True), timing=timed, timed_call=last[0])
+            return Outcome(output=read_output(last[1], x).to("cpu", copy=True), timing=timed, timed_call=last[0])
         except (Exception, SystemExit) as error:
             return _raised(error)
 
@@ -124,25 +124,12 @@ class Calls:
         return True
 
     def _checked(self, x: Tensor, *others: Any) -> Tensor:
-        return _as_output(self.fn(x, *others), x)
+        return read_output(self.fn(x, *others), x)
 
 
 def _interpreted_launches() -> int:
     """labkit's own included. If that grows during a call, its time means nothing. Asking must not import Triton."""
     return getattr(sys.modules.get("labkit.kernels.interpreter"), "launches", 0)
-
-
-class _BadResult(Exception):
-    pass
-
-
-def _as_output(output: object, x: Tensor) -> Tensor:
-    if not isinstance(output, Tensor) or output.dtype not in (*FLOATS, torch.float64) or output.shape != x.shape:
-        got = f"{output.dtype} of {list(output.shape)}" if isinstance(output, Tensor) else type(output).__name__
-        raise _BadResult(f"it returned {got}: expected a float tensor of {list(x.shape)}")
-    if output.is_meta or output.layout != torch.strided:
-        raise _BadResult("it returned a meta or sparse tensor: expected a dense one that holds values")
-    return output
 
 
 class _InThisProcess(NamedTuple):

@@ -14,12 +14,11 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from ..analysis import Comparison, Limits, compare, limits_for
+from ..analysis import Comparison, Limits, compare, limits_of_gemm, share_used
 from ..arguments import Experts, Projection, as_rows
 from ..formats.act_quant import ActQuant
 from ..formats.encoding import Encoding, runs_of_experts
 from ..formats.fp8 import Fp8
-from ..formats.integer import Integer, PackedIntegerCodes
 from ..formats.nvfp4 import Nvfp4
 from ..formats.plain import Plain
 from ..layer import MoELayer
@@ -191,23 +190,10 @@ def _normed(rows: Tensor, layer: MoELayer, name: str) -> Tensor:
     return add_rms_norm(as_rows(rows), None, layer.extras.get(name), layer.spec.norm_eps).view_as(rows)
 
 
-def share_used(comparison: Comparison, limits: Limits) -> float:
-    return max(criterion.used for criterion in comparison.criteria(limits))
-
-
 def _limits(trial: Trial, backend: str) -> tuple[Limits, Limits]:
     """The tightest and the loosest among the layer's matrices."""
     parts = [part._experts() for part in (trial.layer, trial.layer.shared_expert) if part is not None]
-    found = [
-        limits_for(
-            trial.dtype,
-            activations=projection.act_quant.format,
-            integer_weights=isinstance(projection.stack, Integer | PackedIntegerCodes),
-            backend=backend,
-        )
-        for experts in parts
-        for projection in experts.projections
-    ]
+    found = [limits_of_gemm(each, trial.dtype, backend) for experts in parts for each in experts.projections]
     return min(found, key=lambda limits: limits.whole), max(found, key=lambda limits: limits.whole)
 
 

@@ -7,11 +7,10 @@ from html import escape
 from pathlib import Path
 
 from ..analysis import Comparison
-from ..display import Table
+from ..display import Table, listed, named
 from ..errors import LabkitError, printable
 from ..records import METHODS, Timing
 
-_MOST_NAMED = 8
 _TEXT_WIDTH = 110
 _COLOURS = {"good": "#0072b2", "doubtful": "#e69f00", "bad": "#d55e00"}  # the headline says the same in words
 
@@ -25,8 +24,7 @@ class Card:
 
     def text(self) -> str:
         lines = [textwrap.fill(self.headline, _TEXT_WIDTH, break_on_hyphens=False)]
-        widths = [max(map(len, column)) for column in zip(*self.grid, strict=True)]
-        lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in self.grid]
+        lines += [f"  {row}" for row in repr(Table((), self.grid)).splitlines()]
         width = max((len(label) for label, words in self.facts if words), default=0)
         for label, words in self.facts:
             lead = f"  {label:{width}}  "
@@ -47,24 +45,6 @@ class Card:
         tables = grid + (Table((), facts)._repr_html_() if facts else "")
         style = f"border-left: 4px solid {_COLOURS[self.mood]}; padding-left: 10px; max-width: 760px"
         return f'<div style="{style}"><b>{escape(self.headline)}</b>{tables}</div>'
-
-
-def named(noun: str, numbers: Sequence[int]) -> str:
-    """Such as "token 3" or "tokens 0 to 4, 9". The numbers rise."""
-    runs: list[list[int]] = []
-    for number in numbers:
-        if runs and number == runs[-1][-1] + 1:
-            runs[-1].append(number)
-        else:
-            runs.append([number])
-    shown = [f"{run[0]} to {run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs[:_MOST_NAMED]]
-    rest = sum(map(len, runs[_MOST_NAMED:]))
-    return f"{noun}{'s' * (len(numbers) != 1)} {', '.join(shown)}" + (f" and {rest:,} more" if rest else "")
-
-
-def either(names: Sequence[str]) -> str:
-    """Such as "a, b or c"."""
-    return " or ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
 def percent(share: float) -> str:
@@ -129,7 +109,7 @@ class Diagnosis:
             return f"Wrong, {self.fault}: {self.cause}."
         right = f"Right, leaving out the non-finite {named('token', self._left_out)}" if self._left_out else "Right"
         unseen = [*self.missed, *["a wrong routing (it has no input_ids)"] * self._routing_unchecked]
-        return f"{right}, but a weak pass: this input cannot show {either(unseen)}." if self.weak else f"{right}."
+        return f"{right}, but a weak pass: this input cannot show {listed(unseen, 'or')}." if self.weak else f"{right}."
 
     def _card(self) -> Card:
         facts = [("step", self.step or ""), ("in", _PARTS[self.part] if self.part else ""), *self._facts.items()]
@@ -249,7 +229,7 @@ class KernelCheck:
         if self._interpreted:
             words += " in Triton's interpreter, which cannot show a race or a GPU's rounding"
         if self.diagnosis is not None and self.weak:
-            words += f", but the pass is weak: no case can show {either(self.diagnosis.missed)}"
+            words += f", but the pass is weak: no case can show {listed(self.diagnosis.missed, 'or')}"
         return f"{words}."
 
     def _describe_problems(self) -> list[tuple[str, str]]:

@@ -13,10 +13,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..display import named
 from ..reference import product
 from .faults import partial_sum
 from .judge import Claim, Fit, Judge, Suspect
-from .results import named
 
 _RIDGE = 1e-6  # keeps the equations solvable when a slot is empty, or a token names an expert twice
 _VALUES_AT_ONCE = 2**26

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..display import listed, named
 from ..errors import LabkitError
 from ..formats.checks import dtype_name
 from ..layer import MoELayer
@@ -17,7 +18,6 @@ from ..reference import activate
 from ..spec import CHOICES, MoESpec
 from .faults import CLAMP_MISTAKES, MISTAKES
 from .judge import Claim, Fit, Judge, Mistake, Suspect, quantized
-from .results import named
 from .trial import Trial
 
 _VALUES_AT_ONCE = 2**28  # in the replays of one pass over the experts
@@ -100,7 +100,7 @@ def _changes(layer: MoELayer) -> Iterator[tuple[str, str, dict[str, Any]]]:
     for biases in (("gate_bias", "up_bias"), ("gate_bias", "up_bias", "down_bias")):  # which kernels take together
         if layer.extras.keys() >= set(biases):
             kept = {key: each for key, each in layer.extras.items() if key not in biases}
-            yield biases[0], f"{', '.join(biases[:-1])} and {biases[-1]} are left out", {"extras": kept}
+            yield biases[0], f"{listed(biases)} are left out", {"extras": kept}
     for dtype in (torch.bfloat16, torch.float16, torch.float8_e4m3fn):
         for name, tensor in {"router": layer.router.detach(), **layer.extras}.items():
             if tensor.is_floating_point() and tensor.itemsize > dtype.itemsize:

@@ -16,14 +16,14 @@ from torch import Tensor
 from ..arguments import Router, as_rows, read_ids, read_weights
 from ..checkpoints.config import printable_errors
 from ..checkpoints.loading import Location, read_path
+from ..display import named
 from ..errors import LabkitError, printable
-from ..files import replacing
+from ..files import write_bytes
 from ..formats.act_quant import ActQuant
 from ..formats.checks import choose, dtype_name, read_floats, require_shape
 from ..layer import MoELayer, Routing
 from ..reference import add_rms_norm, adjusted, choose_experts, ranking, router_logits
 from .cases import Case
-from .results import named
 
 FOR_EACH_SLOT = ("gate_out", "up_out", "activation", "down_out")
 STAGES = ("router_logits", *FOR_EACH_SLOT, "shared_out")
@@ -253,8 +253,7 @@ def write_replay(folder: Path, layer: MoELayer, case: Case, output: Tensor | Non
     data = save(kept, {_HEADER: json.dumps(header)})
     path = folder / f"replay-{hashlib.sha256(data).hexdigest()[:8]}.safetensors"
     folder.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as new:
-        new.write_bytes(data)
+    write_bytes(path, data)
     return path
 
 

@@ -44,6 +44,7 @@ FORMATS = {
     "int4": Format(partial(integer.quantize, 4), partial(integer.from_parts, 4)),
     "int8": Format(partial(integer.quantize, 8), partial(integer.from_parts, 8)),
 }
+SCALE_BLOCKS = {"nvfp4": nvfp4.BLOCK, "mxfp4": mx.BLOCK, "mxfp8": mx.BLOCK}  # the values under one scale
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -199,6 +200,13 @@ def read_device(device: torch.device | str | int) -> torch.device:
         return torch.empty(0, device=torch.device(typed)).device
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
         raise LabkitError(f"device {device!r} cannot be used: {str(error).splitlines()[0]}") from None
+
+
+def pick_device(device: torch.device | str | int | None = "auto") -> torch.device:
+    """The device of that name. "auto" is the GPU if there is one, and else the CPU."""
+    if device is None or str(device).strip().lower() == "auto":
+        return read_device("cuda" if torch.cuda.is_available() else "cpu")
+    return read_device(device)
 
 
 def _settled(stack: Encoding) -> Encoding:

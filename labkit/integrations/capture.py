@@ -77,15 +77,8 @@ def capture(source: Location, text: str, layer: int | None = None) -> tuple[Tens
 
 def capture_first(source: Location, text: str, layer: int | None, most: int | None) -> tuple[Tensor, Tokens]:
     """For at most `most` tokens, on which those that follow have no bearing. None is all of them, or a refusal."""
-    captured = _capture(source, text, [layer], most, None)
+    captured = capture_layers(source, text, [layer], most, None)
     return captured.x.popitem()[1], captured.tokens
-
-
-def capture_layers(
-    source: Location, text: str, layers: Collection[int], most: int, on_layer: Callable[[int], object]
-) -> Captured:
-    """Several layers in one pass, which also runs the last of them. `on_layer` is told of each before it is read."""
-    return _capture(source, text, layers, most, on_layer)
 
 
 def read_captured(path: Path, hidden: int) -> tuple[Tensor, Tensor | None]:
@@ -120,9 +113,10 @@ def last_residual(
 
 
 @printable_errors()
-def _capture(
+def capture_layers(
     source: Location, text: str, layers: Collection[Any], most: int | None, on_layer: Callable[[int], object] | None
 ) -> Captured:
+    """Several layers in one pass. `on_layer` is told of each before it is read, and with it the last one is run too."""
     text = clean_text(text)
     located = locate(source, torch.device("cpu"))
     if isinstance(located, Sample):

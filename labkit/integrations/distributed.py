@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..arguments import checks_keywords
-from ..checkpoints.blocks import spans
 from ..checkpoints.loading import Device, Location, load_share, read_rounding
+from ..display import spans
 from ..errors import LabkitError
 from ..formats.tensor import read_device
 from ..layer import MoELayer

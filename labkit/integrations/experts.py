@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from ..arguments import Experts, Routing, describe_experts, read_ids, read_tokens, read_weights
-from ..checkpoints.blocks import spans
+from ..display import spans
 from ..errors import LabkitError
 from ..formats import quantize
 from ..formats.checks import FLOATS, as_python, dtype_name, is_integer, is_number

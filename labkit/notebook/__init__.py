@@ -15,6 +15,7 @@ from ..analysis import (
     whole_layer_limits,
     whole_layer_reference,
 )
+from ..formats.tensor import pick_device
 from .checks import check_files, check_in_interpreter, record_error, record_times, transformers_output
 from .examples import (
     damaged_sample,
@@ -26,7 +27,7 @@ from .examples import (
     values,
     with_act_order,
 )
-from .lab import load_layer, pick_device, setup
+from .lab import load_layer, setup
 from .latency import (
     recorded,
     recorded_breakdowns,

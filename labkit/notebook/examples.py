@@ -18,11 +18,12 @@ from torch import Tensor
 from ..analysis import format_of
 from ..arguments import Weight
 from ..checkpoints import describe_layer
-from ..checkpoints.checkpoint import SINGLE_SHARD, os_errors
+from ..checkpoints.checkpoint import SINGLE_SHARD
 from ..checkpoints.config import CONFIG
 from ..checkpoints.loading import Location, read_path
 from ..checkpoints.samples import Sample
 from ..errors import LabkitError, printable
+from ..files import os_errors
 from ..formats import FORMATS, QuantizedTensor
 from ..formats.checks import choose
 from ..formats.tensor import as_quantized, quantize

@@ -17,7 +17,6 @@ from ..checkpoints.loading import Device, read_hub_id
 from ..errors import LabkitError, printable
 from ..formats.checks import is_integer
 from ..formats.plain import DTYPES
-from ..formats.tensor import read_device
 from ..integrations.capture import capture_first, read_captured
 from ..integrations.pretrained import read_text
 from ..kernels import backend_name, emulates_nvfp4, has_fp8_tensor_cores, why_not_triton
@@ -104,13 +103,6 @@ class Lab:
         """x and input_ids for a batch of any size."""
         rows = self.rows(tokens)
         return self.x[rows], None if self.input_ids is None else self.input_ids[rows]
-
-
-def pick_device(device: str = "auto") -> torch.device:
-    """The device of that name. "auto" is the GPU if there is one, and else the CPU."""
-    if str(device).strip().lower() == "auto":
-        return read_device("cuda" if torch.cuda.is_available() else "cpu")
-    return read_device(device)
 
 
 def name_of_device(device: torch.device) -> str:

@@ -15,17 +15,16 @@ from typing import Annotated, NamedTuple, TypeVar
 
 import torch
 import typer
-from torch import Tensor
 
 from .. import ops, reference
 from ..analysis import (
     Comparison,
-    Limits,
     compare,
     expert_size,
     format_of,
-    limits_for,
     limits_of,
+    limits_of_gemm,
+    share_used,
     whole_layer_limits,
     whole_layer_reference,
 )
@@ -37,7 +36,7 @@ from ..checkpoints import load_moe
 from ..errors import LabkitError
 from ..formats import quantize
 from ..formats.checks import choose
-from ..formats.tensor import as_quantized, read_device, view_parts
+from ..formats.tensor import read_device, view_parts
 from ..layer import MoELayer, Routing
 from ..records import METHODS, Breakdown, Profile, Rates, Roofline, Sweep, Timeline
 from ..runs.metrics import skip
@@ -81,7 +80,7 @@ def _layer_cases(lab: Lab, name: str, layer: MoELayer, counts: Sequence[int]) ->
     limits = whole_layer_limits(layer, lab.x.dtype)
     for (x, input_ids), (_, ids), want in zip(batches, routings, wants, strict=True):
         call = partial(layer, x, input_ids)
-        yield Case(name, len(x), call, _tolerance_used(call(), want, limits), layer_work(layer, x, ids))
+        yield Case(name, len(x), call, share_used(compare(call(), want), limits), layer_work(layer, x, ids))
 
 
 def time_fp8_quantizer(lab: Lab, group_sizes: Mapping[str, int], tokens: Counts = None) -> Sweep:
@@ -123,18 +122,13 @@ def _gemm_case(lab: Lab, name: str, weight: Weight, count: int, routed: bool = F
     else:
         call, want = partial(ops.matmul, x, weight), reference.matmul(x, weight)
         work = gemm_work(projection, 1, count)
-    integers = as_quantized(name, weight).format in ("int4", "int8")
-    limits = limits_for(x.dtype, activations=projection.act_quant.format, integer_weights=integers, backend=lab.backend)
     got = call()
-    return Case(name, count, call, _tolerance_used(got, want, limits), Work(x.nbytes + got.nbytes) + work)
+    used = share_used(compare(got, want), limits_of_gemm(projection, x.dtype, lab.backend))
+    return Case(name, count, call, used, Work(x.nbytes + got.nbytes) + work)
 
 
 def _counts_to_time(lab: Lab, tokens: Counts) -> list[int]:
     return sorted(set(tokens or (_COUNTS_ON_A_CPU if lab.device.type == "cpu" else _COUNTS_ELSEWHERE)))
-
-
-def _tolerance_used(got: Tensor, want: Tensor, limits: Limits) -> float:
-    return max(criterion.used for criterion in compare(got, want).criteria(limits))
 
 
 # Where a layer's time goes: by kernel, against the roofline, and by routing.
@@ -200,7 +194,7 @@ def time_routings(lab: Lab, layer: MoELayer, routings: Mapping[str, Routing], to
             x = lab.x[rows]
             call = partial(layer.routed, x, weights[rows], ids[rows])
             work = Work(2 * x.nbytes) + experts_work(layer, ids[rows])
-            cases.append(Case(name, count, call, _tolerance_used(call(), want[rows], limits), work))
+            cases.append(Case(name, count, call, share_used(compare(call(), want[rows]), limits), work))
     return run_sweep(f"Latency of the routed experts in {format_of(layer)}, by routing", lab.basis, cases, lab.device)
 
 

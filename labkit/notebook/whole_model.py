@@ -17,6 +17,7 @@ from ..checkpoints.loading import locate
 from ..checkpoints.samples import Sample
 from ..errors import LabkitError, printable
 from ..formats.checks import dtype_name, is_integer
+from ..formats.tensor import pick_device
 from ..integrations import experts
 from ..integrations.experts import QuantizedExperts, find_experts
 from ..integrations.pretrained import (
@@ -32,7 +33,7 @@ from ..integrations.pretrained import (
 from ..kernels import backend_name
 from ..layer import MoELayer, Routing
 from ..runs.metrics import skip
-from .lab import drawn_from, first_of, introduce, name_of_device, pick_device
+from .lab import drawn_from, first_of, introduce, name_of_device
 
 Run = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # a layer's index, x, ids and weights to its experts' output
 

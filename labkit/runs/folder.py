@@ -20,7 +20,7 @@ import nbformat
 from nbformat import NotebookNode
 
 from ..errors import LabkitError
-from ..files import make_folder, read_model, write_json, write_whole, writing_alone
+from ..files import make_folder, os_errors, read_model, write_json, write_whole, writing_alone
 from .metrics import Stored
 from .privacy import shareable
 from .report import render_junit, render_report
@@ -246,8 +246,6 @@ def _new_archive(out: Path) -> Iterator[Path]:
     stamp = f"{datetime.now(UTC):%Y%m%dT%H%M%SZ}"
     candidates = (out / "earlier" / (stamp if number == 1 else f"{stamp}-{number}") for number in count(1))
     archive = next(path for path in candidates if not lexists(path))
-    try:
+    with os_errors(f"cannot keep the earlier files of {out} in {archive}"):
         archive.mkdir(parents=True, exist_ok=True)
         yield archive
-    except OSError as error:
-        raise LabkitError(f"cannot keep the earlier files of {out} in {archive}: {error.strerror}") from error

@@ -24,7 +24,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self, SupportsFloat
 
 from pydantic import BaseModel, Field, WrapValidator, computed_field
 
-from ..display import Table
+from ..display import Table, counted
 from ..errors import LabkitError
 from ..records import Timing
 
@@ -198,10 +198,6 @@ def json_safe(value: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)
     return value
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def _short(number: float) -> str:

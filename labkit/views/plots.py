@@ -17,8 +17,9 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 
 from ..analysis import ErrorBudget
 from ..bench.results import Benchmark, title_of
-from ..diagnosis.checkup.findings import Checkup, Finding, counted, place_of
+from ..diagnosis.checkup.findings import Checkup, Finding, place_of
 from ..diagnosis.results import Diagnosis
+from ..display import counted
 from ..errors import LabkitError, printable
 from ..records import Histogram, Point, Profile, Rates, Roofline, Sweep, Timeline, Timing
 from .style import (
@@ -225,7 +226,7 @@ def tradeoff(
             axes.plot(*line, "--", color=GREY, linewidth=1, zorder=1, label="none is better at both")
         axes.set_xlim(0, 1.1 * max((times[name] + halves[name] for name in timed), default=1))
         axes.set_ylim(bottom=0)
-        axes.set_xlabel(f"time of the layer on {tokens:,} token{'s' * (tokens != 1)} (µs)")
+        axes.set_xlabel(f"time of the layer on {counted(tokens, 'token')} (µs)")
         axes.set_ylabel("median per-token error")
         label_ticks(axes.xaxis)
         label_ticks(axes.yaxis, percent=True)

@@ -81,7 +81,7 @@ def test_an_exception_or_a_bad_result_costs_one_case(layer):
     check = labkit.check_kernel(fragile, layer)
     assert statuses(check) == {"one token": "raised", "an empty expert": "raised", "ragged sizes": "raised"}
     assert check.fault == "unknown" and check.speedup is None
-    assert "IndexError: <script>" in repr(check) and "returned NoneType" in repr(check)
+    assert "IndexError: <script>" in repr(check) and "returned a NoneType" in repr(check)
     assert "<script>" not in check._repr_html_() and "&lt;script&gt;" in check._repr_html_()
     assert len(load_file(check.replay)["x"]) == 1
     with pytest.raises(LabkitError, match="gave no output"):

@@ -15,15 +15,16 @@ from typing import Any, TypeVar
 import torch
 from huggingface_hub.utils import tqdm  # type: ignore[attr-defined]
 
-from ...checkpoints.blocks import Block, Blocks, family_of, find_blocks, spans
+from ...checkpoints.blocks import Block, Blocks, family_of, find_blocks
 from ...checkpoints.checkpoint import INDEX, Checkpoint, Source, prefetch
 from ...checkpoints.config import CONFIG, UnknownFormat, printable_errors
 from ...checkpoints.loading import Location, locate
 from ...checkpoints.samples import Sample
 from ...checkpoints.schemes import Detected
+from ...display import counted, spans
 from ...errors import LabkitError
 from ...spec import ROLES
-from .findings import Checkup, ExpertFigures, Findings, codes_of, counted
+from .findings import Checkup, ExpertFigures, Findings, codes_of
 from .headers import (
     Slot,
     TolerantBlock,
@@ -100,7 +101,7 @@ class _Survey:
         checkpoint = self._checkpoint
         if not self._blocks and not checkpoint.broken:
             Block(checkpoint, None, self._blocks)  # raises, in the loader's words
-        layers = _choose_layers(asked, self._blocks, checkpoint.source.location) if self._blocks else []
+        layers = choose_layers(asked, self._blocks, checkpoint.source.location) if self._blocks else []
         for layer in _with_progress(layers, "MoE layers"):
             self._findings.layer = layer
             block = TolerantBlock(checkpoint, layer, self._blocks, self._findings)
@@ -288,7 +289,7 @@ def read_layers(layers: Any) -> set[int] | None:
     return asked
 
 
-def _choose_layers(asked: set[int] | None, moe_layers: Collection[int], location: str) -> list[int]:
+def choose_layers(asked: set[int] | None, moe_layers: Collection[int], location: str) -> list[int]:
     """Dense layers may lie inside a range, but no layer past the end may."""
     if asked is None:
         return sorted(moe_layers)

@@ -11,7 +11,7 @@ from typing import Literal
 from ...checkpoints.checkpoint import Matrix, Piece
 from ...checkpoints.config import TensorError
 from ...checkpoints.declarations import Contradiction
-from ...display import Table
+from ...display import Table, counted
 from ...errors import LabkitError, printable
 
 _JSON_FORMAT = 1
@@ -175,10 +175,6 @@ def _missing_kind(key: str) -> str:
     if "scale" not in suffix:
         return "missing-tensor"
     return "missing-input-scale" if suffix.startswith(("input", "activation")) else "missing-scale"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _title(checkup: Checkup) -> str:

@@ -19,8 +19,9 @@ from ...checkpoints.blocks import Block
 from ...checkpoints.checkpoint import FLOAT_DTYPES, Checkpoint, Piece
 from ...checkpoints.schemes import Detected, detect, read_values
 from ...errors import LabkitError
-from ...formats import mx, nvfp4
+from ...formats.tensor import SCALE_BLOCKS
 from ...spec import MoESpec
+from ..faults import with_nibbles_swapped
 from .findings import Findings, codes_of
 from .headers import Slot, matrix_at
 from .values import BLOCK_SCALES, scale_of, values_with
@@ -32,7 +33,6 @@ _USUAL_IN_16_BITS = 0.01
 _LEFT_BY_A_FIT = 0.6  # of the distance, at most
 _LOST_CHANNEL = 0.8  # of its norm, or the usual one if larger. Zeros give 1; int4 in whole rows gave Granite 0.52
 _SHORTEST_CHANNEL = 32  # values; in fewer, rounding may come that far by chance
-_SCALE_BLOCKS = {"nvfp4": nvfp4.BLOCK, "mxfp4": mx.BLOCK, "mxfp8": mx.BLOCK}
 _OTHER_ROLE = {"gate": "up", "up": "gate"}
 _PLAIN_GAIN = 0.2  # a channel whose gain is further from 1 may have been rescaled
 _UNRELATED = 0.4  # a matrix that is further than this at the best factors is no rescaling of the original
@@ -243,14 +243,10 @@ def _gate_up_swapped(case: _Case) -> Iterator[_Trial]:
 
 
 def _nibbles_swapped(case: _Case) -> Iterator[_Trial]:
-    def swapped(codes: Tensor) -> Tensor:
-        pairs = codes.view(torch.uint8)
-        return (pairs << 4 | pairs >> 4).view(codes.dtype)
-
     detected = case.detected
     one_to_a_byte = detected.form.format == "int4" and codes_of(detected.matrix).entry.dtype == "I8"
     if detected.form.format.endswith("4") and not one_to_a_byte:
-        distance = _distance(values_with(detected, detected.scheme.codes, swapped), case.want)
+        distance = _distance(values_with(detected, detected.scheme.codes, with_nibbles_swapped), case.want)
         yield _Trial(codes_of(detected.matrix), distance, "The two codes in each byte are swapped")
 
 
@@ -262,7 +258,7 @@ def _scales_swizzled(case: _Case) -> Iterator[_Trial]:
 
     detected = case.detected
     for suffix, piece in detected.matrix.pieces.items():
-        is_block_scale = suffix in BLOCK_SCALES and detected.form.format in _SCALE_BLOCKS
+        is_block_scale = suffix in BLOCK_SCALES and detected.form.format in SCALE_BLOCKS
         if is_block_scale and piece.entry.shape[-2] % 128 == 0 and piece.entry.shape[-1] % 4 == 0:
             distance = _distance(values_with(detected, suffix, unswizzled), case.want)
             yield _Trial(piece, distance, "The block scales are swizzled into 128 by 4 tiles, not row-major")
@@ -322,7 +318,7 @@ def _distance(got: Tensor, want: Tensor) -> float:
 def _distance_at_the_best_scales(case: _Case, want: Tensor) -> float:
     """What the codes alone are to blame for."""
     form = case.detected.form
-    block = (1, _SCALE_BLOCKS[form.format]) if form.format in _SCALE_BLOCKS else form.block or (1, want.shape[1])
+    block = (1, SCALE_BLOCKS[form.format]) if form.format in SCALE_BLOCKS else form.block or (1, want.shape[1])
     got, want = (_in_blocks(values, block) for values in (case.got, want))
     return _distance(got * _fitted_gains(want, got, (1, 3)), want)
 

@@ -17,11 +17,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...checkpoints.checkpoint import DTYPES, Entry, Matrix, Piece, Source, os_errors
+from ...checkpoints.checkpoint import DTYPES, Entry, Matrix, Piece, Source
 from ...checkpoints.declarations import Declaration
 from ...checkpoints.quantization import kind_of
 from ...checkpoints.schemes import INPUT_SCALES, Detected, read_values
 from ...errors import LabkitError
+from ...files import os_errors
 from ...formats.elements import E2M1_MAX, E4M3_MAX
 from ...spec import ROLES
 from .findings import Findings, Severity, codes_of

@@ -18,7 +18,8 @@ from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 
-from ..metrics import MIME_TYPE, SELF_TEST, RunLog, counted
+from ...display import counted
+from ..metrics import MIME_TYPE, SELF_TEST, RunLog
 from ..results import (
     Results,
     Run,
