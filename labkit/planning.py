@@ -10,15 +10,15 @@ import torch
 import yaml  # type: ignore[import-untyped]
 from torch import Tensor
 
-from .analysis.comparison import compare
-from .checkpoints.blocks import Block, spans
+from .analysis import compare
+from .checkpoints.blocks import Block
 from .checkpoints.config import printable_errors
 from .checkpoints.loading import Device, Location
-from .display import Table
+from .display import Table, spans
 from .errors import LabkitError, printable
 from .formats import quantize
 from .formats.checks import as_python, choose, is_number
-from .integrations.gradients import fisher_gradients
+from .integrations.capture import fisher_gradients
 from .releases import MOST_TOKENS, Inputs, Model, Progress
 
 JSON_FORMAT = 1

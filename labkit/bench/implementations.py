@@ -21,7 +21,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .. import reference
-from ..analysis.comparison import compare
+from ..analysis import compare
 from ..errors import LabkitError
 from ..formats import quantize
 from ..formats.plain import DTYPES

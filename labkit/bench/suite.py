@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from .. import ops, reference
-from ..analysis.comparison import Limits, compare
-from ..analysis.layers import whole_layer_limits
+from ..analysis import Limits, compare, whole_layer_limits
+from ..arguments import read_output
 from ..checkpoints import random_layer
 from ..errors import LabkitError
 from ..formats import quantize
@@ -29,7 +29,7 @@ from .models import Format, default_formats, find_model
 from .recording import installed_versions
 from .results import OURS, SUITES, Benchmark, Model, Point, Result
 from .roofline import Ceilings, Work, ceilings, layer_work
-from .timing import Clock, CudaClock
+from .timing import CudaClock
 
 _ROUNDS = 7
 _COLD_BYTES = 120e6  # over twice Hopper's L2: this much is read before a weight comes round again
@@ -179,7 +179,7 @@ def _points_in(format: Format, name: str, job: "_RoutedExperts | _WholeLayer", r
         batches = job.draw_batches(count)
         bound_us, check = rates.bound_us(job.work(format, batches)), job.checker(format, batches[-1])
         failures = dict(unbuilt)
-        clocks: dict[str, Clock] = {}
+        clocks: dict[str, CudaClock] = {}
         errors = {}
         for who in runs:
             # A user's kernel may write to x, which must not make another look wrong.
@@ -188,7 +188,7 @@ def _points_in(format: Format, name: str, job: "_RoutedExperts | _WholeLayer", r
                 clocks[who] = CudaClock(partial(_rotate, runs[who], own))
                 if not torch.equal(own[-1].x, batches[-1].x):
                     raise LabkitError("it writes to x, so its calls cannot be repeated")
-                errors[who] = check(who, _as_output(clocks[who].output, own[-1].x))
+                errors[who] = check(who, read_output(clocks[who].output, own[-1].x))
         results = _time(clocks, errors, len(batches), failures)
         del clocks, check  # their graphs and outputs hold memory
         yield Point(name, str(format), count, bound_us, results, failures)
@@ -200,15 +200,8 @@ def _rotate(copies: list[Run], batches: "list[_Batch]") -> Tensor:
     return outputs[-1]  # a kernel that keeps its own buffer has overwritten the others
 
 
-def _as_output(output: object, x: Tensor) -> Tensor:
-    if not isinstance(output, Tensor) or output.shape != x.shape:
-        found = f"shape {list(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
-        raise LabkitError(f"it returned {found}: expected a tensor of x's shape, {list(x.shape)}")
-    return output
-
-
 def _time(
-    clocks: dict[str, Clock], errors: dict[str, float], calls: int, failures: dict[str, str]
+    clocks: dict[str, CudaClock], errors: dict[str, float], calls: int, failures: dict[str, str]
 ) -> dict[str, Result]:
     """The implementations take turns in each round, so that a card that drifts treats them alike."""
     samples: dict[str, list[tuple[float, float]]] = {who: [] for who in clocks}

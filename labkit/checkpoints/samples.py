@@ -11,18 +11,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..files import replacing
+from ..files import os_errors, replacing
 from ..formats import nvfp4, quantize
 from ..formats.checks import choose
 from ..reference import activate
 from ..spec import ROLES, MoESpec
 from .blocks import SELECTION_BIAS
-from .checkpoint import Form
+from .checkpoint import INDEX, Source, write_shard
 from .config import CONFIG
-from .export import matrix_tensors, on_cpu, quantization_config, write_shard
 from .families import FAMILIES
 from .family_options import PROJ_NAMES, W_NAMES
-from .sources import INDEX, Source, os_errors
+from .quantization import Form, quantization_config
+from .schemes import matrix_tensors, on_cpu
 
 PREFIX = "sample:"
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..errors import LabkitError
-from . import fp8, integer, mxfp4, mxfp8, nvfp4, plain
+from . import fp8, integer, mx, nvfp4, plain
 from .checks import (
     FLOATS,
     as_python,
@@ -39,11 +39,12 @@ FORMATS = {
     "fp8-channel": Format(fp8.quantize_channels, fp8.from_channel_parts),
     "fp8-tensor": Format(fp8.quantize_tensors, fp8.from_tensor_parts),
     "nvfp4": Format(nvfp4.quantize, nvfp4.from_parts),
-    "mxfp4": Format(mxfp4.quantize, mxfp4.from_parts),
-    "mxfp8": Format(mxfp8.quantize, mxfp8.from_parts),
+    "mxfp4": Format(mx.quantize_to_fp4, mx.from_fp4_parts),
+    "mxfp8": Format(mx.quantize_to_fp8, mx.from_fp8_parts),
     "int4": Format(partial(integer.quantize, 4), partial(integer.from_parts, 4)),
     "int8": Format(partial(integer.quantize, 8), partial(integer.from_parts, 8)),
 }
+SCALE_BLOCKS = {"nvfp4": nvfp4.BLOCK, "mxfp4": mx.BLOCK, "mxfp8": mx.BLOCK}  # the values under one scale
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -199,6 +200,13 @@ def read_device(device: torch.device | str | int) -> torch.device:
         return torch.empty(0, device=torch.device(typed)).device
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
         raise LabkitError(f"device {device!r} cannot be used: {str(error).splitlines()[0]}") from None
+
+
+def pick_device(device: torch.device | str | int | None = "auto") -> torch.device:
+    """The device of that name. "auto" is the GPU if there is one, and else the CPU."""
+    if device is None or str(device).strip().lower() == "auto":
+        return read_device("cuda" if torch.cuda.is_available() else "cpu")
+    return read_device(device)
 
 
 def _settled(stack: Encoding) -> Encoding:

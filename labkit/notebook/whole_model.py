@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..analysis.comparison import Comparison, compare
+from ..analysis import Comparison, compare
 from ..checkpoints.blocks import Block
-from ..checkpoints.checkpoint import Checkpoint
+from ..checkpoints.checkpoint import Checkpoint, Source
 from ..checkpoints.config import printable_errors
 from ..checkpoints.loading import locate
 from ..checkpoints.samples import Sample
-from ..checkpoints.sources import Source
 from ..errors import LabkitError, printable
 from ..formats.checks import dtype_name, is_integer
+from ..formats.tensor import pick_device
 from ..integrations import experts
 from ..integrations.experts import QuantizedExperts, find_experts
 from ..integrations.pretrained import (
@@ -33,7 +33,7 @@ from ..integrations.pretrained import (
 from ..kernels import backend_name
 from ..layer import MoELayer, Routing
 from ..runs.metrics import skip
-from .lab import drawn_from, first_of, introduce, name_of_device, pick_device
+from .lab import drawn_from, first_of, introduce, name_of_device
 
 Run = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # a layer's index, x, ids and weights to its experts' output
 
