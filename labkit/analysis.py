@@ -1,7 +1,7 @@
 """Measuring error: `compare`, the limits that a right kernel keeps to, and where a layer's error comes from."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from .formats.act_quant import INT8_MAX
 from .formats.checks import choose
 from .formats.elements import E4M3_MAX
 from .formats.integer import Integer, PackedIntegerCodes
+from .formats.tensor import QuantizedTensor
 from .kernels import backend_name
 from .layer import MoELayer, Routing
 from .records import DriftStep, Histogram
@@ -339,6 +340,16 @@ def format_of(layer: MoELayer) -> str:
 def expert_size(layer: MoELayer) -> int:
     """The weights of one routed expert."""
     return len(layer.spec.roles) * layer.up.shape[1:].numel()
+
+
+def bits_per_weight(stacks: Sequence[QuantizedTensor]) -> float:
+    """With their scales, as a checkpoint stores them. Packed for a GPU, some formats take more."""
+    weights = sum(stack.shape.numel() for stack in stacks)
+    return 8 * sum(len(stack) * _bytes_of_first(stack) for stack in stacks) / weights
+
+
+def _bytes_of_first(stack: QuantizedTensor) -> int:
+    return sum(part.nbytes for part in stack[0].parts().values() if isinstance(part, Tensor))
 
 
 def limits_of(layer: MoELayer, dtype: torch.dtype, backend: str = "auto") -> Limits:

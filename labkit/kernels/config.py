@@ -442,6 +442,8 @@ def _decode_tile(shape: GemmShape, config: MoEConfig, load: _Load, may_quantize:
         stages = min(stages, 3)  # leaves room for the next GEMM to start; 16-bit weights gain more by more stages
     if shape.matrices == 1 and shape.k <= _THIN:
         stages = min(stages, 3 if shape.kind == Kind.DIRECT else 2)  # more programs hide more of each one's start
+    if shape.matrices == 1 and shape.kind.dequantizes and block_k == 128 and programs > 4 * sms:
+        stages = 2  # likewise, up to 7% off
     return tile.replace(stages=max(2, stages))
 
 

@@ -1,6 +1,8 @@
 """The one way that kernels are launched: on a GPU, or in Triton's interpreter when the tensors are on the CPU."""
 
+import ctypes
 import gc
+import math
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +20,9 @@ from .interpreter import run_interpreted as _interpret
 
 # The interpreter stands in for Hopper, so that CPU runs cover the tiles and loads that matter most.
 INTERPRETER = Card(HOPPER, 227 * 1024, interpreted=True)
+
+_FEW_PROGRAMS = 1024
+_PREFERRED_CARVEOUT = 9  # CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, in percent
 
 Watch = Callable[[tuple[Any, tuple[int, ...], tuple]], None]  # takes the compiled kernel, its grid and its arguments
 
@@ -64,6 +69,13 @@ def launch(
             kernel.warmup(grid=grid, **arguments, **options)
         else:
             compiled = _run(kernel, grid, device, arguments | options)
+            if (
+                math.prod(grid) <= _FEW_PROGRAMS
+                and card.capability == HOPPER
+                and compiled
+                and __import__("os").environ.get("CARVE") == "1"
+            ):
+                _keep_shared_memory(compiled.function)
             if watch := _watching.get():
                 watch((compiled, grid, tuple(arguments[name] for name in kernel.arg_names)))
     except triton.OutOfResources as error:  # only a forced config gets this far
@@ -77,6 +89,14 @@ def launch(
 def _run(kernel: triton.JITFunction, grid: tuple[int, ...], device: torch.device, arguments: dict[str, Any]) -> Any:
     with torch.cuda.device(device):
         return kernel[grid](**arguments)
+
+
+@cache
+def _keep_shared_memory(function: int) -> None:
+    """An SM can divide its memory between L1 and shared memory anew only when it is idle. If a short kernel took it all
+    for L1, the programs of the GEMM that starts early after it would crowd onto the other SMs.
+    """
+    ctypes.CDLL("libcuda.so.1").cuFuncSetAttribute(ctypes.c_void_p(function), _PREFERRED_CARVEOUT, 100)
 
 
 def compile_side_by_side(call: Callable[[], None], x: torch.Tensor) -> None:

@@ -32,7 +32,6 @@ _SHALLOWEST_DOT = 16
 _SHALLOWEST_FP8_DOT = 32
 _SHALLOWEST_FP4_DOT = 64
 _TMA_ALIGNMENT = 16  # bytes
-_SCALE_BYTES_PER_TILE_ROW = 4
 _NVFP4_BYTES = 1 / 2 + 1 / nvfp4.BLOCK
 
 _FP4_PAIRS = torch.uint8  # as the dtype of a dot
@@ -91,6 +90,7 @@ class _Stack(NamedTuple):
     at_end: tuple[Scales, ...] = ()
     gain: float = 1.0
     fp16_boost: float = 1.0  # a factor that `dequantize` puts in if the dots are in FP16
+    words_per_tile: int = 0  # of scales, for each row of a packed tile
     column_order: tuple[Tensor, ...] = ()  # of one [E, K], if the tokens' columns must be put in another order
 
 
@@ -100,12 +100,13 @@ def _row_major(codes: Tensor, exact_in: torch.dtype, **more: Any) -> _Stack:
     return _Stack(codes, dequant.by_pointers, layout, exact_in, codes.itemsize, _SHALLOWEST_DOT, **more)
 
 
-def _packed(stack: Packed, dequantize: triton.JITFunction, layout: tuple, exact_in: torch.dtype, **more: Any) -> _Stack:
+def _packed(
+    stack: Packed, dequantize: triton.JITFunction, layout: tuple, exact_in: torch.dtype, words: int = 1, **more: Any
+) -> _Stack:
     padded_columns = stack.words.shape[2] * packing.TILE
-    row_bytes = stack.words[0, 0, 0, 0].nbytes + _SCALE_BYTES_PER_TILE_ROW
-    return _Stack(
-        stack.words, dequantize, layout, exact_in, row_bytes / packing.TILE, packing.TILE, padded_columns, **more
-    )
+    weight_bytes = (stack.words[0, 0, 0, 0].nbytes + words * stack.words.itemsize) / packing.TILE
+    sizes = weight_bytes, packing.TILE, padded_columns
+    return _Stack(stack.words, dequantize, layout, exact_in, *sizes, words_per_tile=words, **more)
 
 
 def _by_row(values: Tensor, stack: Encoding) -> Scales:
@@ -188,7 +189,8 @@ def _integer(stack: PackedInteger, exactly: bool = False) -> _Stack:
     )
     exact_in = torch.bfloat16 if by_step else torch.float16 if by_row or few_bits else torch.float32
     at_end = (_by_row(stack.left_over, stack),)
-    weights = _packed(stack, dequant.integer, layout, exact_in, at_end=at_end, column_order=_column_order(stack))
+    words = 2 if stack.group_size % packing.TILE else 1
+    weights = _packed(stack, dequant.integer, layout, exact_in, words, at_end=at_end, column_order=_column_order(stack))
     if not as_levels:
         return weights
     values = stack.group_words.view(stack.scale_dtype)[..., ::2] if stack.wide_scales is None else stack.wide_scales
@@ -401,6 +403,7 @@ class Gemm:
         kind = _kind(self._matrices, len(self._token_readers))
         act_order = any(each.column_order for each in stacks)
         self.out_dtype = out_dtype
+        self.words_per_tile = stacks[0].words_per_tile
         self.shape = GemmShape(
             kind=kind,
             matrices=len(projections),
@@ -565,10 +568,10 @@ def _why_not_sm90_matrix(matrix: _Matrix, kind: Kind, card: Card) -> str:
         return ""
     if projection.first_row % packing.TILE:
         return f"up starts at row {projection.first_row} of w1, which is no multiple of {packing.TILE}"
-    # Each row of a tile brings one word of scales.
+    # Each row of a tile brings one word of scales, or two.
     has_wide_scales = any(each.values.dtype == torch.float32 for each in stack.each_step)
     if isinstance(layout, dequant.IntegerLayout) and (
-        layout.wide_scales or has_wide_scales or layout.GROUP_SIZE.value % packing.TILE
+        layout.wide_scales or has_wide_scales or layout.GROUP_SIZE.value % (packing.TILE // 2)
     ):
-        return f"integer scales are float32, or their groups are no multiple of {packing.TILE}"
+        return f"integer scales are float32, or their groups are no multiple of {packing.TILE // 2}"
     return ""

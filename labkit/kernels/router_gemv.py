@@ -42,7 +42,9 @@ def logits_by_gemv(x: Tensor, router: Tensor) -> Tensor:
     """Of contiguous operands, in float32. For one token that takes 1 to 2 µs, where the GEMM takes 4 to 11."""
     (tokens, hidden), experts = x.shape, len(router)
     logits = x.new_empty(tokens, experts, dtype=torch.float32)
-    block_t, block_e = (8, 16) if card_of(x.device).interpreted else (2, min(experts, 2))
+    # With more programs, the next GEMM's would crowd onto the few SMs that are left: up to 6 µs more.
+    on_gpu = min(tokens, 2), min(triton.next_power_of_2(experts), 4)
+    block_t, block_e = (8, 16) if card_of(x.device).interpreted else on_gpu
     launch(
         router_gemv,
         (triton.cdiv(tokens, block_t), triton.cdiv(experts, block_e)),

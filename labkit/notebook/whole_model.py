@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..analysis import Comparison, compare
+from ..analysis import Comparison, bits_per_weight, compare
 from ..checkpoints.blocks import Block
 from ..checkpoints.checkpoint import Checkpoint, Source
 from ..checkpoints.config import printable_errors
@@ -196,7 +196,7 @@ class Reading:
         """Of the experts, with their scales."""
         modules = [self._in(format, layer) for layer in self.layers]
         matrices = [matrix for each in modules for matrix in (each.gate, each.up, each.down) if matrix is not None]
-        return 8 * sum(matrix.nbytes for matrix in matrices) / sum(matrix.shape.numel() for matrix in matrices)
+        return bits_per_weight(matrices)
 
     def _in(self, format: str, layer: int) -> QuantizedExperts:
         if format != self._format:

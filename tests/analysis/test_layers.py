@@ -5,6 +5,7 @@ import torch
 
 import labkit
 from labkit import LabkitError, notebook
+from labkit.analysis import bits_per_weight
 from labkit.spec import CHOICES
 
 H = 16
@@ -24,6 +25,14 @@ def test_a_layer_is_held_to_the_limits_of_its_numerics(format, backend, whole):
     if backend == "triton":
         pytest.importorskip("triton")
     assert notebook.limits_of(identity_layer().quantize(format), torch.bfloat16, backend).whole == pytest.approx(whole)
+
+
+@pytest.mark.parametrize(("format", "bits"), [("mxfp4", 4.25), ("int8", 8.125)])
+def test_bits_per_weight_are_the_formats_own_even_when_packed_for_a_gpu(format, bits):
+    stored = labkit.quantize(torch.ones(3, 64, 128, dtype=torch.bfloat16), format)
+    packed = labkit.QuantizedTensor(format, stored._encoding.packed(), True)
+    assert packed.nbytes > stored.nbytes
+    assert bits_per_weight([packed]) == bits_per_weight([stored]) == bits
 
 
 def test_clipped_shares_count_each_gemms_input():

@@ -41,6 +41,8 @@ RECIPES = {
     "mxfp8": ("mxfp8", {}, BF16, {"activations": "mxfp8"}),
     "w4a8": ("int4", {}, BF16, {"activations": "fp8"}),
     "w8a8-groups": ("int8", {"symmetric": False}, BF16, {"activations": "int8"}),
+    "w8a16-block": ("fp8-block", {}, BF16, {"activations": "none"}),
+    "fp32-fp8": ("fp32", {}, BF16, {"activations": "fp8"}),
     "w8a16": ("fp8-channel", {}, FP16, {"activations": "none"}),
     "int8-act-order": ("int8", {"group_size": 32, "symmetric": False, "g_idx": torch.arange(512) % 16}, FP16, {}),
 }
@@ -52,7 +54,7 @@ ON_THE_NEWEST_TRITON = ["nvfp4", "int4", "fp8"]
 HOPPERS_CASES = [
     pytest.param(recipe, MOST, marks=pytest.mark.newest_triton if recipe in ON_THE_NEWEST_TRITON else ())
     for recipe in RECIPES
-    if recipe not in ("w4a4", "mxfp8")  # whose loops are those of w4a8 and nvfp4
+    if recipe != "mxfp8"  # whose loop is that of nvfp4
 ]
 HOPPERS_CASES += [(recipe, tokens) for recipe, counts in FEWER.items() for tokens in counts]
 
@@ -128,8 +130,10 @@ def test_hoppers_tiles_fit_and_never_overwrite_an_operand_in_flight(recipe, toke
     [
         *(on_each_triton("decode", *case) for case in [("nvfp4", 1), ("int4", 20), ("fp8", 1), ("bf16", 20)]),
         *(on_each_triton("prefill", *case) for case in [("nvfp4", 40), ("int4", 120), ("fp8", 120), ("bf16", 120)]),
-        *(("decode", *case) for case in [("int4", 1), ("fp8", 20), ("mxfp8", 1), ("w4a8", 1)]),
-        *(("prefill", *case) for case in [("int4", 40)]),
+        *(("decode", *case) for case in [("int4", 1), ("fp8", 20), ("mxfp8", 1)]),
+        on_each_triton("decode", "w4a8", 1),
+        *(("prefill", *case) for case in [("int4", 40), ("mxfp4-fp8", 120), ("w8a16-block", 120)]),
+        on_each_triton("prefill", "w4a8", 120),
     ],
 )
 def test_the_gluon_gemms_fit_and_keep_their_dots_in_flight(gemm, recipe, tokens):

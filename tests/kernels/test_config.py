@@ -15,9 +15,9 @@ from tests.kernels.support import DEVICE, FP32, hold, matrices, randn, same_bits
 H, I = 512, 256  # noqa: E741
 
 
-def make(format, experts=8, hidden=H, inner=I, device=DEVICE, **options):
+def make(format, experts=8, hidden=H, inner=I, device=DEVICE, top_k=2, **options):
     stacks = [matrices(experts, *shape, format, **options) for shape in [(inner, hidden)] * 2 + [(hidden, inner)]]
-    return labkit.MoELayer(*stacks, randn(experts, hidden, scale=0.05), 2, renormalize=True).to(device)
+    return labkit.MoELayer(*stacks, randn(experts, hidden, scale=0.05), top_k, renormalize=True).to(device)
 
 
 def on_hopper(layer, tokens, sms=8, **options):
@@ -47,6 +47,15 @@ def test_hopper_decodes_few_tokens_and_prefills_many(format):
     assert (few.sorts, few.fuses_topk, many.sorts, many.fuses_topk) == (False, True, True, False)
     assert "tuned for Hopper" in repr(few)
     assert f"block_k {many.down.block_k}" in many._repr_html_()
+
+
+@pytest.mark.parametrize("activations", ["none", "fp8", "fp8-ue8m0", "mxfp8", "int8", "nvfp4", "mxfp4"])
+def test_no_pair_of_formats_is_left_to_the_generic_gemm(activations):
+    formats = ["bf16", "fp16", "fp8-block", "fp8-channel", "fp8-tensor", "mxfp8", "int8", "int4", "nvfp4", "mxfp4"]
+    layers = {format: make(format, 1, 256, 256, top_k=1) for format in formats}
+    layers["int4 in groups of 32"] = make("int4", 1, 256, 256, top_k=1, group_size=32)
+    configs = {name: on_hopper(layer.replace(activations=activations), 1) for name, layer in layers.items()}
+    assert {name: config.reason for name, config in configs.items() if not config.tuned} == {}
 
 
 @pytest.mark.parametrize(

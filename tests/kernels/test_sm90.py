@@ -46,6 +46,7 @@ RECIPES = {
     "w8a8": ("int8", {"group_size": -1}, BF16, {"activations": "int8"}),
     "int4-by-row": ("int4", {"group_size": -1, "dtype": FP32}, BF16, {}),
     "mxfp4-ue8m0": ("mxfp4", {}, BF16, {"activations": "fp8-ue8m0"}),
+    "int4-groups-of-32": ("int4", {"group_size": 32}, BF16, {}),
     "mxfp4-fp8": ("mxfp4", {}, BF16, {"activations": "fp8"}),
     "w8a8-groups": ("int8", {"symmetric": False}, BF16, {"activations": "int8"}),
     "w8a16-block": ("fp8-block", {}, BF16, {"activations": "none"}),

@@ -48,7 +48,6 @@ from .pipeline import (
     read_tile,
     retire,
     rows_for,
-    scale_words,
     stage_and_phase,
     step_scales,
     sums_layout,
@@ -222,15 +221,21 @@ def _add_scaled_step(
         scales = _block_scales(pipe, step, task, job, part, own)
     if len(own) == 0:
         fence_async_shared()
+    # One wait takes up to 4% off a layer. A step of 16-bit operands would crowd the registers.
+    WAITS_ONCE: gl.constexpr = task.weights[0].DTYPE.is_fp8()
+    running: gl.tuple = ()
     for block in gl.static_range(len(scales)):
         if len(own) > 0:
             tokens = own[0].index(step % task.STEPS * len(scales) + block)
         else:
             tokens = pipe.tokens[0].index(stage).slice(0, sums[0].shape[1]).slice(block * _BLOCK, _BLOCK, dim=1)
-        dots = finished(_start_dots(pipe, stage, task, tokens, [gl.zeros_like(each) for each in sums], block * _BLOCK))
+        started = _start_dots(pipe, stage, task, tokens, [gl.zeros_like(each) for each in sums], block * _BLOCK)
+        running = running + (started if WAITS_ONCE else finished(started))
+    dots = finished(running) if WAITS_ONCE else running
+    for block in gl.static_range(len(scales)):
         added: gl.tuple = ()
         for side in gl.static_range(len(sums)):
-            added = added + (sums[side] + dots[side] * scales[block][side],)
+            added = added + (sums[side] + dots[block * len(sums) + side] * scales[block][side],)
         sums = added
     return sums
 
@@ -281,7 +286,6 @@ def decode_gemm(
     first_codes: "Any",  # apart from `task`, because Triton 3.6 cannot pass a TMA descriptor inside a tuple
     second_codes: "Any",
     pairs: int,
-    SCALE_WORDS: gl.constexpr,
     STAGES: gl.constexpr,
     WEIGHTS_AHEAD: gl.constexpr,
     ROLE: gl.constexpr,
@@ -290,8 +294,7 @@ def decode_gemm(
     SIDES: gl.constexpr = len(task.weights)
     FIRST_STEPS: gl.constexpr = min(STAGES, task.BLOCKS * task.STEPS)
     codes = (first_codes, second_codes)
-    TOKEN_DTYPE: gl.constexpr = task.tokens.data.dtype.element_ty
-    pipe = make_pipeline(first_codes, SIDES, SCALE_WORDS, TOKEN_DTYPE, task.BM, task.BM, task.BK, STAGES)
+    pipe = make_pipeline(task, first_codes, STAGES)
     if ROLE == "beside":
         forget_loads()
     elif not WEIGHTS_AHEAD:
@@ -348,7 +351,6 @@ def run_decode(
         first_codes=codes[0],
         second_codes=codes[-1],
         pairs=plan.pairs,
-        SCALE_WORDS=scale_words(codes[0], DECODE_SIDE, tile.block_k),
         STAGES=tile.stages,
         WEIGHTS_AHEAD=tokens.just_made and handover.role != "beside",
         ROLE=handover.role,

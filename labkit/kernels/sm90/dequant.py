@@ -76,19 +76,29 @@ def _by_lane(words: int) -> gl.DistributedLinearLayout:
 
 
 @gluon.jit
-def read_packed_tile(box: "Any", scales: "Any", STRIP: gl.constexpr, TILE: gl.constexpr) -> gl.tuple:
+def read_packed_tile(
+    box: "Any", scales: "Any", STRIP: gl.constexpr, TILE: gl.constexpr, SCALE_WORDS: gl.constexpr
+) -> gl.tuple:
     """One of a box's tiles, as dequant.py takes it: code words [1, 64, ...], and scale words [1, 64, 4].
 
-    Each of the four lanes that share a row has its scale word.
+    Each of the four lanes that share a row has its scale word. If the row has two, they are on a last axis.
     """
     STRIPS: gl.constexpr = box.shape[0]
-    ROWS: gl.constexpr = scales.shape[0]  # of all the tiles together
+    ROWS: gl.constexpr = scales.shape[0] // SCALE_WORDS  # of all the tiles together
     WORDS: gl.constexpr = STRIPS * box.shape[1] * box.shape[2] // ROWS
     rows = reinterpret(box, gl.int32, [ROWS, WORDS], gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
-    words = rows.slice(STRIP * ROWS // STRIPS + TILE * _TILE, _TILE).load(_by_lane(WORDS // _LANES))
-    scale_words = scales.slice((TILE * STRIPS + STRIP) * _TILE, _TILE).load(gl.SliceLayout(1, _by_lane(1)))
-    scale_words = scale_words[:, None].broadcast_to(_TILE, _LANES)
-    return _as_tile(words), _as_tile(scale_words)
+    words = _as_tile(rows.slice(STRIP * ROWS // STRIPS + TILE * _TILE, _TILE).load(_by_lane(WORDS // _LANES)))
+    first = _read_scale_words(scales, TILE * SCALE_WORDS * STRIPS + STRIP)
+    if SCALE_WORDS == 1:
+        return words, first
+    else:
+        return words, gl.join(first, _read_scale_words(scales, (2 * TILE + 1) * STRIPS + STRIP))
+
+
+@gluon.jit
+def _read_scale_words(scales: "Any", RUN: gl.constexpr) -> gl.tensor:
+    words = scales.slice(RUN * _TILE, _TILE).load(gl.SliceLayout(1, _by_lane(1)))
+    return _as_tile(words[:, None].broadcast_to(_TILE, _LANES))
 
 
 @gluon.jit

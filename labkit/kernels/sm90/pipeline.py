@@ -87,6 +87,7 @@ class Task(NamedTuple):
     BLOCKS: gl.constexpr  # of rows, which a program takes one after another
     STEPS_IN_PAIRS: gl.constexpr  # whether the producer takes two steps at a time
     SIDE: gl.constexpr  # the rows of each side
+    WORDS: gl.constexpr  # of scales, for each row of a packed tile
     MATRICES: gl.constexpr  # 2 if the epilogue joins the sides, 1 if each has outputs of its own
     QUEUE: gl.constexpr  # the counter that deals out a persistent GEMM's jobs
     READS_SORTED: gl.constexpr  # whether the tokens have a row for each sorted place, instead of for each pair
@@ -130,6 +131,7 @@ def describe_task(
         BLOCKS=gl.constexpr(tile.blocks),
         STEPS_IN_PAIRS=gl.constexpr(tile.pairs_steps),
         SIDE=gl.constexpr(side_rows),
+        WORDS=gl.constexpr(gemm.words_per_tile),
         MATRICES=gl.constexpr(len(weights)),
         QUEUE=gl.constexpr(handover.queue),
         READS_SORTED=gl.constexpr(source.is_sorted and config.gemm == "prefill"),
@@ -137,11 +139,6 @@ def describe_task(
         EVICTS_WEIGHTS=gl.constexpr(tile.evicts_weights),
     )
     return task, [_code_descriptor(each, side_rows, tile.block_k) for each in codes]
-
-
-def scale_words(codes: TensorDescriptor, side_rows: int, depth: int) -> int:
-    """Of a side's step: one for each row of each packed tile."""
-    return side_rows * depth // packing.TILE if codes.base.dtype == torch.int32 else 0
 
 
 @gluon.jit
@@ -236,27 +233,20 @@ def _boxes(codes: "Any", STAGES: gl.constexpr) -> "Any":
 
 
 @gluon.jit
-def make_pipeline(
-    codes: "Any",
-    SIDES: gl.constexpr,
-    SCALE_WORDS: gl.constexpr,
-    DTYPE: gl.constexpr,
-    BM: gl.constexpr,
-    WIDEST: gl.constexpr,
-    BK: gl.constexpr,
-    STAGES: gl.constexpr,
-) -> Pipeline:
-    """A side has a box, which `codes` describes, and SCALE_WORDS words. DTYPE is the tokens'."""
+def make_pipeline(task: Task, codes: "Any", STAGES: gl.constexpr) -> Pipeline:
+    """A side has a box, which `codes` describes, and its words of scales."""
+    DTYPE: gl.constexpr = task.weights[0].DTYPE
+    WIDEST: gl.constexpr = task.WIDTHS[len(task.WIDTHS) - 1]
     full = _barriers(THREADS + 1, STAGES)  # each fetching thread's copies, and TMA's
     fence_async_shared()  # which reaches the barriers through its own proxy too
     boxes: gl.tuple = ()
     scales: gl.tuple = ()
-    for _ in gl.static_range(SIDES):
+    for _ in gl.static_range(len(task.weights)):
         boxes = boxes + (_boxes(codes, STAGES),)
-        if SCALE_WORDS > 0:
-            scales = scales + (_words(SCALE_WORDS, STAGES),)
-    first = _token_rows(BM, BK, DTYPE, STAGES)
-    tokens = (first, _token_rows(WIDEST - BM, BK, DTYPE, STAGES)) if WIDEST > BM else (first,)
+        if task.WORDS > 0:
+            scales = scales + (_words(task.WORDS * task.SIDE * task.BK // _TILE, STAGES),)
+    first = _token_rows(task.BM, task.BK, DTYPE, STAGES)
+    tokens = (first, _token_rows(WIDEST - task.BM, task.BK, DTYPE, STAGES)) if WIDEST > task.BM else (first,)
     return Pipeline(full, boxes, scales, tokens, empty=(), job=(), token_scales=())
 
 
@@ -382,9 +372,9 @@ def fetch_side(
     if len(pipe.scales) > 0:
         words = gl.arange(0, pipe.scales[0].shape[1], ONE_EACH)
         strip = strip_of_side(task, job, WHICH_SIDE, words % task.SIDE)
-        columns = k + words // task.SIDE * _TILE
+        columns = k + words // task.SIDE * (_TILE // task.WORDS)
         if task.SPLITS * task.STEPS * task.BK > task.K:
-            columns = gl.minimum(columns, task.K - _TILE)
+            columns = gl.minimum(columns, task.K - 1)
         scales = task.staging.find_scales(task.weights[WHICH_SIDE].layout, strip, columns, task.K)
         cp_async(pipe.scales[WHICH_SIDE].index(stage), scales)
 
@@ -444,7 +434,7 @@ def read_tile(
     """64 x 64 weights for `as_operand`: loaded if they must be dequantized, and otherwise a piece of the stage."""
     box = pipe.codes[WHICH_SIDE].index(stage)
     if len(pipe.scales) > 0:
-        return read_packed_tile(box, pipe.scales[WHICH_SIDE].index(stage), STRIP, TILE)
+        return read_packed_tile(box, pipe.scales[WHICH_SIDE].index(stage), STRIP, TILE, task.WORDS)
     else:
         tile = box.slice(STRIP * _TILE, _TILE).slice(TILE * _TILE, _TILE, dim=1)
         if task.weights[WHICH_SIDE].IN_REGISTERS:

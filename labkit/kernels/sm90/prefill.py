@@ -58,7 +58,6 @@ from .pipeline import (
     release,
     row_descriptor,
     rows_for,
-    scale_words,
     step_scales,
     strip_of_side,
     sums_layout,
@@ -448,13 +447,11 @@ def prefill_gemm(
     token_descriptor: "Any",
     pairs: int,
     jobs: int,
-    SCALE_WORDS: gl.constexpr,
     STAGES: gl.constexpr,
     RUN_JOB: gl.constexpr,
     REGISTERS: gl.constexpr,
 ) -> None:
-    WIDEST: gl.constexpr = task.WIDTHS[len(task.WIDTHS) - 1]
-    pipe = make_pipeline(first_codes, 2, SCALE_WORDS, task.weights[0].DTYPE, task.BM, WIDEST, task.BK, STAGES)
+    pipe = make_pipeline(task, first_codes, STAGES)
     pipe = with_handover(pipe, task.weights[0].IN_REGISTERS and len(task.tokens.scaling.each_step) > 0)
     _deal_roles(pipe, task, (first_codes, second_codes), token_descriptor, pairs, jobs, RUN_JOB, REGISTERS)
 
@@ -484,7 +481,6 @@ def run_prefill(
         else (),
         pairs=plan.pairs,
         jobs=jobs,
-        SCALE_WORDS=scale_words(codes[0], PREFILL_SIDE, tile.block_k),
         STAGES=tile.stages,
         RUN_JOB=_run_fp8_job if in_fp8 else _run_job,
         # A producer that gathers needs more registers to keep up. Consumers that scale each step have none to spare.

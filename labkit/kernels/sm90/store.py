@@ -76,7 +76,7 @@ def _halves(tile: gl.tensor, AXIS: gl.constexpr) -> gl.tuple:
 @gluon.jit
 def as_stored(task: Task, rows: gl.tensor) -> gl.tensor:
     """An outlet's rows as `store_rows` takes them."""
-    return gl.convert_layout(rows, gl.SliceLayout(1, by_row(task.out[0].dtype.element_ty)))[:, None]
+    return gl.convert_layout(rows, gl.SliceLayout(1, by_row(task.out[0].dtype.element_ty)))
 
 
 @gluon.jit
@@ -88,13 +88,13 @@ def store_rows(task: Task, rows: gl.tensor, tile: gl.tensor, column: int, AXIS: 
     COLUMNS: gl.constexpr = tile.shape[1]
     if PAIRS * COLUMNS * BITS > _BITS_AT_ONCE:
         first, second = _halves(tile, AXIS)
-        first_rows, second_rows = _halves(rows, 0) if AXIS == 0 else (rows, rows)
+        first_rows, second_rows = rows.reshape(2, PAIRS // 2).permute(1, 0).split() if AXIS == 0 else (rows, rows)
         store_rows(task, first_rows, first, column, AXIS, plane)
         store_rows(task, second_rows, second, column + AXIS * COLUMNS // 2, AXIS, plane)
     else:
         ROW_LENGTH: gl.constexpr = task.N * (1 if task.SPLITS == 1 else task.SPLITS * task.MATRICES)
         staged = gl.allocate_shared_memory(DTYPE, [PAIRS, COLUMNS], gl.NVMMASharedLayout(128, BITS), tile.to(DTYPE))
-        own_rows = gl.convert_layout(rows, by_row(DTYPE), assert_trivial=True)
+        own_rows = gl.convert_layout(rows, gl.SliceLayout(1, by_row(DTYPE)), assert_trivial=True)[:, None]
         columns = column + gl.arange(0, COLUMNS, gl.SliceLayout(0, by_row(DTYPE)))[None, :]
         wanted = (own_rows >= 0) & (columns < task.N)
         in_first_row = task.out[0] + plane * task.N + columns
