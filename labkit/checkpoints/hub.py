@@ -77,7 +77,7 @@ class Hub(Source):
     def weight_files(self) -> list[str]:
         try:
             return super().weight_files()
-        except _Unreachable:
+        except Unreachable:
             if self.is_at_hand(INDEX):  # as in transformers, which then goes by what the cache holds
                 return [INDEX]
             raise
@@ -229,7 +229,7 @@ class _NoSuchFile(LabkitError):
     """The model is there, but without this file."""
 
 
-class _Unreachable(LabkitError):
+class Unreachable(LabkitError):
     """The hub gave no answer, or offline mode kept it from being asked."""
 
 
@@ -303,7 +303,7 @@ class _Remote:
             if _status(error) == HTTPStatus.NOT_FOUND:
                 self._failures[name] = _no_such_file(self._location, name)
             else:
-                kind = _Unreachable if _status(error) is None else LabkitError
+                kind = Unreachable if _status(error) is None else LabkitError
                 self._failures[name] = kind(str(self._refusal(name, _cause(error))))
             raise self._failures[name] from error
 

@@ -493,6 +493,18 @@ def test_shards_that_were_cached_without_asking_for_a_single_one_load_offline(hu
     assert_same(labkit.load_moe("golden/qwen3-bf16"), want)
 
 
+def test_a_cached_model_is_checked_offline_though_nobody_asked_for_its_side_files(hub, monkeypatch):
+    want = labkit.checkup("golden/qwen3-bf16")
+    caches = constants.HF_ASSETS_CACHE, constants.HF_HUB_CACHE
+    markers = [marker for cache in caches for marker in Path(cache).rglob("*quant*config.json*")]
+    assert markers
+    for marker in markers:
+        marker.unlink()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    got = labkit.checkup("golden/qwen3-bf16")
+    assert got.ok and got.findings == want.findings
+
+
 def test_safetensors_judges_a_shard_that_comes_in_ranges(hub, tmp_path):
     folder = shutil.copytree(MIXTRAL.folder, tmp_path / "padded")
     (folder / SHARD).write_bytes((folder / SHARD).read_bytes() + bytes(64))

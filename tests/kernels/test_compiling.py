@@ -204,8 +204,8 @@ def test_one_token_needs_no_launch_to_route_it(tokens, routes):
     assert ("route_tokens" in [kernel.name for kernel in compile_layer(90, "int4", tokens, sms=2)]) == routes
 
 
-@pytest.mark.parametrize(("tokens", "waits_first"), [(1, [True]), (20, [False, True])])
-def test_the_first_quantizer_is_left_out_or_runs_beside_the_sort(tokens, waits_first):
+@pytest.mark.parametrize(("tokens", "waits_first"), [(1, []), (20, [False, True])])
+def test_the_quantizers_are_left_out_or_the_first_runs_beside_the_sort(tokens, waits_first):
     kernels = compile_layer(90, "fp8", tokens, sms=2)
     codes = [kernel.asm["ptx"] for kernel in kernels if kernel.name == "quantize_units"]
     assert [code.index("griddepcontrol.wait") < code.index("ld.global") for code in codes] == waits_first
@@ -289,7 +289,10 @@ def events_of(kernel):
 @pytest.mark.each_triton
 @pytest.mark.parametrize(
     ("recipe", "tokens", "which"),
-    [("int4", 20, [0, 1]), ("fp8", 1, [0, 1]), ("bf16", 20, [0, 1]), ("nvfp4", 40, [0, 1]), ("bf16", 120, [0])],
+    [
+        *((recipe, 20, [0, 1]) for recipe in ("int4", "fp8", "bf16")),
+        *[("nvfp4", 40, [0, 1]), ("bf16", 120, [0]), ("w4a8", 120, [0])],
+    ],
 )
 def test_a_proxy_fence_stands_between_a_full_stage_and_its_mmas(recipe, tokens, which):
     """The prefill down GEMM of bf16 has only TMA and MMAs, and needs none."""
@@ -298,6 +301,13 @@ def test_a_proxy_fence_stands_between_a_full_stage_and_its_mmas(recipe, tokens, 
         ahead_of_mmas = re.findall("W([^WM]*)M", events_of(kernels[index]))
         assert ahead_of_mmas
         assert all("F" in ahead for ahead in ahead_of_mmas)
+
+
+@pytest.mark.each_triton
+def test_a_proxy_fence_stands_between_a_token_that_the_gemm_quantized_and_its_mmas():
+    for kernel in gemms(compile_layer(90, "fp8", 1, sms=2)):
+        before_mmas = kernel.asm["ptx"].partition("wgmma.mma_async")[0]
+        assert re.search(r"fence.proxy.async.shared.*bar.sync", before_mmas.rpartition("st.shared")[2], re.DOTALL)
 
 
 @pytest.mark.each_triton
@@ -310,6 +320,9 @@ def test_a_proxy_fence_stands_between_loads_from_a_stage_and_its_refill():
         events = events_of(kernel).replace("b", "")
         assert "lFM" in events
         assert "lM" not in events
+    for kernel in gemms(compile_layer(90, "w4a8", 120, sms=2)):
+        before_releases = re.findall("M([^MA]*)A", events_of(kernel).replace("b", ""))
+        assert before_releases == ["F"] * 2  # one for each consumer
     _, down = gemms(compile_layer(90, "fp8", 120, sms=2))
     assert "WFT" in events_of(down).replace("b", "")  # in the producer, once the stage is empty
 

@@ -16,6 +16,7 @@ from ...checkpoints.checkpoint import INDEX, Checkpoint, Entry, Matrix, Piece, S
 from ...checkpoints.config import CONFIG, Config, TensorError, UnknownFormat
 from ...checkpoints.declarations import Declaration, declarations_in
 from ...checkpoints.families import find_family
+from ...checkpoints.hub import Unreachable
 from ...checkpoints.quantization import SIDE_FILES, ConfigGroup, Quantization, kind_of, read_quantization
 from ...checkpoints.schemes import INPUT_SCALES, Detected, detect
 from ...errors import LabkitError
@@ -294,9 +295,11 @@ def read_declarations(checkpoint: Checkpoint, findings: Findings) -> list[Declar
     source, config = checkpoint.source, checkpoint.config
     files = {CONFIG: (config.section("quantization_config"), "")} if config.has("quantization_config") else {}
     for name, method in SIDE_FILES.items():
-        if (not files or source.is_at_hand(name)) and source.first_of(name):
-            with findings.catching("broken-file", "", shard=name):
-                files[name] = source.read_config(name), method
+        # Offline, a cache seldom knows that there is none. Weights that need one are refused when they are read.
+        with suppress(Unreachable):
+            if (not files or source.is_at_hand(name)) and source.first_of(name):
+                with findings.catching("broken-file", "", shard=name):
+                    files[name] = source.read_config(name), method
     declarations = []
     for name, (settings, method) in (files or {CONFIG: (Config("", {}), "")}).items():
         with findings.catching("config-mismatch", "", shard=name):
