@@ -1,4 +1,7 @@
-"""The model families. A new one is a row of FAMILIES, which tests compare with transformers' own block."""
+"""The model families. A new one is a row of FAMILIES, which tests compare with transformers' own block.
+
+The loader takes any spelling of tensor names in any family, so a new spelling goes in blocks.py.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace

@@ -483,6 +483,7 @@ def _one_pattern(patterns: list[str], where: str) -> re.Pattern[str] | None:
         raise LabkitError(f"{where}: {error.pattern!r} is not a regular expression: {error}") from None
 
 
+# A quantizer that lays out its tensors as another does also needs its `packing` in `read_quantization`.
 _READERS: dict[str, Callable[[Config], Iterable[ConfigGroup]]] = {
     "modelopt": _modelopt,
     "compressed-tensors": _compressed_tensors,

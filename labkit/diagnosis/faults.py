@@ -1,4 +1,7 @@
-"""The mistakes that can be made inside an expert. A new one is a small function and an entry in MISTAKES."""
+"""The mistakes that can be made inside an expert. A new one is a small function and an entry in MISTAKES.
+
+Those of routing, biases and the sum over the experts are in suspects.py.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence

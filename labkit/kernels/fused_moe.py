@@ -1,4 +1,4 @@
-"""The layer's launches, in order. Every entry point comes to `run_experts`, and `_launch_layer` lists them.
+"""The launches from logits to output. Every entry point comes to `run_experts`, and `_launch_layer` has them in order.
 
 Nothing here waits for the device, and no scratch outlives a call. So calls can be captured in CUDA graphs, overlap on
 streams, and be interrupted at any point.
@@ -40,11 +40,10 @@ from .launch import card_of, compile_side_by_side
 from .native_fp4 import takes_fp4
 from .operands import Gemm, Input, Scales, from_quantized
 from .permute import FIRST_QUEUE, Plan, contiguous, dense_plan, sort_by_expert, to_places, unsorted_plan
-from .router_gemv import logits_by_gemv
 from .sm90.decode import ranked_plan, run_decode
 from .sm90.pipeline import COPY_BYTES, Handover
 from .sm90.prefill import run_prefill
-from .topk import RouterArgs, ranks_logits, route, router_of
+from .topk import RouterArgs, logits_by_gemv, ranks_logits, route, router_of
 
 __all__ = ["dense_product", "encode_tokens", "route", "routed_product", "router_logits", "run_experts"]
 

@@ -1,4 +1,4 @@
-"""All that differs between Triton 3.6, 3.7, 3.8 and 3.9.
+"""All that differs between the compilers and launchers of Triton 3.6, 3.7, 3.8 and 3.9.
 
 A release is admitted in pyproject.toml once the kernels have run with it on a GPU.
 """

@@ -1,4 +1,7 @@
-"""report.html, one file that needs no script and no network, and junit.xml for a CI system to show."""
+"""report.html, one file that needs no script and no network, and junit.xml for a CI system to show.
+
+The first screen's sentence and table are a notebook's own, which it gives to `labkit.summarize`.
+"""
 
 import re
 from base64 import b64encode
