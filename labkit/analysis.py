@@ -345,11 +345,21 @@ def expert_size(layer: MoELayer) -> int:
 def bits_per_weight(stacks: Sequence[QuantizedTensor]) -> float:
     """With their scales, as a checkpoint stores them. Packed for a GPU, some formats take more."""
     weights = sum(stack.shape.numel() for stack in stacks)
-    return 8 * sum(len(stack) * _bytes_of_first(stack) for stack in stacks) / weights
+    return 8 * sum(map(_stored_bytes, stacks)) / weights
 
 
-def _bytes_of_first(stack: QuantizedTensor) -> int:
-    return sum(part.nbytes for part in stack[0].parts().values() if isinstance(part, Tensor))
+def stored_bytes(layer: MoELayer) -> int:
+    """The layer's size with its weights as a checkpoint stores them. On a GPU, `layer.nbytes` can be more."""
+    stacks = [stack for stack in (layer.gate, layer.up, layer.down) if stack is not None]
+    shared = 0 if layer.shared_expert is None else stored_bytes(layer.shared_expert)
+    return shared + sum(map(_stored_bytes, [*stacks, layer.router, *layer.extras.values()]))
+
+
+def _stored_bytes(stack: QuantizedTensor | Tensor) -> int:
+    if isinstance(stack, Tensor):
+        return stack.nbytes
+    first = stack[:1].parts().values()  # unpacking one expert is enough
+    return len(stack) * sum(part.nbytes for part in first if isinstance(part, Tensor))
 
 
 def limits_of(layer: MoELayer, dtype: torch.dtype, backend: str = "auto") -> Limits:

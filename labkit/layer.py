@@ -29,6 +29,7 @@ from .arguments import (
     read_tokens,
     read_weights,
 )
+from .display import counted
 from .errors import LabkitError
 from .formats import QuantizedTensor, fp8, nvfp4
 from .formats.act_quant import int8_scale_for
@@ -269,10 +270,10 @@ class MoELayer:
 
     def __repr__(self) -> str:
         held, inner, _ = self.up.shape
-        experts = f"{held}" if held == self.num_experts else f"{held} of {self.num_experts}"
+        experts = counted(held, "expert") if held == self.num_experts else f"{held} of {self.num_experts} experts"
         shared = "" if self.shared_expert is None else " and a shared one"
         sizes = f"top-{self.top_k}, H {self.hidden_size}, I {inner}"
-        return f"MoELayer({experts} experts{shared}, {sizes}, {'/'.join(self._formats)} on {self.device})"
+        return f"MoELayer({experts}{shared}, {sizes}, {'/'.join(self._formats)} on {self.device})"
 
     @property
     def _formats(self) -> list[str]:

@@ -187,6 +187,7 @@ def test_what_a_layer_says_of_itself():
     assert (layer.hidden_size, layer.num_experts, layer.top_k, layer.input_scales) == (32, 4, 2, None)
     assert layer.nbytes == 4 * (3 * 4 * 48 * 32 + 4 * 32 + 3 * 16 * 32) + 2 * 32
     assert repr(layer) == "MoELayer(4 experts and a shared one, top-2, H 32, I 48, fp32 on cpu)"
+    assert repr(layer.shared_expert).startswith("MoELayer(1 expert, top-1")
     assert repr(make_shard((1,)).quantize("nvfp4")) == "MoELayer(1 of 4 experts, top-2, H 32, I 48, nvfp4 on cpu)"
 
 

@@ -238,7 +238,10 @@ class Weights:
             return None
         experts = tuple(((each_has - 1).abs() > 2 * self.judge.strict.whole).nonzero().flatten().tolist())
         some = each_has[list(experts)] if experts else each_has
-        words = f"each expert is right but for a factor of its own, {some.min():.3g} to {some.max():.3g}"
+        low, high = f"{some.min():.3g}", f"{some.max():.3g}"
+        words = f"each expert is right but for a factor of its own, {low} to {high}"
+        if experts and low == high:
+            words = f"the output of {named('expert', experts)} is right but for a factor of {low}"
         if self.judge.routed.is_quantized:
             words += ": look at the scale that down, or else up, has for a whole expert"
             return Claim("wrong-scales", words, "down", "routed", experts=experts)
@@ -336,7 +339,9 @@ def _describe_sources(judge: Judge, tokens: Tensor, own: Tensor, token: Tensor, 
         (old, new), times = trades.most_common(1)[0]
         shift, shifted = shifts.most_common(1)[0]
         if len(absent) > 2 and shifted > absent.total() / 2 and shifted > 2 * shifts.total() / len(numbers):
-            words = f"expert e + {shift} is computed in place of expert e"
+            upwards = sum(count for (before, after), count in trades.items() if after - before == shift)
+            offset = f"+ {shift}" if 2 * upwards >= shifted else f"- {len(numbers) - shift}"
+            words = f"expert e {offset} is computed in place of expert e"
         elif times > max(1, absent[old] / 2):
             words = f"expert {new} is computed in place of expert {old}" + ", and so on" * (len(absent) > 1)
     return Claim("wrong-experts", words, "routing", "routed", experts=tuple(sorted(absent)))

@@ -12,6 +12,7 @@ from ..analysis import (
     limits_of,
     median_by_expert,
     rerouted_share,
+    stored_bytes,
     whole_layer_limits,
     whole_layer_reference,
 )
@@ -71,6 +72,7 @@ __all__ = [
     "roofline",
     "routings",
     "setup",
+    "stored_bytes",
     "time_beside_transformers",
     "time_by_kernel",
     "time_fp8_quantizer",

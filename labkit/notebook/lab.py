@@ -1,7 +1,7 @@
 """A notebook's setting: its device and tokens, and the words that say what a result rests on."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -14,6 +14,7 @@ from ..analysis import format_of
 from ..checkpoints import load_moe, random_layer
 from ..checkpoints.config import UnusableRounding, printable_errors
 from ..checkpoints.loading import Device, read_hub_id
+from ..display import listed
 from ..errors import LabkitError, printable
 from ..formats.checks import is_integer
 from ..formats.plain import DTYPES
@@ -167,23 +168,29 @@ def setup(model: str, layer: MoELayer, inputs: str = "", *, most_tokens: int | N
         has_original=set(layer._formats) <= DTYPES.keys(),
         weights=f"{_name_of_model(model)}, layer {index}, {_describe_format(layer)}",
         inputs=description,
-        path=describe_path({f"the stored layer at T = {len(x):,}": (layer, x)}),
+        path=describe_path({"the stored layer": layer}, [x]),
     )
 
 
-def describe_path(calls: Mapping[str, tuple[MoELayer, Tensor]]) -> str:
-    """Which of these named calls take the GEMMs that are tuned for Hopper, as a sentence."""
-    if not any(backend_name("auto", x.device) == "triton" for _, x in calls.values()):
+def describe_path(layers: Mapping[str, MoELayer], batches: Sequence[Tensor]) -> str:
+    """Which of these named layers take the GEMMs that are tuned for Hopper on these batches, as a sentence."""
+    if not any(backend_name("auto", x.device) == "triton" for x in batches):
         return ""
-    configs = {name: layer.config(len(x), dtype=x.dtype, backend="triton") for name, (layer, x) in calls.items()}
-    reasons = {name: config.reason for name, config in configs.items() if not config.tuned}
-    whole = next(iter(calls)) if len(calls) == 1 else "every point"
-    because = " or ".join(dict.fromkeys(reasons.values()))
+    calls = [(name, x) for name in layers for x in batches]
+    generic: dict[str, list[str]] = {}
+    reasons = []
+    for name, x in calls:
+        if not (config := layers[name].config(len(x), dtype=x.dtype, backend="triton")).tuned:
+            generic.setdefault(name, []).append(f"{len(x):,}")
+            reasons.append(config.reason)
+    whole = f"{calls[0][0]} at T = {len(batches[0]):,}" if len(calls) == 1 else "every point"
+    because = " or ".join(dict.fromkeys(reasons))
     if not reasons:
         return f"The tuned path ran for {whole}."
     if len(reasons) == len(calls):
         return f"The generic GEMM ran for {whole}, not the tuned path, because {because}."
-    return f"The tuned path ran, but the generic GEMM for {'; '.join(reasons)}, because {because}."
+    which = "; ".join(name + f" at T = {listed(at)}" * (len(at) < len(batches)) for name, at in generic.items())
+    return f"The generic GEMM ran for {which}, because {because}. The tuned path ran for the rest."
 
 
 def introduce(model: str, layer: int | str | None, device: torch.device | None = None) -> None:

@@ -63,8 +63,7 @@ def time_layers(
     """Router, experts and shared expert, for each named layer at each count of tokens."""
     counts = _counts_to_time(lab, tokens)
     cases = [case for name, layer in layers.items() for case in _layer_cases(lab, name, layer, counts)]
-    calls = {f"{name} at T = {count:,}": (layers[name], lab.batch(count)[0]) for name in layers for count in counts}
-    basis = lab.basis_with(describe_path(calls))
+    basis = lab.basis_with(describe_path(layers, [lab.batch(count)[0] for count in counts]))
     if any(layer.activations == "nvfp4" for layer in layers.values()):
         basis += f" {lab.w4a4}"
     if lab.backend == "torch":

@@ -35,6 +35,20 @@ def test_bits_per_weight_are_the_formats_own_even_when_packed_for_a_gpu(format, 
     assert bits_per_weight([packed]) == bits_per_weight([stored]) == bits
 
 
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "mxfp8", "int4", "int8"])
+def test_a_layers_stored_size_is_the_same_when_packed_for_a_gpu(format, monkeypatch):
+    def in_format():
+        stack, router = torch.ones(3, 96, 96, dtype=torch.bfloat16), torch.ones(3, 96)
+        shared = labkit.MoELayer(stack[:1], stack[:1], stack[:1], None, 1, renormalize=False)
+        options = {"shared_expert": shared, "extras": {"selection_bias": torch.zeros(3)}}
+        return labkit.MoELayer(stack, stack, stack, router, 2, renormalize=True, **options).quantize(format)
+
+    stored = in_format()
+    monkeypatch.setattr("labkit.formats.tensor._is_held_packed", lambda stack: True)
+    packed = in_format()
+    assert notebook.stored_bytes(packed) == notebook.stored_bytes(stored) == stored.nbytes < packed.nbytes
+
+
 def test_clipped_shares_count_each_gemms_input():
     x = torch.zeros(2, H)
     x[0, 0] = 20

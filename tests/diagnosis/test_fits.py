@@ -72,6 +72,15 @@ def test_each_option_of_the_layer_is_a_suspect(name, changes, fault, step, words
     assert (found.fault, found.step) == (fault, step) and words in words_of(found)
 
 
+def test_the_sentence_gives_a_downward_shift_of_ids_and_one_experts_factor_as_they_are():
+    layer = labkit.random_layer("12,3,192,160")
+    x = noise(torch.empty(96, layer.hidden_size)).bfloat16()
+    weights, ids = layer.route(x)
+    assert "expert e - 8 is computed" in labkit.diagnose(layer, x, layer.routed(x, weights, ids & 7)).cause
+    halved = layer.routed(x, weights.where(ids != 3, weights / 2), ids)
+    assert "the output of expert 3 is right but for a factor of 0.5" in labkit.diagnose(layer, x, halved).cause
+
+
 def test_one_input_scale_for_both_gemms():
     layer = labkit.load_moe("sample:qwen3-nvfp4", device="cpu")
     x = noise(torch.empty(24, layer.hidden_size)).bfloat16()

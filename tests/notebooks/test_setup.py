@@ -170,6 +170,19 @@ def test_the_basis_says_which_path_ran(card, hidden, said, monkeypatch):
     assert (", because " in basis) == (card == 80)
 
 
+def test_the_basis_names_an_untuned_layer_once_for_all_batches(monkeypatch):
+    pytest.importorskip("triton")
+    from tests.kernels.compiling import compiling_for
+
+    layer = labkit.random_layer("2,1,128,128")
+    layers = {"bf16": layer, "fp32": layer.quantize("fp32")}
+    monkeypatch.setattr("labkit.notebook.lab.backend_name", lambda *_: "triton")
+    with compiling_for(90):
+        said = inputs.describe_path(layers, [torch.ones(count, 128, dtype=torch.bfloat16) for count in (4, 64)])
+    assert said.startswith("The generic GEMM ran for fp32, because ")
+    assert said.endswith(". The tuned path ran for the rest.")
+
+
 def test_a_notebook_follows_the_checkpoint_or_says_that_it_runs_weight_only(tmp_path, capsys, recorded):
     folder = copy_of("mixtral-fp8-static", tmp_path)
     loaded = notebook.load_layer(str(folder))
