@@ -614,7 +614,8 @@ def check_config(config: MoEConfig, problem: Problem, tokens: int, card: Card) -
             raise _refusal(f"{flag} needs {need}. Set {flag}=False")
     for name, tile, shape in zip(("gate_up", "down"), config.tiles, problem.gemms, strict=False):
         if tile.quantizes and not (_has_one_pair_each(config, problem, tokens) and _can_quantize(tile, shape)):
-            raise _refusal(f"in {name}, quantizes needs FP8, unsorted pairs and a block_m of 8. Set quantizes=False")
+            need = "FP8, unsorted pairs, a block_m of 8, and no splits unless the scales are in groups"
+            raise _refusal(f"in {name}, quantizes needs {need}. Set quantizes=False")
         if problem_with_it := _why_not_tile(tile, shape, config, name == "gate_up", card):
             raise _refusal(f"in {name}, {problem_with_it}")
 

@@ -215,7 +215,7 @@ def _int4_in_e4m3(stack: PackedInteger | PackedSymmetricInt4) -> _Stack:
 
 
 def _suits_fp8_cores(weights: PackedIntegerCodes, how: ActQuant) -> bool:
-    """W4A8, if the tuned GEMMs take it. In the generic one, emulation is faster."""
+    """W4A8, in the forms that the tuned GEMMs take. Others would always get the generic one's narrow tiles."""
     is_w4a8 = weights.bits == 4 and how.format == "fp8" and weights.order is None
     in_whole_steps = weights.columns % FP8_GROUP == weights.group_size % FP8_GROUP == 0
     has_wide_scales = isinstance(weights, PackedInteger) and weights.wide_scales is not None
@@ -385,8 +385,8 @@ class Gemm:
     ) -> None:
         first = projections[0]
         card = card_of(first.stack.device)
-        how = ActQuant() if isinstance(tokens, Form) else first.act_quant
-        by_weights = {weights: _stack_of(weights, how) for weights in {each.stack for each in projections}}
+        hows = {each.stack: ActQuant() if isinstance(tokens, Form) else each.act_quant for each in projections}
+        by_weights = {weights: _stack_of(weights, how) for weights, how in hows.items()}
         stacks = [by_weights[each.stack] for each in projections]
         forms = [
             tokens if isinstance(tokens, Form) else _form_of(tokens, projection, stack, in_fp4)
@@ -411,7 +411,7 @@ class Gemm:
             k=first.columns,
             k_divides=k_divides,
             shallowest=max(
-                _SHALLOWEST_FP8_DOT if each.dtype == E4M3 else each.stack.shallowest for each in self._matrices
+                max(each.stack.shallowest, _SHALLOWEST_FP8_DOT if each.dtype == E4M3 else 0) for each in self._matrices
             ),
             weight_bytes=sum(each.bytes_per_weight for each in stacks),
             token_bytes=sum(_NVFP4_BYTES if in_fp4 else each.form.dtype.itemsize for each in self._token_readers),

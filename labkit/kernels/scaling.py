@@ -44,7 +44,7 @@ class Weights(NamedTuple):
     gain: float  # a constant that the dequantizer leaves out
     biases: tuple  # of one Grid, or none
     DTYPE: tl.constexpr  # of both operands of the dot
-    IN_REGISTERS: tl.constexpr  # whether the dequantizer computes, or the dot reads the tile as it was loaded
+    IN_REGISTERS: tl.constexpr  # whether anything is computed from the tile, or the dot reads it as it was loaded
 
 
 class Part(NamedTuple):

@@ -52,7 +52,7 @@ def logits_by_gemv(x: Tensor, router: Tensor) -> Tensor:
     (tokens, hidden), experts = x.shape, len(router)
     logits = x.new_empty(tokens, experts, dtype=torch.float32)
     # With more programs, the next GEMM's would crowd onto the few SMs that are left: up to 6 µs more.
-    on_gpu = min(tokens, 2), min(triton.next_power_of_2(experts), 4)
+    on_gpu = 1 if tokens == 1 else 2, min(triton.next_power_of_2(experts), 4)
     block_t, block_e = (8, 16) if card_of(x.device).interpreted else on_gpu
     launch(
         router_gemv,

@@ -95,6 +95,7 @@ def test_whatever_is_selected_may_be_forced(format):
         ("bf16", 4, None, {"block_m": 24}, "takes 8, 16, 32 or 64"),
         ("int4", 900, None, {"widths": (64, 128, 192)}, "widths is"),
         ("int4", 900, None, {"block_n": 64}, "takes only 128"),
+        ("fp8-channel", 1, None, {"splits": 2}, "no splits unless the scales are in groups"),
         ("int4", 1, None, {"sorts": True}, "Set fuses_topk=False"),
         ("int4", 1, None, {"overlaps": True}, "sorted pairs"),
         ("int4", 1, None, {"gathers": True}, "does not apply"),
@@ -186,3 +187,18 @@ def test_the_config_shows_that_a_shared_experts_launch_ends_the_overlap():
 def test_the_fallback_refuses_to_be_batch_invariant():
     with pytest.raises(LabkitError, match="needs the kernels"):
         make("bf16", device="cpu")(torch.ones(2, H), config="batch-invariant")
+
+
+def test_a_step_of_w4a8_is_no_shallower_than_a_packed_tile():
+    layer = make("int4", device="cpu").replace(activations="fp8")
+    config = on_hopper(layer, 4, gemm="generic").replace(block_k=32)
+    with compiling_for(90), pytest.raises(LabkitError, match="block_k is 32"):
+        layer(torch.ones(4, H, dtype=torch.bfloat16), config=config)
+
+
+def test_zero_tokens_launch_nothing_on_a_gpu():
+    layer, x = make("int4", device="cpu"), torch.ones(0, H, dtype=torch.bfloat16)
+    with compiling_for(90) as kernels:
+        assert layer(x, backend="triton").shape == x.shape
+        assert [each.shape for each in layer.route(x, backend="triton")] == [(0, 2)] * 2
+    assert not kernels

@@ -130,6 +130,13 @@ def test_formats_may_differ_within_a_layer(gate, up, down):
     hold(got, labkit.reference.fused_experts(*arguments), "int4")
 
 
+@pytest.mark.parametrize("activations", ["auto", "fp8"])
+@pytest.mark.parametrize("formats", [("fp8-block", "int4"), ("int4", "fp8-block")])
+def test_gate_and_up_each_get_tokens_in_their_own_form(formats, activations):
+    w1 = tuple(matrices(2, 128, 256, format) for format in formats)
+    check_experts(randn(3, 256), w1, matrices(2, 256, 128, "fp8-block"), *routing(3, 2, 2), activations=activations)
+
+
 def test_a_seam_inside_a_packed_tile():
     w1 = matrices(2, 2 * 21, 64, "nvfp4")
     check_experts(randn(5, 64), w1, randn(2, 64, 21, scale=0.2), *routing(5, 2, 2))

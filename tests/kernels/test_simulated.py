@@ -111,6 +111,11 @@ def test_weights_that_are_converted(recipe, gemm, counts):
     check(layer, counts, f"{gemm}_gemm")
 
 
+def test_up_has_a_scale_for_each_step_and_gate_has_none():
+    layer = make("int4", 2, 256, 128, stored={"symmetric": False}, activations="fp8")
+    check(layer.replace(gate=matrices(2, 128, 256, "int4", symmetric=False, group_size=-1)), (0, 3), "decode_gemm")
+
+
 def test_scaled_steps_in_a_tile_of_two_parts():
     check(make("mxfp4", 1, 256, 128, activations="fp8", biased=True), (90,), "prefill_gemm")
 

@@ -146,6 +146,7 @@ def _fetch_weights(pipe: Pipeline, step: int, task: Task, codes: gl.tuple, job: 
 
 @gluon.jit
 def _fetch_tokens(pipe: Pipeline, step: int, task: Task, rows: Part) -> None:
+    """Unless the program holds its own. The arrival also stands for the weights' scales."""
     stage, _ = stage_and_phase(pipe, step)
     if len(task.quantizer) == 0:
         gather(pipe.tokens[0].index(stage), task, rows, _column_of(task, step))
@@ -213,7 +214,9 @@ def _add_scaled_step(
     pipe: Pipeline, step: int, task: Task, sums: gl.tuple, job: Job, part: Part, own: gl.tuple
 ) -> gl.tuple:
     """Each block has a fresh dot and a scale. Unless it is staged, that is loaded first, to arrive in the wait."""
-    ARE_STAGED: gl.constexpr = len(pipe.scales) > 0 and len(task.weights[0].scaling.each_step) > 0
+    ARE_STAGED: gl.constexpr = len(pipe.scales) > 0 and (
+        len(task.weights[0].scaling.each_step) + len(task.weights[len(task.weights) - 1].scaling.each_step) > 0
+    )
     if not ARE_STAGED:
         scales = _block_scales(pipe, step, task, job, part, own)
     stage = wait_until_full(pipe, step)

@@ -311,7 +311,7 @@ def _finish_side(sums: gl.tensor, factors: gl.tensor, task: Task, job: Job, WHIC
 
 @gluon.jit
 def _token_scales(grids: gl.tuple, rows: gl.tensor, k: int) -> gl.tensor:
-    """Not through the stages: copying 4 bytes for each token there made long products a third slower."""
+    """Not through the stages: copying 4 bytes for each token there made this loop a third slower."""
     if len(grids) > 0:
         return gl.load(grid_pointers(grids[0], 0, rows, k))
     else:
