@@ -309,6 +309,7 @@ def _quantize(x: Tensor, act_quant: ActQuant, encoder: _Step, *, beside_sort: bo
         quantize_units,
         (triton.cdiv(scales.numel(), units),),
         x.device,
+        makes_room=False,  # which made FP8 layers up to 4% slower
         x=contiguous(x),
         scales=scales,
         rule=_scale_rule(act_quant, x.device),

@@ -271,6 +271,9 @@ def select_config(
             arrives_quantized = name == "down" and _sum_quantizes(tiles["gate_up"], shape)
             may_quantize = _has_one_pair_each(config, problem, tokens) and not arrives_quantized
             tile = _decode_tile(shape, config, load, may_quantize, may_split)
+            if name == "gate_up" and len(problem.gemms) == 2 and shape.kind != Kind.DIRECT:
+                # Leaves room for down to start. 16-bit weights gain more by more stages.
+                tile = tile.replace(stages=min(tile.stages, 2 if tile.block_k == 512 else 3))
         else:
             tile = _prefill_tile(shape, config, load) if gemm == "prefill" else _generic_tile(shape, config, load)
         result_bytes = load.all_pairs * shape.n * (1 if fuses else shape.output_bytes)
@@ -438,8 +441,6 @@ def _decode_tile(shape: GemmShape, config: MoEConfig, load: _Load, may_quantize:
         return tile
 
     stages = min(_most_stages(tile, shape, config, load.card.shared_memory // residents), blocks * steps)
-    if shape.matrices == 2 and shape.kind != Kind.DIRECT:
-        stages = min(stages, 3)  # leaves room for the next GEMM to start; 16-bit weights gain more by more stages
     if shape.matrices == 1 and shape.k <= _THIN:
         stages = min(stages, 3 if shape.kind == Kind.DIRECT else 2)  # more programs hide more of each one's start
     if shape.matrices == 1 and shape.kind.dequantizes and block_k == 128 and programs > 4 * sms:

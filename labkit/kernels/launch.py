@@ -50,11 +50,17 @@ current_card.__triton_builtin__ = True  # type: ignore[attr-defined]
 
 
 def launch(
-    kernel: triton.JITFunction, grid: tuple[int, ...], device: torch.device, *, pdl: bool = True, **arguments: Any
+    kernel: triton.JITFunction,
+    grid: tuple[int, ...],
+    device: torch.device,
+    *,
+    pdl: bool = True,
+    makes_room: bool = True,
+    **arguments: Any,
 ) -> None:
     """With programmatic dependent launch (PDL) a kernel starts while the one before it ends, which saves 1 µs.
 
-    It must then wait for that one itself.
+    It must then wait for that one itself. For `makes_room`, see `_keep_shared_memory`.
     """
     if 0 in grid:
         return
@@ -69,12 +75,7 @@ def launch(
             kernel.warmup(grid=grid, **arguments, **options)
         else:
             compiled = _run(kernel, grid, device, arguments | options)
-            if (
-                math.prod(grid) <= _FEW_PROGRAMS
-                and card.capability == HOPPER
-                and compiled
-                and __import__("os").environ.get("CARVE") == "1"
-            ):
+            if compiled and makes_room and card.capability == HOPPER and math.prod(grid) <= _FEW_PROGRAMS:
                 _keep_shared_memory(compiled.function)
             if watch := _watching.get():
                 watch((compiled, grid, tuple(arguments[name] for name in kernel.arg_names)))
@@ -93,8 +94,8 @@ def _run(kernel: triton.JITFunction, grid: tuple[int, ...], device: torch.device
 
 @cache
 def _keep_shared_memory(function: int) -> None:
-    """An SM can divide its memory between L1 and shared memory anew only when it is idle. If a short kernel took it all
-    for L1, the programs of the GEMM that starts early after it would crowd onto the other SMs.
+    """Ask the driver not to turn shared memory into L1 for this short kernel. A GEMM that starts early after it seems
+    otherwise to crowd onto the other SMs: after the router's, that cost up to 5 µs.
     """
     ctypes.CDLL("libcuda.so.1").cuFuncSetAttribute(ctypes.c_void_p(function), _PREFERRED_CARVEOUT, 100)
 

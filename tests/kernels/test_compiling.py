@@ -7,6 +7,7 @@ import threading
 import warnings
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -268,6 +269,17 @@ def test_other_peoples_kernels_pass_through_nothing_of_ours():
     assert all(copies_by_hint(kernel)[1] for kernel in kernels)
     assert triton.knobs.runtime.add_stages_inspection_hook is hook is None
     assert compile.__globals__["make_backend"].__module__ == "triton.compiler.compiler"
+
+
+def test_short_kernels_keep_shared_memory_but_the_quantizer_does_not(monkeypatch):
+    weight, kept = labkit.quantize(torch.ones(2, 256, 256, dtype=BF16), "fp8-block"), []
+    with compiling_for(90, sms=2), monkeypatch.context() as patched:
+        patched.setattr(launch, "_run", lambda kernel, *arguments: SimpleNamespace(function=kernel.__name__))
+        patched.setattr(launch, "_keep_shared_memory", kept.append)
+        labkit.fused_moe(
+            torch.ones(20, 256, dtype=BF16), (weight, weight), weight, torch.ones(20, 2), 2, backend="triton"
+        )
+    assert kept == ["route_tokens", "sort_pairs", "decode_gemm", "decode_gemm", "combine_pairs"]
 
 
 def events_of(kernel):
