@@ -62,7 +62,9 @@ def _pretend_to_compile(monkeypatch):
             interpret(kernel, grid, {name: at_addresses(arguments[name], each) for name, each in given})
 
         interpret(kernel, grid, arguments)
-        return SimpleNamespace(run_again=run_again, metadata=SimpleNamespace(tensordesc_meta=[None, None]))
+        return SimpleNamespace(run_again=run_again, function=0, metadata=SimpleNamespace(tensordesc_meta=[None, None]))
+
+    monkeypatch.setattr(launch, "_keep_shared_memory", lambda function: None)
 
     def launcher_of(kernel, grid):
         own = []

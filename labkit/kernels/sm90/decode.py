@@ -53,7 +53,7 @@ from .pipeline import (
     sums_layout,
     wait_until_full,
 )
-from .store import Outlet, by_row, end_factors, result_rows, store_sums
+from .store import Outlet, end_factors, rows_as_stored, store_sums
 
 # Every warp holds all the logits, so that no reduction needs a barrier.
 _IN_EACH_WARP = gl.constexpr(gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0]))
@@ -255,8 +255,7 @@ def _run_job(pipe: Pipeline, task: Task, codes: gl.tuple, job: Job, rows: Part, 
     else:
         of_tokens = token_factor(task.tokens.scaling.at_end, part, 0)
     # So few rows need no detour through shared memory.
-    within_tile = gl.arange(0, WIDTH, gl.SliceLayout(1, by_row(task.out[0].dtype.element_ty)))
-    outlet = Outlet(result_rows(task, job, within_tile), of_tokens)
+    outlet = Outlet(rows_as_stored(task, job, 0, WIDTH), of_tokens)
     for number in range(task.BLOCKS):
         block = _block_of(task, job, number)
         of_weights = end_factors(task, block, 0, WIDTH)

@@ -65,7 +65,7 @@ from .pipeline import (
     wait_until_full,
     with_handover,
 )
-from .store import ONE_PAIR_EACH, as_stored, beside, end_factors, find_outlet, result_rows, store_rows, store_sums
+from .store import beside, end_factors, find_outlet, rows_as_stored, store_rows, store_sums
 
 _TILE = gl.constexpr(packing.TILE)
 _TOKENS = gl.constexpr(64)
@@ -392,9 +392,8 @@ def _run_fp8_job(pipe: Pipeline, step: int, task: Task, job: Job, GROUP: gl.cons
             wait_until_full(pipe, step + done)
             release(pipe, step + done)
     else:
-        waiting_rows = result_rows(task, job, GROUP * _TOKENS + gl.arange(0, _TOKENS, ONE_PAIR_EACH))
         sums = _multiply_fp8(pipe, step, task, job, GROUP)
-        rows = as_stored(task, waiting_rows)
+        rows = rows_as_stored(task, job, GROUP * _TOKENS, _TOKENS)  # the loop has no register in which they could wait
         for side in gl.static_range(2 // task.MATRICES):
             results = activate(sums if task.MATRICES == 2 else (sums[side],), task.epilogue)
             if len(task.out) == 2:

@@ -1,6 +1,6 @@
 """From a warpgroup's sums to the pairs' rows, through shared memory so that each thread stores 16 bytes.
 
-Tensor cores are idle meanwhile. So all that must be loaded for it is loaded before a job's first step.
+Tensor cores are idle meanwhile. So what must be loaded for it is loaded before a job's first step, if registers allow.
 """
 
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from .pipeline import Task, first_output, inputs_of, outputs_of, strip_of_side, 
 _TILE = gl.constexpr(packing.TILE)
 _BITS_AT_ONCE = gl.constexpr(8 * STORE_BYTES)
 # A value for each thread. So held, a job's pairs wait in one register, and pass through shared memory when it ends.
-ONE_PAIR_EACH = gl.constexpr(gl.SliceLayout(0, gl.BlockedLayout([1, 1], [1, 32], [1, 4], [1, 0])))
+_ONE_PAIR_EACH = gl.constexpr(gl.SliceLayout(0, gl.BlockedLayout([1, 1], [1, 32], [1, 4], [1, 0])))
 
 
 class Outlet(NamedTuple):
@@ -29,22 +29,22 @@ class Outlet(NamedTuple):
 
 
 @gluon.constexpr_function
-def by_row(dtype: gl.dtype) -> gl.BlockedLayout:
+def _by_row(dtype: gl.dtype) -> gl.BlockedLayout:
     """As results are stored: eight threads to 128 bytes of a row."""
     return gl.BlockedLayout([1, 128 // dtype.primitive_bitwidth], [4, 8], [4, 1], [1, 0])
 
 
 @gluon.jit
-def result_rows(task: Task, job: Job, within_tile: gl.tensor) -> gl.tensor:
+def _result_rows(task: Task, job: Job, within_tile: gl.tensor) -> gl.tensor:
     part = outputs_of(task, job, within_tile)
     return gl.where(part.live, part.pairs, -1)
 
 
 @gluon.jit
 def find_outlet(task: Task, job: Job, FIRST: gl.constexpr, PAIRS: gl.constexpr) -> Outlet:
-    within_tile = FIRST + gl.arange(0, PAIRS, ONE_PAIR_EACH)
+    within_tile = FIRST + gl.arange(0, PAIRS, _ONE_PAIR_EACH)
     of_tokens = token_factor(task.tokens.scaling.at_end, inputs_of(task, job, within_tile), 0)
-    return Outlet(result_rows(task, job, within_tile), of_tokens)
+    return Outlet(_result_rows(task, job, within_tile), of_tokens)
 
 
 @gluon.jit
@@ -74,9 +74,11 @@ def _halves(tile: gl.tensor, AXIS: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def as_stored(task: Task, rows: gl.tensor) -> gl.tensor:
-    """An outlet's rows as `store_rows` takes them."""
-    return gl.convert_layout(rows, gl.SliceLayout(1, by_row(task.out[0].dtype.element_ty)))
+def rows_as_stored(task: Task, job: Job, FIRST: gl.constexpr, PAIRS: gl.constexpr) -> gl.tensor:
+    """As `store_rows` takes them."""
+    return _result_rows(
+        task, job, FIRST + gl.arange(0, PAIRS, gl.SliceLayout(1, _by_row(task.out[0].dtype.element_ty)))
+    )
 
 
 @gluon.jit
@@ -94,11 +96,11 @@ def store_rows(task: Task, rows: gl.tensor, tile: gl.tensor, column: int, AXIS: 
     else:
         ROW_LENGTH: gl.constexpr = task.N * (1 if task.SPLITS == 1 else task.SPLITS * task.MATRICES)
         staged = gl.allocate_shared_memory(DTYPE, [PAIRS, COLUMNS], gl.NVMMASharedLayout(128, BITS), tile.to(DTYPE))
-        own_rows = gl.convert_layout(rows, gl.SliceLayout(1, by_row(DTYPE)), assert_trivial=True)[:, None]
-        columns = column + gl.arange(0, COLUMNS, gl.SliceLayout(0, by_row(DTYPE)))[None, :]
+        own_rows = gl.convert_layout(rows, gl.SliceLayout(1, _by_row(DTYPE)), assert_trivial=True)[:, None]
+        columns = column + gl.arange(0, COLUMNS, gl.SliceLayout(0, _by_row(DTYPE)))[None, :]
         wanted = (own_rows >= 0) & (columns < task.N)
         in_first_row = task.out[0] + plane * task.N + columns
-        gl.store(in_first_row + own_rows.to(gl.int64) * ROW_LENGTH, staged.load(by_row(DTYPE)), wanted)
+        gl.store(in_first_row + own_rows.to(gl.int64) * ROW_LENGTH, staged.load(_by_row(DTYPE)), wanted)
 
 
 @gluon.jit
@@ -107,7 +109,7 @@ def store_sums(
 ) -> None:
     """Finish each side's sums, [its rows from FIRST_ROW on, the outlet's pairs], and store them."""
     within_side = FIRST_ROW + gl.arange(0, _TILE, gl.SliceLayout(1, sums[0].type.layout))
-    rows = as_stored(task, outlet.rows)
+    rows = gl.convert_layout(outlet.rows, gl.SliceLayout(1, _by_row(task.out[0].dtype.element_ty)))
     of_tokens = beside(outlet.of_tokens, sums[0])
     split = gl.program_id(0) % task.SPLITS
     finished: gl.tuple = ()
