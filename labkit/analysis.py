@@ -342,7 +342,7 @@ def expert_size(layer: MoELayer) -> int:
     return len(layer.spec.roles) * layer.up.shape[1:].numel()
 
 
-def bits_per_weight(stacks: Sequence[QuantizedTensor]) -> float:
+def bits_per_weight(stacks: Sequence[QuantizedTensor | Tensor]) -> float:
     """With their scales, as a checkpoint stores them. Packed for a GPU, some formats take more."""
     weights = sum(stack.shape.numel() for stack in stacks)
     return 8 * sum(map(_stored_bytes, stacks)) / weights

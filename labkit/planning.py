@@ -10,7 +10,7 @@ import torch
 import yaml  # type: ignore[import-untyped]
 from torch import Tensor
 
-from .analysis import compare
+from .analysis import bits_per_weight, compare
 from .checkpoints.blocks import Block
 from .checkpoints.config import printable_errors
 from .checkpoints.loading import Device, Location
@@ -179,7 +179,7 @@ def _sizes(block: Block, formats: Iterable[str] | None) -> dict[str, float]:
     for name in names:
         group = max((each.get("group_size", 1) for each in _SCHEMES[name].values()), default=1)
         if not any(matrix.shape[1] % group for matrix in matrices):
-            bits = 8 * sum(quantize(each, name).nbytes for each in matrices) / sum(each.numel() for each in matrices)
+            bits = bits_per_weight([quantize(each[None], name) for each in matrices])
             sizes[name] = round(bits * _BIT_STEPS) / _BIT_STEPS
         elif formats is not None:
             widths = " and ".join(dict.fromkeys(str(matrix.shape[1]) for matrix in matrices))

@@ -267,13 +267,7 @@ def select_config(
     for name, shape in zip(("gate_up", "down"), problem.gemms, strict=False):
         fuses = config.fuses_act_quant and name == "gate_up"
         if gemm == "decode":
-            may_split = name == "gate_up" and not batch_invariant
-            arrives_quantized = name == "down" and _sum_quantizes(tiles["gate_up"], shape)
-            may_quantize = _has_one_pair_each(config, problem, tokens) and not arrives_quantized
-            tile = _decode_tile(shape, config, load, may_quantize, may_split)
-            if name == "gate_up" and len(problem.gemms) == 2 and shape.kind != Kind.DIRECT:
-                # Leaves room for down to start. 16-bit weights gain more by more stages.
-                tile = tile.replace(stages=min(tile.stages, 2 if tile.block_k == 512 else 3))
+            tile = _decode_tile(problem, config, load, tiles.get("gate_up"))
         else:
             tile = _prefill_tile(shape, config, load) if gemm == "prefill" else _generic_tile(shape, config, load)
         result_bytes = load.all_pairs * shape.n * (1 if fuses else shape.output_bytes)
@@ -418,11 +412,13 @@ def _decode_widths(kind: Kind, load: _Load) -> tuple[int, tuple[int, ...]]:
     return 32, (16, 32)
 
 
-def _decode_tile(shape: GemmShape, config: MoEConfig, load: _Load, may_quantize: bool, may_split: bool) -> Tile:
-    """The programs that share an SM divide its memory into their stages.
+def _decode_tile(problem: Problem, config: MoEConfig, load: _Load, gate_up: Tile | None) -> Tile:
+    """The first GEMM's, or down's once `gate_up` is chosen.
 
-    So a GEMM of few programs has many stages, and cannot crowd onto the SMs that are free first.
+    The programs that share an SM divide its memory into their stages. So a GEMM of few programs has many stages, and
+    cannot crowd onto the SMs that are free first.
     """
+    shape = problem.gemms[1 if gate_up else 0]
     token_tiles, sms = _token_tiles(config, load), load.card.sms
     block_n, blocks = _decode_rows(shape, config.block_m, token_tiles, sms)
     programs = token_tiles * ceil(shape.n / (block_n * blocks))
@@ -434,7 +430,9 @@ def _decode_tile(shape: GemmShape, config: MoEConfig, load: _Load, may_quantize:
         block_k *= 2  # few others can fill the gap between its steps
     block_k = gcd(block_k, shape.k) if shape.k % 128 == 0 else min(block_k, 256 if shape.k > 1024 else 128)
     steps = ceil(shape.k / block_k)
-    splits = _splits(shape, steps, programs, load) if may_split else 1
+    splits = 1 if gate_up or config.batch_invariant else _splits(shape, steps, programs, load)
+    arrives_quantized = gate_up is not None and _sum_quantizes(gate_up, shape)
+    may_quantize = _has_one_pair_each(config, problem, load.tokens) and not arrives_quantized
     tile = Tile(block_n, block_k, splits=splits, blocks=blocks if splits == 1 else 1)
     tile = tile.replace(quantizes=may_quantize and _can_quantize(tile, shape) and _columns(tile, shape) <= _LONG_ROWS)
     if splits > 1:
@@ -445,6 +443,9 @@ def _decode_tile(shape: GemmShape, config: MoEConfig, load: _Load, may_quantize:
         stages = min(stages, 3 if shape.kind == Kind.DIRECT else 2)  # more programs hide more of each one's start
     if shape.matrices == 1 and shape.kind.dequantizes and block_k == 128 and programs > 4 * sms:
         stages = 2  # likewise, up to 7% off
+    if not gate_up and len(problem.gemms) == 2 and shape.kind != Kind.DIRECT:
+        # Leaves room for down to start. 16-bit weights gain more by more stages.
+        stages = min(stages, 2 if block_k == 512 else 3)
     return tile.replace(stages=max(2, stages))
 
 

@@ -363,9 +363,13 @@ class _Matrix(NamedTuple):
     dtype: torch.dtype  # of its dots
 
     @property
+    def splits_weights(self) -> bool:
+        return (self.form.dtype, self.dtype) == (torch.bfloat16, torch.float32)
+
+    @property
     def has_two_terms(self) -> bool:
         """Whether one operand goes to the dots as the sum of two bfloat16 values."""
-        return (self.form.dtype, self.dtype) in [(torch.float16, torch.bfloat16), (torch.bfloat16, torch.float32)]
+        return self.splits_weights or (self.form.dtype, self.dtype) == (torch.float16, torch.bfloat16)
 
 
 class Gemm:
@@ -397,7 +401,7 @@ class Gemm:
             _Matrix(projection, stack, form, _dot_dtype(stack, form, k_divides, card))
             for projection, stack, form in zip(projections, stacks, forms, strict=True)
         ]
-        if any(each.has_two_terms and each.dtype == torch.float32 for each in self._matrices):
+        if any(each.splits_weights for each in self._matrices):
             k_divides = gcd(k_divides, packing.TILE)  # a deeper step would not fit the registers
         self._token_readers = self._matrices[:1] if _can_share_tokens(self._matrices) else self._matrices
         kind = _kind(self._matrices, len(self._token_readers))
@@ -471,7 +475,7 @@ def _weights(matrix: _Matrix, tile_rows: int) -> tuple[Tensor, Weights]:
         gain=stack.gain / stack.fp16_boost if dtype == torch.float16 else stack.gain,
         biases=() if bias is None else (Scales(bias[:, :, None], (1, projection.columns)).grid(),),
         DTYPE=tl.constexpr(_TRITON_DTYPES[dtype]),
-        IN_REGISTERS=tl.constexpr(codes.dtype != dtype or (matrix.has_two_terms and dtype == torch.float32)),
+        IN_REGISTERS=tl.constexpr(codes.dtype != dtype or matrix.splits_weights),
     )
 
 

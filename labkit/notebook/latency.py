@@ -37,7 +37,7 @@ from ..checkpoints import load_moe
 from ..errors import LabkitError
 from ..formats import quantize
 from ..formats.checks import choose
-from ..formats.tensor import as_quantized, read_device, view_parts
+from ..formats.tensor import read_device, view_parts
 from ..layer import MoELayer, Routing
 from ..records import METHODS, Breakdown, Profile, Rates, Roofline, Sweep, Timeline
 from ..runs.metrics import skip
@@ -245,7 +245,7 @@ def weigh_formats(lab: Lab, layer: MoELayer, formats: Sequence[str], tokens: int
     errors = {name: compare(output, unrounded) for name, output in outputs.items()}
     cases = [case for name, each in layers.items() for case in _layer_cases(lab, name, each, [tokens])]
     sweep = run_sweep("Latency of each format", basis + part, cases, lab.device)
-    bits = {name: bits_per_weight([as_quantized("down", each.down)]) for name, each in layers.items()}
+    bits = {name: bits_per_weight([each.down]) for name, each in layers.items()}
     against = "Against the stored weights with unquantized activations. FP8 formats quantize theirs."
     return Choices(errors, f"{against} {lab.reference_basis}{part}", sweep, bits, part)
 

@@ -285,15 +285,6 @@ def _run_job(pipe: Pipeline, step: int, task: Task, job: Job, GROUP: gl.constexp
 
 
 @gluon.jit
-def _weight_scale(task: Task, job: Job, WHICH_SIDE: gl.constexpr, k: int) -> gl.tensor:
-    grids = task.weights[WHICH_SIDE].scaling.each_step
-    if len(grids) > 0:
-        return gl.load(grid_pointers(grids[0], job.expert, strip_of_side(task, job, WHICH_SIDE, 0).rows, k))
-    else:
-        return 1.0
-
-
-@gluon.jit
 def _finish_side(sums: gl.tensor, factors: gl.tensor, task: Task, job: Job, WHICH_SIDE: gl.constexpr) -> gl.tensor:
     """Times the tokens' `factors`, and with the scale and the bias of each row of weights, where it has them."""
     scales = task.weights[WHICH_SIDE].scaling.at_end
@@ -350,8 +341,8 @@ def _multiply_fp8(pipe: Pipeline, step: int, task: Task, job: Job, GROUP: gl.con
         even_running = _start_dot(tokens, pipe, stage, even, 0)
         odd_running = _start_dot(tokens, pipe, stage, odd, 1)
         # Any sooner, and these would need registers beside the tokens' addresses, which then spill.
-        first_scales = (of_tokens * _weight_scale(task, job, 0, done * task.BK))[:, None]
-        second_scales = (of_tokens * _weight_scale(task, job, 1, done * task.BK))[:, None]
+        first_scales = (of_tokens * step_scales(pipe, stage, task, job, done * task.BK, 0, 0, 0, _TOKENS))[:, None]
+        second_scales = (of_tokens * step_scales(pipe, stage, task, job, done * task.BK, 1, 0, 0, _TOKENS))[:, None]
         of_tokens = _token_scales(task.tokens.scaling.each_step, rows, min(done + 1, task.STEPS - 1) * task.BK)
         even = warpgroup_mma_wait(1, deps=[even_running])
         sum_0 = settled(sums[0] + even * first_scales)
