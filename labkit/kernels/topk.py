@@ -130,7 +130,7 @@ def ranking_keys(values: tl.tensor, present: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def take_best(keys: tl.tensor, places: tl.tensor) -> tl.tuple:
+def _take_best(keys: tl.tensor, places: tl.tensor) -> tl.tuple:
     """The lowest place of each row's largest key, and the keys without it. `places` numbers the columns."""
     is_top = keys == tl.max(keys, 1)[:, None]
     best = tl.min(tl.where(is_top, places, keys.shape[1]), 1)
@@ -138,12 +138,35 @@ def take_best(keys: tl.tensor, places: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _top_k(keys: tl.tensor, TOP_K: tl.constexpr, SLOTS: tl.constexpr) -> tl.tensor:
-    chosen = tl.zeros((keys.shape[0], SLOTS), tl.int32)
-    for slot in range(TOP_K):
-        best, keys = take_best(keys, tl.arange(0, keys.shape[1]))
-        chosen = tl.where(tl.arange(0, SLOTS) == slot, best[:, None], chosen)
+def places_of_ranks(keys: tl.tensor, places: tl.tensor, ranks: tl.tensor, count: int) -> tl.tensor:
+    """The place of each row's key of each rank, or 0 for a rank of `count` or more. A tie goes to the lower place.
+
+    With its place in its last bits, a key is found by one reduction and needs no removing. Only where those bits could
+    have decided between two keys does `_take_best` rank them again.
+    """
+    LAST_BITS: tl.constexpr = keys.shape[1] - 1
+    tagged = (keys | LAST_BITS) - places
+    best = tl.max(tagged, 1)
+    chosen = (best[:, None] + ranks) * 0
+    are_close = best != best
+    for rank in range(count):
+        chosen = tl.where(ranks == rank, ~best[:, None] & LAST_BITS, chosen)
+        # A difference that is negative wraps round to more than any other.
+        fall = tl.max(tagged.to(tl.uint32) - best.to(tl.uint32)[:, None], 1)
+        second = (best.to(tl.uint32) + fall).to(tl.int32)
+        are_close |= (best | LAST_BITS) == (second | LAST_BITS)
+        best = second
+    if tl.max(are_close.to(tl.int32), 0) > 0:  # noqa: SIM102 (the second reduction is seldom needed)
+        if tl.max(tl.max(keys & LAST_BITS, 1), 0) > 0:  # as no 16-bit logit has
+            for rank in range(count):
+                place, keys = _take_best(keys, places)
+                chosen = tl.where(ranks == rank, place[:, None], chosen)
     return chosen
+
+
+@triton.jit
+def _top_k(keys: tl.tensor, TOP_K: tl.constexpr, SLOTS: tl.constexpr) -> tl.tensor:
+    return places_of_ranks(keys, tl.arange(0, keys.shape[1]), tl.arange(0, SLOTS), TOP_K)
 
 
 @triton.jit
@@ -197,9 +220,9 @@ def _by_merit(state: _Steering, batch: _Batch, E: tl.constexpr, TOP_K: tl.conste
         # A group's worth is written over all of its experts, so the best place is in the best group.
         worth = tl.zeros_like(merit)
         for group in range(state.GROUPS):
-            first, others = take_best(tl.where(group_of == group, keys, _ABSENT), experts)
+            first, others = _take_best(tl.where(group_of == group, keys, _ABSENT), experts)
             if state.GROUP_SCORE == "top2":
-                second, _ = take_best(others, experts)
+                second, _ = _take_best(others, experts)
                 counted = (experts == first[:, None]) | (experts == second[:, None])
             else:
                 tl.static_assert(state.GROUP_SCORE == "max")
@@ -207,7 +230,7 @@ def _by_merit(state: _Steering, batch: _Batch, E: tl.constexpr, TOP_K: tl.conste
             worth = tl.where(group_of == group, tl.sum(tl.where(counted, merit, 0.0), 1)[:, None], worth)
         group_keys = ranking_keys(worth, experts < E)
         for _ in range(state.KEPT_GROUPS):
-            best_group = take_best(group_keys, experts)[0] // (E // state.GROUPS)
+            best_group = _take_best(group_keys, experts)[0] // (E // state.GROUPS)
             group_keys = tl.where(group_of == best_group[:, None], _ABSENT, group_keys)
         keys = tl.where(group_keys == _ABSENT, keys, _ABSENT)
     return _top_k(keys, TOP_K, SLOTS)

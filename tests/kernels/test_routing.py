@@ -41,6 +41,20 @@ def test_a_tie_goes_to_the_lower_id(backend):
 
 
 @both_backends
+@pytest.mark.parametrize("largest", [2.0, -2.0])
+def test_logits_that_differ_only_in_their_last_bits(largest, backend):
+    """In the first row that is so of all. In each other row it is so of one pair, at each rank in turn."""
+    steps = torch.arange(200).repeat(8, 1)
+    steps[1:] *= 5000
+    for rank in range(7):
+        steps[1 + rank, rank + 1] = steps[1 + rank, rank] + 1
+    descending = (torch.tensor(largest).view(torch.int32) - (steps + 9) * int(largest / 2)).int().view(FP32)
+    logits = descending.flip(1).to(DEVICE)  # so that a tie would go the other way
+    for row in logits.split(1):
+        assert labkit.route(row, 6, backend=backend)[1].tolist() == [list(range(199, 193, -1))]
+
+
+@both_backends
 def test_logits_are_ranked_even_where_their_scores_underflow(backend):
     _, ids = labkit.route(torch.tensor([[-300.0, 0.0, -200.0]], device=DEVICE), 2, backend=backend)
     assert ids.tolist() == [[1, 2]]

@@ -25,7 +25,7 @@ from ..operands import Gemm, Input
 from ..permute import PAST_L1, Job, Plan, find_job, plan_by_pair
 from ..ptx import cast, end_after_previous_kernel, forget_loads
 from ..scaling import Part, token_factor
-from ..topk import RouterArgs, ranking_keys, take_best
+from ..topk import RouterArgs, places_of_ranks, ranking_keys
 from ..triton_compat import barrier, gluon_kernel, reinterpret
 from .dequant import as_operand
 from .overlap import arrive_unless_promised, await_tokens, before_step, publish_results
@@ -71,11 +71,9 @@ def _expert_of_rank(router: RouterArgs, pairs: int, slot: int, BM: gl.constexpr)
     experts = gl.arange(0, router.BE, gl.SliceLayout(0, _IN_EACH_WARP))[None, :]
     present = experts < router.E
     logits = gl.load(router.logits + slot // router.TOP_K * router.E + experts, present, 0.0, cache_modifier=PAST_L1)
-    keys = ranking_keys(logits.to(gl.float32), present)
-    best = gl.zeros([1], gl.int32, gl.SliceLayout(1, _IN_EACH_WARP))
-    for _ in range(slot % router.TOP_K + 1):
-        best, keys = take_best(keys, experts)
-    return gl.max(best, 0), slot, slot, slot + 1
+    rank = slot % router.TOP_K
+    chosen = places_of_ranks(ranking_keys(logits.to(gl.float32), present), experts, rank, rank + 1)
+    return gl.max(gl.max(chosen, 1), 0), slot, slot, slot + 1
 
 
 def ranked_plan(router: RouterArgs, ids: Callable[[], Tensor]) -> Plan:
