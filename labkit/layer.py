@@ -34,7 +34,7 @@ from .errors import LabkitError
 from .formats import QuantizedTensor, fp8, nvfp4
 from .formats.act_quant import int8_scale_for
 from .formats.checks import FLOATS, choose, is_integer, read_floats, require_finite, require_shape, require_tensor
-from .formats.tensor import as_quantized, merge_global_scales, quantize, read_device
+from .formats.tensor import as_quantized, merge_global_scales, quantize, read_device, share_order
 from .kernels import backend_for, backend_name, config_for, pick_backend, should_check_ids
 from .kernels.config import Configuring, MoEConfig, is_batch_invariant
 from .kernels.entry_points import entry_point, like_x, routing_like
@@ -120,6 +120,8 @@ class MoELayer:
         spec = _with_activations(MoESpec(top_k, renormalize, **options), activations, input_scales, origin.stored)
         gate, up, down = _read_gate(gate, spec), _read_stack("up", up), _read_stack("down", down)
         first = describe_experts(up if gate is None else (gate, up), down, spec).up
+        if isinstance(gate, QuantizedTensor) and isinstance(up, QuantizedTensor):
+            up = share_order(gate, up)
         if origin.held is not None and len(origin.held) != first.experts:
             holds = f"the {len(origin.held)} that this shard holds"
             raise LabkitError(f"{spec.roles[0]} has {first.experts} experts: expected {holds}")

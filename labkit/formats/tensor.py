@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -164,6 +164,19 @@ def merge_global_scales(first: QuantizedTensor, second: QuantizedTensor) -> tupl
     """Two NVFP4 stacks, with each expert's matrices under the larger of their global scales."""
     merged = nvfp4.under_one_global_scale(*(nvfp4.Nvfp4(**each._encoding.parts()) for each in (first, second)))
     return adopt("nvfp4", **merged[0].parts()), adopt("nvfp4", **merged[1].parts())
+
+
+def share_order(gate: QuantizedTensor, up: QuantizedTensor) -> QuantizedTensor:
+    """`up`, holding gate's order of columns if its own is equal, which a call could not wait to find out.
+
+    Act-order follows the statistics of a matrix's input, so GPTQ gives the two one order.
+    """
+    first, second = gate._encoding, up._encoding
+    if not (isinstance(first, integer.PackedIntegerCodes) and isinstance(second, integer.PackedIntegerCodes)):
+        return up
+    if first.order is None or second.order is None or first.order is second.order:
+        return up
+    return replace(up, _encoding=replace(second, order=first.order)) if first.order.equal(second.order) else up
 
 
 def adopt(format: str, **parts: Any) -> QuantizedTensor:

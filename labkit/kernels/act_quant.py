@@ -14,9 +14,9 @@ from torch import Tensor
 from ..formats import elements, nvfp4
 from ..formats.act_quant import INT8_MAX, PER_TOKEN, ActQuant
 from ..formats.fp8 import Fp8
+from .copies import contiguous
 from .dequant import in_byte_order
 from .launch import launch
-from .permute import contiguous
 from .ptx import (
     INFINITY,
     MAGNITUDE_BITS,

@@ -323,7 +323,8 @@ def _token_tiles(config: MoEConfig, load: _Load) -> int:
 
 
 def _can_fuse_topk(config: MoEConfig, problem: Problem) -> bool:
-    return problem.ranks_logits and config.gemm == "decode" and not config.sorts
+    act_order = any(shape.act_order for shape in problem.gemms)  # whose copies need each pair's expert
+    return problem.ranks_logits and config.gemm == "decode" and not config.sorts and not act_order
 
 
 def _can_fuse_act_quant(config: MoEConfig, problem: Problem) -> bool:
@@ -607,7 +608,7 @@ def check_config(config: MoEConfig, problem: Problem, tokens: int, card: Card) -
         raise _refusal("it needs a tile for gate_up and one for down")
     _check_widths(config, _strictest_kind(problem, config.gemm))
     needs = {
-        "fuses_topk": (_can_fuse_topk, "the decode GEMM, unsorted pairs, and plain softmax routing in the same call"),
+        "fuses_topk": (_can_fuse_topk, "the decode GEMM, unsorted pairs, plain softmax routing, and no act-order"),
         "fuses_act_quant": (_can_fuse_act_quant, "FP8 in groups of 128, and the prefill GEMM"),
         "overlaps": (_can_overlap, "a tuned GEMM, sorted pairs, and no launch between the two GEMMs"),
     }

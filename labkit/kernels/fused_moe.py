@@ -6,7 +6,7 @@ streams, and be interrupted at any point.
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -35,11 +35,12 @@ from .config import (
     quantizes_for_down,
     select_config,
 )
+from .copies import contiguous
 from .grouped_gemm import run_generic
 from .launch import card_of, compile_side_by_side
 from .native_fp4 import takes_fp4
 from .operands import Gemm, Input, Scales, from_quantized
-from .permute import FIRST_QUEUE, Plan, contiguous, dense_plan, sort_by_expert, to_places, unsorted_plan
+from .permute import FIRST_QUEUE, Plan, dense_plan, sort_by_expert, to_places, unsorted_plan
 from .sm90.decode import ranked_plan, run_decode
 from .sm90.pipeline import COPY_BYTES, Handover
 from .sm90.prefill import run_prefill
@@ -122,12 +123,12 @@ def _launch_layer(
         added = weighted(shared.results, _shared_weight(x, addend))
 
     # 1. Top-k, and 2. permute. Tokens that are too few to sort may need a launch for neither.
-    route_now = partial(route, id_dtype=torch.int32)  # a third quicker to sort than int64
     if isinstance(routing, Logits) and config.fuses_topk:
         router = router_of(routing)
-        plan, choices = ranked_plan(router, cache(lambda: route_now(routing)[1])), routed_choices(router)
+        plan, choices = ranked_plan(router), routed_choices(router)
     else:
-        weights, ids = map(contiguous, route_now(routing) if isinstance(routing, Logits) else routing)
+        # int32 is a third quicker to sort than int64.
+        weights, ids = map(contiguous, route(routing, id_dtype=torch.int32) if isinstance(routing, Logits) else routing)
         ids = ids if layer.places is None else to_places(ids, layer.places)
         plan, choices = _permute(ids, layer.problem, config), stored_choices(weights, ids)
     routed = _allocate(x, layer, config, plan)
@@ -208,13 +209,13 @@ def _experts_ahead(run: _Run) -> int:
 
 def _writes_sorted(run: _Run) -> bool:
     """In sorted order TMA can fetch the activation: up to 7% off down's time."""
-    return run.config.gemm == "prefill" and not run.layer.down.shape.act_order
+    return run.config.gemm == "prefill"
 
 
 def _shared_run(x: Tensor, experts: Experts, routed: MoEConfig) -> _Run:
     layer = _describe(experts, None, None, x.dtype)
     config = select_config(layer.problem, len(x), card_of(x.device), batch_invariant=routed.batch_invariant)
-    return _allocate(x, layer, config, dense_plan(len(x), config.block_m, x.device))
+    return _allocate(x, layer, config, dense_plan(len(x), config.block_m))
 
 
 def _shared_weight(x: Tensor, shared: SharedExpert) -> RouterArgs | float:
@@ -346,7 +347,7 @@ def dense_product(
     config = select_config(
         Problem((gemm.shape,), 1, 1, top_k=1, dense=True), len(out), card_of(x.device), batch_invariant=batch_invariant
     )
-    plan = dense_plan(len(out), config.block_m, x.device)
+    plan = dense_plan(len(out), config.block_m)
     tokens = tokens._replace(is_sorted=True)  # with one matrix, pairs and sorted places are the same
     [tile] = config.tiles
     sums = out if tile.splits == 1 else out.new_empty(len(out), tile.splits, 1, projection.rows, dtype=torch.float32)

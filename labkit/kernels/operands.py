@@ -24,8 +24,9 @@ from ..formats.plain import Plain
 from ..formats.tensor import packed
 from . import act_quant, dequant
 from .config import FIRST_WITH_FP8, FP8_GROUP, HOPPER, PREFILL_SIDE, Card, GemmShape, Kind
+from .copies import contiguous, gather_sorted, in_weight_order
 from .launch import card_of
-from .permute import Plan, contiguous, gather_sorted, in_weight_order
+from .permute import Plan
 from .scaling import Grid, Scaling, Tokens, Weights
 
 _SHALLOWEST_DOT = 16
@@ -449,7 +450,10 @@ class Gemm:
         for source, matrix in zip(inputs, self._token_readers, strict=True):
             values, pairs_per_row, scales, *_ = source
             for order in matrix.stack.column_order:
-                values, pairs_per_row = in_weight_order(values, pairs_per_row, order, plan.ids()), 1
+                values, pairs_per_row = (
+                    in_weight_order(values, pairs_per_row, order, plan, is_sorted=source.is_sorted),
+                    1,
+                )
             each_step = tuple(each.grid() for each in scales if each.k_divides)
             at_end = tuple(each.grid() for each in scales if not each.k_divides)
             values = _bytes_unless(matrix.dtype, values)
@@ -508,10 +512,9 @@ def _dot_dtype(stack: _Stack, form: Form, k_divides: int, card: Card) -> torch.d
 
 def _can_share_tokens(matrices: Sequence[_Matrix]) -> bool:
     first, last = matrices[0], matrices[-1]
-    in_own_order = first.stack.column_order or last.stack.column_order
-    same_order = first.stack is last.stack or not in_own_order
+    orders = {tuple(map(Tensor.data_ptr, each.stack.column_order)) for each in matrices}  # see `share_order`
     return (
-        same_order
+        len(orders) == 1
         and (first.dtype, first.form) == (last.dtype, last.form)
         and first.projection.act_quant == last.projection.act_quant
     )

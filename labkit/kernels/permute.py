@@ -1,10 +1,9 @@
-"""Permuting: which expert, pairs and weight rows each program of a GEMM works on, and the copies that gather rows.
+"""Permuting: which expert, pairs and weight rows each program of a GEMM works on.
 
 A pair is one token's choice of one expert, numbered token * k + slot. An expert's pairs are cut into tiles of BM.
 Programs that share weight rows are neighbours, so that those rows leave DRAM once.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,11 +13,15 @@ import triton.language as tl
 from torch import Tensor
 
 from .launch import launch
-from .ptx import cast, follow_previous_kernel
+from .ptx import follow_previous_kernel
 
 # A GEMM may find its expert before it has waited for the kernel ahead of it, when L1 could still hold an older plan.
 PAST_L1 = tl.constexpr(".cg")
 LAST_QUEUE, FIRST_QUEUE = 1, 2  # where the two GEMMs of one plan count their jobs. A lone GEMM is the last
+
+_MOST_IDS_READ = 2**21  # by all the programs of `sort_pairs`. With more, two launches are quicker
+_IDS_AT_ONCE = 1024
+_MOST_SHARES = 64
 
 
 class Schedule(NamedTuple):
@@ -57,7 +60,7 @@ class Plan(NamedTuple):
     schedule: Schedule
     pairs: int
     slots: int  # room for every tile: the true count is known only on the device
-    ids: Callable[[], Tensor]  # each pair's expert, made only if it is wanted
+    block_m: int  # the pairs that a slot has room for
     is_sorted: bool = False  # a launch, after which the jobs are in order of expert
 
 
@@ -100,9 +103,9 @@ def _in_turn(tables: tl.tuple, job: int, QUEUE: tl.constexpr) -> int:
     return job + tl.num_programs(0)
 
 
-def dense_plan(tokens: int, block_m: int, device: torch.device) -> Plan:
-    ids = partial(torch.zeros, tokens, dtype=torch.int32, device=device)
-    return Plan(Schedule(_the_only_expert, _pairs_in_place, _in_turn, ()), tokens, triton.cdiv(tokens, block_m), ids)
+def dense_plan(tokens: int, block_m: int) -> Plan:
+    schedule = Schedule(_the_only_expert, _pairs_in_place, _in_turn, ())
+    return Plan(schedule, tokens, triton.cdiv(tokens, block_m), block_m)
 
 
 # Alone: each pair is a tile of its own, which saves the launch that sorts them
@@ -121,11 +124,11 @@ def _expert_of_pair(tables: _Alone, pairs: int, slot: int, BM: tl.constexpr) -> 
 
 
 def unsorted_plan(ids: Tensor, experts: int) -> Plan:
-    return plan_by_pair(_expert_of_pair, _Alone(ids, experts), ids.numel(), lambda: ids)
+    return plan_by_pair(_expert_of_pair, _Alone(ids, experts), ids.numel())
 
 
-def plan_by_pair(find_expert: Any, tables: tuple, pairs: int, ids: Callable[[], Tensor]) -> Plan:
-    return Plan(Schedule(find_expert, _pairs_in_place, _in_turn, tables), pairs, pairs, ids)
+def plan_by_pair(find_expert: Any, tables: tuple, pairs: int) -> Plan:
+    return Plan(Schedule(find_expert, _pairs_in_place, _in_turn, tables), pairs, pairs, block_m=1)
 
 
 # Sorted: the pairs grouped by expert
@@ -157,6 +160,13 @@ def _expert_of_slot(tables: _Sorted, pairs: int, slot: int, BM: tl.constexpr) ->
     begin = tl.load(entry + 1, cache_modifier=PAST_L1)
     end = tl.load(entry + 2, cache_modifier=PAST_L1)
     return expert, _first_slot(expert, begin, BM), begin, end
+
+
+@triton.jit
+def _fill_slots(tables: _Sorted, slots: tl.tensor, wanted: tl.tensor, expert: int, begin: int, end: int) -> None:
+    tl.store(tables.slots + 3 * slots, expert, wanted)
+    tl.store(tables.slots + 3 * slots + 1, begin, wanted)
+    tl.store(tables.slots + 3 * slots + 2, end, wanted)
 
 
 @triton.jit
@@ -222,10 +232,78 @@ def sort_pairs(
     SLOTS_AT_ONCE: tl.constexpr = 128
     while slot < stop:
         some = slot + tl.arange(0, SLOTS_AT_ONCE)
-        tl.store(tables.slots + 3 * some, expert, some < stop)
-        tl.store(tables.slots + 3 * some + 1, begin, some < stop)
-        tl.store(tables.slots + 3 * some + 2, end, some < stop)
+        _fill_slots(tables, some, some < stop, expert, begin, end)
         slot += SLOTS_AT_ONCE
+
+
+@triton.jit(do_not_specialize=["pairs", "share"])
+def count_pairs(
+    ids: tl.tensor,
+    counts: tl.tensor,
+    ranks: tl.tensor,
+    pairs: int,
+    share: int,
+    E: int,
+    BE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Each program counts every expert's pairs in its share of them, and so ranks each pair among its expert's.
+
+    Timing decides those ranks. A pair's results do not depend on its place.
+    """
+    follow_previous_kernel()
+    own_counts = counts + tl.program_id(0) * BE
+    tl.store(own_counts + tl.arange(0, BE), 0)
+    tl.debug_barrier()
+    for done in range(0, share, BLOCK):
+        some = tl.program_id(0) * share + done + tl.arange(0, BLOCK)
+        experts = tl.load(ids + some, some < pairs, -1)
+        named = (experts >= 0) & (experts < E)
+        tl.store(ranks + some, tl.atomic_add(own_counts + experts, 1, named, sem="relaxed"), named)
+
+
+@triton.jit(do_not_specialize=["pairs", "share", "slots", "block_m"])
+def place_pairs(
+    ids: tl.tensor,
+    counts: tl.tensor,
+    ranks: tl.tensor,
+    tables: _Sorted,
+    pairs: int,
+    share: int,
+    slots: int,
+    block_m: int,
+    E: int,
+    BE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Each program adds up all the counts, and fills in the places of its share of the pairs and some of the slots."""
+    follow_previous_kernel()
+    ROWS: tl.constexpr = max(1, min(32, 2**14 // BE))  # of a tile [ROWS, BE] that fits the registers
+    program, programs = tl.program_id(0), tl.num_programs(0)
+    experts = tl.arange(0, BE)
+    sizes = tl.zeros((BE,), tl.int32)
+    earlier = tl.zeros((BE,), tl.int32)
+    for first in range(0, programs, ROWS):
+        shares = first + tl.arange(0, ROWS)[:, None]
+        counted = tl.load(counts + shares * BE + experts, shares < programs, 0)
+        sizes += tl.sum(counted, 0)
+        earlier += tl.sum(tl.where(shares < program, counted, 0), 0)
+    ends = tl.cumsum(sizes, 0)
+    begins = ends - sizes
+
+    for done in range(0, share, BLOCK):
+        some = program * share + done + tl.arange(0, BLOCK)
+        chosen = tl.load(ids + some, some < pairs, -1)
+        named = (chosen >= 0) & (chosen < E)
+        firsts = tl.gather(begins + earlier, tl.where(named, chosen, 0).to(tl.int32), 0)
+        tl.store(tables.sorted_ids + firsts + tl.load(ranks + some, some < pairs), some, named)
+
+    tl.store(tables.counters + tl.arange(0, 4), 0, program == 0)
+    first_slots = tl.where(experts < E, _first_slot(experts, begins, block_m), slots)
+    for first in range(program * ROWS, slots, programs * ROWS):
+        some = first + tl.arange(0, ROWS)
+        owners = tl.sum((first_slots <= some[:, None]).to(tl.int32), 1) - 1
+        _fill_slots(tables, some, some < slots, owners, tl.gather(begins, owners, 0), tl.gather(ends, owners, 0))
 
 
 def sort_by_expert(ids: Tensor, experts: int, block_m: int) -> Plan:
@@ -233,155 +311,16 @@ def sort_by_expert(ids: Tensor, experts: int, block_m: int) -> Plan:
     slots = min(pairs, pairs // block_m + experts)
     integers = partial(ids.new_empty, dtype=torch.int32)
     tables = _Sorted(sorted_ids=integers(pairs), slots=integers((slots, 3)), counters=integers(4))
-    warps, loads = (1, 4) if pairs <= 128 else (8, 4) if pairs <= 2048 else (32, 8)
-    launch(
-        sort_pairs,
-        (experts,),
-        ids.device,
-        ids=ids,
-        tables=tables,
-        pairs=pairs,
-        slots=slots,
-        block_m=block_m,
-        LANES=32 * warps,
-        LOADS=loads,
-        num_warps=warps,
-    )
-    return Plan(
-        Schedule(_expert_of_slot, _pairs_in_order, _first_come, tables), pairs, slots, lambda: ids, is_sorted=True
-    )
-
-
-# Copies, where another kernel wants its rows or columns in another order
-
-
-_VALUES_PER_LAUNCH = 2**30  # the offsets of `permute_columns` are 32-bit
-
-
-@triton.jit
-def copy_rows(
-    source: tl.tensor, out: tl.tensor, row_stride: int, column_stride: int, K: int, BLOCK: tl.constexpr
-) -> None:
-    follow_previous_kernel()
-    row = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    values = tl.load(source + row * row_stride + columns * column_stride, columns < K)
-    tl.store(out + row * K + columns, cast(values, out.dtype.element_ty), columns < K)
-
-
-def contiguous(source: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """For a matrix. Unlike a copy by torch, this one is a launch of ours, so the call can still be replayed."""
-    if source.is_contiguous() and dtype in (None, source.dtype):
-        return source
-    out = source.new_empty(source.shape, dtype=dtype)
-    rows, columns = source.shape
-    block = min(1024, triton.next_power_of_2(columns))
-    launch(
-        copy_rows,
-        (rows, triton.cdiv(columns, block)),
-        source.device,
-        source=source,
-        out=out,
-        row_stride=source.stride(0),
-        column_stride=source.stride(1),
-        K=columns,
-        BLOCK=block,
-    )
-    return out
-
-
-@triton.jit
-def permute_columns(
-    source: tl.tensor,
-    order: tl.tensor,
-    ids: tl.tensor,
-    out: tl.tensor,
-    pairs_per_row: int,
-    E: int,
-    K: int,
-    BLOCK: tl.constexpr,
-) -> None:
-    """out[pair, j] = source[the pair's row, order[the pair's expert, j]]"""
-    follow_previous_kernel()
-    pair = tl.program_id(0)
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    expert = tl.load(ids + pair)
-    wanted = (columns < K) & (expert >= 0) & (expert < E)
-    originals = tl.load(order + expert * K + columns, wanted, 0)
-    values = tl.load(source + pair // pairs_per_row * K + originals, wanted)
-    tl.store(out + pair * K + columns, values, wanted)
-
-
-def in_weight_order(source: Tensor, pairs_per_row: int, order: Tensor, ids: Tensor) -> Tensor:
-    """Each pair's row, with its columns as its expert's packed weights have them."""
-    experts, columns = order.shape
-    out = source.new_empty(ids.numel(), columns)
-    as_bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[source.itemsize]  # sm_80 rejects e4m3 even to move it
-    block = 1024
-    rows_at_once = max(1, _VALUES_PER_LAUNCH // (pairs_per_row * columns))
-    for first in range(0, len(source), rows_at_once):
-        pairs = slice(first * pairs_per_row, (first + rows_at_once) * pairs_per_row)
-        launch(
-            permute_columns,
-            (len(out[pairs]), triton.cdiv(columns, block)),
-            source.device,
-            source=source[first:].view(as_bits),
-            order=order,
-            ids=ids.flatten()[pairs],
-            out=out[pairs].view(as_bits),
-            pairs_per_row=pairs_per_row,
-            E=experts,
-            K=columns,
-            BLOCK=block,
-        )
-    return out
-
-
-@triton.jit(do_not_specialize=["pairs", "last_slot"])
-def sort_rows(
-    source: tl.tensor,
-    schedule: Schedule,
-    out: tl.tensor,
-    pairs: int,
-    last_slot: int,
-    pairs_per_row: int,
-    K: int,
-    PLACES: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """out[place] = source[the row of the pair at that sorted place]
-
-    Programs go down the places first, so a block of columns is still in L2 when a token's next expert asks for it.
-    """
-    follow_previous_kernel()
-    places = tl.program_id(0) * PLACES + tl.arange(0, PLACES)
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    _, _, _, end = schedule.find_expert(schedule.tables, pairs, last_slot, 1)
-    live = places < end  # a pair that names no expert has no place
-    rows = schedule.find_pairs(schedule.tables, places, live) // pairs_per_row
-    wanted = live[:, None] & (columns < K)[None, :]
-    values = tl.load(source + rows[:, None] * K + columns, wanted)
-    tl.store(out + places[:, None] * K + columns, values, wanted)
-
-
-def gather_sorted(source: Tensor, pairs_per_row: int, plan: Plan) -> Tensor:
-    """A row for each of the plan's places."""
-    columns = source.shape[1]
-    out = source.new_empty(plan.pairs, columns)
-    block = min(512, triton.next_power_of_2(columns))
-    places = min(128, 4096 // block)
-    launch(
-        sort_rows,
-        (triton.cdiv(plan.pairs, places), triton.cdiv(columns, block)),
-        source.device,
-        source=source,
-        schedule=plan.schedule,
-        out=out,
-        pairs=plan.pairs,
-        last_slot=plan.slots - 1,
-        pairs_per_row=pairs_per_row,
-        K=columns,
-        PLACES=places,
-        BLOCK=block,
-    )
-    return out
+    run = partial(launch, device=ids.device, ids=ids, pairs=pairs)
+    results: dict[str, Any] = {"tables": tables, "slots": slots, "block_m": block_m}
+    if experts * pairs <= _MOST_IDS_READ:
+        warps, loads = (1, 4) if pairs <= 128 else (8, 4) if pairs <= 2048 else (32, 8)
+        run(sort_pairs, (experts,), **results, LANES=32 * warps, LOADS=loads, num_warps=warps)
+    else:
+        share = _IDS_AT_ONCE * triton.cdiv(pairs, _IDS_AT_ONCE * _MOST_SHARES)
+        shares, padded = triton.cdiv(pairs, share), triton.next_power_of_2(experts)
+        counted: dict[str, Any] = {"counts": integers((shares, padded)), "ranks": integers(pairs), "share": share}
+        counted |= {"E": experts, "BE": padded, "BLOCK": _IDS_AT_ONCE, "num_warps": 8}
+        run(count_pairs, (shares,), **counted)
+        run(place_pairs, (shares,), **counted, **results)
+    return Plan(Schedule(_expert_of_slot, _pairs_in_order, _first_come, tables), pairs, slots, block_m, is_sorted=True)

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from ..arguments import Experts, Logits, Routing
 from .config import Configuring
+from .copies import contiguous
 from .fused_moe import run_experts
 from .launch import launch
-from .permute import contiguous, to_places
+from .permute import to_places
 from .ptx import cast, follow_previous_kernel
 from .topk import route
 

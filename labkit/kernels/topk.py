@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..arguments import Logits, Router, Routing
 from .activations import softcap
+from .copies import contiguous
 from .launch import card_of, launch
-from .permute import contiguous
 from .ptx import INFINITY, MAGNITUDE_BITS, cast, follow_previous_kernel, prefetch_into_l2
 
 _ABSENT = tl.constexpr(-(2**31))  # a key below that of -inf, for padding and for what is already taken

@@ -120,16 +120,23 @@ def in_formats(layer: MoELayer, formats: Iterable[str]) -> dict[str, MoELayer]:
 
 
 def with_act_order(layer: MoELayer, format: str, *, group_size: int) -> MoELayer:
-    """The layer as integers, with each matrix's columns grouped by their size and not by their place."""
+    """The layer as integers, with columns grouped by their size and not by their place.
 
-    def regrouped(stack: Weight) -> Weight:
-        sizes = torch.stack([values(stack[expert]).norm(dim=0) for expert in range(len(stack))])
-        ranks = sizes.argsort(descending=True, stable=True).argsort()
-        return quantize(stack, format, group_size=group_size, g_idx=ranks // group_size)
+    Gate and up get one order, as they do from GPTQ, which goes by their common input.
+    """
+
+    def squares(stack: Weight) -> Tensor:
+        return torch.stack([values(stack[expert]).square().sum(0) for expert in range(len(stack))])
+
+    def regrouped(*roles: str) -> dict[str, Any]:
+        stacks = {role: getattr(layer, role) for role in roles}
+        sizes = torch.stack([squares(stack) for stack in stacks.values()]).sum(0)
+        g_idx = sizes.argsort(descending=True, stable=True).argsort() // group_size
+        return {role: quantize(stack, format, group_size=group_size, g_idx=g_idx) for role, stack in stacks.items()}
 
     shared = layer.shared_expert and with_act_order(layer.shared_expert, format, group_size=group_size)
-    matrices = {role: regrouped(getattr(layer, role)) for role in layer.spec.roles}
-    return layer.replace(**matrices, shared_expert=shared)
+    *first, down = layer.spec.roles
+    return layer.replace(**regrouped(*first), **regrouped(down), shared_expert=shared)
 
 
 def first_experts(layer: MoELayer, count: int) -> MoELayer:

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import labkit
-from labkit.kernels import fused_moe, permute
+from labkit.kernels import copies, fused_moe
 from tests.kernels.support import (
     BF16,
     DEVICE,
@@ -237,10 +237,12 @@ def test_chunks_of_tokens_change_nothing(monkeypatch):
     assert same_bits(labkit.routed_matmul(arguments[0], w1, arguments[4], backend="triton"), product)
 
 
-def test_act_order_tokens_may_be_permuted_in_several_launches(monkeypatch):
-    weight = matrices(3, 16, 64, "int4", group_size=32, act_order=True)
-    x, (_, ids) = randn(7, 64), routing(7, 3, 2)
-    monkeypatch.setattr(permute, "_VALUES_PER_LAUNCH", 3 * 2 * 64)
+@pytest.mark.parametrize("tokens", [1, 30])
+def test_act_order_in_rows_that_are_longer_than_a_program_holds(tokens, monkeypatch):
+    weight = matrices(3, 16, 320, "int4", group_size=32, act_order=True)
+    x, (_, ids) = randn(tokens, 320), routing(tokens, 3, 2)
+    ids[0, 1] = -1
+    monkeypatch.setattr(copies, "_LONGEST_RUN", 128)
     hold(labkit.routed_matmul(x, weight, ids, backend="triton"), labkit.reference.routed_matmul(x, weight, ids), "int4")
 
 

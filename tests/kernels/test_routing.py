@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import labkit
 from labkit import reference as reference
 from labkit.arguments import Logits
-from labkit.kernels import pick_backend
+from labkit.kernels import permute, pick_backend
 from labkit.kernels.permute import sort_by_expert
 from tests.kernels.support import BF16, DEVICE, FP16, FP32, randn
 from tests.routers import make_router
@@ -101,8 +101,13 @@ def test_awkward_logits(row):
         assert labkit.route(logits, 3, backend=backend)[1].tolist() == [expected]
 
 
-@pytest.mark.parametrize(("pairs", "experts", "width"), [(3, 9, 16), (700, 5, 32), (9000, 3, 16)])
-def test_the_sort_lists_each_experts_pairs_and_leaves_room_for_its_tiles(pairs, experts, width):
+@pytest.mark.parametrize("launches", [1, 2])
+@pytest.mark.parametrize(
+    ("pairs", "experts", "width"), [(3, 9, 16), (700, 5, 32), (9000, 3, 16), (90, 1, 8), (70, 40, 8)]
+)
+def test_the_sort_lists_each_experts_pairs_and_leaves_room_for_its_tiles(pairs, experts, width, launches, monkeypatch):
+    monkeypatch.setattr(permute, "_MOST_IDS_READ", 2**30 if launches == 1 else 0)
+    monkeypatch.setattr(permute, "_IDS_AT_ONCE", 128)  # so that 9,000 make many shares of two blocks
     ids = torch.randint(-2, experts + 2, (pairs,), device=DEVICE)
     order, slots, counters = (table.cpu() for table in sort_by_expert(ids, experts, width).schedule.tables)
     assert counters.tolist() == [0] * 4

@@ -1,5 +1,7 @@
 """The two Gluon GEMMs against the reference, in the simulator. Each case also says which paths it is there to reach."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from triton.runtime.errors import InterpreterError
@@ -185,6 +187,16 @@ def test_a_last_tile_wider_than_block_m_from_a_sorted_copy():
     with simulating_hopper(1):
         first = layer.to("cpu").config(147, backend="triton").gate_up.replace(gathers=True, stages=2)
     check(layer, (145,), "prefill_gemm sort_rows refills", gate_up=first)
+
+
+@pytest.mark.parametrize(("tokens", "gemm"), [(1, "decode"), ((0, 11), "decode"), ((70, 3), "prefill")])
+def test_act_order_that_gate_and_up_have_in_common(tokens, gemm):
+    layer = make("int4", 2, 256, 128, stored={"group_size": 64, "act_order": True}).to("cpu")
+    same = labkit.quantize(layer.up.dequantize().bfloat16(), "int4", group_size=64, g_idx=layer.gate.parts()["g_idx"])
+    gate, *ups = (replace(each, _encoding=each._encoding.packed()) for each in (layer.gate, layer.up, same))
+    differing, common = (layer.replace(gate=gate, up=up) for up in ups)  # packed, as on a GPU
+    check(differing, tokens, "generic_gemm permute_columns")
+    check(common, tokens, f"{gemm}_gemm permute_columns")
 
 
 def test_a_shared_expert_between_the_routed_gemms():

@@ -268,7 +268,7 @@ def test_gemms_that_rank_the_logits_agree_with_the_routing_kernel(recipe, tokens
         for renormalize in (True, False):
             with choosing("decode") as launched:
                 got = labkit.fused_moe(x, w1, w2, each, top_k, renormalize=renormalize, **options)
-            assert ("route_tokens" in launched) == ("act-order" in recipe)  # which moves columns by the ids
+            assert ("route_tokens" in launched) == ("act-order" in recipe)  # whose copies need the ids
             want = labkit.fused_experts(x, w1, w2, *labkit.route(each, top_k, renormalize=renormalize), **options)
             torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
 

@@ -4,7 +4,6 @@ A program is one job and one warpgroup, which refills each stage of its own pipe
 Several programs share an SM, so that one dequantizes while the others wait. A side has 64 rows.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import triton
@@ -76,8 +75,8 @@ def _expert_of_rank(router: RouterArgs, pairs: int, slot: int, BM: gl.constexpr)
     return gl.max(gl.max(chosen, 1), 0), slot, slot, slot + 1
 
 
-def ranked_plan(router: RouterArgs, ids: Callable[[], Tensor]) -> Plan:
-    return plan_by_pair(_expert_of_rank, router, len(router.logits) * router.TOP_K.value, ids)
+def ranked_plan(router: RouterArgs) -> Plan:
+    return plan_by_pair(_expert_of_rank, router, len(router.logits) * router.TOP_K.value)
 
 
 # A program that has one pair can quantize that token itself, with the quantizer's codes. That costs less than a launch.
