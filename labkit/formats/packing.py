@@ -72,11 +72,12 @@ def unpack_fields(words: Tensor, bits: int, rows: int, columns: int) -> Tensor:
 # A kernel wants each FP4 code where BF16 has its sign (bit 15) and its two lowest exponent bits and top mantissa
 # bit (8, 7, 6), which reads as the value times 2^-126. Four pairs share a word, placed so that this takes nine
 # instructions. Row j says where pair j's byte goes: the even column's four bits from the lowest, then the odd one's.
+# In this order of rows, W4A8 finds the columns where it finds int4's.
 _E2M1_BIT_PLACES = (
-    (4, 5, 6, 13, 20, 21, 22, 29),  # shift left by 2
     (0, 1, 2, 9, 16, 17, 18, 25),  # shift left by 6
-    (10, 11, 12, 19, 26, 27, 28, 3),  # rotate right by 4
     (14, 7, 8, 15, 30, 23, 24, 31),  # in place, but for the lowest bit
+    (4, 5, 6, 13, 20, 21, 22, 29),  # shift left by 2
+    (10, 11, 12, 19, 26, 27, 28, 3),  # rotate right by 4
 )
 _PACKING = tuple(chain.from_iterable(_E2M1_BIT_PLACES))
 _UNPACKING = tuple(map(_PACKING.index, range(32)))

@@ -65,7 +65,7 @@ class Quantizer(NamedTuple):
 
     rule: _Step
     IN_GROUPS: tl.constexpr  # of FP8_GROUP. Otherwise the token is one unit
-    FOR_INT4: tl.constexpr  # whether the columns go in the order of `in_byte_order`
+    FOR_W4A8: tl.constexpr  # whether the columns go in the order of `in_byte_order`
 
 
 @triton.jit
@@ -131,7 +131,7 @@ def _store_e4m3(codes: tl.tensor, values: tl.tensor, scale: tl.tensor, starts: t
 
 
 @triton.jit
-def _store_e4m3_for_int4(
+def _store_e4m3_for_w4a8(
     codes: tl.tensor, values: tl.tensor, scale: tl.tensor, starts: tl.tensor, counts: tl.tensor
 ) -> None:
     _store(codes, in_byte_order(encode_e4m3(_divide_rows(values, scale))), starts, counts, 1)
@@ -289,8 +289,8 @@ def _scale_rule(act_quant: ActQuant, device: torch.device) -> _Step:
     return _Step(_power_of_two_scale if act_quant.power_of_two else _dynamic_scale, _LARGEST_CODES[act_quant.format])
 
 
-def quantizer_for(act_quant: ActQuant, device: torch.device, *, in_groups: bool, for_int4: bool) -> Quantizer:
-    return Quantizer(_scale_rule(act_quant, device), tl.constexpr(in_groups), tl.constexpr(for_int4))
+def quantizer_for(act_quant: ActQuant, device: torch.device, *, in_groups: bool, for_w4a8: bool) -> Quantizer:
+    return Quantizer(_scale_rule(act_quant, device), tl.constexpr(in_groups), tl.constexpr(for_w4a8))
 
 
 def _quantize(x: Tensor, act_quant: ActQuant, encoder: _Step, *, beside_sort: bool = False) -> Tensor:
@@ -325,10 +325,10 @@ def _quantize(x: Tensor, act_quant: ActQuant, encoder: _Step, *, beside_sort: bo
     return scales[:, :1] if is_static else scales
 
 
-def to_fp8(x: Tensor, act_quant: ActQuant, *, beside_sort: bool = False, for_int4: bool = False) -> Fp8:
+def to_fp8(x: Tensor, act_quant: ActQuant, *, beside_sort: bool = False, for_w4a8: bool = False) -> Fp8:
     """Straight after the sort, x is known to be written, so the two can run side by side. That saves 1 to 3 µs."""
     codes = x.new_empty(x.shape, dtype=torch.uint8)
-    encoder = _Step(_store_e4m3_for_int4 if for_int4 else _store_e4m3, codes)
+    encoder = _Step(_store_e4m3_for_w4a8 if for_w4a8 else _store_e4m3, codes)
     scales = _quantize(x, act_quant, encoder, beside_sort=beside_sort)
     if act_quant.static_scale is not None:
         scales = scales[:1] if len(x) else act_quant.scale_on(x.device).view(1, 1)

@@ -25,6 +25,7 @@ from .ptx import (
     mask_or,
     multiply,
     multiply_add,
+    pick_bytes,
     quarters,
     subtract,
     subtract_from_halves,
@@ -229,10 +230,10 @@ class BlockScaledLayout(NamedTuple):
 def e2m1_values(words: tl.tensor) -> tl.tensor:
     """Code words [BK / 64, BN, 8] to BF16 [BN, BK], times 2^-126."""
     pairs = _join_four(
-        words << 2 & _E2M1_BITS,
         words << 6 & _E2M1_BITS,
-        _rotate_right(words, 4) & _E2M1_BITS,
         mask_or(words >> 8, _E2M1_LOWEST_BIT, words & (_E2M1_BITS - _E2M1_LOWEST_BIT)),
+        words << 2 & _E2M1_BITS,
+        _rotate_right(words, 4) & _E2M1_BITS,
     )
     return in_column_order(halves(pairs, tl.bfloat16))
 
@@ -324,15 +325,17 @@ def mxfp8(
     return cast(_block_scaled(e4m3_values(words), halves(scale_words, tl.bfloat16)), DTYPE)
 
 
-# int4 on FP8 tensor cores. In e4m3, a byte under 16 reads as its value times 2^-9.
+# W4A8: int4 and MXFP4 on FP8 tensor cores
 
-E4M3_LEVELS_LEFT_OVER = -(2.0**9)
+E4M3_LEVELS_LEFT_OVER = -(2.0**9)  # in e4m3, a byte under 16 reads as its value times 2^-9
+E5M2_WEIGHTS_LEFT_OVER = 2.0**-12  # beside the same weights in BF16
 _EACH_BYTE = tl.constexpr(0x0101_0101)
+_LOWEST_MX_EXPONENT = tl.constexpr(254 - 26)  # of a packed scale under which e5m2 still holds every code
 
 
 @triton.jit
 def in_byte_order(tokens: tl.tensor) -> tl.tensor:
-    """Tokens [T, K], with each 32 columns in the order that `e4m3_levels` gives them.
+    """Tokens [T, K], with each 32 columns in the order that W4A8's weights have them.
 
     An FP8 MMA wants four neighbouring columns in a register, and a word of codes has pairs that are eight apart.
     """
@@ -348,10 +351,17 @@ def column_at(places: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def e4m3_levels(words: tl.tensor, zero_points: tl.tuple) -> tl.tensor:
-    """Code words [BK / 64, BN, 8] to e4m3 [BN, BK]: each word's zero point, or else 8, minus its codes, times 2^-9."""
+def _as_bytes(words: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """What each code word has become, [BK / 64, BN, 8, 2], as FP8 [BN, BK]."""
     TILES: tl.constexpr = words.shape[0]
     BN: tl.constexpr = words.shape[1]
+    by_lane = quarters(words, DTYPE).reshape(TILES, BN, _LANES, 4, 4)
+    return by_lane.permute(1, 0, 3, 2, 4).reshape(BN, TILES * _TILE)
+
+
+@triton.jit
+def e4m3_levels(words: tl.tensor, zero_points: tl.tuple) -> tl.tensor:
+    """Code words [BK / 64, BN, 8] to e4m3 [BN, BK]: each word's zero point, or else 8, minus its codes, times 2^-9."""
     codes = tl.join(words & 0xF * _EACH_BYTE, words >> 4 & 0xF * _EACH_BYTE)
     if len(zero_points) == 0:
         zeros = codes * 0 + 8 * _EACH_BYTE
@@ -359,9 +369,47 @@ def e4m3_levels(words: tl.tensor, zero_points: tl.tuple) -> tl.tensor:
     else:
         zeros = tl.join(zero_points[0], zero_points[0]) * _EACH_BYTE
         signs = codes + (0x80 * _EACH_BYTE - zeros)
-    levels = mask_or(signs, 0x80 * _EACH_BYTE, byte_distances(codes, zeros))
-    by_lane = quarters(levels).reshape(TILES, BN, _LANES, 4, 4)
-    return by_lane.permute(1, 0, 3, 2, 4).reshape(BN, TILES * _TILE)
+    return _as_bytes(mask_or(signs, 0x80 * _EACH_BYTE, byte_distances(codes, zeros)), tl.float8e4nv)
+
+
+@triton.jit
+def e5m2_exponents(scale_words: tl.tensor) -> tl.tensor:
+    """Of the code 0.5 under each of a word's two MXFP4 scales, on a new last axis."""
+    exponents = tl.join(scale_words >> 7 & 0xFF, scale_words >> 23)
+    return tl.maximum(exponents, _LOWEST_MX_EXPONENT) - (_LOWEST_MX_EXPONENT - 1)
+
+
+@triton.jit
+def e5m2_weights(words: tl.tensor, exponents: tl.tensor) -> tl.tensor:
+    """MXFP4 code words [BK / 64, BN, 8] to e5m2 [BN, BK], which unlike e4m3 has the range for their scales.
+
+    Each word has one scale, so its magnitudes are looked up in a table of eight bytes.
+    """
+    small = exponents * 0x0404_0400 + 0x0604_0000  # 0, 0.5, 1 and 1.5
+    large = exponents * 0x0404_0404 + 0x0E0C_0A08  # 2, 3, 4 and 6
+    # The magnitudes of pairs 0 and 2 are already the nibbles of the even bytes. These odd ones get those of 1 and 3.
+    others = mask_or(words >> 6, 0x0100_0100, words << 2 & 0xFEFF_FEFF)
+    picks = pick_bytes(words, others, 0x7520) & 0x7777_7777
+    magnitudes = tl.join(pick_bytes(small, large, picks), pick_bytes(small, large, picks >> 16))
+    signs = tl.join(pick_bytes(words << 6, words << 2, 0x7351), pick_bytes(words, words << 4, 0x4361))
+    return _as_bytes(mask_or(signs, 0x80 * _EACH_BYTE, magnitudes), tl.float8e5)
+
+
+@triton.jit
+def mxfp4_in_e5m2(
+    codes: tl.tensor,
+    layout: BlockScaledLayout,
+    strip: Strip,
+    k: int,
+    K: tl.constexpr,
+    BK: tl.constexpr,
+    DTYPE: tl.constexpr,
+    DRAIN: tl.constexpr,
+) -> tl.tensor:
+    """For tokens in e4m3, by which a tensor core can multiply it."""
+    words = _load_words(codes, layout.row_tiles, strip, k, K, BK, WORDS=8)
+    exponents = e5m2_exponents(_load_words(layout.scale_words, layout.row_tiles, strip, k, K, BK, WORDS=1))
+    return e5m2_weights(words, exponents.broadcast_to(words.shape[0], words.shape[1], _LANES, 2).reshape(words.shape))
 
 
 # int4 and int8

@@ -72,6 +72,8 @@ def _add_dot(weight_tile: tl.tensor, token_tile: tl.tensor, total: tl.tensor) ->
     elif token_tile.dtype == tl.bfloat16 and weight_tile.dtype == tl.float32:
         high, low = _two_terms(weight_tile)
         return dot(low, token_tile.T, dot(high, token_tile.T, total))
+    elif weight_tile.dtype == tl.float8e5:
+        return dot(weight_tile, token_tile.T, total)
     else:
         return dot(weight_tile, as_operand(token_tile, weight_tile.dtype).T, total)
 

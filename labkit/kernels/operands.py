@@ -83,7 +83,7 @@ class _Stack(NamedTuple):
     codes: Tensor
     dequantize: triton.JITFunction  # from dequant.py
     layout: tuple
-    exact_in: torch.dtype  # the cheapest dtype in which dequantization rounds nothing
+    exact_in: torch.dtype  # the cheapest dtype in which dequantization rounds nothing. E4M3 stands for either FP8
     bytes_per_weight: float
     shallowest: int  # the fewest columns that a step can take
     k_divides: int = 0  # what a step's columns must divide; 0 for no such limit
@@ -215,12 +215,20 @@ def _int4_in_e4m3(stack: PackedInteger | PackedSymmetricInt4) -> _Stack:
     return weights._replace(exact_in=E4M3, k_divides=FP8_GROUP)
 
 
-def _suits_fp8_cores(weights: PackedIntegerCodes, how: ActQuant) -> bool:
+def _mxfp4_in_e5m2(stack: PackedMxfp4) -> _Stack:
+    return _mxfp4(stack)._replace(
+        dequantize=dequant.mxfp4_in_e5m2, exact_in=E4M3, gain=dequant.E5M2_WEIGHTS_LEFT_OVER, k_divides=FP8_GROUP
+    )
+
+
+def _suits_fp8_cores(weights: Encoding, how: ActQuant) -> bool:
     """W4A8, in the forms that the tuned GEMMs take. Others would always get the generic one's narrow tiles."""
-    is_w4a8 = weights.bits == 4 and how.format == "fp8" and weights.order is None
-    in_whole_steps = weights.columns % FP8_GROUP == weights.group_size % FP8_GROUP == 0
+    if how.format != "fp8" or weights.shape[2] % FP8_GROUP or card_of(weights.device).capability != HOPPER:
+        return False
+    if not isinstance(weights, PackedIntegerCodes):
+        return True
     has_wide_scales = isinstance(weights, PackedInteger) and weights.wide_scales is not None
-    return is_w4a8 and in_whole_steps and not has_wide_scales and card_of(weights.device).capability == HOPPER
+    return weights.bits == 4 and weights.order is None and weights.group_size % FP8_GROUP == 0 and not has_wide_scales
 
 
 _STACKS: dict[type, Callable[[Any], _Stack]] = {
@@ -240,6 +248,8 @@ def _stack_of(weights: Encoding, how: ActQuant) -> _Stack:
         weights = packed(weights)
     if isinstance(weights, PackedInteger | PackedSymmetricInt4) and _suits_fp8_cores(weights, how):
         return _int4_in_e4m3(weights)
+    if isinstance(weights, PackedMxfp4) and _suits_fp8_cores(weights, how):
+        return _mxfp4_in_e5m2(weights)
     if isinstance(weights, PackedInteger):
         # Float16 rounds an integer weight by less than an FP8 tensor core rounds its sums. Other tokens need more.
         return _integer(weights, exactly=how.format not in ("none", "fp8"))
@@ -266,7 +276,7 @@ class Form(NamedTuple):
     dtype: torch.dtype
     quantized: bool
     k_divides: int  # the length of a run with one scale; 0 if a token has no more than one
-    for_int4: bool = False  # the columns are in the order of `dequant.in_byte_order`
+    for_w4a8: bool = False  # the columns are in the order of `dequant.in_byte_order`
 
 
 class Input(NamedTuple):
@@ -303,10 +313,10 @@ def _form_of(dtype: torch.dtype, projection: Projection, stack: _Stack, in_fp4: 
         return Form(_FP4_PAIRS, quantized=True, k_divides=0)
     if how.format == "none":
         return Form(dtype, quantized=False, k_divides=0)
-    if stack.exact_in == E4M3:
-        return Form(E4M3, quantized=True, k_divides=0, for_int4=True)
     in_groups = how.static_scale is None and how.group_size != PER_TOKEN
     group = how.group_size if in_groups and how.group_size < projection.columns else 0
+    if stack.exact_in == E4M3:
+        return Form(E4M3, quantized=True, k_divides=group, for_w4a8=True)
     if how.format == "fp8" and stack.codes.dtype == E4M3:
         return Form(E4M3, quantized=True, k_divides=group)
     is_close_enough = how.format == "fp8" and stack.codes.dtype == torch.int32 and stack.exact_in == torch.float32
@@ -320,7 +330,7 @@ def _quantize(source: Tensor, pairs_per_row: int, how: ActQuant, form: Form, bes
     if not form.quantized and source.dtype == form.dtype:
         return Input(contiguous(source), pairs_per_row)
     if form.dtype == E4M3:
-        return _from_fp8(act_quant.to_fp8(source, how, beside_sort=beside_sort, for_int4=form.for_int4), pairs_per_row)
+        return _from_fp8(act_quant.to_fp8(source, how, beside_sort=beside_sort, for_w4a8=form.for_w4a8), pairs_per_row)
     if form.dtype == _FP4_PAIRS:
         return _from_nvfp4(act_quant.to_nvfp4(source, how, beside_sort=beside_sort), pairs_per_row)
     values, left = act_quant.to_16_bits(source, how, form.dtype, beside_sort=beside_sort)
@@ -440,7 +450,7 @@ class Gemm:
         """Likewise, for programs that quantize their own tokens."""
         [(projection, _, form, _)] = self._token_readers
         how = act_quant.quantizer_for(
-            projection.act_quant, source.device, in_groups=form.k_divides > 0, for_int4=form.for_int4
+            projection.act_quant, source.device, in_groups=form.k_divides > 0, for_w4a8=form.for_w4a8
         )
         return [Input(source, pairs_per_row, quantizer=(how,))]
 

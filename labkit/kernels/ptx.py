@@ -183,11 +183,25 @@ def halves(word: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def quarters(word: tl.tensor) -> tl.tensor:
-    """The four bytes of each word as e4m3, lowest first, on two new last axes."""
+def quarters(word: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The four 8-bit floats in each word, lowest first, on two new last axes."""
     even = tl.join(word.to(tl.uint8), (word >> 16).to(tl.uint8))
     odd = tl.join((word >> 8).to(tl.uint8), (word >> 24).to(tl.uint8))
-    return tl.join(even, odd).to(tl.float8e4nv, bitcast=True)
+    return tl.join(even, odd).to(DTYPE, bitcast=True)
+
+
+@triton.jit
+def pick_bytes(low: tl.tensor, high: tl.tensor, picks: tl.tensor) -> tl.tensor:
+    """Four of the two words' eight bytes. The lowest four nibbles of `picks` say which, and each is under 8."""
+    if _interpreted():
+        picked = tl.zeros_like(low)
+        for i in tl.static_range(4):
+            pick = picks >> 4 * i & 7
+            picked |= (tl.where(pick < 4, low, high) >> pick % 4 * 8 & 0xFF) << 8 * i
+        return picked
+    else:
+        code: tl.constexpr = "prmt.b32 $0, $1, $2, $3;"
+        return tl.inline_asm_elementwise(code, "=r,r,r,r", [low, high, picks], tl.uint32, is_pure=True, pack=1)
 
 
 @triton.jit

@@ -65,8 +65,8 @@ def test_packed_fp4_codes_read_as_bf16():
         for lane, two_words in enumerate(lanes):
             got = []
             for word in two_words:
-                last = word & 0x8180_8180 | word >> 8 & 0x0040_0040
-                pairs = [*(rotated_right(word, count) & 0x81C0_81C0 for count in (30, 26, 4)), last]
+                pairs = [rotated_right(word, count) & 0x81C0_81C0 for count in (26, 30, 4)]
+                pairs.insert(1, word & 0x8180_8180 | word >> 8 & 0x0040_0040)
                 got += [bf16(pair >> half) * 2**126 for pair in pairs for half in (0, 16)]
             assert got == [E2M1[code] for byte in row[lane::4] for code in (byte % 16, byte // 16)]
 

@@ -163,7 +163,8 @@ def _float32(data, dtype):
 
 
 def _start_mma(left, right, sums, use_acc=True, *, is_async):
-    assert is_async and left.dtype == right.dtype and left.dtype.primitive_bitwidth <= 16
+    assert is_async and left.dtype.primitive_bitwidth <= 16
+    assert left.dtype == right.dtype or (left.dtype.is_fp8() and right.dtype.is_fp8())
 
     def finish():
         a, b = (_float32(getattr(each, "handle", each).data, each.dtype) for each in (left, right))

@@ -246,14 +246,25 @@ def test_act_order_in_rows_that_are_longer_than_a_program_holds(tokens, monkeypa
     hold(labkit.routed_matmul(x, weight, ids, backend="triton"), labkit.reference.routed_matmul(x, weight, ids), "int4")
 
 
-@pytest.mark.parametrize("dtype", [BF16, FP16])
-def test_the_scale_of_an_mxfp4_block_of_zeros_does_not_matter(dtype):
+@pytest.mark.newest_triton
+def test_w4a8_holds_every_mxfp4_code_under_scales_that_span_26_powers_of_two():
+    codes = torch.randint(256, (27, 128), dtype=torch.uint8, device=DEVICE)
+    scales = (100 + (torch.arange(27)[:, None] + 5 * torch.arange(8)) % 27).to(DEVICE, torch.uint8)
+    weight = labkit.QuantizedTensor.from_parts("mxfp4", codes=codes, scales=scales)
+    one_column_each = 448 * torch.eye(256, dtype=BF16, device=DEVICE)
+    got = labkit.matmul(one_column_each, weight, activations="fp8", out_dtype=FP32, backend="triton")
+    assert torch.equal(got.T, 448 * weight.dequantize())
+
+
+@pytest.mark.parametrize(("dtype", "activations"), [(BF16, "none"), (FP16, "none"), (BF16, "fp8")])
+def test_the_scale_of_an_mxfp4_block_of_zeros_does_not_matter(dtype, activations):
     parts = matrices(1, 16, 128, "mxfp4")[0].parts()
     parts["codes"][3, :16] = 0x80  # 0.0 and -0.0
     parts["scales"][3, 0] = 254
     weight = labkit.QuantizedTensor.from_parts("mxfp4", **parts)
     x = randn(4, 128, dtype=dtype)
-    hold(labkit.matmul(x, weight, backend="triton"), labkit.reference.matmul(x, weight), "mxfp4")
+    got = labkit.matmul(x, weight, activations=activations, backend="triton")
+    hold(got, labkit.reference.matmul(x, weight, activations=activations), "mxfp4", activations)
     assert same_bits(weight._encoding.packed().parts()["scales"], parts["scales"])
 
 

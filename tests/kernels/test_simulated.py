@@ -137,6 +137,7 @@ def test_float32_tokens_that_the_gemm_quantizes():
     ("format", "spec"),
     [
         ("int4", {"activations": "fp8"}),
+        ("mxfp4", {"activations": "fp8"}),
         ("fp8-block", {"activations": "fp8-ue8m0"}),
         ("fp8-tensor", {"input_scales": (3 / 448, 2 / 448)}),
     ],

@@ -98,7 +98,7 @@ def _quantize_token(task: Task, job: Job) -> gl.tuple:
     firsts = _column_of(task, 0) + _GROUP * gl.arange(0, GROUPS, gl.SliceLayout(1, LAYOUT))[:, None]
     token = task.tokens.data + job.start // task.tokens.pairs_per_row * task.K
     values = gl.load(
-        token + firsts + (column_at(places) if task.quantizer[0].FOR_INT4 else places), firsts < task.K, 0.0
+        token + firsts + (column_at(places) if task.quantizer[0].FOR_W4A8 else places), firsts < task.K, 0.0
     )
     codes, scales = quantize_groups_to_fp8(cast(values, gl.float32), task.quantizer[0])
 

@@ -150,6 +150,13 @@ def _mxfp4(words: gl.tensor, scale_words: gl.tensor, weights: Weights, OPERAND: 
 
 
 @gluon.jit
+def _mxfp4_in_e5m2(words: gl.tensor, scale_words: gl.tensor, weights: Weights, OPERAND: gl.constexpr) -> gl.tensor:
+    exponents = dequant.e5m2_exponents(scale_words).reshape(words.shape)
+    values = dequant.e5m2_weights(words, gl.convert_layout(exponents, words.type.layout, assert_trivial=True))
+    return gl.convert_layout(values, OPERAND, assert_trivial=True)
+
+
+@gluon.jit
 def _mxfp8(words: gl.tensor, scale_words: gl.tensor, weights: Weights, OPERAND: gl.constexpr) -> gl.tensor:
     values = gl.convert_layout(dequant.e4m3_values(words), OPERAND, assert_trivial=True)
     return cast(values * _spread(halves(scale_words, gl.bfloat16), OPERAND), weights.DTYPE)
@@ -225,6 +232,7 @@ STAGINGS = {
     dequant.by_pointers: RowMajor(_row_major_box, _converted),
     dequant.nvfp4: Packed(_packed_box, _block_scale_words, _nvfp4),
     dequant.mxfp4: Packed(_packed_box, _block_scale_words, _mxfp4),
+    dequant.mxfp4_in_e5m2: Packed(_packed_box, _block_scale_words, _mxfp4_in_e5m2),
     dequant.mxfp8: Packed(_packed_box, _block_scale_words, _mxfp8),
     dequant.integer: Packed(_packed_box, _group_words, _integer, _group_scales),
     dequant.int4_in_e4m3: Packed(_packed_box, _group_words, _int4_in_e4m3, _group_scales),
