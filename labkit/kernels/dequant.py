@@ -422,13 +422,14 @@ _BOTH_HALVES = tl.constexpr(0x0001_0001)
 
 class IntegerLayout(NamedTuple):
     group_words: Any  # [E, G, N]
-    wide_scales: tuple  # of one [E, G, N] if SCALE_DTYPE is float32
+    wide_scales: tuple  # of one [E, G, N], if float32 scales come beside zero points
     row_tiles: int
     rows: int
     BITS: tl.constexpr
     GROUP_SIZE: tl.constexpr
     SCALE_DTYPE: tl.constexpr
     SCALES: tl.constexpr  # false if they are left for the sum
+    WORDS_ARE_SCALES: tl.constexpr  # in float32, of symmetric weights
 
 
 @triton.constexpr_function
@@ -477,10 +478,16 @@ def offset_codes(words: tl.tensor, layout: IntegerLayout, DTYPE: tl.constexpr) -
 
 
 @triton.jit
-def split_group_words(group_words: tl.tensor, CARRIER: tl.constexpr) -> tl.tuple:
-    """The bits of each 16-bit scale, and its zero point plus the constant that `offset_codes` adds."""
+def split_group_words(group_words: tl.tensor, layout: IntegerLayout, CARRIER: tl.constexpr) -> tl.tuple:
+    """Each scale that they hold, and its zero point plus the constant that `offset_codes` adds."""
     OFFSET: tl.constexpr = _BF16_128 if CARRIER == tl.bfloat16 else _FP16_1024
-    return halves(group_words.to(tl.uint32, bitcast=True) | OFFSET << 16, CARRIER).split()
+    words = group_words.to(tl.uint32, bitcast=True)
+    if layout.WORDS_ARE_SCALES:
+        zero_points = (words * 0 + (OFFSET + (1 << layout.BITS - 1))).to(tl.uint16)
+        return words.to(tl.float32, bitcast=True), zero_points.to(CARRIER, bitcast=True)
+    else:
+        scales, zero_points = halves(words | OFFSET << 16, CARRIER).split()
+        return scales.to(CARRIER if len(layout.wide_scales) > 0 else layout.SCALE_DTYPE, bitcast=True), zero_points
 
 
 @triton.constexpr_function
@@ -506,15 +513,13 @@ def integer(
     floats = offset_codes(words, layout, DTYPE)
     drain_dots(DRAIN)
     places = _group_places(layout, strip, k, K, BK)
-    scale_bits, zero_points = split_group_words(tl.load(layout.group_words + places), floats.dtype)
+    scales, zero_points = split_group_words(tl.load(layout.group_words + places), layout, floats.dtype)
     levels = subtract(floats, _repeat_columns(zero_points, BK))
     if not layout.SCALES:
         return cast(levels, DTYPE)
     else:
-        if layout.SCALE_DTYPE == tl.float32:
+        if len(layout.wide_scales) > 0:
             scales = tl.load(layout.wide_scales[0] + places)
-        else:
-            scales = scale_bits.to(layout.SCALE_DTYPE, bitcast=True)
         PRODUCT: tl.constexpr = product_dtype(floats.dtype, layout.SCALE_DTYPE, DTYPE)
         return cast(multiply(cast(levels, PRODUCT), _repeat_columns(cast(scales, PRODUCT), BK)), DTYPE)
 
@@ -532,7 +537,8 @@ def int4_in_e4m3(
 ) -> tl.tensor:
     """For a step within one group, whose scale is left for the dot."""
     group_words = tl.load(layout.group_words + _group_places(layout, strip, k, K, BK)).to(tl.uint32, bitcast=True)
-    return e4m3_levels(_load_words(codes, layout.row_tiles, strip, k, K, BK, WORDS=8), (group_words[None, :, :] >> 16,))
+    zero_points = () if layout.WORDS_ARE_SCALES else (group_words[None, :, :] >> 16,)
+    return e4m3_levels(_load_words(codes, layout.row_tiles, strip, k, K, BK, WORDS=8), zero_points)
 
 
 # Symmetric int4 with BF16 scales

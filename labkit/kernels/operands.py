@@ -178,15 +178,18 @@ def _integer(stack: PackedInteger, exactly: bool = False) -> _Stack:
     few_bits = stack.bits == 4 and stack.symmetric and stack.scale_dtype == torch.bfloat16
     by_step = exactly and not by_row and stack.group_size % packing.TILE == 0
     as_levels = by_row or by_step
+    wide_scales = () if stack.wide_scales is None else (stack.wide_scales,)
+    words_are_scales = bool(wide_scales) and stack.symmetric
     layout = dequant.IntegerLayout(
-        group_words=stack.group_words,
-        wide_scales=() if stack.wide_scales is None or as_levels else (stack.wide_scales,),
+        group_words=wide_scales[0].view(torch.int32) if words_are_scales else stack.group_words,
+        wide_scales=() if words_are_scales or as_levels else wide_scales,
         row_tiles=stack.words.shape[1],
         rows=stack.rows,
         BITS=tl.constexpr(stack.bits),
         GROUP_SIZE=tl.constexpr(stack.group_size),
         SCALE_DTYPE=tl.constexpr(tl.bfloat16 if as_levels else _TRITON_DTYPES[stack.scale_dtype]),
         SCALES=tl.constexpr(not as_levels),
+        WORDS_ARE_SCALES=tl.constexpr(words_are_scales),
     )
     exact_in = torch.bfloat16 if by_step else torch.float16 if by_row or few_bits else torch.float32
     at_end = (_by_row(stack.left_over, stack),)
@@ -227,8 +230,8 @@ def _suits_fp8_cores(weights: Encoding, how: ActQuant) -> bool:
         return False
     if not isinstance(weights, PackedIntegerCodes):
         return True
-    has_wide_scales = isinstance(weights, PackedInteger) and weights.wide_scales is not None
-    return weights.bits == 4 and weights.order is None and weights.group_size % FP8_GROUP == 0 and not has_wide_scales
+    fits_a_word = not isinstance(weights, PackedInteger) or weights.wide_scales is None or weights.symmetric
+    return weights.bits == 4 and weights.order is None and weights.group_size % FP8_GROUP == 0 and fits_a_word
 
 
 _STACKS: dict[type, Callable[[Any], _Stack]] = {
@@ -585,10 +588,10 @@ def _why_not_sm90_matrix(matrix: _Matrix, kind: Kind, card: Card) -> str:
         return ""
     if projection.first_row % packing.TILE:
         return f"up starts at row {projection.first_row} of w1, which is no multiple of {packing.TILE}"
-    # Each row of a tile brings one word of scales, or two.
-    has_wide_scales = any(each.values.dtype == torch.float32 for each in stack.each_step)
-    if isinstance(layout, dequant.IntegerLayout) and (
-        layout.wide_scales or has_wide_scales or layout.GROUP_SIZE.value % (packing.TILE // 2)
-    ):
-        return f"integer scales are float32, or their groups are no multiple of {packing.TILE // 2}"
+    if isinstance(layout, dequant.IntegerLayout):  # each row of a tile brings a word for each of one or two groups
+        has_wide_scales = layout.wide_scales or any(each.values.dtype == torch.float32 for each in stack.each_step)
+        if has_wide_scales and not layout.WORDS_ARE_SCALES.value:
+            return "integer groups have both zero points and float32 scales"
+        if layout.GROUP_SIZE.value % (packing.TILE // 2):
+            return f"integer groups are no multiple of {packing.TILE // 2}"
     return ""

@@ -35,6 +35,8 @@ FORMATS = {
     "int4": ("int4", {}),
     "int4-zeros-fp16": ("int4", {"group_size": 32, "symmetric": False, "dtype": FP16}),
     "int4-act-order": ("int4", {"group_size": 32, "act_order": True, "apart": True}),
+    "int4-fp32": ("int4", {"group_size": 64, "dtype": FP32}),
+    "int4-zeros-fp32": ("int4", {"group_size": 64, "symmetric": False, "dtype": FP32}),
     "int8-rows-fp32": ("int8", {"group_size": -1, "dtype": FP32}),
     "int8-zeros-act-order": ("int8", {"group_size": 64, "symmetric": False, "act_order": True}),
 }

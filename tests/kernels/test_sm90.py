@@ -47,6 +47,8 @@ RECIPES = {
     "int4-by-row": ("int4", {"group_size": -1, "dtype": FP32}, BF16, {}),
     "mxfp4-ue8m0": ("mxfp4", {}, BF16, {"activations": "fp8-ue8m0"}),
     "int4-groups-of-32": ("int4", {"group_size": 32}, BF16, {}),
+    "int8-fp32-scales": ("int8", {"group_size": 32, "dtype": FP32}, BF16, {}),
+    "w4a8-fp32-scales": ("int4", {"dtype": FP32}, BF16, {"activations": "fp8"}),
     "mxfp4-fp8": ("mxfp4", {}, BF16, {"activations": "fp8"}),
     "mxfp4-static": ("mxfp4", {}, BF16, {"activations": "fp8", "input_scales": (3 / 448, 2 / 448)}),
     "w8a8-groups": ("int8", {"symmetric": False}, BF16, {"activations": "int8"}),

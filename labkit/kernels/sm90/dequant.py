@@ -174,26 +174,27 @@ def _group_words(layout: IntegerLayout, strip: Strip, k: int, K: gl.constexpr) -
 @gluon.jit
 def _integer(words: gl.tensor, scale_words: gl.tensor, weights: Weights, OPERAND: gl.constexpr) -> gl.tensor:
     floats = dequant.offset_codes(words, weights.layout, weights.DTYPE)
-    scale_bits, zero_points = dequant.split_group_words(scale_words, floats.dtype)
+    scales, zero_points = dequant.split_group_words(scale_words, weights.layout, floats.dtype)
     levels = gl.convert_layout(floats, OPERAND, assert_trivial=True) - _spread(zero_points, OPERAND)
     if not weights.layout.SCALES:
         return cast(levels, weights.DTYPE)
     else:
         PRODUCT: gl.constexpr = dequant.product_dtype(floats.dtype, weights.layout.SCALE_DTYPE, weights.DTYPE)
-        scale = scale_bits.to(weights.layout.SCALE_DTYPE, bitcast=True).to(PRODUCT)
-        return (levels.to(PRODUCT) * _spread(scale, OPERAND)).to(weights.DTYPE)
+        return (levels.to(PRODUCT) * _spread(scales.to(PRODUCT), OPERAND)).to(weights.DTYPE)
 
 
 @gluon.jit
 def _int4_in_e4m3(words: gl.tensor, scale_words: gl.tensor, weights: Weights, OPERAND: gl.constexpr) -> gl.tensor:
     zero_points = gl.join(scale_words >> 16, scale_words >> 16).reshape(words.shape)
-    levels = dequant.e4m3_levels(words, (gl.convert_layout(zero_points, words.type.layout, assert_trivial=True),))
+    zero_points = gl.convert_layout(zero_points, words.type.layout, assert_trivial=True)
+    levels = dequant.e4m3_levels(words, () if weights.layout.WORDS_ARE_SCALES else (zero_points,))
     return gl.convert_layout(levels, OPERAND, assert_trivial=True)
 
 
 @gluon.jit
 def _group_scales(words: gl.tensor, rows: gl.tensor, weights: Weights) -> gl.tensor:
-    return cast(words.to(gl.uint16).to(weights.scaling.each_step[0].data.dtype.element_ty, bitcast=True), gl.float32)
+    bits = words if weights.layout.WORDS_ARE_SCALES else words.to(gl.uint16)
+    return cast(bits.to(weights.scaling.each_step[0].data.dtype.element_ty, bitcast=True), gl.float32)
 
 
 @gluon.jit
