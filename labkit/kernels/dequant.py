@@ -64,6 +64,14 @@ def as_operand(tile: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def two_terms(values: tl.tensor) -> tl.tuple:
+    """In bfloat16. Their sum has 16 bits: all of a float16, and enough of a weight to flip next to no codes."""
+    whole = cast(values, tl.float32)
+    high = (whole.to(tl.uint32, bitcast=True) >> 16 << 16).to(tl.float32, bitcast=True)
+    return cast(high, tl.bfloat16), cast(whole - high, tl.bfloat16)
+
+
+@triton.jit
 def by_pointers(
     codes: tl.tensor,
     layout: Strides,
@@ -454,16 +462,16 @@ def _group_places(layout: IntegerLayout, strip: Strip, k: int, K: tl.constexpr, 
 
 
 @triton.constexpr_function
-def _carrier(bits: int, scale_dtype: tl.dtype, dtype: tl.dtype) -> tl.dtype:
+def _carrier(bits: int, dtype: tl.dtype) -> tl.dtype:
     """The float that codes are ORed into. BF16 has no room for 8 bits, and helps only if the product stays in it."""
-    return tl.bfloat16 if bits == 4 and scale_dtype == dtype == tl.bfloat16 else tl.float16
+    return tl.bfloat16 if bits == 4 and dtype == tl.bfloat16 else tl.float16
 
 
 @triton.jit
 def offset_codes(words: tl.tensor, layout: IntegerLayout, DTYPE: tl.constexpr) -> tl.tensor:
     """Code words [BK / 64, BN, ...] to floats [BN, BK], each its code plus a constant."""
     BITS: tl.constexpr = layout.BITS
-    CARRIER: tl.constexpr = _carrier(BITS, layout.SCALE_DTYPE, DTYPE)
+    CARRIER: tl.constexpr = _carrier(BITS, DTYPE)
     OFFSETS: tl.constexpr = (_BF16_128 if CARRIER == tl.bfloat16 else _FP16_1024) * _BOTH_HALVES
     FIELDS: tl.constexpr = ((1 << BITS) - 1) * _BOTH_HALVES
     first = mask_or(words, FIELDS, OFFSETS)
@@ -490,11 +498,27 @@ def split_group_words(group_words: tl.tensor, layout: IntegerLayout, CARRIER: tl
         return scales.to(CARRIER if len(layout.wide_scales) > 0 else layout.SCALE_DTYPE, bitcast=True), zero_points
 
 
-@triton.constexpr_function
-def product_dtype(carrier: tl.dtype, scale_dtype: tl.dtype, dtype: tl.dtype) -> tl.dtype:
-    """In which a level times its scale is rounded just once on its way to `dtype`."""
-    fits = scale_dtype == dtype or (dtype == tl.float16 and scale_dtype == tl.bfloat16)
-    return dtype if carrier == dtype and fits else tl.float32
+@triton.jit
+def scale_terms(scales: tl.tensor, CARRIER: tl.constexpr, DTYPE: tl.constexpr) -> tl.tuple:
+    """Whose sum is the scales, in a dtype in which a level times that is rounded just once on its way to DTYPE.
+
+    Two terms in BF16 take two instructions for two weights, where float32 takes five. A 4-bit level times the second
+    is exact under a float16 scale, and within 2^-14 of the weight under a float32 one.
+    """
+    if CARRIER == tl.bfloat16 and scales.dtype != tl.bfloat16:
+        return two_terms(scales)
+    elif CARRIER == DTYPE and scales.dtype != tl.float32:
+        return (cast(scales, DTYPE),)
+    else:
+        return (cast(scales, tl.float32),)
+
+
+@triton.jit
+def scale_levels(levels: tl.tensor, terms: tl.tuple, DTYPE: tl.constexpr) -> tl.tensor:
+    if len(terms) == 2:
+        return multiply_add(levels, terms[0], multiply(levels, terms[1]))
+    else:
+        return cast(multiply(cast(levels, terms[0].dtype), terms[0]), DTYPE)
 
 
 @triton.jit
@@ -520,8 +544,8 @@ def integer(
     else:
         if len(layout.wide_scales) > 0:
             scales = tl.load(layout.wide_scales[0] + places)
-        PRODUCT: tl.constexpr = product_dtype(floats.dtype, layout.SCALE_DTYPE, DTYPE)
-        return cast(multiply(cast(levels, PRODUCT), _repeat_columns(cast(scales, PRODUCT), BK)), DTYPE)
+        terms = scale_terms(scales, floats.dtype, DTYPE)
+        return scale_levels(levels, [_repeat_columns(term, BK) for term in terms], DTYPE)
 
 
 @triton.jit

@@ -19,7 +19,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .activations import Epilogue, activate
 from .config import MoEConfig, Tile
-from .dequant import as_operand, by_tma
+from .dequant import as_operand, by_tma, two_terms
 from .launch import card_of, launch
 from .operands import Gemm, Input, suits_tma
 from .permute import Plan, Schedule, find_job
@@ -57,20 +57,12 @@ def _separate(both: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _two_terms(values: tl.tensor) -> tl.tuple:
-    """In bfloat16. Their sum has 16 bits: all of a float16, and enough of a weight to flip next to no codes."""
-    whole = cast(values, tl.float32)
-    high = (whole.to(tl.uint32, bitcast=True) >> 16 << 16).to(tl.float32, bitcast=True)
-    return cast(high, tl.bfloat16), cast(whole - high, tl.bfloat16)
-
-
-@triton.jit
 def _add_dot(weight_tile: tl.tensor, token_tile: tl.tensor, total: tl.tensor) -> tl.tensor:
     if token_tile.dtype == tl.float16 and weight_tile.dtype == tl.bfloat16:
-        high, low = _two_terms(token_tile)
+        high, low = two_terms(token_tile)
         return dot(weight_tile, low.T, dot(weight_tile, high.T, total))
     elif token_tile.dtype == tl.bfloat16 and weight_tile.dtype == tl.float32:
-        high, low = _two_terms(weight_tile)
+        high, low = two_terms(weight_tile)
         return dot(low, token_tile.T, dot(high, token_tile.T, total))
     elif weight_tile.dtype == tl.float8e5:
         return dot(weight_tile, token_tile.T, total)

@@ -248,6 +248,15 @@ def test_act_order_in_rows_that_are_longer_than_a_program_holds(tokens, monkeypa
     hold(labkit.routed_matmul(x, weight, ids, backend="triton"), labkit.reference.routed_matmul(x, weight, ids), "int4")
 
 
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+@pytest.mark.parametrize("tokens_dtype", [BF16, FP16])
+def test_an_int4_weight_with_a_16_bit_scale_is_rounded_once(dtype, tokens_dtype):
+    weight = matrices(1, 64, 256, "int4", symmetric=False, dtype=dtype)[0]
+    one_column_each = torch.eye(256, dtype=tokens_dtype, device=DEVICE)
+    got = labkit.matmul(one_column_each, weight, out_dtype=FP32, backend="triton")
+    assert torch.equal(got.T, weight.dequantize().to(tokens_dtype).float())
+
+
 @pytest.mark.newest_triton
 def test_w4a8_holds_every_mxfp4_code_under_scales_that_span_26_powers_of_two():
     codes = torch.randint(256, (27, 128), dtype=torch.uint8, device=DEVICE)

@@ -101,6 +101,7 @@ CONVERTED = {
     "int4-fp32-scales": ("int4", {"group_size": 32, "dtype": FP32}, "none"),
     "w4a8-fp32-scales": ("int4", {"dtype": FP32}, "fp8"),
     "w8a8-fp32-scales": ("int8", {"dtype": FP32}, "int8"),
+    "int4-fp16-scales": ("int4", {"symmetric": False, "dtype": FP16}, "none"),
     "mxfp4-fp8": ("mxfp4", {}, "fp8"),
     "w8a16-block": ("fp8-block", {}, "none"),
     "w8a16-channel": ("fp8-channel", {}, "none"),

@@ -38,6 +38,7 @@ RECIPES = {
     "mxfp8-w8a8": ("mxfp8", {}, BF16, {"activations": "mxfp8"}),
     "mxfp4-w4a4": ("mxfp4", {}, BF16, {"activations": "mxfp4"}),
     "int4-fp16": ("int4", {"symmetric": False}, FP16, {}),
+    "int4-fp16-scales": ("int4", {"symmetric": False, "dtype": FP16}, BF16, {}),
     "int4-zeros-act-order": ("int4", {"group_size": 64, "symmetric": False, "act_order": True}, BF16, {}),
     "int8": ("int8", {"group_size": -1, "dtype": FP16}, FP16, {}),
     "fp8-block": ("fp8-block", {}, BF16, {"swiglu_limit": 1.0, "clamp": "after"}),

@@ -179,8 +179,8 @@ def _integer(words: gl.tensor, scale_words: gl.tensor, weights: Weights, OPERAND
     if not weights.layout.SCALES:
         return cast(levels, weights.DTYPE)
     else:
-        PRODUCT: gl.constexpr = dequant.product_dtype(floats.dtype, weights.layout.SCALE_DTYPE, weights.DTYPE)
-        return (levels.to(PRODUCT) * _spread(scales.to(PRODUCT), OPERAND)).to(weights.DTYPE)
+        terms = dequant.scale_terms(scales, floats.dtype, weights.DTYPE)
+        return dequant.scale_levels(levels, [_spread(term, OPERAND) for term in terms], weights.DTYPE)
 
 
 @gluon.jit
