@@ -83,7 +83,7 @@ class GemmShape(NamedTuple):
     output_bytes: int
     widens_tokens: bool  # then they go through registers, and back through shared memory
     input_as_it_is: bool  # no launch quantizes it or reorders its columns
-    input_in_fp8_groups: bool  # dynamic ones of FP8_GROUP, which a GEMM can make itself
+    input_in_fp8_groups: bool  # dynamic and whole ones of FP8_GROUP, which a GEMM can make itself
     input_in_fp8: bool  # in such groups or by the token, under any rule for scales
     act_order: bool
     not_sm90: str  # why the GEMMs in sm90/ do not take these operands, if they do not
@@ -470,8 +470,7 @@ def _splits(shape: GemmShape, steps: int, programs: int, load: _Load) -> int:
     if shape.k < 3072 or programs > (sms // 2 if shape.kind == Kind.DIRECT else 2 * sms):
         return 1
     most = min(8 if programs <= sms else 4, _MOST_PARTIAL_SUMS // (load.all_pairs * shape.matrices * shape.n))
-    choices = [1, *(each for each in range(2, most + 1) if not shape.kind.scales_steps or steps % each == 0)]
-    return min(choices, key=lambda splits: ceil(steps / splits))
+    return min(range(1, max(most, 1) + 1), key=lambda splits: ceil(steps / splits))
 
 
 def _residents(programs: int, kind: Kind, card: Card) -> int:
@@ -679,8 +678,6 @@ def _why_not_tile(tile: Tile, shape: GemmShape, config: MoEConfig, is_first: boo
         return f"{tile.blocks} blocks of {tile.block_n} rows are more than N = {shape.n}"
     if tile.splits > min(32, ceil(shape.k / tile.block_k)):
         return f"{tile.splits} splits are more than 32, or than the steps of {tile.block_k} in K = {shape.k}"
-    if config.tuned and scales_steps and shape.k % (tile.block_k * tile.splits):
-        return f"with a scale for each step, block_k times splits must divide K = {shape.k}"
     is_possible = {
         "interleaves": gemm == "generic" and shape.kind == Kind.DEQUANT and shape.matrices == 2,
         "gathers": gemm == "prefill" and is_first and config.sorts and not shape.act_order,

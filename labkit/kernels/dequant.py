@@ -175,7 +175,10 @@ def _load_words(
     # One flat list of tile rows: offsets that went through a reshape would be loaded a word at a time.
     listed = tl.arange(0, TILES * BN)
     rows = tl.minimum(strip.first_row + listed % BN, strip.last_row)
-    starts = (rows // _TILE * TILES_ACROSS + listed // BN) * TILE_WORDS + rows % _TILE * WORDS
+    tiles = listed // BN
+    if TILES_ACROSS % TILES != 0:  # the last step then repeats a tile, for tokens that are zeros
+        tiles = tl.minimum(tiles, TILES_ACROSS - 1 - k // _TILE)
+    starts = (rows // _TILE * TILES_ACROSS + tiles) * TILE_WORDS + rows % _TILE * WORDS
     matrix = words + strip.expert.to(tl.int64) * row_tiles * (TILES_ACROSS * TILE_WORDS)
     loaded = tl.load(matrix + (starts[:, None] + tl.arange(0, WORDS)) + k * WORDS)
     return loaded.to(tl.uint32, bitcast=True).reshape(TILES, BN, WORDS)

@@ -178,7 +178,7 @@ def _integer(stack: PackedInteger, exactly: bool = False) -> _Stack:
     few_bits = stack.bits == 4 and stack.symmetric and stack.scale_dtype == torch.bfloat16
     by_step = exactly and not by_row and stack.group_size % packing.TILE == 0
     as_levels = by_row or by_step
-    wide_scales = () if stack.wide_scales is None else (stack.wide_scales,)
+    wide_scales: tuple[Tensor, ...] = () if stack.wide_scales is None else (stack.wide_scales,)
     words_are_scales = bool(wide_scales) and stack.symmetric
     layout = dequant.IntegerLayout(
         group_words=wide_scales[0].view(torch.int32) if words_are_scales else stack.group_words,
@@ -226,7 +226,7 @@ def _mxfp4_in_e5m2(stack: PackedMxfp4) -> _Stack:
 
 def _suits_fp8_cores(weights: Encoding, how: ActQuant) -> bool:
     """W4A8, in the forms that the tuned GEMMs take. Others would always get the generic one's narrow tiles."""
-    if how.format != "fp8" or weights.shape[2] % FP8_GROUP or card_of(weights.device).capability != HOPPER:
+    if how.format != "fp8" or weights.shape[2] % packing.TILE or card_of(weights.device).capability != HOPPER:
         return False
     if not isinstance(weights, PackedIntegerCodes):
         return True
@@ -436,7 +436,7 @@ class Gemm:
             output_bytes=out_dtype.itemsize,
             widens_tokens=any(each.form.dtype != each.dtype for each in self._matrices),
             input_as_it_is=forms[0] == Form(input_dtype, quantized=False, k_divides=0) and not act_order,
-            input_in_fp8_groups=first.act_quant == ActQuant("fp8", FP8_GROUP),
+            input_in_fp8_groups=first.act_quant == ActQuant("fp8", FP8_GROUP) and first.columns % FP8_GROUP == 0,
             input_in_fp8=forms[0].dtype == E4M3 and forms[0].k_divides in (0, FP8_GROUP),
             act_order=act_order,
             not_sm90=_why_not_sm90(self._matrices, len(self._token_readers), kind, k_divides, card),
@@ -569,14 +569,13 @@ def _why_not_sm90(matrices: Sequence[_Matrix], token_operands: int, kind: Kind, 
         return "no tuned GEMM multiplies these weights by these activations"
     if kind.scales_steps and k_divides % FP8_GROUP:
         return f"scales change every {k_divides} columns, and not every {FP8_GROUP}"
-    return next(filter(None, (_why_not_sm90_matrix(each, kind, card) for each in matrices)), "")
+    return next(filter(None, (_why_not_sm90_matrix(each, card) for each in matrices)), "")
 
 
-def _why_not_sm90_matrix(matrix: _Matrix, kind: Kind, card: Card) -> str:
+def _why_not_sm90_matrix(matrix: _Matrix, card: Card) -> str:
     projection, stack, layout = matrix.projection, matrix.stack, matrix.stack.layout
-    step = FP8_GROUP if kind.scales_steps else packing.TILE
-    if projection.columns % step:
-        return f"K is {projection.columns}, which is no multiple of {step}"
+    if projection.columns % packing.TILE:
+        return f"K is {projection.columns}, which is no multiple of {packing.TILE}"
     if isinstance(layout, dequant.Strides):
         if stack.codes.dtype == torch.float32:
             return "the weights are float32"

@@ -35,7 +35,7 @@ FORMATS = {
     "int4": ("int4", {}),
     "int4-zeros-fp16": ("int4", {"group_size": 32, "symmetric": False, "dtype": FP16}),
     "int4-act-order": ("int4", {"group_size": 32, "act_order": True, "apart": True}),
-    "int4-fp32": ("int4", {"group_size": 64, "dtype": FP32}),
+    "int4-fp32": ("int4", {"dtype": FP32}),
     "int4-zeros-fp32": ("int4", {"group_size": 64, "symmetric": False, "dtype": FP32}),
     "int8-rows-fp32": ("int8", {"group_size": -1, "dtype": FP32}),
     "int8-zeros-act-order": ("int8", {"group_size": 64, "symmetric": False, "act_order": True}),
@@ -53,6 +53,12 @@ def weights_for(name, experts, hidden, inner):
 def test_partial_blocks_and_a_seam_inside_one(name, backend):
     w1, w2 = weights_for(name, 2, 320, 192)
     check_experts(randn(16, 320), w1, w2, *routing(16, 2, 2), backend=backend)
+
+
+@pytest.mark.parametrize("name", ["mxfp4", "int4", "int4-fp32"])
+def test_w4a8_with_a_last_step_that_is_half_of_one(name):
+    w1, w2 = weights_for(name, 2, 320, 192)
+    check_experts(randn(16, 320), w1, w2, *routing(16, 2, 2), activations="fp8")
 
 
 @pytest.mark.parametrize("dtype", [FP16, FP32])

@@ -117,6 +117,12 @@ def test_weights_that_are_converted(recipe, gemm, counts):
     check(layer, counts, f"{gemm}_gemm")
 
 
+@pytest.mark.parametrize(("tokens", "gemm"), [(1, "decode"), ((0, 3), "decode"), ((70, 3), "prefill")])
+@pytest.mark.parametrize("format", ["fp8-block", "fp8-channel", "mxfp4", "int4"])
+def test_fp8_tokens_whose_last_group_is_half_of_one(format, tokens, gemm):
+    check(make(format, 2, 320, 192, activations="fp8"), tokens, f"{gemm}_gemm past-k")
+
+
 def test_up_has_a_scale_for_each_step_and_gate_has_none():
     layer = make("int4", 2, 256, 128, stored={"symmetric": False}, activations="fp8")
     check(layer.replace(gate=matrices(2, 128, 256, "int4", symmetric=False, group_size=-1)), (0, 3), "decode_gemm")
@@ -126,7 +132,7 @@ def test_scaled_steps_in_a_tile_of_two_parts():
     check(make("mxfp4", 1, 256, 128, activations="fp8", biased=True), (90,), "prefill_gemm")
 
 
-@pytest.mark.parametrize(("format", "hidden", "spec"), [("bf16", 3136, GPT_OSS), ("fp8-block", 3072, {"biased": True})])
+@pytest.mark.parametrize(("format", "hidden", "spec"), [("bf16", 3136, GPT_OSS), ("fp8-block", 3200, {"biased": True})])
 def test_a_split_k(format, hidden, spec):
     layer = make(format, 1, hidden, 128 if format == "fp8-block" else 64, **spec)
     check(layer, 1, "decode_gemm splits", sms=16)

@@ -51,6 +51,7 @@ from .pipeline import (
     step_scales,
     sums_layout,
     wait_until_full,
+    within_k,
 )
 from .store import Outlet, end_factors, rows_as_stored, store_sums
 
@@ -97,9 +98,8 @@ def _quantize_token(task: Task, job: Job) -> gl.tuple:
     places = gl.arange(0, _GROUP, gl.SliceLayout(0, LAYOUT))[None, :]
     firsts = _column_of(task, 0) + _GROUP * gl.arange(0, GROUPS, gl.SliceLayout(1, LAYOUT))[:, None]
     token = task.tokens.data + job.start // task.tokens.pairs_per_row * task.K
-    values = gl.load(
-        token + firsts + (column_at(places) if task.quantizer[0].FOR_W4A8 else places), firsts < task.K, 0.0
-    )
+    columns = firsts + (column_at(places) if task.quantizer[0].FOR_W4A8 else places)
+    values = gl.load(token + columns, firsts + places < task.K, 0.0)
     codes, scales = quantize_groups_to_fp8(cast(values, gl.float32), task.quantizer[0])
 
     rows = codes.to(gl.float8e4nv, bitcast=True)[:, None, :].broadcast_to(GROUPS, 8, _GROUP).reshape(GROUPS * 8, _GROUP)
@@ -194,9 +194,9 @@ def _block_scales(pipe: Pipeline, step: int, task: Task, job: Job, part: Part, o
     stage, _ = stage_and_phase(pipe, step)
     scales: gl.tuple = ()
     for first in gl.static_range(0, task.BK, _BLOCK):
-        k = _column_of(task, step) + first
+        k = within_k(task, _column_of(task, step) + first)
         if len(own) > 0 and task.quantizer[0].IN_GROUPS:
-            of_tokens = _own_scale(own, (k - _column_of(task, 0)) // _GROUP)
+            of_tokens = _own_scale(own, (step % task.STEPS * task.BK + first) // _GROUP)
         else:
             of_tokens = token_factor(task.tokens.scaling.each_step, part, k)
         of_block: gl.tuple = ()

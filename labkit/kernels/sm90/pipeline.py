@@ -152,6 +152,12 @@ def strip_of_side(task: Task, job: Job, WHICH_SIDE: gl.constexpr, within_side: g
 
 
 @gluon.jit
+def within_k(task: Task, columns: gl.tensor) -> gl.tensor:
+    """For scales. Past K any finite one will do, since the tokens are zeros there."""
+    return gl.minimum(columns, task.K - 1) if task.SPLITS * task.STEPS * task.BK > task.K else columns
+
+
+@gluon.jit
 def _rows(task: Task, job: Job, within_tile: gl.tensor, SORTED: gl.constexpr) -> Part:
     live = within_tile < job.size
     places = job.start + within_tile
@@ -372,9 +378,7 @@ def fetch_side(
     if len(pipe.scales) > 0:
         words = gl.arange(0, pipe.scales[0].shape[1], ONE_EACH)
         strip = strip_of_side(task, job, WHICH_SIDE, words % task.SIDE)
-        columns = k + words // task.SIDE * (_TILE // task.WORDS)
-        if task.SPLITS * task.STEPS * task.BK > task.K:
-            columns = gl.minimum(columns, task.K - 1)
+        columns = within_k(task, k + words // task.SIDE * (_TILE // task.WORDS))
         scales = task.staging.find_scales(task.weights[WHICH_SIDE].layout, strip, columns, task.K)
         cp_async(pipe.scales[WHICH_SIDE].index(stage), scales)
 
