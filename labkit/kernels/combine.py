@@ -99,6 +99,7 @@ def combine_pairs(
     out: tl.tensor,
     E: int,
     H: int,
+    stride: int,  # of the rows of `out` and of the addend
     TOP_K: tl.constexpr,
     BLOCK: tl.constexpr,
     DISCARDS: tl.constexpr,
@@ -117,16 +118,18 @@ def combine_pairs(
         result = tl.load(results + (token * TOP_K + slot) * H + columns, columns < H, eviction_policy="evict_first")
         total += tl.where((expert >= 0) & (expert < E), weight * cast(result, tl.float32), 0.0)
     if ADDS:
-        added = cast(tl.load(addend.rows + token * H + columns, columns < H), tl.float32)
+        added = cast(tl.load(addend.rows + token * stride + columns, columns < H), tl.float32)
         total += added * addend.find_weight(addend.state, token)
-    tl.store(out + token * H + columns, cast(total, out.dtype.element_ty), columns < H)
+    tl.store(out + token * stride + columns, cast(total, out.dtype.element_ty), columns < H)
     if DISCARDS:
         _discard(results, token, first, H, TOP_K, BLOCK)
 
 
-def combine(results: Tensor, choices: Choices, experts: int, addend: Addend | None, out: Tensor) -> None:
-    """This spoils `results`."""
-    tokens, hidden = out.shape
+def combine(
+    results: Tensor, choices: Choices, experts: int, addend: Addend | None, out: Tensor, columns: slice = slice(None)
+) -> None:
+    """`results` are for these columns of `out`. This spoils them."""
+    tokens, hidden = len(out), results.shape[1]
     block = 64 if tokens <= 16 else 256 if tokens <= 256 else 512  # few tokens need more programs to share the work
     if card_of(out.device).interpreted:  # where programs take turns
         block = 512
@@ -138,10 +141,11 @@ def combine(results: Tensor, choices: Choices, experts: int, addend: Addend | No
         out.device,
         results=results,
         choices=choices,
-        addend=addend or (),
-        out=out,
+        addend=addend._replace(rows=addend.rows[:, columns]) if addend else (),
+        out=out[:, columns],
         E=experts,
         H=hidden,
+        stride=out.shape[1],
         TOP_K=len(results) // tokens,
         BLOCK=block,
         DISCARDS=in_whole_lines and tokens > 16,  # fewer gained nothing by it

@@ -138,6 +138,7 @@ class MoEConfig:
     fuses_topk: bool = False  # decode: the GEMMs and the combine rank the logits, and no launch routes
     fuses_act_quant: bool = False  # prefill: gate and up quantize down's input to FP8
     overlaps: bool = False  # down starts on the lower experts while gate and up end
+    slices: int = 1  # decode: of H. Down and the combine take one after another, so that its results stay in L2
     batch_invariant: bool = False  # no K is split, the router's included: a token gets the same bits in any batch
     reason: str = dataclasses.field(default="", compare=False)  # why it is not tuned
 
@@ -182,7 +183,8 @@ class MoEConfig:
             return Table((), [("gemm", f"torch: {path}")])
         rows = [("gemm", f"{self.gemm}: {path}"), ("pairs", f"block_m {self.block_m}, widths {self.widths}")]
         rows += [(name, _summary(tile)) for name, tile in zip(("gate_up", "down"), self.tiles, strict=False)]
-        return Table((), [*rows, ("launches", ", ".join(_flags(self)) or "nothing sorted or fused")])
+        launches = _flags(self) + [f"slices {self.slices}"] * (self.slices > 1)
+        return Table((), [*rows, ("launches", ", ".join(launches) or "nothing sorted or fused")])
 
     def __repr__(self) -> str:
         return repr(self._table())
@@ -261,7 +263,9 @@ def select_config(
         reason=reason,
     )
     config = config.replace(
-        fuses_topk=_can_fuse_topk(config, problem), fuses_act_quant=_can_fuse_act_quant(config, problem)
+        fuses_topk=_can_fuse_topk(config, problem),
+        fuses_act_quant=_can_fuse_act_quant(config, problem),
+        slices=_slices(problem.gemms[-1], load) if _can_slice(config, problem) else 1,
     )
     tiles: dict[str, Tile] = {}
     for name, shape in zip(("gate_up", "down"), problem.gemms, strict=False):
@@ -272,7 +276,8 @@ def select_config(
             tile = _prefill_tile(shape, config, load) if gemm == "prefill" else _generic_tile(shape, config, load)
         result_bytes = load.all_pairs * shape.n * (1 if fuses else shape.output_bytes)
         # Up to 5% off a layer. With more results than stay in L2 it cost 1%, and unsorted pairs gained nothing.
-        evicts = config.tuned and config.sorts and _is_memory_bound(shape, load) and result_bytes <= _HALF_OF_L2_BYTES
+        stay_in_l2 = result_bytes <= _HALF_OF_L2_BYTES or (name == "down" and config.slices > 1)
+        evicts = config.tuned and config.sorts and _is_memory_bound(shape, load) and stay_in_l2
         has_sorted_input = problem.dense or name == "down"
         tiles[name] = tile.replace(evicts_weights=evicts, gathers=tile.gathers and not has_sorted_input)
     config = config.replace(**tiles)
@@ -371,6 +376,22 @@ def _overlap_pays(first: GemmShape, config: MoEConfig, load: _Load) -> bool:
     return runs_in_waves and not shares_long_rows
 
 
+def _can_slice(config: MoEConfig, problem: Problem) -> bool:
+    return config.gemm == "decode" and not (len(problem.gemms) == 1 or problem.dense or problem.gemms[1].act_order)
+
+
+def _slices(down: GemmShape, load: _Load) -> int:
+    """Up to 3% off a layer of thin experts. Each costs 5 to 11 µs, so they are as large as L2 allows."""
+    return min(max(1, round(load.pairs * down.n * down.output_bytes / _HALF_OF_L2_BYTES)), 4)
+
+
+def slices_of(outputs: int, config: MoEConfig) -> list[slice]:
+    """Each has whole programs of down."""
+    program = config.tiles[1].block_n * config.tiles[1].blocks
+    width = program * ceil(outputs / (program * config.slices))
+    return [slice(first, min(first + width, outputs)) for first in range(0, outputs, width)]
+
+
 def _stage_bytes(tile: Tile, shape: GemmShape, config: MoEConfig) -> float:
     token_bytes = 0 if tile.quantizes else shape.token_bytes
     operands = tile.block_k * (tile.block_n * shape.weight_bytes + config.widths[-1] * token_bytes)
@@ -458,7 +479,8 @@ def _decode_rows(shape: GemmShape, block_m: int, token_tiles: int, sms: int) -> 
     if shape.k > _THIN:
         return 128 if wide_programs > 4 * sms and (block_m > 8 or shape.k <= 2 * _THIN) else 64, 1
     if wide_programs > 4 * sms:
-        return 128, max(blocks for blocks in (1, 2, 4) if blocks == 1 or wide_programs >= 8 * sms * blocks)
+        choices = (1, 2, 4) if shape.k <= _THIN // 2 and shape.kind != Kind.DIRECT else (1, 2)
+        return 128, max(blocks for blocks in choices if blocks == 1 or wide_programs >= 6 * sms * blocks)
     if wide_programs > 2 * sms:
         return 64, 2  # so that all can run at once
     return 128 if wide_programs > sms else 64, 1
@@ -502,7 +524,7 @@ def _prefill_tile(shape: GemmShape, config: MoEConfig, load: _Load) -> Tile:
     """A step is 128 bytes of each token, or twice that."""
     memory_bound = _is_memory_bound(shape, load)
     reads_long_runs = shape.kind == Kind.DIRECT and memory_bound  # 6% off a layer that waits for DRAM
-    has_short_steps = shape.kind == Kind.DEQUANT and config.block_m <= 64  # whose fixed costs would set the pace
+    has_short_steps = shape.kind == Kind.DEQUANT and config.widths[-1] <= 128  # whose fixed costs would set the pace
     takes_twice = (reads_long_runs or has_short_steps) and (shape.k % 128 == 0 or shape.k > 1024)
     tile = Tile(
         block_n=2 * PREFILL_SIDE // shape.matrices,
@@ -614,6 +636,8 @@ def check_config(config: MoEConfig, problem: Problem, tokens: int, card: Card) -
     for flag, (is_possible, need) in needs.items():
         if getattr(config, flag) and not is_possible(config, problem):
             raise _refusal(f"{flag} needs {need}. Set {flag}=False")
+    if config.slices > 1 and not _can_slice(config, problem):
+        raise _refusal("slices needs the decode GEMM, and no act-order. Set slices=1")
     for name, tile, shape in zip(("gate_up", "down"), config.tiles, problem.gemms, strict=False):
         if tile.quantizes and not (_has_one_pair_each(config, problem, tokens) and _can_quantize(tile, shape)):
             need = "FP8, unsorted pairs, a block_m of 8, and no splits unless the scales are in groups"

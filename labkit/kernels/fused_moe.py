@@ -34,6 +34,7 @@ from .config import (
     is_batch_invariant,
     quantizes_for_down,
     select_config,
+    slices_of,
 )
 from .copies import contiguous
 from .grouped_gemm import run_generic
@@ -74,7 +75,7 @@ class _Run(NamedTuple):
     plan: Plan
     partials: list[Tensor]  # of one [pairs, splits, matrices, I] if gate and up split K
     hidden: list[Tensor]  # [pairs, I]; then their scales, if they leave gate and up in FP8
-    results: Tensor  # [pairs, H]
+    results: list[tuple[slice, Tensor]]  # each slice of H, with its [pairs, columns]
 
 
 def run_experts(
@@ -120,7 +121,7 @@ def _launch_layer(
     shared, added = None, weighted(addend, 1.0) if isinstance(addend, Tensor) else None
     if isinstance(addend, SharedExpert):
         shared = _shared_run(x, addend.experts, config)
-        added = weighted(shared.results, _shared_weight(x, addend))
+        added = weighted(shared.results[0][1], _shared_weight(x, addend))
 
     # 1. Top-k, and 2. permute. Tokens that are too few to sort may need a launch for neither.
     if isinstance(routing, Logits) and config.fuses_topk:
@@ -147,13 +148,12 @@ def _launch_layer(
     hidden = _quantize_hidden(routed)
     shared_hidden = _quantize_hidden(shared) if shared else []
 
-    # 6. Down.
-    _down(routed, hidden, leads)
-    if shared:
-        _down(shared, shared_hidden, beside)
-
-    # 7. Combine.
-    combine(routed.results, choices, layer.problem.experts, added, out)
+    # 6. Down, and 7. combine. If they go by slices of H, each later slice starts beside the combine before it.
+    for index, (columns, results) in enumerate(routed.results):
+        _down(routed, hidden, index, "beside" if index else leads)
+        if shared and index == 0:
+            _down(shared, shared_hidden, 0, beside)
+        combine(results, choices, layer.problem.experts, added, out, columns)
 
 
 def _allocate(x: Tensor, layer: _Layer, config: MoEConfig, plan: Plan) -> _Run:
@@ -165,7 +165,10 @@ def _allocate(x: Tensor, layer: _Layer, config: MoEConfig, plan: Plan) -> _Run:
         hidden = [x.new_empty(plan.pairs, first.n, dtype=E4M3), scales]
     else:
         hidden = [x.new_empty(plan.pairs, first.n, dtype=layer.gate_up.out_dtype)]
-    results = x.new_empty(plan.pairs, layer.down.shape.n, dtype=layer.down.out_dtype)
+    results = [
+        (columns, x.new_empty(plan.pairs, columns.stop - columns.start, dtype=layer.down.out_dtype))
+        for columns in slices_of(layer.down.shape.n, config)
+    ]
     return _Run(layer, config, plan, partials, hidden, results)
 
 
@@ -198,9 +201,10 @@ def _quantize_hidden(run: _Run) -> list[Input]:
     return [each._replace(is_sorted=_writes_sorted(run), just_made=True, ready=_experts_ahead(run)) for each in inputs]
 
 
-def _down(run: _Run, hidden: Sequence[Input], role: str) -> None:
-    tile = run.config.tiles[1]
-    _run_gemm(run.layer.down, hidden, run.plan, run.config, tile, IDENTITY, [run.results], Handover(role=role))
+def _down(run: _Run, hidden: Sequence[Input], which_slice: int, role: str) -> None:
+    columns, results = run.results[which_slice]
+    gemm = run.layer.down.of_outputs(columns)
+    _run_gemm(gemm, hidden, run.plan, run.config, run.config.tiles[1], IDENTITY, [results], Handover(role=role))
 
 
 def _experts_ahead(run: _Run) -> int:

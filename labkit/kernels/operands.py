@@ -2,7 +2,8 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from math import gcd
 from typing import Any, NamedTuple
 
@@ -441,6 +442,17 @@ class Gemm:
             act_order=act_order,
             not_sm90=_why_not_sm90(self._matrices, len(self._token_readers), kind, k_divides, card),
         )
+
+    def of_outputs(self, outputs: slice) -> "Gemm":
+        """The GEMM that has only these rows of each matrix."""
+        part, count = copy(self), outputs.stop - outputs.start
+        part.shape, part._matrices = self.shape._replace(n=count), []
+        for matrix in self._matrices:
+            whole = matrix.projection
+            bias = None if whole.bias is None else whole.bias[:, outputs]
+            rows = replace(whole, first_row=whole.first_row + outputs.start, rows=count, bias=bias)
+            part._matrices.append(matrix._replace(projection=rows))
+        return part
 
     def quantize(self, source: Tensor, pairs_per_row: int, *, beside_sort: bool = False) -> list[Input]:
         """Each matrix's input; just one for matrices that can share it."""

@@ -19,7 +19,7 @@ from .ptx import follow_previous_kernel
 PAST_L1 = tl.constexpr(".cg")
 LAST_QUEUE, FIRST_QUEUE = 1, 2  # where the two GEMMs of one plan count their jobs. A lone GEMM is the last
 
-_MOST_IDS_READ = 2**21  # by all the programs of `sort_pairs`. With more, two launches are quicker
+_MOST_PAIRS_IN_ONE_LAUNCH = 8192
 _IDS_AT_ONCE = 1024
 _MOST_SHARES = 64
 
@@ -62,6 +62,7 @@ class Plan(NamedTuple):
     slots: int  # room for every tile: the true count is known only on the device
     block_m: int  # the pairs that a slot has room for
     is_sorted: bool = False  # a launch, after which the jobs are in order of expert
+    scratch: tuple[Tensor, ...] = ()  # of the sort. If it were freed, a kernel beside the sort could be given it
 
 
 # A shard
@@ -278,16 +279,16 @@ def place_pairs(
 ) -> None:
     """Each program adds up all the counts, and fills in the places of its share of the pairs and some of the slots."""
     follow_previous_kernel()
-    ROWS: tl.constexpr = max(1, min(32, 2**14 // BE))  # of a tile [ROWS, BE] that fits the registers
+    LOADS: tl.constexpr = 16  # that overlap
     program, programs = tl.program_id(0), tl.num_programs(0)
     experts = tl.arange(0, BE)
     sizes = tl.zeros((BE,), tl.int32)
     earlier = tl.zeros((BE,), tl.int32)
-    for first in range(0, programs, ROWS):
-        shares = first + tl.arange(0, ROWS)[:, None]
-        counted = tl.load(counts + shares * BE + experts, shares < programs, 0)
-        sizes += tl.sum(counted, 0)
-        earlier += tl.sum(tl.where(shares < program, counted, 0), 0)
+    for first in range(0, programs, LOADS):
+        for i in tl.static_range(LOADS):
+            counted = tl.load(counts + (first + i) * BE + experts, first + i < programs, 0)
+            sizes += counted
+            earlier += tl.where(first + i < program, counted, 0)
     ends = tl.cumsum(sizes, 0)
     begins = ends - sizes
 
@@ -299,11 +300,11 @@ def place_pairs(
         tl.store(tables.sorted_ids + firsts + tl.load(ranks + some, some < pairs), some, named)
 
     tl.store(tables.counters + tl.arange(0, 4), 0, program == 0)
-    first_slots = tl.where(experts < E, _first_slot(experts, begins, block_m), slots)
-    for first in range(program * ROWS, slots, programs * ROWS):
-        some = first + tl.arange(0, ROWS)
-        owners = tl.sum((first_slots <= some[:, None]).to(tl.int32), 1) - 1
-        _fill_slots(tables, some, some < slots, owners, tl.gather(begins, owners, 0), tl.gather(ends, owners, 0))
+    first_slots = _first_slot(experts, begins, block_m)
+    stops = tl.where(experts == E - 1, slots, _first_slot(experts + 1, ends, block_m))
+    owned = tl.where(experts < E, stops - first_slots, 0)
+    for nth in range(program, tl.max(owned), programs):
+        _fill_slots(tables, first_slots + nth, nth < owned, experts, begins, ends)
 
 
 def sort_by_expert(ids: Tensor, experts: int, block_m: int) -> Plan:
@@ -313,14 +314,16 @@ def sort_by_expert(ids: Tensor, experts: int, block_m: int) -> Plan:
     tables = _Sorted(sorted_ids=integers(pairs), slots=integers((slots, 3)), counters=integers(4))
     run = partial(launch, device=ids.device, ids=ids, pairs=pairs)
     results: dict[str, Any] = {"tables": tables, "slots": slots, "block_m": block_m}
-    if experts * pairs <= _MOST_IDS_READ:
-        warps, loads = (1, 4) if pairs <= 128 else (8, 4) if pairs <= 2048 else (32, 8)
+    plan = Plan(Schedule(_expert_of_slot, _pairs_in_order, _first_come, tables), pairs, slots, block_m, is_sorted=True)
+    if pairs <= _MOST_PAIRS_IN_ONE_LAUNCH:
+        warps, loads = (1, 4) if pairs <= 128 else (8, 4) if pairs <= 2048 else (8, 8)
         run(sort_pairs, (experts,), **results, LANES=32 * warps, LOADS=loads, num_warps=warps)
-    else:
-        share = _IDS_AT_ONCE * triton.cdiv(pairs, _IDS_AT_ONCE * _MOST_SHARES)
-        shares, padded = triton.cdiv(pairs, share), triton.next_power_of_2(experts)
-        counted: dict[str, Any] = {"counts": integers((shares, padded)), "ranks": integers(pairs), "share": share}
-        counted |= {"E": experts, "BE": padded, "BLOCK": _IDS_AT_ONCE, "num_warps": 8}
-        run(count_pairs, (shares,), **counted)
-        run(place_pairs, (shares,), **counted, **results)
-    return Plan(Schedule(_expert_of_slot, _pairs_in_order, _first_come, tables), pairs, slots, block_m, is_sorted=True)
+        return plan
+
+    share = _IDS_AT_ONCE * triton.cdiv(pairs, _IDS_AT_ONCE * _MOST_SHARES)
+    shares, padded = triton.cdiv(pairs, share), triton.next_power_of_2(experts)
+    counts, ranks = integers((shares, padded)), integers(pairs)
+    run = partial(run, counts=counts, ranks=ranks, share=share, E=experts, BE=padded, BLOCK=_IDS_AT_ONCE, num_warps=8)
+    run(count_pairs, (shares,))
+    run(place_pairs, (shares,), **results)
+    return plan._replace(scratch=(counts, ranks))

@@ -72,22 +72,22 @@ def logits_by_gemv(x: Tensor, router: Tensor) -> Tensor:
     return logits
 
 
-# Scores
+# Scores. Each takes some of the tokens' logits, and all of them.
 
 
 @triton.jit
-def _softmax(logits: tl.tensor) -> tl.tensor:
-    raised = tl.exp(logits - tl.max(logits, 1)[:, None])
-    return raised / tl.sum(raised, 1)[:, None]
+def _softmax(logits: tl.tensor, every: tl.tensor) -> tl.tensor:
+    largest = tl.max(every, 1)[:, None]
+    return tl.exp(logits - largest) / tl.sum(tl.exp(every - largest), 1)[:, None]
 
 
 @triton.jit
-def _sigmoid(logits: tl.tensor) -> tl.tensor:
+def _sigmoid(logits: tl.tensor, every: tl.tensor) -> tl.tensor:
     return 1 / (1 + tl.exp(-logits))
 
 
 @triton.jit
-def _sqrt_softplus(logits: tl.tensor) -> tl.tensor:
+def _sqrt_softplus(logits: tl.tensor, every: tl.tensor) -> tl.tensor:
     small = tl.exp(-tl.abs(logits))
     # log(1 + small), corrected for what the sum rounds away. The interpreter has no log1p.
     rounded = 1 + small
@@ -96,7 +96,7 @@ def _sqrt_softplus(logits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _unscored(logits: tl.tensor) -> tl.tensor:
+def _unscored(logits: tl.tensor, every: tl.tensor) -> tl.tensor:
     return logits
 
 
@@ -170,8 +170,7 @@ def _top_k(keys: tl.tensor, TOP_K: tl.constexpr, SLOTS: tl.constexpr) -> tl.tens
 
 
 @triton.jit
-def _plus(values: tl.tensor, biases: tl.tuple, E: tl.constexpr) -> tl.tensor:
-    experts = tl.arange(0, values.shape[1])
+def _plus(values: tl.tensor, biases: tl.tuple, experts: tl.tensor, E: tl.constexpr) -> tl.tensor:
     for i in tl.static_range(len(biases)):
         values += cast(tl.load(biases[i] + experts, experts < E, 0.0), tl.float32)
     return values
@@ -212,8 +211,8 @@ def _by_logit(state: tl.tuple, batch: _Batch, E: tl.constexpr, TOP_K: tl.constex
 
 @triton.jit
 def _by_merit(state: _Steering, batch: _Batch, E: tl.constexpr, TOP_K: tl.constexpr, SLOTS: tl.constexpr) -> tl.tensor:
-    merit = _plus(batch.logits if state.RANKS_LOGITS else batch.scores, state.biases, E)
-    experts = tl.arange(0, merit.shape[1])
+    experts = tl.arange(0, batch.logits.shape[1])
+    merit = _plus(batch.logits if state.RANKS_LOGITS else batch.scores, state.biases, experts, E)
     keys = ranking_keys(merit, experts < E)
     if state.GROUPS > 1:
         group_of = experts // (E // state.GROUPS)
@@ -266,23 +265,26 @@ class RouterArgs(NamedTuple):
 
 
 @triton.jit
-def choose_experts(router: RouterArgs, tokens: tl.tensor) -> tl.tuple:
-    """These tokens' weights and ids, each [tokens, SLOTS]."""
-    E: tl.constexpr = router.E
-    experts = tl.arange(0, router.BE)
-    loaded = cast(tl.load(router.logits + tokens[:, None] * E + experts, (experts < E)[None, :], 0.0), tl.float32)
-    biased = _plus(loaded, router.biases, E)
+def _logits_of(router: RouterArgs, tokens: tl.tensor, experts: tl.tensor) -> tl.tensor:
+    loaded = tl.load(router.logits + tokens[:, None] * router.E + experts, experts < router.E, 0.0)
+    biased = _plus(cast(loaded, tl.float32), router.biases, experts, router.E)
     if router.LOGIT_SCALE != 1:
         biased *= router.LOGIT_SCALE
-    biased = tl.where(experts < E, softcap(biased, router.LOGIT_SOFTCAP), -INFINITY)
-    scores = router.score(biased)
-    chosen = router.chooser.choose(router.chooser.state, _Batch(tokens, biased, scores), E, router.TOP_K, router.SLOTS)
+    return tl.where(experts < router.E, softcap(biased, router.LOGIT_SOFTCAP), -INFINITY)
+
+
+@triton.jit
+def choose_experts(router: RouterArgs, tokens: tl.tensor) -> tl.tuple:
+    """These tokens' weights and ids, each [tokens, SLOTS]."""
+    logits = _logits_of(router, tokens, tl.arange(0, router.BE)[None, :])
+    batch = _Batch(tokens, logits, router.score(logits, logits))
+    chosen = router.chooser.choose(router.chooser.state, batch, router.E, router.TOP_K, router.SLOTS)
 
     counts = tl.arange(0, router.SLOTS) < router.TOP_K
     if router.JITTER >= 0:
-        picked = _sparsemixer(biased, chosen, router.TOP_K, router.JITTER)
-    else:
-        picked = tl.where(counts, tl.gather(scores, tl.maximum(chosen, 0), 1), 0.0)
+        picked = _sparsemixer(logits, chosen, router.TOP_K, router.JITTER)
+    else:  # scored again, since gathering them from the other lanes takes a shuffle for each expert that a lane has
+        picked = tl.where(counts, router.score(_logits_of(router, tokens, tl.maximum(chosen, 0)), logits), 0.0)
     if router.NORM_P == 1:
         picked /= tl.sum(picked, 1)[:, None] + router.NORM_EPS
     elif router.NORM_P != 0:

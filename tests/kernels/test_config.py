@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from unittest.mock import patch
 
 import numpy
 import pytest
@@ -98,6 +99,7 @@ def test_whatever_is_selected_may_be_forced(format):
         ("fp8-channel", 1, None, {"splits": 2}, "no splits unless the scales are in groups"),
         ("int4", 1, None, {"sorts": True}, "Set fuses_topk=False"),
         ("int4", 1, None, {"overlaps": True}, "sorted pairs"),
+        ("int4", 900, None, {"slices": 2}, "Set slices=1"),
         ("int4", 1, None, {"gathers": True}, "does not apply"),
         ("int4", 1, None, {"down": None}, "needs a tile"),
         ("int4", 1, None, {"stages": 0}, "positive integer"),
@@ -157,6 +159,7 @@ def test_a_random_config_is_refused_or_right(format, gemm, seed):
         "block_n": [32, 64, 128],
         "block_k": [64, 128, 256, 512],
         "stages": [2, 3, 5],
+        "slices": [1, 3],
     }
     choices |= dict.fromkeys(["sorts", "overlaps", "pairs_steps", "evicts_weights"], (False, True))
     for _ in range(300):
@@ -173,6 +176,14 @@ def test_a_random_config_is_refused_or_right(format, gemm, seed):
 def test_a_shard_splits_k_only_while_the_partial_sums_of_all_pairs_are_few():
     shard = labkit.random_layer("256,8,3072,256", experts=range(1))
     assert [on_hopper(shard, tokens, sms=132).gate_up.splits > 1 for tokens in (1, 768)] == [True, False]
+
+
+def test_h_is_sliced_only_once_the_results_outgrow_l2():
+    layer = labkit.random_layer("256,8,1024,64", format="int4")
+    with patch("labkit.kernels.config._HALF_OF_L2_BYTES", 4 * 2**20):
+        few, many = (on_hopper(layer, tokens, sms=132) for tokens in (256, 512))
+    assert [(each.slices, each.down.evicts_weights) for each in (few, many)] == [(1, True), (2, True)]
+    assert "slices 2" in repr(many)
 
 
 def test_the_config_shows_that_a_shared_experts_launch_ends_the_overlap():

@@ -106,7 +106,7 @@ def test_awkward_logits(row):
     ("pairs", "experts", "width"), [(3, 9, 16), (700, 5, 32), (9000, 3, 16), (90, 1, 8), (70, 40, 8)]
 )
 def test_the_sort_lists_each_experts_pairs_and_leaves_room_for_its_tiles(pairs, experts, width, launches, monkeypatch):
-    monkeypatch.setattr(permute, "_MOST_IDS_READ", 2**30 if launches == 1 else 0)
+    monkeypatch.setattr(permute, "_MOST_PAIRS_IN_ONE_LAUNCH", 2**30 if launches == 1 else 0)
     monkeypatch.setattr(permute, "_IDS_AT_ONCE", 128)  # so that 9,000 make many shares of two blocks
     ids = torch.randint(-2, experts + 2, (pairs,), device=DEVICE)
     order, slots, counters = (table.cpu() for table in sort_by_expert(ids, experts, width).schedule.tables)

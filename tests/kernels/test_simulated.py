@@ -1,6 +1,8 @@
 """The two Gluon GEMMs against the reference, in the simulator. Each case also says which paths it is there to reach."""
 
+import weakref
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -8,7 +10,7 @@ from triton.runtime.errors import InterpreterError
 
 import labkit
 from labkit import LabkitError
-from labkit.kernels import fused_moe, permute
+from labkit.kernels import fused_moe, launch, permute
 from labkit.kernels.sm90 import pipeline
 from labkit.layer import Origin
 from tests.kernels.simulator import simulating_hopper
@@ -172,6 +174,13 @@ def test_a_shared_expert_beside_routed_ones_that_rank_the_logits():
     check(make("bf16", 5, 128, 64, top_k=2, shared_expert=shared), 1, "leads beside ranks")
 
 
+@pytest.mark.parametrize("format", ["int4", "fp8-block"])
+def test_slices_of_h_with_biases_and_a_shared_expert(format):
+    shared = make("bf16", 1, 320, 64, score="sigmoid", renormalize=False)
+    layer = make(format, 3, 320, 128, top_k=2, biased=True, shared_expert=shared)
+    check(layer, 5, "leads beside", sms=132, slices=2)
+
+
 def test_a_shard():
     check(make("fp8-channel", 6, 128, 128, top_k=2, held=(1, 4)), 9, "decode_gemm place_ids")
 
@@ -213,6 +222,20 @@ def test_act_order_that_gate_and_up_have_in_common(tokens, gemm):
 def test_a_shared_expert_between_the_routed_gemms():
     shared = make("bf16", 1, 128, 64)
     check(make("int4", 2, 128, 128, shared_expert=shared), 60, "prefill_gemm", overlaps=True)
+
+
+def test_a_kernel_beside_the_sort_is_given_nothing_that_the_sort_still_reads(monkeypatch):
+    monkeypatch.setattr(permute, "_MOST_PAIRS_IN_ONE_LAUNCH", 0)
+    layer, read, alive = make("fp8-block", 2, 128, 128).to("cpu"), [], []
+
+    def watch(kernel, grid, arguments):
+        if arguments.get("BESIDE_SORT"):
+            alive.extend(each() is not None for each in read)
+        read[:] = [weakref.ref(each) for each in arguments.values() if isinstance(each, torch.Tensor)]
+
+    with simulating_hopper(), patch.object(launch, "_interpret", watch):
+        layer(torch.ones(9, 128, dtype=BF16), backend="triton")
+    assert alive == [True] * 3  # the ids, the counts and the ranks
 
 
 # The simulator can fail

@@ -306,6 +306,35 @@ def test_fp8_with_biases(gemm, format):
     hold(by_both(gemm, lambda: layer.routed(x, *chosen)), layer.reference.routed(x, *chosen), format)
 
 
+@pytest.mark.parametrize("format", ["bf16", "int4", "fp8-block"])
+@pytest.mark.clean_scratch
+def test_slices_of_h_change_no_bit(format):
+    layer = biased_layer(format, 1408, 256, shared_expert=labkit.random_layer("1,1,1408,128", device=DEVICE))
+    batches, whole = [randn(40, 1408) for _ in range(10)], layer.config(40, gemm="decode")
+    want = [layer(x, config=whole) for x in batches]
+    sliced, graph = whole.replace(slices=3), torch.cuda.CUDAGraph()
+    assert all(same_bits(layer(x, config=sliced), each) for x, each in zip(batches, want, strict=True))
+    with torch.cuda.graph(graph):
+        got = [layer(x, config=sliced) for x in batches]
+    for _ in range(10):
+        graph.replay()
+        assert all(map(same_bits, got, want))
+
+
+@pytest.mark.parametrize("experts", [8, 160])
+@pytest.mark.clean_scratch
+def test_the_quantizer_beside_a_sort_of_many_pairs(experts):
+    w1, w2 = expert_weights(experts, 256, 128, "fp8-block")
+    x, logits, graph = randn(3000, 256), randn(3000, experts), torch.cuda.CUDAGraph()
+    want = labkit.fused_moe(x, w1, w2, logits, 4)
+    hold(want, labkit.reference.fused_moe(x, w1, w2, logits, 4), "fp8-block")
+    with patch("labkit.kernels.entry_points._can_replay_on", lambda device: False), torch.cuda.graph(graph):
+        got = labkit.fused_moe(x, w1, w2, logits, 4)
+    for _ in range(20):
+        graph.replay()
+        assert same_bits(got, want)
+
+
 @pytest.mark.parametrize("tokens", [1, 30])
 @pytest.mark.parametrize(("format", "hidden"), [("bf16", 1088), ("nvfp4", 1088), ("int4", 1536), ("fp8-block", 1536)])
 def test_a_split_k_is_right_and_repeatable_and_blocks_change_no_bit(format, hidden, tokens):
