@@ -630,7 +630,7 @@ def check_config(config: MoEConfig, problem: Problem, tokens: int, card: Card) -
     _check_widths(config, _strictest_kind(problem, config.gemm))
     needs = {
         "fuses_topk": (_can_fuse_topk, "the decode GEMM, unsorted pairs, plain softmax routing, and no act-order"),
-        "fuses_act_quant": (_can_fuse_act_quant, "FP8 in groups of 128, and the prefill GEMM"),
+        "fuses_act_quant": (_can_fuse_act_quant, "FP8 in whole groups of 128, and the prefill GEMM"),
         "overlaps": (_can_overlap, "a tuned GEMM, sorted pairs, and no launch between the two GEMMs"),
     }
     for flag, (is_possible, need) in needs.items():
@@ -640,7 +640,7 @@ def check_config(config: MoEConfig, problem: Problem, tokens: int, card: Card) -
         raise _refusal("slices needs the decode GEMM, and no act-order. Set slices=1")
     for name, tile, shape in zip(("gate_up", "down"), config.tiles, problem.gemms, strict=False):
         if tile.quantizes and not (_has_one_pair_each(config, problem, tokens) and _can_quantize(tile, shape)):
-            need = "FP8, unsorted pairs, a block_m of 8, and no splits unless the scales are in groups"
+            need = "FP8, unsorted pairs, a block_m of 8, and no splits unless the scales are in whole groups"
             raise _refusal(f"in {name}, quantizes needs {need}. Set quantizes=False")
         if problem_with_it := _why_not_tile(tile, shape, config, name == "gate_up", card):
             raise _refusal(f"in {name}, {problem_with_it}")

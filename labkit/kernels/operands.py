@@ -572,7 +572,7 @@ def _why_not_sm90(matrices: Sequence[_Matrix], token_operands: int, kind: Kind, 
         return f"the tuned GEMMs are for Hopper (sm_90), and this card is sm_{card.capability}"
     first, last = matrices[0].stack, matrices[-1].stack
     if token_operands > 1 or first.dequantize is not last.dequantize or first.bytes_per_weight != last.bytes_per_weight:
-        return "gate and up differ in their format or their order of columns"
+        return "gate and up differ in their format, or each has its own order of columns"
     if kind == Kind.FLOAT32:
         return "the dots are in float32"
     if kind == Kind.TWO_TERMS:

@@ -20,6 +20,7 @@ PAST_L1 = tl.constexpr(".cg")
 LAST_QUEUE, FIRST_QUEUE = 1, 2  # where the two GEMMs of one plan count their jobs. A lone GEMM is the last
 
 _MOST_PAIRS_IN_ONE_LAUNCH = 8192
+_MOST_COUNTED_EXPERTS = 4096  # a program holds a count of each
 _IDS_AT_ONCE = 1024
 _MOST_SHARES = 64
 
@@ -62,7 +63,7 @@ class Plan(NamedTuple):
     slots: int  # room for every tile: the true count is known only on the device
     block_m: int  # the pairs that a slot has room for
     is_sorted: bool = False  # a launch, after which the jobs are in order of expert
-    scratch: tuple[Tensor, ...] = ()  # of the sort. If it were freed, a kernel beside the sort could be given it
+    scratch: tuple[Tensor, ...] = ()  # the sort's, kept from a kernel beside it for as long as the plan is kept
 
 
 # A shard
@@ -315,7 +316,7 @@ def sort_by_expert(ids: Tensor, experts: int, block_m: int) -> Plan:
     run = partial(launch, device=ids.device, ids=ids, pairs=pairs)
     results: dict[str, Any] = {"tables": tables, "slots": slots, "block_m": block_m}
     plan = Plan(Schedule(_expert_of_slot, _pairs_in_order, _first_come, tables), pairs, slots, block_m, is_sorted=True)
-    if pairs <= _MOST_PAIRS_IN_ONE_LAUNCH:
+    if pairs <= _MOST_PAIRS_IN_ONE_LAUNCH or experts > _MOST_COUNTED_EXPERTS:
         warps, loads = (1, 4) if pairs <= 128 else (8, 4) if pairs <= 2048 else (8, 8)
         run(sort_pairs, (experts,), **results, LANES=32 * warps, LOADS=loads, num_warps=warps)
         return plan

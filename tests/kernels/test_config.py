@@ -96,7 +96,7 @@ def test_whatever_is_selected_may_be_forced(format):
         ("bf16", 4, None, {"block_m": 24}, "takes 8, 16, 32 or 64"),
         ("int4", 900, None, {"widths": (64, 128, 192)}, "widths is"),
         ("int4", 900, None, {"block_n": 64}, "takes only 128"),
-        ("fp8-channel", 1, None, {"splits": 2}, "no splits unless the scales are in groups"),
+        ("fp8-channel", 1, None, {"splits": 2}, "no splits unless the scales are in whole groups"),
         ("int4", 1, None, {"sorts": True}, "Set fuses_topk=False"),
         ("int4", 1, None, {"overlaps": True}, "sorted pairs"),
         ("int4", 900, None, {"slices": 2}, "Set slices=1"),

@@ -264,13 +264,13 @@ def test_an_int4_weight_with_a_16_bit_scale_is_rounded_once(dtype, tokens_dtype)
 
 
 @pytest.mark.newest_triton
-def test_w4a8_holds_every_mxfp4_code_under_scales_that_span_26_powers_of_two():
-    codes = torch.randint(256, (27, 128), dtype=torch.uint8, device=DEVICE)
-    scales = (100 + (torch.arange(27)[:, None] + 5 * torch.arange(8)) % 27).to(DEVICE, torch.uint8)
+def test_w4a8_holds_every_mxfp4_code_down_to_2_to_the_26_below_the_largest_scale_and_then_underflows():
+    codes = torch.randint(256, (60, 128), dtype=torch.uint8, device=DEVICE)
+    scales = (126 - (torch.arange(60)[:, None] + 5 * torch.arange(8)) % 60).to(DEVICE, torch.uint8)
     weight = labkit.QuantizedTensor.from_parts("mxfp4", codes=codes, scales=scales)
     one_column_each = 448 * torch.eye(256, dtype=BF16, device=DEVICE)
     got = labkit.matmul(one_column_each, weight, activations="fp8", out_dtype=FP32, backend="triton")
-    assert torch.equal(got.T, 448 * weight.dequantize())
+    assert torch.equal(got.T, 448 * weight.dequantize() * (scales >= 100).repeat_interleave(32, 1))
 
 
 @pytest.mark.parametrize(("dtype", "activations"), [(BF16, "none"), (FP16, "none"), (BF16, "fp8")])

@@ -289,7 +289,7 @@ def decode_gemm(
     WEIGHTS_AHEAD: gl.constexpr,
     ROLE: gl.constexpr,
 ) -> None:
-    """One that leads lets the next start as soon as it has itself waited. The one beside it then need not wait."""
+    """One that leads lets the next start once it has itself waited, as the combine does. One beside either need not."""
     SIDES: gl.constexpr = len(task.weights)
     FIRST_STEPS: gl.constexpr = min(STAGES, task.BLOCKS * task.STEPS)
     codes = (first_codes, second_codes)

@@ -55,7 +55,7 @@ class Handover(NamedTuple):
 
     promised: int = 0  # the results of the experts below this are stored before that one starts
     writes_sorted: bool = False
-    # Of two decode GEMMs that need nothing from each other, the first "leads" and the second runs "beside" it.
+    # A decode GEMM that needs nothing from the kernel before runs "beside" it. If that is a GEMM, it "leads".
     role: str = ""
     queue: int = LAST_QUEUE  # a counter serves once, so it leaves that kernel's alone
 
