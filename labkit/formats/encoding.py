@@ -89,7 +89,7 @@ Converted = TypeVar("Converted", bound=Encoding)
 
 
 def by_runs(stack: Encoding, convert: Callable[[slice], Converted]) -> Converted:
-    """Convert a stack one run of experts at a time, and gather the results."""
+    """Convert a stack one run of experts at a time, and gather the results. A flag holds if it does in each run."""
     first, *others = runs_of_experts(stack)
     head = convert(first)
     if not others:
@@ -99,4 +99,5 @@ def by_runs(stack: Encoding, convert: Callable[[slice], Converted]) -> Converted
         piece = head if run is first else convert(run)
         for name, tensor in piece.tensors().items():
             getattr(whole, name)[run] = tensor
+        whole = replace(whole, **{name: value for name, value in vars(piece).items() if value is False})
     return whole

@@ -27,6 +27,7 @@ BLOCK = 32
 # relative to its matrix's largest, which becomes 2^127. They multiply by the rest once, at the end.
 # A block of zeros may have any scale, so its own is stored as it is and never counts as the largest.
 _TOP_EXPONENT = 254
+E5M2_SPAN = 26  # the powers of two by which scales may differ, for e5m2 to hold every code times its scale
 _BOTH_MAGNITUDES = 0x77  # of a byte of codes
 _BF16_MANTISSA_BITS = 7
 _SCALES_PER_TILE = packing.TILE // BLOCK
@@ -47,9 +48,11 @@ class Mxfp4(Encoding):
         return blocks.mul_(decode_e8m0(self.scales)[..., None]).flatten(2)
 
     def packed(self) -> "PackedMxfp4":
-        scale_words, largest = _pack_scales(self.scales, _fp4_blocks_in_use(self.codes))
+        in_use = _fp4_blocks_in_use(self.codes)
+        scale_words, largest = _pack_scales(self.scales, in_use)
+        fits_e5m2 = not (in_use & (largest[:, None, None] - self.scales > E5M2_SPAN)).any()
         words = packing.pack_e2m1(self.codes)
-        return PackedMxfp4(words, *self.shape[1:], scale_words, largest, left_over=decode_e8m0(largest) / 2)
+        return PackedMxfp4(words, *self.shape[1:], scale_words, largest, decode_e8m0(largest) / 2, fits_e5m2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +60,7 @@ class PackedMxfp4(Packed):
     scale_words: Tensor  # int32 [E, N/64, K/64, 64]: two BF16 factors
     largest: Tensor  # uint8 [E]: each matrix's largest scale byte
     left_over: Tensor  # float32 [E]: what turns code times factor into the weight
+    fits_e5m2: bool  # whether no matrix's scales differ by more than E5M2_SPAN
 
     def unpacked(self) -> Mxfp4:
         codes = packing.unpack_e2m1(self.words, self.rows, self.columns)

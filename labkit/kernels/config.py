@@ -381,8 +381,9 @@ def _can_slice(config: MoEConfig, problem: Problem) -> bool:
 
 
 def _slices(down: GemmShape, load: _Load) -> int:
-    """Up to 3% off a layer of thin experts. Each costs 5 to 11 µs, so they are as large as L2 allows."""
-    return min(max(1, round(load.pairs * down.n * down.output_bytes / _HALF_OF_L2_BYTES)), 4)
+    """Up to 3% off a layer of thin experts. Each costs about 5 µs, and twice that if weights are dequantized."""
+    most = 2 if down.kind.dequantizes else 4
+    return min(max(1, round(load.pairs * down.n * down.output_bytes / _HALF_OF_L2_BYTES)), most)
 
 
 def slices_of(outputs: int, config: MoEConfig) -> list[slice]:

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..formats import packing
+from ..formats import mx, packing
 from .ptx import (
     FP4_BLOCK,
+    blend,
     byte_distances,
     cast,
     decode_e4m3,
@@ -341,7 +342,7 @@ def mxfp8(
 E4M3_LEVELS_LEFT_OVER = -(2.0**9)  # in e4m3, a byte under 16 reads as its value times 2^-9
 E5M2_WEIGHTS_LEFT_OVER = 2.0**-12  # beside the same weights in BF16
 _EACH_BYTE = tl.constexpr(0x0101_0101)
-_MX_TO_E5M2 = tl.constexpr(254 - 27)  # the largest packed scale puts the code 0.5 at exponent 27, and so 6 at the top
+_MX_TO_E5M2 = tl.constexpr(254 - mx.E5M2_SPAN - 1)  # under the smallest scale, the code 0.5 has the exponent 1
 
 
 @triton.jit
@@ -386,22 +387,20 @@ def e4m3_levels(words: tl.tensor, zero_points: tl.tuple) -> tl.tensor:
 @triton.jit
 def e5m2_exponents(scale_words: tl.tensor) -> tl.tensor:
     """Of the code 0.5 under each of a word's two MXFP4 scales, on a new last axis."""
-    return tl.join(scale_words >> 7 & 0xFF, scale_words >> 23) - _MX_TO_E5M2
+    return tl.join(pick_bytes(scale_words << 1, 0, 0x4441), scale_words >> 23) - _MX_TO_E5M2
 
 
 @triton.jit
 def e5m2_weights(words: tl.tensor, exponents: tl.tensor) -> tl.tensor:
     """MXFP4 code words [BK / 64, BN, 8] to e5m2 [BN, BK], which unlike e4m3 has the range for their scales.
 
-    Each word has one scale, so its magnitudes are looked up in a table of eight bytes. Those of a scale that is over
-    2^26 times below its matrix's largest underflow to zero.
+    Each word has one scale, so its magnitudes are looked up in a table of eight bytes. The first is 0 under any scale.
     """
-    in_range = (-exponents.to(tl.int32, bitcast=True) >> 31).to(tl.uint32, bitcast=True)
     small = exponents * 0x0404_0400 + 0x0604_0000  # 0, 0.5, 1 and 1.5
     large = exponents * 0x0404_0404 + 0x0E0C_0A08  # 2, 3, 4 and 6
     # The magnitudes of pairs 0 and 2 are already the nibbles of the even bytes. These odd ones get those of 1 and 3.
-    others = mask_or(words >> 6, 0x0100_0100, words << 2 & 0xFEFF_FEFF)
-    picks = pick_bytes(words, others, 0x7520) & in_range & 0x7777_7777
+    others = blend(words >> 6, 0x0100_0100, words << 2)
+    picks = pick_bytes(words, others, 0x7520) & 0x7777_7777
     magnitudes = tl.join(pick_bytes(small, large, picks), pick_bytes(small, large, picks >> 16))
     signs = tl.join(pick_bytes(words << 6, words << 2, 0x7351), pick_bytes(words, words << 4, 0x4361))
     return _as_bytes(mask_or(signs, 0x80 * _EACH_BYTE, magnitudes), tl.float8e5)

@@ -225,12 +225,13 @@ def _mxfp4_in_e5m2(stack: PackedMxfp4) -> _Stack:
     )
 
 
-def _suits_fp8_cores(weights: Encoding, how: ActQuant) -> bool:
+def _suits_fp8_cores(weights: PackedIntegerCodes | PackedMxfp4, how: ActQuant) -> bool:
     """W4A8, in the forms that the tuned GEMMs take. Others would always get the generic one's narrow tiles."""
     if how.format != "fp8" or weights.shape[2] % packing.TILE or card_of(weights.device).capability != HOPPER:
         return False
-    if not isinstance(weights, PackedIntegerCodes):
-        return True
+    if isinstance(weights, PackedMxfp4):
+        # Any other scales need no dots of their own in 16 bits, which then are quicker.
+        return weights.fits_e5m2 and how.static_scale is None and not how.power_of_two
     fits_a_word = not isinstance(weights, PackedInteger) or weights.wide_scales is None or weights.symmetric
     return weights.bits == 4 and weights.order is None and weights.group_size % FP8_GROUP == 0 and fits_a_word
 

@@ -172,6 +172,16 @@ def mask_or(word: tl.tensor, MASK: tl.constexpr, other: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def blend(word: tl.tensor, MASK: tl.constexpr, other: tl.tensor) -> tl.tensor:
+    """The bits of `word` under MASK, and the rest of `other`. Likewise."""
+    if _interpreted():
+        return other ^ (word ^ other) & MASK
+    else:
+        code: tl.constexpr = "lop3.b32 $0, $1, $2, $3, 0xE2;"
+        return tl.inline_asm_elementwise(code, "=r,r,r,r", [word, MASK, other], tl.uint32, is_pure=True, pack=1)
+
+
+@triton.jit
 def halves(word: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """The two 16-bit floats in each word, low one first, on a new last axis. Integer casts would add shuffles."""
     if _interpreted():

@@ -71,6 +71,17 @@ def test_packed_fp4_codes_read_as_bf16():
             assert got == [E2M1[code] for byte in row[lane::4] for code in (byte % 16, byte // 16)]
 
 
+@pytest.mark.parametrize("wide", [0, 1, 2, None])
+def test_one_expert_whose_mxfp4_scales_are_far_apart_counts_for_the_stack(wide, monkeypatch):
+    monkeypatch.setitem(encoding._WEIGHTS_AT_ONCE, "cpu", 1)  # each is packed apart
+    codes, scales = torch.ones(3, 2, 32, dtype=torch.uint8), torch.full((3, 2, 2), 127, dtype=torch.uint8)
+    codes[:, 0, :16], scales[:, 0, 0] = 0, 0  # a block of zeros does not count
+    if wide is not None:
+        scales[wide, 1, 1] = 100
+    stack = packed(QuantizedTensor.from_parts("mxfp4", codes=codes, scales=scales)._encoding)
+    assert stack.fits_e5m2 == (wide is None)
+
+
 def test_a_zero_scale_clears_its_codes_and_nothing_else():
     codes = torch.tensor([EVERY_CODE * 3], dtype=torch.uint8)
     weight = QuantizedTensor.from_parts("nvfp4", codes=codes, scales=as_e4m3([[1, 0, 0x38]]), global_scale=1.0)

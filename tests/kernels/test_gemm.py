@@ -264,13 +264,15 @@ def test_an_int4_weight_with_a_16_bit_scale_is_rounded_once(dtype, tokens_dtype)
 
 
 @pytest.mark.newest_triton
-def test_w4a8_holds_every_mxfp4_code_down_to_2_to_the_26_below_the_largest_scale_and_then_underflows():
-    codes = torch.randint(256, (60, 128), dtype=torch.uint8, device=DEVICE)
-    scales = (126 - (torch.arange(60)[:, None] + 5 * torch.arange(8)) % 60).to(DEVICE, torch.uint8)
+@pytest.mark.parametrize("span", [26, 27, 60])
+def test_w4a8_holds_every_mxfp4_code_however_far_apart_the_scales_are(span):
+    codes = torch.randint(256, (64, 128), dtype=torch.uint8, device=DEVICE)
+    scales = (126 - (torch.arange(64)[:, None] + 5 * torch.arange(8)) % (span + 1)).to(DEVICE, torch.uint8)
     weight = labkit.QuantizedTensor.from_parts("mxfp4", codes=codes, scales=scales)
+    assert weight._encoding.packed().fits_e5m2 == (span == 26)
     one_column_each = 448 * torch.eye(256, dtype=BF16, device=DEVICE)
     got = labkit.matmul(one_column_each, weight, activations="fp8", out_dtype=FP32, backend="triton")
-    assert torch.equal(got.T, 448 * weight.dequantize() * (scales >= 100).repeat_interleave(32, 1))
+    assert torch.equal(got.T, 448 * weight.dequantize())
 
 
 @pytest.mark.parametrize(("dtype", "activations"), [(BF16, "none"), (FP16, "none"), (BF16, "fp8")])

@@ -51,7 +51,6 @@ RECIPES = {
     "int8-fp32-scales": ("int8", {"group_size": 32, "dtype": FP32}, BF16, {}),
     "w4a8-fp32-scales": ("int4", {"dtype": FP32}, BF16, {"activations": "fp8"}),
     "mxfp4-fp8": ("mxfp4", {}, BF16, {"activations": "fp8"}),
-    "mxfp4-static": ("mxfp4", {}, BF16, {"activations": "fp8", "input_scales": (3 / 448, 2 / 448)}),
     "w8a8-groups": ("int8", {"symmetric": False}, BF16, {"activations": "int8"}),
     "w8a16-block": ("fp8-block", {}, BF16, {"activations": "none"}),
     "w8a16-channel": ("fp8-channel", {}, BF16, {"activations": "none"}),
@@ -138,7 +137,7 @@ def test_rows_read_in_short_runs_and_in_long(recipe, long_runs):
     [
         *(("fp8-block", hidden, dtype) for hidden, dtype in [(128, BF16), (384, FP16), (384, FP32), (2048, BF16)]),
         *((recipe, 1152, BF16) for recipe in ("fp8-channel", "fp8-ue8m0", "fp8-static", "w4a8", "w4a8-fp16-scales")),
-        *((recipe, 1152, BF16) for recipe in ("mxfp4-fp8", "mxfp4-static")),
+        ("mxfp4-fp8", 1152, BF16),
     ],
 )
 def test_a_gemm_quantizes_a_lone_token_as_the_quantizer_does(recipe, hidden, dtype):
