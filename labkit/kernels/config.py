@@ -276,7 +276,8 @@ def select_config(
             tile = _prefill_tile(shape, config, load) if gemm == "prefill" else _generic_tile(shape, config, load)
         result_bytes = load.all_pairs * shape.n * (1 if fuses else shape.output_bytes)
         # Up to 5% off a layer. With more results than stay in L2 it cost 1%, and unsorted pairs gained nothing.
-        stay_in_l2 = result_bytes <= _HALF_OF_L2_BYTES or (name == "down" and config.slices > 1)
+        halves = config.slices + 0.5 if name == "down" and config.slices > 1 else 1  # as `_slices` rounds
+        stay_in_l2 = result_bytes <= halves * _HALF_OF_L2_BYTES
         evicts = config.tuned and config.sorts and _is_memory_bound(shape, load) and stay_in_l2
         has_sorted_input = problem.dense or name == "down"
         tiles[name] = tile.replace(evicts_weights=evicts, gathers=tile.gathers and not has_sorted_input)
