@@ -134,7 +134,10 @@ def test_scaled_steps_in_a_tile_of_two_parts():
     check(make("mxfp4", 1, 256, 128, activations="fp8", biased=True), (90,), "prefill_gemm")
 
 
-@pytest.mark.parametrize(("format", "hidden", "spec"), [("bf16", 3136, GPT_OSS), ("fp8-block", 3200, {"biased": True})])
+@pytest.mark.parametrize(
+    ("format", "hidden", "spec"),
+    [("bf16", 3136, GPT_OSS), *(("fp8-block", hidden, {"biased": True}) for hidden in (3072, 3200))],
+)
 def test_a_split_k(format, hidden, spec):
     layer = make(format, 1, hidden, 128 if format == "fp8-block" else 64, **spec)
     check(layer, 1, "decode_gemm splits", sms=16)

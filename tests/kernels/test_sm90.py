@@ -282,12 +282,20 @@ def test_gemms_that_rank_the_logits_agree_with_the_routing_kernel(recipe, tokens
     "recipe", ["bf16", "nvfp4", "int4-groups-of-32", "fp8-block", "fp8-channel", "w4a8", "mxfp4-fp8"]
 )
 @pytest.mark.parametrize("tokens", [1, 70])
-def test_a_last_step_that_reaches_past_k(gemm, recipe, tokens):
+def test_a_last_step_that_reaches_past_k_in_gate_and_up_apart(gemm, recipe, tokens):
     format, format_options, _, options = RECIPES[recipe]
     w1, w2 = expert_weights(5, 1088, 192, format, apart=True, **format_options)
     arguments = (randn(tokens, 1088), w1, w2, *routing(tokens, 5, 3))
     got = by_both(gemm, lambda: labkit.fused_experts(*arguments, **options))
     hold(got, labkit.reference.fused_experts(*arguments, **options), format, options.get("activations", "auto"))
+
+
+@each_gemm
+@pytest.mark.parametrize("format", ["bf16", "nvfp4", "int8"])
+def test_a_last_step_that_reaches_past_k(gemm, format):
+    w1, w2 = expert_weights(5, 1088, 192, format, **{"group_size": 64} if format == "int8" else {})
+    arguments = (randn(70, 1088), w1, w2, *routing(70, 5, 3))
+    hold(by_both(gemm, lambda: labkit.fused_experts(*arguments)), labkit.reference.fused_experts(*arguments), format)
 
 
 def biased_layer(format, hidden, inner, **options):
