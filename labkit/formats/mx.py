@@ -26,7 +26,7 @@ BLOCK = 32
 # The kernels read a code as its value times 2^-126. To undo that in BF16 without overflow, each scale is stored
 # relative to its matrix's largest, which becomes 2^127. They multiply by the rest once, at the end.
 # A block of zeros may have any scale, so its own is stored as it is and never counts as the largest.
-_TOP_EXPONENT = 254
+TOP_EXPONENT = 254
 E5M2_SPAN = 26  # the powers of two by which scales may differ, for e5m2 to hold every code times its scale
 _BOTH_MAGNITUDES = 0x77  # of a byte of codes
 _BF16_MANTISSA_BITS = 7
@@ -70,7 +70,7 @@ class PackedMxfp4(Packed):
 def _pack_scales(scales: Tensor, in_use: Tensor) -> tuple[Tensor, Tensor]:
     """The scale words, and each matrix's largest scale byte."""
     largest = (scales * in_use).amax((1, 2))
-    exponents = scales.int() + in_use * (_TOP_EXPONENT - largest[:, None, None].int())
+    exponents = scales.int() + in_use * (TOP_EXPONENT - largest[:, None, None].int())
     first, second = packing.to_tiles(exponents << _BF16_MANTISSA_BITS, _SCALES_PER_TILE).unbind(-1)
     return (first | second << 16).contiguous(), largest
 
@@ -78,7 +78,7 @@ def _pack_scales(scales: Tensor, in_use: Tensor) -> tuple[Tensor, Tensor]:
 def _unpack_scales(scale_words: Tensor, largest: Tensor, in_use: Tensor) -> Tensor:
     tiles = torch.stack([scale_words & 0xFFFF, scale_words >> 16], -1)
     exponents = packing.from_tiles(tiles, *in_use.shape[1:]) >> _BF16_MANTISSA_BITS
-    return (exponents - in_use * (_TOP_EXPONENT - largest[:, None, None].int())).to(torch.uint8)
+    return (exponents - in_use * (TOP_EXPONENT - largest[:, None, None].int())).to(torch.uint8)
 
 
 def _fp4_blocks_in_use(codes: Tensor) -> Tensor:

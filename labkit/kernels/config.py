@@ -99,6 +99,10 @@ class Problem(NamedTuple):
     ranks_logits: bool = False  # the experts are still to be chosen, and are those of the largest logits
     dense: bool = False  # one matrix, and no routing
 
+    @property
+    def act_order(self) -> bool:
+        return any(shape.act_order for shape in self.gemms)
+
 
 @dataclass(frozen=True)
 class Tile:
@@ -275,9 +279,9 @@ def select_config(
         else:
             tile = _prefill_tile(shape, config, load) if gemm == "prefill" else _generic_tile(shape, config, load)
         result_bytes = load.all_pairs * shape.n * (1 if fuses else shape.output_bytes)
-        # Up to 5% off a layer. With more results than stay in L2 it cost 1%, and unsorted pairs gained nothing.
         halves = config.slices + 0.5 if name == "down" and config.slices > 1 else 1  # as `_slices` rounds
         stay_in_l2 = result_bytes <= halves * _HALF_OF_L2_BYTES
+        # Up to 5% off a layer. With more results than stay in L2 it cost 1%, and unsorted pairs gained nothing.
         evicts = config.tuned and config.sorts and _is_memory_bound(shape, load) and stay_in_l2
         has_sorted_input = problem.dense or name == "down"
         tiles[name] = tile.replace(evicts_weights=evicts, gathers=tile.gathers and not has_sorted_input)
@@ -329,8 +333,8 @@ def _token_tiles(config: MoEConfig, load: _Load) -> int:
 
 
 def _can_fuse_topk(config: MoEConfig, problem: Problem) -> bool:
-    act_order = any(shape.act_order for shape in problem.gemms)  # whose copies need each pair's expert
-    return problem.ranks_logits and config.gemm == "decode" and not config.sorts and not act_order
+    """The copies of act-order need each pair's expert."""
+    return problem.ranks_logits and config.gemm == "decode" and not config.sorts and not problem.act_order
 
 
 def _can_fuse_act_quant(config: MoEConfig, problem: Problem) -> bool:

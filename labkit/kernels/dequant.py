@@ -342,7 +342,7 @@ def mxfp8(
 E4M3_LEVELS_LEFT_OVER = -(2.0**9)  # in e4m3, a byte under 16 reads as its value times 2^-9
 E5M2_WEIGHTS_LEFT_OVER = 2.0**-12  # beside the same weights in BF16
 _EACH_BYTE = tl.constexpr(0x0101_0101)
-_MX_TO_E5M2 = tl.constexpr(254 - mx.E5M2_SPAN - 1)  # under the smallest scale, the code 0.5 has the exponent 1
+_MX_TO_E5M2 = tl.constexpr(mx.TOP_EXPONENT - mx.E5M2_SPAN - 1)  # the smallest scale gives 0.5 the exponent 1
 
 
 @triton.jit

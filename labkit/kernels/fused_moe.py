@@ -231,7 +231,7 @@ def _shared_weight(x: Tensor, shared: SharedExpert) -> RouterArgs | float:
 
 def _can_run_side_by_side(x: Tensor, *runs: _Run) -> bool:
     """Nothing may come between two GEMMs: neither the columns of act-order, nor a copy that aligns x."""
-    act_order = any(shape.act_order for run in runs for shape in run.layer.problem.gemms)
+    act_order = any(run.layer.problem.act_order for run in runs)
     return all(run.config.gemm == "decode" for run in runs) and not act_order and x.data_ptr() % COPY_BYTES == 0
 
 

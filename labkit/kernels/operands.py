@@ -476,10 +476,8 @@ class Gemm:
         for source, matrix in zip(inputs, self._token_readers, strict=True):
             values, pairs_per_row, scales, *_ = source
             for order in matrix.stack.column_order:
-                values, pairs_per_row = (
-                    in_weight_order(values, pairs_per_row, order, plan, is_sorted=source.is_sorted),
-                    1,
-                )
+                values = in_weight_order(values, pairs_per_row, order, plan, is_sorted=source.is_sorted)
+                pairs_per_row = 1
             each_step = tuple(each.grid() for each in scales if each.k_divides)
             at_end = tuple(each.grid() for each in scales if not each.k_divides)
             values = _bytes_unless(matrix.dtype, values)

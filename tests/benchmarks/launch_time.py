@@ -9,13 +9,17 @@ from functools import partial
 
 import torch
 
-from labkit.bench.implementations import Weights, ours
+from labkit.bench.implementations import ours
 from labkit.bench.models import find_model
+from labkit.bench.suite import _draw_weights
 from labkit.bench.timing import profile_calls
 
+DEVICE = torch.device("cuda")
 
-def normal(*shape):
-    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+def batch(model, tokens):
+    x = torch.randn(tokens, model.hidden, device=DEVICE, dtype=torch.bfloat16)
+    return x, torch.randn(tokens, model.experts, device=DEVICE)
 
 
 if __name__ == "__main__":
@@ -27,11 +31,10 @@ if __name__ == "__main__":
         sys.exit("This benchmark needs a GPU.")
     torch.manual_seed(0)
     for name, model in map(find_model, options.models):
-        experts, hidden, inner = model.experts, model.hidden, model.inner
-        w1, w2 = normal(experts, 2 * inner, hidden) * hidden**-0.5, normal(experts, hidden, inner) * inner**-0.5
+        weights = _draw_weights(model, DEVICE)
         for format in options.formats:
-            run = ours(Weights(w1, w2, model.top_k), format)
-            calls = [partial(run, normal(T, hidden), torch.randn(T, experts, device="cuda")) for T in model.tokens]
-            for tokens, launches in zip(model.tokens, profile_calls(calls, w1.device), strict=True):
+            run = ours(weights, format)
+            calls = [partial(run, *batch(model, T)) for T in model.tokens]
+            for tokens, launches in zip(model.tokens, profile_calls(calls, DEVICE), strict=True):
                 times = ", ".join(f"{each.kernel} {each.idle_us + each.us:.1f}" for each in launches)
                 print(f"{name}, {format}, T = {tokens}, µs: {times}", flush=True)
