@@ -138,9 +138,10 @@ def _store_e4m3_for_w4a8(
 
 
 @triton.jit
-def quantize_units_to_fp8(values: tl.tensor) -> tl.tuple:
+def quantize_units_to_fp8(values: tl.tensor, POWER_OF_TWO: tl.constexpr) -> tl.tuple:
     """Codes and dynamic scales, for a kernel that holds whole units."""
-    scales = _dynamic_scale(_E4M3_MAX, _amax(values, 1).to(tl.float32, bitcast=True))
+    amax = _amax(values, 1).to(tl.float32, bitcast=True)
+    scales = _power_of_two_scale(_E4M3_MAX, amax) if POWER_OF_TWO else _dynamic_scale(_E4M3_MAX, amax)
     return encode_e4m3(_divide_rows(values, scales)), scales
 
 

@@ -25,15 +25,16 @@ class Epilogue(NamedTuple):
     GATE_SOFTCAP: tl.constexpr  # or 0
     UP_SOFTCAP: tl.constexpr
     IN_FLOAT32: tl.constexpr  # whether the layer's result is, and so would show the error of `quick_tanh`
+    POWER_OF_TWO: tl.constexpr  # whether its scales are, if the output tile is quantized
 
 
-IDENTITY = Epilogue(math.inf, *map(tl.constexpr, ("none", "none", 1.0, 0.0, 0.0, False)))
+IDENTITY = Epilogue(math.inf, *map(tl.constexpr, ("none", "none", 1.0, 0.0, 0.0, False, False)))
 
 
-def epilogue_for(spec: MoESpec, dtype: torch.dtype) -> Epilogue:
+def epilogue_for(spec: MoESpec, dtype: torch.dtype, power_of_two: bool = False) -> Epilogue:
     clamp = "none" if spec.limit == math.inf else "before" if spec.act_fn == "gpt-oss" else spec.clamp
     constants = spec.swiglu_alpha, spec.gate_softcap or 0.0, spec.up_softcap or 0.0, dtype == torch.float32
-    return Epilogue(spec.limit, *map(tl.constexpr, (spec.act_fn, clamp, *constants)))
+    return Epilogue(spec.limit, *map(tl.constexpr, (spec.act_fn, clamp, *constants, power_of_two)))
 
 
 @triton.jit

@@ -178,7 +178,7 @@ def sum_partials(
         sums = sums + (total,)
     results = activate(sums, epilogue)
     if len(out) == 2:
-        codes, scales = quantize_units_to_fp8(results)
+        codes, scales = quantize_units_to_fp8(results, epilogue.POWER_OF_TWO)
         tl.store(out[0] + pair * N + columns, codes.to(tl.float8e4nv, bitcast=True))
         tl.store(out[1] + pair * (N // _GROUP) + tl.program_id(1) + tl.arange(0, 1), scales)
     else:

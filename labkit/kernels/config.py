@@ -51,14 +51,13 @@ class Card(NamedTuple):
 class Kind(IntEnum):
     """What a GEMM's loop does. Later kinds can take wider tiles."""
 
-    FLOAT32 = 0  # no tensor cores
-    TWO_TERMS = 1  # one operand is split into two bfloat16 ones, each with a dot
-    SCALED = 2  # weights are converted in registers, and each step's dot has a factor and so an accumulator of its own
-    FP8 = 3  # each step's dot has a factor, but the operands go to it as they were loaded
-    DIRECT = 4  # 16-bit weights go to the dot as they were loaded
-    DEQUANT_APART = 5  # weights are dequantized in registers, and the two matrices each need a dot
-    DEQUANT = 6  # weights are dequantized in registers, and one dot can take them all
-    FP4 = 7  # Blackwell's tensor cores take both operands' codes and block scales as they were loaded
+    FLOAT32 = 0  # each operand is split into two TF32 terms, and each step has three dots
+    SCALED = 1  # weights are converted in registers, and each step's dot has a factor and so an accumulator of its own
+    FP8 = 2  # each step's dot has a factor, but the operands go to it as they were loaded
+    DIRECT = 3  # 16-bit weights go to the dot as they were loaded
+    DEQUANT_APART = 4  # weights are dequantized in registers, and the two matrices each need a dot
+    DEQUANT = 5  # weights are dequantized in registers, and one dot can take them all
+    FP4 = 6  # Blackwell's tensor cores take both operands' codes and block scales as they were loaded
 
     @property
     def scales_steps(self) -> bool:
@@ -87,6 +86,11 @@ class GemmShape(NamedTuple):
     input_in_fp8: bool  # in such groups or by the token, under any rule for scales
     act_order: bool
     not_sm90: str  # why the GEMMs in sm90/ do not take these operands, if they do not
+
+    @property
+    def run(self) -> int:
+        """The columns that have a dot of their own, if those are scaled."""
+        return gcd(self.k_divides, FP8_GROUP) if self.kind.scales_steps else FP8_GROUP
 
 
 class Problem(NamedTuple):
@@ -555,7 +559,7 @@ def _generic_widths(kind: Kind, load: _Load) -> tuple[int, tuple[int, ...]]:
     """Wide enough that a typical expert is one tile, and so is read and dequantized once."""
     if load.tokens <= 16:
         return 16, (16,)
-    if load.pairs_per_expert <= 24 or kind == Kind.FLOAT32:
+    if load.pairs_per_expert <= 24:
         return 32, (16, 32)
     if kind == Kind.FP4:
         return 128, FP4_WIDTHS[2:]
@@ -573,8 +577,8 @@ def _generic_widths(kind: Kind, load: _Load) -> tuple[int, tuple[int, ...]]:
 
 
 def _generic_tile(shape: GemmShape, config: MoEConfig, load: _Load) -> Tile:
-    if shape.kind == Kind.FLOAT32:
-        tile = Tile(32, 64, warps=8, stages=2)
+    if shape.kind == Kind.FLOAT32:  # whose bits depend on block_k
+        tile = Tile(64, 64, stages=3 if config.block_m == 16 else 2)
     elif shape.kind == Kind.FP4:
         rows = _fp4_rows(load.card)[0]
         tile = Tile(rows, 2 * rows, warps=8 if config.block_m > 32 else 4, stages=3)
@@ -615,11 +619,12 @@ def _wide_tile(shape: GemmShape, block_m: int) -> Tile:
     block_n = 128 // shape.matrices
     if shape.kind <= Kind.FP8:
         return Tile(block_n, 128, stages=4)
-    if shape.kind == Kind.DIRECT and block_m == 128 and shape.n > block_n:
-        return Tile(2 * block_n, 64, warps=8, stages=4)
+    block_k = 32 if shape.weight_bytes == 4 * shape.matrices else 64  # float32 would leave room for too few stages
+    if shape.kind < Kind.DEQUANT and block_m == 128 and shape.n > block_n:
+        return Tile(2 * block_n, block_k, warps=8, stages=4)
     if block_m == 256:  # two warpgroups share the tokens, and each dequantizes only 64 rows for them
-        return Tile(block_n, 64, warps=8, stages=4, interleaves=shape.matrices == 2)
-    return Tile(block_n, 64, stages=4)
+        return Tile(block_n, block_k, warps=8, stages=4, interleaves=shape.matrices == 2)
+    return Tile(block_n, block_k, stages=4)
 
 
 # Checking a config that was forced

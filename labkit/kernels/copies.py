@@ -1,4 +1,4 @@
-"""Copies of a matrix of tokens, for a kernel that wants their rows or columns in another order."""
+"""Copies of a matrix, for a kernel that wants its rows or columns in another order, or its values in bfloat16."""
 
 import torch
 import triton
@@ -10,6 +10,7 @@ from .permute import Plan, Schedule, find_job
 from .ptx import cast, follow_previous_kernel
 
 _LONGEST_RUN = 8192  # of a row, that a program holds in shared memory
+_VALUES_AT_ONCE = 2048
 _ROWS_AT_ONCE = 8  # that share one reading of their expert's order
 
 
@@ -21,14 +22,14 @@ def copy_rows(
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     values = tl.load(source + row * row_stride + columns * column_stride, columns < K)
-    tl.store(out + row * K + columns, cast(values, out.dtype.element_ty), columns < K)
+    tl.store(out + row * K + columns, values, columns < K)
 
 
-def contiguous(source: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+def contiguous(source: Tensor) -> Tensor:
     """For a matrix. Unlike a copy by torch, this one is a launch of ours, so the call can still be replayed."""
-    if source.is_contiguous() and dtype in (None, source.dtype):
+    if source.is_contiguous():
         return source
-    out = source.new_empty(source.shape, dtype=dtype)
+    out = source.new_empty(source.shape)
     rows, columns = source.shape
     block = min(1024, triton.next_power_of_2(columns))
     launch(
@@ -41,6 +42,37 @@ def contiguous(source: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         column_stride=source.stride(1),
         K=columns,
         BLOCK=block,
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["rows"])
+def split_values(
+    source: tl.tensor, out: tl.tensor, rows: int, K: tl.constexpr, TERMS: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    follow_previous_kernel()
+    count = tl.cast(rows, tl.int64) * K
+    places = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    rest = cast(tl.load(source + places, places < count), tl.float32)
+    for i in tl.static_range(TERMS):
+        term = cast(rest, tl.bfloat16)
+        tl.store(out + i * count + places, term, places < count)
+        rest -= cast(term, tl.float32)
+
+
+def in_terms(source: Tensor, terms: int) -> Tensor:
+    """bfloat16 [terms, rows, K], whose sum is the matrix. Two terms hold all of a float16, and three of a float32."""
+    out = source.new_empty(terms, *source.shape, dtype=torch.bfloat16)
+    launch(
+        split_values,
+        (triton.cdiv(source.numel(), _VALUES_AT_ONCE),),
+        source.device,
+        source=contiguous(source),
+        out=out,
+        rows=len(source),
+        K=source.shape[1],
+        TERMS=terms,
+        BLOCK=_VALUES_AT_ONCE,
     )
     return out
 

@@ -36,7 +36,7 @@ from .config import (
     select_config,
     slices_of,
 )
-from .copies import contiguous
+from .copies import contiguous, in_terms
 from .grouped_gemm import run_generic
 from .launch import card_of, compile_side_by_side
 from .native_fp4 import takes_fp4
@@ -53,6 +53,7 @@ __all__ = ["dense_product", "encode_tokens", "route", "routed_product", "router_
 _CHUNK_VALUES = 2**29
 
 _MOST_TOKENS_FOR_GEMV = 32
+_ROUTER_TERMS = 3
 
 _compiled: set[Hashable] = set()
 
@@ -275,7 +276,8 @@ def _describe(experts: Experts, routing: Logits | Routing | None, places: Tensor
         problem = problem._replace(top_k=routing.router.spec.top_k, ranks_logits=ranks)
     else:
         problem = problem._replace(dense=True) if routing is None else problem._replace(top_k=routing[1].shape[1])
-    return _Layer(gate_up, epilogue_for(experts.spec, dtype), down, places, problem)
+    activation = epilogue_for(experts.spec, dtype, experts.down.act_quant.power_of_two)
+    return _Layer(gate_up, activation, down, places, problem)
 
 
 def _configure(
@@ -366,8 +368,17 @@ def router_logits(x: Tensor, router: Tensor, config: Configuring = None) -> Tens
     invariant = is_batch_invariant(config)
     if len(x) <= _MOST_TOKENS_FOR_GEMV and not invariant:
         return logits_by_gemv(contiguous(x), contiguous(router))
-    tokens = contiguous(x, x.dtype if x.dtype == router.dtype else torch.float32)
-    return dense_product(tokens, Projection(Plain(router[None]), 0, len(router), ActQuant()), torch.float32, invariant)
+
+    def times(rows: Tensor) -> Tensor:
+        return dense_product(x, Projection(Plain(rows[None]), 0, len(rows), ActQuant()), torch.float32, invariant)
+
+    if x.dtype in (router.dtype, torch.float32) or router.dtype == torch.bfloat16:
+        return times(router)
+    # The GEMM would round this router to the tokens' dtype, so each of its terms is a set of rows.
+    logits = x.new_empty(len(x), len(router), dtype=torch.float32)
+    by_term = times(in_terms(router, _ROUTER_TERMS).flatten(0, 1))
+    sum_splits(by_term.view(len(x), _ROUTER_TERMS, 1, len(router)), IDENTITY, [logits])
+    return logits
 
 
 def encode_tokens(x: Tensor, how: ActQuant) -> Encoding:

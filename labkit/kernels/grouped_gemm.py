@@ -57,10 +57,10 @@ def _separate(both: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _add_dot(weight_tile: tl.tensor, token_tile: tl.tensor, total: tl.tensor) -> tl.tensor:
-    if token_tile.dtype == tl.float16 and weight_tile.dtype == tl.bfloat16:
-        high, low = two_terms(token_tile)
-        return dot(weight_tile, low.T, dot(weight_tile, high.T, total))
+def _add_dot(weight_tile: tl.tensor, token_terms: tl.tuple, total: tl.tensor) -> tl.tensor:
+    token_tile = token_terms[0]
+    if len(token_terms) == 2:
+        return dot(weight_tile, token_terms[1].T, dot(weight_tile, token_tile.T, total))
     elif token_tile.dtype == tl.bfloat16 and weight_tile.dtype == tl.float32:
         high, low = two_terms(weight_tile)
         return dot(low, token_tile.T, dot(high, token_tile.T, total))
@@ -85,19 +85,19 @@ def _accumulate(
     token_tiles = [load_tokens(each, part, k, K, weight_tiles[0].shape[1]) for each in tokens]
     updated: tl.tuple = ()
     for i in tl.static_range(len(sums)):
-        token_tile = token_tiles[i % len(tokens)]
+        token_terms = token_tiles[i % len(tokens)]
         if (
             len(weights[i].scaling.each_step)
             + len(tokens[i % len(tokens)].scaling.each_step)
             + weight_tiles[i].dtype.is_fp8()
             == 0
         ):
-            total = _add_dot(weight_tiles[i], token_tile, sums[i])
+            total = _add_dot(weight_tiles[i], token_terms, sums[i])
         else:
             # A fresh dot for each step also keeps long sums out of Hopper's FP8 accumulator, which is short of bits.
             scale = weight_factor(weights[i].scaling.each_step, strips[i], k)
             scale = scale * token_factor(tokens[i % len(tokens)].scaling.each_step, part, k)
-            total = sums[i] + _add_dot(weight_tiles[i], token_tile, tl.zeros_like(sums[i])) * scale
+            total = sums[i] + _add_dot(weight_tiles[i], token_terms, tl.zeros_like(sums[i])) * scale
         updated = updated + (total,)
     return updated
 

@@ -24,8 +24,8 @@ from ..formats.mx import PackedMxfp4, PackedMxfp8
 from ..formats.plain import Plain
 from ..formats.tensor import packed
 from . import act_quant, dequant
-from .config import FIRST_WITH_FP8, FP8_GROUP, HOPPER, PREFILL_SIDE, Card, GemmShape, Kind
-from .copies import contiguous, gather_sorted, in_weight_order
+from .config import DECODE_SIDE, FIRST_WITH_FP8, FP8_GROUP, HOPPER, Card, GemmShape, Kind
+from .copies import contiguous, gather_sorted, in_terms, in_weight_order
 from .launch import card_of
 from .permute import Plan
 from .scaling import Grid, Scaling, Tokens, Weights
@@ -282,6 +282,7 @@ class Form(NamedTuple):
     quantized: bool
     k_divides: int  # the length of a run with one scale; 0 if a token has no more than one
     for_w4a8: bool = False  # the columns are in the order of `dequant.in_byte_order`
+    terms: int = 1  # of which each value is the sum
 
 
 class Input(NamedTuple):
@@ -293,6 +294,7 @@ class Input(NamedTuple):
     just_made: bool = False  # by this call's first GEMM, which started after the weights and the plan were written
     ready: int = 0  # the rows of the experts below this are written before the next kernel starts
     block_scales: tuple[Tensor, ...] = ()  # of one [rows, K / 16], if `values` is [rows, K / 2] pairs of FP4 codes
+    low_terms: tuple[Tensor, ...] = ()  # of one [rows, K], if the form has two terms
 
     @property
     def form(self) -> Form:
@@ -316,6 +318,8 @@ def _form_of(dtype: torch.dtype, projection: Projection, stack: _Stack, in_fp4: 
     how = projection.act_quant
     if in_fp4:
         return Form(_FP4_PAIRS, quantized=True, k_divides=0)
+    if how.format == "none" and (dtype, stack.codes.dtype) == (torch.float16, torch.bfloat16):
+        return Form(torch.bfloat16, quantized=False, k_divides=0, terms=2)
     if how.format == "none":
         return Form(dtype, quantized=False, k_divides=0)
     in_groups = how.static_scale is None and how.group_size != PER_TOKEN
@@ -332,6 +336,9 @@ def _form_of(dtype: torch.dtype, projection: Projection, stack: _Stack, in_fp4: 
 
 
 def _quantize(source: Tensor, pairs_per_row: int, how: ActQuant, form: Form, beside_sort: bool) -> Input:
+    if form.terms == 2:
+        high, low = in_terms(source, form.terms)
+        return Input(high, pairs_per_row, low_terms=(low,))
     if not form.quantized and source.dtype == form.dtype:
         return Input(contiguous(source), pairs_per_row)
     if form.dtype == E4M3:
@@ -380,12 +387,8 @@ class _Matrix(NamedTuple):
 
     @property
     def splits_weights(self) -> bool:
+        """Whether each goes to the dots as the sum of two bfloat16 terms."""
         return (self.form.dtype, self.dtype) == (torch.bfloat16, torch.float32)
-
-    @property
-    def has_two_terms(self) -> bool:
-        """Whether one operand goes to the dots as the sum of two bfloat16 values."""
-        return self.splits_weights or (self.form.dtype, self.dtype) == (torch.float16, torch.bfloat16)
 
 
 class Gemm:
@@ -422,6 +425,7 @@ class Gemm:
         self._token_readers = self._matrices[:1] if _can_share_tokens(self._matrices) else self._matrices
         kind = _kind(self._matrices, len(self._token_readers))
         act_order = any(each.column_order for each in stacks)
+        in_fp8_groups = replace(first.act_quant, power_of_two=False) == ActQuant("fp8", FP8_GROUP)
         self.out_dtype = out_dtype
         self.words_per_tile = stacks[0].words_per_tile
         self.shape = GemmShape(
@@ -434,12 +438,14 @@ class Gemm:
                 max(each.stack.shallowest, _SHALLOWEST_FP8_DOT if each.dtype == E4M3 else 0) for each in self._matrices
             ),
             weight_bytes=sum(each.bytes_per_weight for each in stacks),
-            token_bytes=sum(_NVFP4_BYTES if in_fp4 else each.form.dtype.itemsize for each in self._token_readers),
+            token_bytes=sum(
+                _NVFP4_BYTES if in_fp4 else each.form.terms * each.form.dtype.itemsize for each in self._token_readers
+            ),
             output_bytes=out_dtype.itemsize,
             widens_tokens=any(each.form.dtype != each.dtype for each in self._matrices),
             input_as_it_is=forms[0] == Form(input_dtype, quantized=False, k_divides=0) and not act_order,
-            input_in_fp8_groups=first.act_quant == ActQuant("fp8", FP8_GROUP) and first.columns % FP8_GROUP == 0,
-            input_in_fp8=forms[0].dtype == E4M3 and forms[0].k_divides in (0, FP8_GROUP),
+            input_in_fp8_groups=in_fp8_groups and first.columns % FP8_GROUP == 0,
+            input_in_fp8=forms[0].dtype == E4M3 and forms[0].k_divides in (0, FP8_GROUP) and k_divides % FP8_GROUP == 0,
             act_order=act_order,
             not_sm90=_why_not_sm90(self._matrices, len(self._token_readers), kind, k_divides, card),
         )
@@ -481,7 +487,9 @@ class Gemm:
             each_step = tuple(each.grid() for each in scales if each.k_divides)
             at_end = tuple(each.grid() for each in scales if not each.k_divides)
             values = _bytes_unless(matrix.dtype, values)
-            tokens.append(Tokens(values, pairs_per_row, Scaling(each_step, at_end), source.block_scales))
+            tokens.append(
+                Tokens(values, pairs_per_row, Scaling(each_step, at_end), source.block_scales, source.low_terms)
+            )
         return tuple(tokens)
 
     def weights(self, tile_rows: int) -> list[tuple[Tensor, Weights]]:
@@ -503,7 +511,7 @@ def _weights(matrix: _Matrix, tile_rows: int) -> tuple[Tensor, Weights]:
         gain=stack.gain / stack.fp16_boost if dtype == torch.float16 else stack.gain,
         biases=() if bias is None else (Scales(bias[:, :, None], (1, projection.columns)).grid(),),
         DTYPE=tl.constexpr(_TRITON_DTYPES[dtype]),
-        IN_REGISTERS=tl.constexpr(codes.dtype != dtype or matrix.splits_weights),
+        IN_REGISTERS=tl.constexpr(codes.dtype != dtype or dtype == torch.float32),
     )
 
 
@@ -524,8 +532,7 @@ def _dot_dtype(stack: _Stack, form: Form, k_divides: int, card: Card) -> torch.d
     Plain weights are never narrowed to float16, which lacks their range.
     """
     if not form.quantized:
-        keeps_weights = form.dtype == torch.float16 and stack.codes.dtype in (torch.bfloat16, torch.float32)
-        return stack.codes.dtype if keeps_weights else form.dtype
+        return torch.float32 if (form.dtype, stack.codes.dtype) == (torch.float16, torch.float32) else form.dtype
     both_fp8 = stack.codes.dtype == form.dtype == E4M3
     if both_fp8 and card.capability < FIRST_WITH_FP8:
         warnings.warn("This GPU has no FP8 tensor cores, so FP8 is emulated: exact, but at BF16's rate.", stacklevel=1)
@@ -548,15 +555,13 @@ def _kind(matrices: Sequence[_Matrix], token_operands: int) -> Kind:
     dtypes = {each.dtype for each in matrices}
     if _FP4_PAIRS in dtypes:
         return Kind.FP4
-    if any(each.dtype == torch.float32 and not each.has_two_terms for each in matrices):
+    if any(each.dtype == torch.float32 and not each.splits_weights for each in matrices):
         return Kind.FLOAT32
-    if any(each.has_two_terms for each in matrices):
-        return Kind.TWO_TERMS
     if all(each.stack.codes.dtype == each.dtype == E4M3 for each in matrices):
         return Kind.FP8
     if E4M3 in dtypes or any(each.stack.each_step or each.form.k_divides for each in matrices):
         return Kind.SCALED
-    dequantized = [each.stack.codes.dtype != each.dtype for each in matrices]
+    dequantized = [each.stack.codes.dtype != each.dtype or each.splits_weights for each in matrices]
     if not any(dequantized):
         return Kind.DIRECT
     return Kind.DEQUANT if all(dequantized) and token_operands == 1 else Kind.DEQUANT_APART
@@ -574,12 +579,14 @@ def _why_not_sm90(matrices: Sequence[_Matrix], token_operands: int, kind: Kind, 
         return "gate and up differ in their format, or each has its own order of columns"
     if kind == Kind.FLOAT32:
         return "the dots are in float32"
-    if kind == Kind.TWO_TERMS:
+    if any(each.splits_weights or each.form.terms == 2 for each in matrices):
         return "no 16-bit dtype holds both the weights and the activations, so each product takes two dots"
     if kind == Kind.DEQUANT_APART or any(each.form.dtype != each.dtype for each in matrices):
         return "no tuned GEMM multiplies these weights by these activations"
-    if kind.scales_steps and k_divides % FP8_GROUP:
-        return f"scales change every {k_divides} columns, and not every {FP8_GROUP}"
+    # The prefill GEMM stages one scale of each token for a step of converted weights.
+    run = FP8_GROUP if kind == Kind.SCALED and matrices[0].form.k_divides else packing.TILE
+    if kind.scales_steps and k_divides % run:
+        return f"scales change every {k_divides} columns, and not every {run}"
     return next(filter(None, (_why_not_sm90_matrix(each, card) for each in matrices)), "")
 
 
@@ -593,8 +600,8 @@ def _why_not_sm90_matrix(matrix: _Matrix, card: Card) -> str:
         # TMA must see all the experts' rows as one matrix.
         if layout.row != projection.columns or layout.expert % projection.columns or not suits_tma(stack.codes, card):
             return "the weights' rows are strided or unaligned"
-        if not all(each.grid(projection.first_row, PREFILL_SIDE).UNIFORM for each in stack.each_step):
-            return f"FP8 scales change within {PREFILL_SIDE} rows"
+        if not all(each.grid(projection.first_row, DECODE_SIDE).UNIFORM for each in stack.each_step):
+            return f"FP8 scales change within {DECODE_SIDE} rows"
         return ""
     if projection.first_row % packing.TILE:
         return f"up starts at row {projection.first_row} of w1, which is no multiple of {packing.TILE}"

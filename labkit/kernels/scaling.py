@@ -34,6 +34,7 @@ class Tokens(NamedTuple):
     pairs_per_row: int  # k if the rows are tokens, 1 if they are pairs
     scaling: Scaling  # whose rows are pairs
     block_scales: tuple  # of one [rows, K / 16], if `data` is [rows, K / 2] pairs of FP4 codes
+    low_terms: tuple  # of one [rows, K], if each value is the sum of its entries there and in `data`
 
 
 class Weights(NamedTuple):
@@ -55,20 +56,27 @@ class Part(NamedTuple):
 
 
 @triton.jit
-def load_tokens(tokens: Tokens, part: Part, k: int, K: tl.constexpr, BK: tl.constexpr) -> tl.tensor:
+def _load_rows(data: tl.tensor, pairs_per_row: int, part: Part, k: int, K: tl.constexpr, BK: tl.constexpr) -> tl.tensor:
     """[pairs, BK]. By pointers, because TMA cannot gather."""
     columns = tl.arange(0, BK)
-    starts = tokens.data + (part.pairs // tokens.pairs_per_row).to(tl.int64) * K
+    starts = data + (part.pairs // pairs_per_row).to(tl.int64) * K
     wanted = part.live[:, None] if K % BK == 0 else part.live[:, None] & (columns < K - k)
     return tl.load(starts[:, None] + columns + k, wanted, 0.0)
 
 
 @triton.jit
+def load_tokens(tokens: Tokens, part: Part, k: int, K: tl.constexpr, BK: tl.constexpr) -> tl.tuple:
+    """Each of their one or two terms."""
+    terms = (tokens.data,) + tokens.low_terms
+    return [_load_rows(each, tokens.pairs_per_row, part, k, K, BK) for each in terms]
+
+
+@triton.jit
 def load_fp4_tokens(tokens: Tokens, part: Part, k: int, K: tl.constexpr, BK: tl.constexpr) -> tl.tuple:
     """Pairs of codes, [pairs, BK / 2], and block scales, [pairs, BK / 16]."""
-    scales = Tokens(tokens.block_scales[0], tokens.pairs_per_row, tokens.scaling, ())
-    codes = load_tokens(tokens, part, k // 2, K // 2, BK // 2)
-    return codes, load_tokens(scales, part, k // FP4_BLOCK, K // FP4_BLOCK, BK // FP4_BLOCK)
+    codes = _load_rows(tokens.data, tokens.pairs_per_row, part, k // 2, K // 2, BK // 2)
+    BLOCKS: tl.constexpr = BK // FP4_BLOCK
+    return codes, _load_rows(tokens.block_scales[0], tokens.pairs_per_row, part, k // FP4_BLOCK, K // FP4_BLOCK, BLOCKS)
 
 
 @triton.jit

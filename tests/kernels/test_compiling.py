@@ -122,7 +122,7 @@ def test_hoppers_tiles_fit_and_never_overwrite_an_operand_in_flight(recipe, toke
     assert_fit(kernels, 90)
     for kernel in gemms(kernels):
         code = sass.listing(kernel)
-        assert ("GMMA" in code) == (recipe != "fp32")
+        assert "GMMA" in code
         assert sass.overwritten_operands(code) == []
 
 
@@ -166,6 +166,17 @@ def test_tokens_are_sorted_only_where_that_pays(format, rows, tokens, copies):
     with compiling_for(90, sms=2) as kernels, patch.object(fused_moe, "run_prefill"):
         labkit.routed_matmul(x, weight, ids, backend="triton")
     assert ("sort_rows" in [kernel.name for kernel in kernels]) == copies
+
+
+@pytest.mark.each_triton
+def test_the_barriers_for_turns_are_none_of_tritons():
+    for kernel in gemms(compile_layer(90, "fp8", 120, sms=2)):
+        barriers = set(re.findall(r"bar\.(?:sync|arrive)\s+(\d+), (\d+);", kernel.asm["ptx"]))
+        assert {(number, threads) for number, threads in barriers if int(number) >= 14} == {
+            ("14", "256"),
+            ("15", "256"),
+        }
+        assert len(barriers) > 2
 
 
 def test_a_narrower_last_tile_has_a_loop_of_its_own(monkeypatch):

@@ -55,6 +55,7 @@ def test_no_pair_of_formats_is_left_to_the_generic_gemm(activations):
     formats = ["bf16", "fp16", "fp8-block", "fp8-channel", "fp8-tensor", "mxfp8", "int8", "int4", "nvfp4", "mxfp4"]
     layers = {format: make(format, 1, 256, 256, top_k=1) for format in formats}
     layers["int4 in groups of 32"] = make("int4", 1, 256, 256, top_k=1, group_size=32)
+    layers["FP8 in blocks of 64"] = make("fp8-block", 1, 256, 256, top_k=1, block=(64, 64))
     configs = {name: on_hopper(layer.replace(activations=activations), 1) for name, layer in layers.items()}
     assert {name: config.reason for name, config in configs.items() if not config.tuned} == {}
 
@@ -65,6 +66,8 @@ def test_no_pair_of_formats_is_left_to_the_generic_gemm(activations):
         ({"format": "bf16", "hidden": 200}, {}, "K is 200"),
         ({"format": "bf16"}, {"dtype": FP32}, "float32"),
         ({"format": "fp8-block", "block": (128, 32)}, {}, "every 32 columns"),
+        ({"format": "fp8-block", "block": (32, 128)}, {}, "within 64 rows"),
+        ({"format": "bf16"}, {"dtype": torch.float16}, "two dots"),
         ({"format": "bf16"}, {"gemm": "generic"}, "asked for"),
     ],
 )

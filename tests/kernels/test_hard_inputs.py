@@ -6,6 +6,7 @@ import torch
 import labkit
 from labkit.kernels import combine, fused_moe, permute
 from tests.kernels.support import (
+    BF16,
     DEVICE,
     FP16,
     FP32,
@@ -162,11 +163,13 @@ def test_an_edit_to_a_plain_weight_takes_effect():
     assert torch.equal(check_experts(*arguments), 2 * before)
 
 
-def test_router_logits_round_neither_side():
-    x, router = randn(5, 96), randn(7, 96, dtype=FP32)
-    for weights in (router, router.bfloat16()):
-        exact = x.double() @ weights.double().T
-        assert labkit.compare(fused_moe.router_logits(x, weights), exact).rel_l2 < 1e-6
+@pytest.mark.parametrize("tokens", [5, 33, pytest.param(20_000, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("of_router", [BF16, FP16, FP32], ids=str)
+@pytest.mark.parametrize("of_tokens", [BF16, FP16, FP32], ids=str)
+def test_router_logits_round_neither_side(of_tokens, of_router, tokens):
+    x, router = randn(tokens, 128, dtype=of_tokens), randn(128, 7, dtype=of_router).T
+    exact = x.double() @ router.double().T
+    assert labkit.compare(fused_moe.router_logits(x, router), exact).rel_l2 < 1e-6
 
 
 @pytest.mark.parametrize("score", ["softmax", "sigmoid"])

@@ -10,7 +10,19 @@ import triton.language as tl
 import labkit
 from labkit.kernels import launch
 from labkit.layer import Origin
-from tests.kernels.support import DEVICE, FP32, check_experts, expert_weights, hold, matrices, randn, routing, same_bits
+from tests.kernels.support import (
+    BF16,
+    DEVICE,
+    FP16,
+    FP32,
+    check_experts,
+    expert_weights,
+    hold,
+    matrices,
+    randn,
+    routing,
+    same_bits,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -57,6 +69,22 @@ def test_a_token_has_the_same_bits_alone_and_in_a_batch(format, activations):
     alone = layer(x[:1], config="batch-invariant")
     for tokens in (16, 128, 704, 8192):
         assert same_bits(layer(x[:tokens], config="batch-invariant")[:1], alone), tokens
+
+
+@pytest.mark.parametrize(
+    ("format", "activations", "dtype"),
+    [("bf16", "none", BF16), ("bf16", "none", FP16), ("int4", "none", FP32), ("fp32", "fp8", BF16)],
+    ids=str,
+)
+def test_so_has_one_whose_operands_are_split_into_terms(format, activations, dtype):
+    layer = make_layer(format, 16, 2, 1024, 384, activations=activations)
+    layer = layer.replace(router=randn(16, 1024, dtype=FP32, scale=0.03))
+    x = randn(4096, 1024, dtype=dtype)
+    alone = layer(x[:1], config="batch-invariant")
+    for tokens in (16, 128, 704, 1100, 4096):
+        got = layer(x[:tokens], config="batch-invariant")
+        hold(got, layer.reference.routed(x[:tokens], *layer.route(x[:tokens])), format, activations)
+        assert same_bits(got[:1], alone), tokens
 
 
 @pytest.mark.parametrize("format", ["bf16", "fp8-block", "int4"])

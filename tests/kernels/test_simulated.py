@@ -32,6 +32,16 @@ def make(format, experts, hidden, inner, *, top_k=1, biased=False, held=None, st
     return labkit.MoELayer(stacks.get("gate"), stacks["up"], stacks["down"], router, top_k, **options)
 
 
+def with_uneven_scales(layer):
+    """So that no FP8 block's scale can pass for its neighbour's."""
+    stacks = {}
+    for role in ("gate", "up", "down"):
+        parts = getattr(layer, role).parts()
+        parts["scales"] *= 0.5 + torch.rand_like(parts["scales"])
+        stacks[role] = labkit.QuantizedTensor.from_parts("fp8-block", **parts)
+    return layer.replace(**stacks)
+
+
 def paths_of(launches):
     """The names of the kernels, and of what is special in the tuned ones."""
     paths = set()
@@ -106,6 +116,8 @@ CONVERTED = {
     "int4-fp16-scales": ("int4", {"symmetric": False, "dtype": FP16}, "none"),
     "mxfp4-fp8": ("mxfp4", {}, "fp8"),
     "w8a16-block": ("fp8-block", {}, "none"),
+    "w8a16-blocks-of-64": ("fp8-block", {"block": (64, 64)}, "none"),
+    "w8a8-groups-of-64": ("int8", {"group_size": 64, "symmetric": False}, "int8"),
     "w8a16-channel": ("fp8-channel", {}, "none"),
     "fp16-bf16": ("fp16", {}, "none"),
 }
@@ -123,6 +135,22 @@ def test_weights_that_are_converted(recipe, gemm, counts):
 @pytest.mark.parametrize("format", ["fp8-block", "fp8-channel", "mxfp4", "int4"])
 def test_fp8_tokens_whose_last_group_is_half_of_one(format, tokens, gemm):
     check(make(format, 2, 320, 192, activations="fp8"), tokens, f"{gemm}_gemm past-k")
+
+
+@pytest.mark.parametrize(("tokens", "gemm"), [((0, 3), "decode"), ((70, 3), "prefill")])
+@pytest.mark.parametrize(
+    ("block", "activations"),
+    [((64, 64), "fp8"), ((64, 64), "none"), ((64, 128), "fp8"), ((128, 64), "fp8-ue8m0"), ((192, 192), "fp8")],
+    ids=str,
+)
+def test_fp8_blocks_in_multiples_of_64(block, activations, tokens, gemm):
+    layer = make("fp8-block", 2, 320, 192, stored={"block": block}, activations=activations)
+    check(with_uneven_scales(layer), tokens, f"{gemm}_gemm past-k")
+
+
+def test_a_lone_token_is_quantized_ahead_for_blocks_of_64():
+    layer = make("fp8-block", 2, 256, 128, stored={"block": (64, 64)}, input_scales=(3 / 448, 8 / 448))
+    check(with_uneven_scales(layer), 1, "decode_gemm quantize_units", without="quantizes-tokens")
 
 
 def test_up_has_a_scale_for_each_step_and_gate_has_none():
@@ -205,6 +233,12 @@ def test_fp8_that_leaves_the_first_gemm_quantized(act_fn):
     check(layer, (65, 3), "prefill_gemm quantizes-results pairs-steps", dtype=FP32)
 
 
+@pytest.mark.parametrize(("tokens", "hidden", "paths"), [((65, 3), 256, "quantizes-results"), (1, 3072, "splits")])
+def test_results_that_are_quantized_under_powers_of_two(tokens, hidden, paths):
+    layer = make("fp8-block", 1 if tokens == 1 else 2, hidden, 128, activations="fp8-ue8m0")
+    check(layer, tokens, paths, sms=16 if tokens == 1 else 1)
+
+
 def test_a_last_tile_wider_than_block_m_from_a_sorted_copy():
     layer = make("mxfp4", 1, 192, 64, **GPT_OSS)
     with simulating_hopper(1):
@@ -248,6 +282,12 @@ def test_a_job_counter_that_serves_both_gemms_is_noticed(monkeypatch):
     monkeypatch.setattr(fused_moe, "FIRST_QUEUE", permute.LAST_QUEUE)
     with pytest.raises(LabkitError, match="non-finite"):
         relu2_prefill()
+
+
+def test_a_turn_that_nobody_passes_is_a_failure(monkeypatch):
+    monkeypatch.setattr(pipeline, "_PASS_TURN", pipeline._AWAIT_TURN)
+    with pytest.raises(InterpreterError, match="can never complete"):
+        check(make("fp8-block", 1, 128, 128), (65,), "prefill_gemm")
 
 
 def test_a_barrier_that_never_completes_is_a_failure(monkeypatch):

@@ -53,6 +53,10 @@ RECIPES = {
     "mxfp4-fp8": ("mxfp4", {}, BF16, {"activations": "fp8"}),
     "w8a8-groups": ("int8", {"symmetric": False}, BF16, {"activations": "int8"}),
     "w8a16-block": ("fp8-block", {}, BF16, {"activations": "none"}),
+    "w8a16-blocks-of-64": ("fp8-block", {"block": (64, 64)}, BF16, {"activations": "none"}),
+    "w8a8-groups-of-64": ("int8", {"group_size": 64, "symmetric": False}, BF16, {"activations": "int8"}),
+    "fp8-blocks-of-64": ("fp8-block", {"block": (64, 64)}, BF16, {}),
+    "fp8-blocks-of-64-rows": ("fp8-block", {"block": (64, 128)}, BF16, {}),
     "w8a16-channel": ("fp8-channel", {}, BF16, {"activations": "none"}),
     "fp16-bf16": ("fp16", {}, BF16, {}),
     "fp8-channel": ("fp8-channel", {}, BF16, {}),
@@ -279,7 +283,8 @@ def test_gemms_that_rank_the_logits_agree_with_the_routing_kernel(recipe, tokens
 
 @each_gemm
 @pytest.mark.parametrize(
-    "recipe", ["bf16", "nvfp4", "int4-groups-of-32", "fp8-block", "fp8-channel", "w4a8", "mxfp4-fp8"]
+    "recipe",
+    ["bf16", "nvfp4", "int4-groups-of-32", "fp8-block", "fp8-blocks-of-64", "fp8-channel", "w4a8", "mxfp4-fp8"],
 )
 @pytest.mark.parametrize("tokens", [1, 70])
 def test_a_last_step_that_reaches_past_k_in_gate_and_up_apart(gemm, recipe, tokens):
@@ -291,7 +296,7 @@ def test_a_last_step_that_reaches_past_k_in_gate_and_up_apart(gemm, recipe, toke
 
 
 @each_gemm
-@pytest.mark.parametrize("format", ["bf16", "nvfp4", "int8"])
+@pytest.mark.parametrize("format", ["bf16", "nvfp4", "int8", "fp8-block"])
 def test_a_last_step_that_reaches_past_k(gemm, format):
     w1, w2 = expert_weights(5, 1088, 192, format, **{"group_size": 64} if format == "int8" else {})
     arguments = (randn(70, 1088), w1, w2, *routing(70, 5, 3))

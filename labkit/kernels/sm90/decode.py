@@ -59,7 +59,6 @@ from .store import Outlet, end_factors, rows_as_stored, store_sums
 _IN_EACH_WARP = gl.constexpr(gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0]))
 _GROUP = gl.constexpr(FP8_GROUP)
 _TILE = gl.constexpr(packing.TILE)
-_BLOCK = gl.constexpr(FP8_GROUP)
 _TILES_IN_FLIGHT = gl.constexpr(4)  # a dequantized tile holds 16 registers until its dot has been waited for
 
 
@@ -156,7 +155,7 @@ def _start_dots(pipe: Pipeline, stage: int, task: Task, tokens: "Any", sums: gl.
     WIDTH: gl.constexpr = sums[0].shape[1]
     COUNT: gl.constexpr = tokens.shape[1]
     OPERAND: gl.constexpr = operand_layout(WIDTH, task.weights[0].DTYPE)
-    DEPTH: gl.constexpr = _TILE if task.weights[0].IN_REGISTERS else _BLOCK
+    DEPTH: gl.constexpr = _TILE if task.weights[0].IN_REGISTERS else min(COUNT, _GROUP)
     # All are read first, because the compiler will not move a read ahead of a dot.
     staged: gl.tuple = ()
     for column in gl.static_range(FIRST, FIRST + COUNT, DEPTH):
@@ -164,7 +163,7 @@ def _start_dots(pipe: Pipeline, stage: int, task: Task, tokens: "Any", sums: gl.
             if task.weights[side].IN_REGISTERS:
                 staged = staged + (read_tile(pipe, stage, task, side, 0, column // _TILE, WIDTH),)
             else:
-                staged = staged + (pipe.codes[side].index(stage).slice(column, _BLOCK, dim=1),)
+                staged = staged + (pipe.codes[side].index(stage).slice(column, DEPTH, dim=1),)
 
     for i in gl.static_range(COUNT // DEPTH):
         columns = tokens.slice(i * DEPTH, DEPTH, dim=1).permute((1, 0))
@@ -188,21 +187,21 @@ def _add_step(pipe: Pipeline, step: int, task: Task, sums: gl.tuple) -> gl.tuple
 
 
 @gluon.jit
-def _block_scales(pipe: Pipeline, step: int, task: Task, job: Job, part: Part, own: gl.tuple) -> gl.tuple:
-    """For each of the step's blocks, each side's."""
+def _run_scales(pipe: Pipeline, step: int, task: Task, job: Job, part: Part, own: gl.tuple) -> gl.tuple:
+    """For each of the step's runs, each side's."""
     WIDTH: gl.constexpr = part.pairs.shape[0]
     stage, _ = stage_and_phase(pipe, step)
     scales: gl.tuple = ()
-    for first in gl.static_range(0, task.BK, _BLOCK):
+    for first in gl.static_range(0, task.BK, task.RUN):
         k = within_k(task, _column_of(task, step) + first)
         if len(own) > 0 and task.quantizer[0].IN_GROUPS:
             of_tokens = _own_scale(own, (step % task.STEPS * task.BK + first) // _GROUP)
         else:
             of_tokens = token_factor(task.tokens.scaling.each_step, part, k)
-        of_block: gl.tuple = ()
+        of_run: gl.tuple = ()
         for side in gl.static_range(len(task.weights)):
-            of_block = of_block + (step_scales(pipe, stage, task, job, k, side, 0, first // _TILE, WIDTH) * of_tokens,)
-        scales = scales + (of_block,)
+            of_run = of_run + (step_scales(pipe, stage, task, job, k, side, 0, first // _TILE, WIDTH) * of_tokens,)
+        scales = scales + (of_run,)
     return scales
 
 
@@ -210,32 +209,32 @@ def _block_scales(pipe: Pipeline, step: int, task: Task, job: Job, part: Part, o
 def _add_scaled_step(
     pipe: Pipeline, step: int, task: Task, sums: gl.tuple, job: Job, part: Part, own: gl.tuple
 ) -> gl.tuple:
-    """Each block has a fresh dot and a scale. Unless it is staged, that is loaded first, to arrive in the wait."""
+    """Each run has a fresh dot and a scale. Unless it is staged, that is loaded first, to arrive in the wait."""
     ARE_STAGED: gl.constexpr = len(pipe.scales) > 0 and (
         len(task.weights[0].scaling.each_step) + len(task.weights[len(task.weights) - 1].scaling.each_step) > 0
     )
     if not ARE_STAGED:
-        scales = _block_scales(pipe, step, task, job, part, own)
+        scales = _run_scales(pipe, step, task, job, part, own)
     stage = wait_until_full(pipe, step)
     if ARE_STAGED:
-        scales = _block_scales(pipe, step, task, job, part, own)
+        scales = _run_scales(pipe, step, task, job, part, own)
     if len(own) == 0:
         fence_async_shared()
     # One wait takes up to 4% off a layer. A step of 16-bit operands would crowd the registers.
     WAITS_ONCE: gl.constexpr = task.weights[0].DTYPE.is_fp8()
     running: gl.tuple = ()
-    for block in gl.static_range(len(scales)):
+    for run in gl.static_range(len(scales)):
         if len(own) > 0:
-            tokens = own[0].index(step % task.STEPS * len(scales) + block)
+            tokens = own[0].index(step % task.STEPS * len(scales) + run)
         else:
-            tokens = pipe.tokens[0].index(stage).slice(0, sums[0].shape[1]).slice(block * _BLOCK, _BLOCK, dim=1)
-        started = _start_dots(pipe, stage, task, tokens, [gl.zeros_like(each) for each in sums], block * _BLOCK)
+            tokens = pipe.tokens[0].index(stage).slice(0, sums[0].shape[1]).slice(run * task.RUN, task.RUN, dim=1)
+        started = _start_dots(pipe, stage, task, tokens, [gl.zeros_like(each) for each in sums], run * task.RUN)
         running = running + (started if WAITS_ONCE else finished(started))
     dots = finished(running) if WAITS_ONCE else running
-    for block in gl.static_range(len(scales)):
+    for run in gl.static_range(len(scales)):
         added: gl.tuple = ()
         for side in gl.static_range(len(sums)):
-            added = added + (sums[side] + dots[block * len(sums) + side] * scales[block][side],)
+            added = added + (sums[side] + dots[run * len(sums) + side] * scales[run][side],)
         sums = added
     return sums
 

@@ -1,7 +1,8 @@
 """What the decode and prefill GEMMs share: their task, the stages in shared memory, and the ways into and out of those.
 
 A step is BK columns of a tile's tokens and of one or two sides of weight rows: gate and up, or neighbouring blocks of
-one matrix. Every warpgroup counts its steps from the start of the program, and step i uses stage i % STAGES.
+one matrix. Every warpgroup counts its steps from the start of the program, and step i uses stage i % STAGES. Where
+scales are left for the dots, a step is taken in runs: 64 or 128 columns that have one scale.
 
 TMA and the MMAs reach shared memory through the async proxy, and all else through the generic one. A barrier does not
 order a generic access before an async one. So `fence_async_shared` stands between the `cp.async` that gathers tokens
@@ -23,7 +24,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ...formats import packing
 from ..activations import Epilogue
-from ..config import FP8_GROUP, PREFILL_SIDE, MoEConfig, Tile
+from ..config import PREFILL_SIDE, MoEConfig, Tile
 from ..dequant import Strip
 from ..operands import Gemm, Input
 from ..permute import LAST_QUEUE, Job, Plan, Schedule
@@ -43,7 +44,6 @@ _TILE = gl.constexpr(packing.TILE)
 INTO_L1 = gl.constexpr("prefetch.global.L1 [$1];")
 INTO_L2 = gl.constexpr("prefetch.global.L2 [$1];")
 
-_GROUP = gl.constexpr(FP8_GROUP)
 _MMA_DEPTH_BITS = 256
 
 
@@ -82,7 +82,8 @@ class Task(NamedTuple):
     WIDTHS: gl.constexpr
     BK: gl.constexpr
     STEPS: gl.constexpr  # of one sum. The last may reach past K, where the operands read as zeros
-    SCALES_STEPS: gl.constexpr  # whether each 128 columns have a dot of their own, which is then scaled
+    SCALES_STEPS: gl.constexpr  # whether each run has a dot of its own, which is then scaled
+    RUN: gl.constexpr
     SPLITS: gl.constexpr  # the programs that share K. If there are several, each stores its sums as they are
     BLOCKS: gl.constexpr  # of rows, which a program takes one after another
     STEPS_IN_PAIRS: gl.constexpr  # whether the producer takes two steps at a time
@@ -127,6 +128,7 @@ def describe_task(
         BK=gl.constexpr(tile.block_k),
         STEPS=gl.constexpr(triton.cdiv(gemm.shape.k, tile.block_k * tile.splits)),
         SCALES_STEPS=gl.constexpr(gemm.shape.kind.scales_steps),
+        RUN=gl.constexpr(gemm.shape.run),
         SPLITS=gl.constexpr(tile.splits),
         BLOCKS=gl.constexpr(tile.blocks),
         STEPS_IN_PAIRS=gl.constexpr(tile.pairs_steps),
@@ -338,6 +340,22 @@ def release(pipe: Pipeline, step: int) -> None:
     arrive_for_warpgroup(pipe.empty.index(stage_and_phase(pipe, step)[0]))
 
 
+# The consumers can take turns at the tensor cores, by a hardware barrier each. Triton's own have the lowest numbers.
+
+_AWAIT_TURN = gl.constexpr(("bar.sync 14, 256;", "bar.sync 15, 256;"))
+_PASS_TURN = gl.constexpr(("bar.arrive 15, 256;", "bar.arrive 14, 256;"))
+
+
+@gluon.jit
+def await_turn(GROUP: gl.constexpr) -> None:
+    gl.inline_asm_elementwise(_AWAIT_TURN[GROUP], "=r", [], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def pass_turn(GROUP: gl.constexpr) -> None:
+    gl.inline_asm_elementwise(_PASS_TURN[GROUP], "=r", [], gl.int32, is_pure=False, pack=1)
+
+
 # Copies into a stage
 
 
@@ -394,7 +412,7 @@ def _prefetch(pointers: gl.tensor, INSTRUCTION: gl.constexpr) -> None:
 @gluon.jit
 def prefetch_weight_scales(pipe: Pipeline, task: Task, job: Job, INSTRUCTION: gl.constexpr) -> None:
     """Each thread takes one block of the job's rows."""
-    columns = gl.minimum(gl.arange(0, THREADS, ONE_EACH) * _GROUP, task.K - 1)
+    columns = gl.minimum(gl.arange(0, THREADS, ONE_EACH) * task.RUN, task.K - 1)
     for side in gl.static_range(len(task.weights)):
         if len(task.weights[side].scaling.each_step) > 0 and len(pipe.scales) == 0:
             row = strip_of_side(task, job, side, 0).rows
@@ -464,7 +482,8 @@ def step_scales(
     if len(grids) == 0:
         return 1.0
     elif len(pipe.scales) == 0:
-        row = strip_of_side(task, job, WHICH_SIDE, 0).rows  # unlike its `first_row`, never past the matrix
+        # Unlike the strip's `first_row`, this is never past the matrix.
+        row = strip_of_side(task, job, WHICH_SIDE, 0 if grids[0].UNIFORM else STRIP * _TILE).rows
         return gl.load(grid_pointers(grids[0], job.expert, row, k))
     else:
         staged = pipe.scales[WHICH_SIDE].index(stage).slice(TILE * task.SIDE + STRIP * _TILE, _TILE)

@@ -43,6 +43,7 @@ from .pipeline import (
     announce_end,
     announce_job,
     await_job,
+    await_turn,
     describe_task,
     fetch_side,
     finished,
@@ -52,6 +53,7 @@ from .pipeline import (
     make_pipeline,
     operand_layout,
     outputs_of,
+    pass_turn,
     prefetch_token_scales,
     prefetch_weight_scales,
     read_tile,
@@ -64,6 +66,7 @@ from .pipeline import (
     wait_until_empty,
     wait_until_full,
     with_handover,
+    within_k,
 )
 from .store import beside, end_factors, find_outlet, rows_as_stored, store_rows, store_sums
 
@@ -207,6 +210,35 @@ def _multiply_16_bit(pipe: Pipeline, step: int, task: Task, WIDTH: gl.constexpr,
 
 
 @gluon.jit
+def _fresh_dots(
+    pipe: Pipeline,
+    stage: int,
+    task: Task,
+    spent: gl.tuple,
+    WHICH_SIDE: gl.constexpr,
+    GROUP: gl.constexpr,
+    FIRST_TILE: gl.constexpr,
+    WIDTH: gl.constexpr,
+) -> gl.tuple:
+    """Each part's, for one side's run of columns. They overwrite `spent`, as in `_start_dot`.
+
+    Beside the sums and the dots, there are registers for 128 columns of FP8 weights, or for 64 of 16-bit ones.
+    """
+    TILES: gl.constexpr = task.RUN // _TILE
+    never = gl.num_programs(1) > 1
+    staged: gl.tuple = ()
+    for i in gl.static_range(TILES):
+        staged = staged + (read_tile(pipe, stage, task, WHICH_SIDE, GROUP, FIRST_TILE + i, task.BM),)
+    dots = spent
+    for i in gl.static_range(TILES):
+        parts = [part.slice((FIRST_TILE + i) * _TILE, _TILE, dim=1) for part in _token_parts(pipe, stage, WIDTH)]
+        dots = _start_dots(task, WHICH_SIDE, staged[i], parts, dots, never if i == 0 else True)
+        if i == TILES - 1 or not parts[0].dtype.is_fp8():
+            dots = finished(dots)
+    return dots
+
+
+@gluon.jit
 def _scaled(pipe: Pipeline, stage: int, sums: gl.tuple, dots: gl.tuple, scales: gl.tensor) -> gl.tuple:
     """Each part's sums, plus its dots times the weights' scales and the tokens'."""
     added: gl.tuple = ()
@@ -216,6 +248,10 @@ def _scaled(pipe: Pipeline, stage: int, sums: gl.tuple, dots: gl.tuple, scales: 
             staged = pipe.token_scales[0].index(stage).slice(i * sums[0].shape[1], sums[i].shape[1])
             factors = factors * staged.load(gl.SliceLayout(0, sums[i].type.layout))[None, :]
         added = added + (settled(sums[i] + dots[i] * factors),)
+    if len(pipe.token_scales) > 0:
+        # ptxas moves nothing across a profiler's event. It would otherwise start the next dequantization here, and
+        # leave the loads of the scales too few registers, which cost a layer 6%.
+        gl.inline_asm_elementwise("pmevent 0;", "=r", [], gl.int32, is_pure=False, pack=1)
     return added
 
 
@@ -223,36 +259,27 @@ def _scaled(pipe: Pipeline, stage: int, sums: gl.tuple, dots: gl.tuple, scales: 
 def _multiply_scaled(
     pipe: Pipeline, step: int, task: Task, job: Job, WIDTH: gl.constexpr, GROUP: gl.constexpr
 ) -> gl.tuple:
-    """Likewise, where each side's step has fresh dots and a scale. One warpgroup multiplies while the other scales.
-
-    Beside the sums and the dots, there are registers for 128 columns of FP8 weights, or for 64 of 16-bit ones.
-    """
+    """Likewise, where each side's run has fresh dots and a scale. One warpgroup multiplies while the other scales."""
     dots = [_zeros(part) for part in _token_parts(pipe, 0, WIDTH)]
     sums = (dots, dots)
-    never = gl.num_programs(1) > 1  # see `_start_dot`
     for done in range(task.STEPS):
         stage = wait_until_full(pipe, step + done)
         if not task.READS_SORTED:
             fence_async_shared()
-        added: gl.tuple = ()
-        for side in gl.static_range(2):
-            scales = step_scales(pipe, stage, task, job, done * task.BK, side, GROUP, 0, dots[0].shape[1])
-            running = dots
-            staged = [read_tile(pipe, stage, task, side, GROUP, tile, task.BM) for tile in (0, 1)]
-            for tile in gl.static_range(2):
-                parts = [part.slice(tile * _TILE, _TILE, dim=1) for part in _token_parts(pipe, stage, WIDTH)]
-                running = _start_dots(task, side, staged[tile], parts, running, never if tile == 0 else True)
-                if tile == 1 or not parts[0].dtype.is_fp8():
-                    running = finished(running)
-            dots = running
-            if side == 1 and len(pipe.token_scales) == 0:
-                fence_async_shared()
-                release(pipe, step + done)
-            added = added + (_scaled(pipe, stage, sums[side], dots, scales),)
+        for first in gl.static_range(0, task.BK, task.RUN):
+            k = within_k(task, done * task.BK + first)
+            added: gl.tuple = ()
+            for side in gl.static_range(2):
+                scales = step_scales(pipe, stage, task, job, k, side, GROUP, first // _TILE, dots[0].shape[1])
+                dots = _fresh_dots(pipe, stage, task, dots, side, GROUP, first // _TILE, WIDTH)
+                if side == 1 and first + task.RUN == task.BK and len(pipe.token_scales) == 0:
+                    fence_async_shared()
+                    release(pipe, step + done)
+                added = added + (_scaled(pipe, stage, sums[side], dots, scales),)
+            sums = added
         if len(pipe.token_scales) > 0:
             fence_async_shared()
             release(pipe, step + done)
-        sums = added
     return sums
 
 
@@ -280,7 +307,7 @@ def _run_job(pipe: Pipeline, step: int, task: Task, job: Job, GROUP: gl.constexp
 
 # The warpgroups that multiply FP8: tokens @ weights.T, each with 64 tokens.
 #
-# Every step's dot has a scale for each token. This way round a thread holds two tokens, so that costs one FMA for each
+# Every run's dot has a scale for each token. This way round a thread holds two tokens, so that costs one FMA for each
 # sum, and a token's 128 outputs are in four neighbouring lanes, which can quantize them to FP8 for the next GEMM.
 
 
@@ -310,14 +337,27 @@ def _token_scales(grids: gl.tuple, rows: gl.tensor, k: int) -> gl.tensor:
 
 
 @gluon.jit
-def _start_dot(tokens: gl.tensor, pipe: Pipeline, stage: int, spent: gl.tensor, QUARTER: gl.constexpr) -> "Any":
-    """Afresh for each step, which also keeps long sums out of Hopper's FP8 accumulator. That is short of bits.
+def _start_dot(
+    tokens: gl.tensor, pipe: Pipeline, stage: int, spent: gl.tensor, QUARTER: gl.constexpr, FIRST: gl.constexpr
+) -> "Any":
+    """Afresh for each run, which also keeps long sums out of Hopper's FP8 accumulator. That is short of bits.
 
     It overwrites `spent`. If ptxas could tell that nothing reads that, it would take other registers, and spill.
     """
     weights = pipe.codes[QUARTER // 2].index(stage).slice(QUARTER % 2 * _HALF, _HALF)
     never = gl.num_programs(1) > 1
-    return warpgroup_mma(tokens, weights.permute((1, 0)), spent, use_acc=never, is_async=True)
+    columns = weights.slice(FIRST, tokens.shape[1], dim=1).permute((1, 0))
+    return warpgroup_mma(tokens, columns, spent, use_acc=never, is_async=True)
+
+
+@gluon.jit
+def _quarter_scales(pipe: Pipeline, stage: int, task: Task, job: Job, k: int, of_tokens: gl.tensor) -> gl.tuple:
+    """For each quarter, the factor of each token's dots."""
+    scales: gl.tuple = ()
+    for side in gl.static_range(2):
+        for half in gl.static_range(2):
+            scales = scales + ((of_tokens * step_scales(pipe, stage, task, job, k, side, half, 0, _TOKENS))[:, None],)
+    return scales
 
 
 @gluon.jit
@@ -327,7 +367,11 @@ def _side_by_side(left: gl.tensor, right: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _multiply_fp8(pipe: Pipeline, step: int, task: Task, job: Job, GROUP: gl.constexpr) -> gl.tuple:
-    """Each side's sums. A step goes in quarters, so that one is scaled while the next is multiplied."""
+    """Each side's sums. A run of columns goes in quarters, so that one is scaled while the next is multiplied.
+
+    Between two runs a warpgroup has no dot in flight. Turns keep the two from idling at once: up to 4% off a layer.
+    """
+    LAST_RUN: gl.constexpr = (task.K - 1) // task.RUN
     zeros = gl.zeros([_TOKENS, _HALF], gl.float32, _SUMS)
     sums = (zeros, zeros, zeros, zeros)
     even = zeros  # the dots of quarters 0 and 2
@@ -336,28 +380,33 @@ def _multiply_fp8(pipe: Pipeline, step: int, task: Task, job: Job, GROUP: gl.con
     of_tokens = _token_scales(task.tokens.scaling.each_step, rows, 0)
     for done in range(task.STEPS):
         stage = wait_until_full(pipe, step + done)
-        tokens = pipe.tokens[0].index(stage).slice(GROUP * _TOKENS, _TOKENS).load(gl.DotOperandLayout(0, _SUMS, 4))
+        for first in gl.static_range(0, task.BK, task.RUN):
+            run = done * (task.BK // task.RUN) + first // task.RUN
+            staged = pipe.tokens[0].index(stage).slice(GROUP * _TOKENS, _TOKENS).slice(first, task.RUN, dim=1)
+            tokens = staged.load(gl.DotOperandLayout(0, _SUMS, 4))
 
-        even_running = _start_dot(tokens, pipe, stage, even, 0)
-        odd_running = _start_dot(tokens, pipe, stage, odd, 1)
-        # Any sooner, and these would need registers beside the tokens' addresses, which then spill.
-        first_scales = (of_tokens * step_scales(pipe, stage, task, job, done * task.BK, 0, 0, 0, _TOKENS))[:, None]
-        second_scales = (of_tokens * step_scales(pipe, stage, task, job, done * task.BK, 1, 0, 0, _TOKENS))[:, None]
-        of_tokens = _token_scales(task.tokens.scaling.each_step, rows, min(done + 1, task.STEPS - 1) * task.BK)
-        even = warpgroup_mma_wait(1, deps=[even_running])
-        sum_0 = settled(sums[0] + even * first_scales)
+            await_turn(GROUP)
+            even_running = _start_dot(tokens, pipe, stage, even, 0, first)
+            odd_running = _start_dot(tokens, pipe, stage, odd, 1, first)
+            # Loaded any sooner, these scales or the next run's would need registers beside addresses, which then spill.
+            scales = _quarter_scales(pipe, stage, task, job, within_k(task, run * task.RUN), of_tokens)
+            even = warpgroup_mma_wait(1, deps=[even_running])
+            sum_0 = settled(sums[0] + even * scales[0])
+            pass_turn(GROUP)
 
-        even_running = _start_dot(tokens, pipe, stage, even, 2)
-        odd = warpgroup_mma_wait(1, deps=[odd_running])
-        sum_1 = settled(sums[1] + odd * first_scales)
+            even_running = _start_dot(tokens, pipe, stage, even, 2, first)
+            of_tokens = _token_scales(task.tokens.scaling.each_step, rows, min(run + 1, LAST_RUN) * task.RUN)
+            odd = warpgroup_mma_wait(1, deps=[odd_running])
+            sum_1 = settled(sums[1] + odd * scales[1])
 
-        odd_running = _start_dot(tokens, pipe, stage, odd, 3)
-        even = warpgroup_mma_wait(1, deps=[even_running])
-        sum_2 = settled(sums[2] + even * second_scales)
+            odd_running = _start_dot(tokens, pipe, stage, odd, 3, first)
+            even = warpgroup_mma_wait(1, deps=[even_running])
+            sum_2 = settled(sums[2] + even * scales[2])
 
-        odd = warpgroup_mma_wait(0, deps=[odd_running])
-        release(pipe, step + done)
-        sums = (sum_0, sum_1, sum_2, sums[3] + odd * second_scales)
+            odd = warpgroup_mma_wait(0, deps=[odd_running])
+            if first + task.RUN == task.BK:
+                release(pipe, step + done)
+            sums = (sum_0, sum_1, sum_2, settled(sums[3] + odd * scales[3]))
 
     at_end = _token_scales(task.tokens.scaling.at_end, rows, 0)[:, None]
     first = _finish_side(_side_by_side(sums[0], sums[1]), at_end, task, job, 0)
@@ -369,7 +418,7 @@ def _quantize_results(
     task: Task, job: Job, results: gl.tensor, GROUP: gl.constexpr, WHICH_SIDE: gl.constexpr
 ) -> gl.tensor:
     """Store each token's scale, and return its codes."""
-    codes, scales = quantize_units_to_fp8(results)
+    codes, scales = quantize_units_to_fp8(results, task.epilogue.POWER_OF_TWO)
     part = outputs_of(task, job, GROUP * _TOKENS + gl.arange(0, _TOKENS, gl.SliceLayout(1, results.type.layout)))
     first = first_output(task, job, WHICH_SIDE)  # with one matrix, the last side may lie past the end
     gl.store(task.out[1] + part.pairs * (task.N // SIDE) + first // SIDE, scales, part.live & (first < task.N))
@@ -381,6 +430,9 @@ def _run_fp8_job(pipe: Pipeline, step: int, task: Task, job: Job, GROUP: gl.cons
     if job.size <= GROUP * _TOKENS:
         for done in range(task.STEPS):
             wait_until_full(pipe, step + done)
+            for _ in gl.static_range(task.BK // task.RUN):
+                await_turn(GROUP)
+                pass_turn(GROUP)
             release(pipe, step + done)
     else:
         sums = _multiply_fp8(pipe, step, task, job, GROUP)
@@ -397,12 +449,17 @@ def _run_fp8_job(pipe: Pipeline, step: int, task: Task, job: Job, GROUP: gl.cons
 
 @gluon.jit
 def _consume(pipe: Pipeline, task: Task, RUN_JOB: gl.constexpr, GROUP: gl.constexpr) -> None:
+    TAKES_TURNS: gl.constexpr = task.SCALES_STEPS and not task.weights[0].IN_REGISTERS  # only FP8's loop gained by them
+    if TAKES_TURNS and GROUP == 1:
+        pass_turn(GROUP)
     step = gl.to_tensor(0)
     expert, block, start, size = await_job(pipe, step)
     while size > 0:
         RUN_JOB(pipe, step, task, Job(expert, block, start, size), GROUP)
         step += task.STEPS
         expert, block, start, size = await_job(pipe, step)
+    if TAKES_TURNS and GROUP == 0:
+        await_turn(GROUP)  # so that no barrier is left half full
 
 
 @gluon.jit
