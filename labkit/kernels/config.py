@@ -4,7 +4,7 @@ Hopper's tiles are the best of a few tried at each regime on an H100 or an H200.
 has been compiled but not timed. This file needs neither a GPU nor Triton.
 
 A pair is one token's choice of one expert. A tile is block_m pairs by block_n rows of weights, and a step is block_k
-columns of it.
+columns of it. Where scales are left for the dots, a run is the columns of a step that have one scale.
 """
 
 import dataclasses
@@ -51,12 +51,12 @@ class Card(NamedTuple):
 class Kind(IntEnum):
     """What a GEMM's loop does. Later kinds can take wider tiles."""
 
-    FLOAT32 = 0  # each operand is split into two TF32 terms, and each step has three dots
-    SCALED = 1  # weights are converted in registers, and each step's dot has a factor and so an accumulator of its own
-    FP8 = 2  # each step's dot has a factor, but the operands go to it as they were loaded
-    DIRECT = 3  # 16-bit weights go to the dot as they were loaded
+    FLOAT32 = 0  # three dots of TF32 terms on Hopper, and no tensor cores elsewhere
+    SCALED = 1  # weights are converted in registers, and each run's dot has a factor and so an accumulator of its own
+    FP8 = 2  # each run's dot has a factor, but the operands go to it as they were loaded
+    DIRECT = 3  # 16-bit weights go to the dot as they were loaded, or to one for each term of the tokens
     DEQUANT_APART = 4  # weights are dequantized in registers, and the two matrices each need a dot
-    DEQUANT = 5  # weights are dequantized in registers, and one dot can take them all
+    DEQUANT = 5  # weights are dequantized or split into terms in registers, and both matrices can share a dot
     FP4 = 6  # Blackwell's tensor cores take both operands' codes and block scales as they were loaded
 
     @property
@@ -89,7 +89,6 @@ class GemmShape(NamedTuple):
 
     @property
     def run(self) -> int:
-        """The columns that have a dot of their own, if those are scaled."""
         return gcd(self.k_divides, FP8_GROUP) if self.kind.scales_steps else FP8_GROUP
 
 
@@ -540,7 +539,7 @@ def _prefill_tile(shape: GemmShape, config: MoEConfig, load: _Load) -> Tile:
         block_n=2 * PREFILL_SIDE // shape.matrices,
         block_k=128 if takes_twice or shape.kind.scales_steps else 64,
         gathers=config.sorts and not shape.act_order and _repays_a_gather(shape, load),
-        # An FP8 step cannot be deeper than a block, so a longer read takes two: up to 3% off.
+        # An FP8 step is always 128 columns, so a longer read takes two: up to 3% off.
         pairs_steps=shape.kind == Kind.FP8 and memory_bound and shape.k % 256 == 0,
     )
     return tile.replace(stages=_most_stages(tile, shape, config, load.card.shared_memory))
@@ -559,7 +558,7 @@ def _generic_widths(kind: Kind, load: _Load) -> tuple[int, tuple[int, ...]]:
     """Wide enough that a typical expert is one tile, and so is read and dequantized once."""
     if load.tokens <= 16:
         return 16, (16,)
-    if load.pairs_per_expert <= 24:
+    if load.pairs_per_expert <= 24 or (kind == Kind.FLOAT32 and load.card.capability != HOPPER):
         return 32, (16, 32)
     if kind == Kind.FP4:
         return 128, FP4_WIDTHS[2:]
@@ -577,7 +576,9 @@ def _generic_widths(kind: Kind, load: _Load) -> tuple[int, tuple[int, ...]]:
 
 
 def _generic_tile(shape: GemmShape, config: MoEConfig, load: _Load) -> Tile:
-    if shape.kind == Kind.FLOAT32:  # whose bits depend on block_k
+    if shape.kind == Kind.FLOAT32 and load.card.capability != HOPPER:
+        tile = Tile(32, 64, warps=8, stages=2)
+    elif shape.kind == Kind.FLOAT32:  # whose bits depend on block_k
         tile = Tile(64, 64, stages=3 if config.block_m == 16 else 2)
     elif shape.kind == Kind.FP4:
         rows = _fp4_rows(load.card)[0]
@@ -614,12 +615,17 @@ def _narrow_tile(shape: GemmShape, block_m: int, load: _Load) -> Tile:
     return Tile(block_n, 128, stages=4 if shape.kind == Kind.FP8 else 3)
 
 
+def wide_depth(weight_bytes: float) -> int:
+    """Of a step of the generic GEMM's wide tiles. 64 float32 weights would leave room for too few stages."""
+    return 32 if weight_bytes == 4 else 64
+
+
 def _wide_tile(shape: GemmShape, block_m: int) -> Tile:
     """Tensor cores set the pace, and a tile is as large as the registers allow."""
     block_n = 128 // shape.matrices
     if shape.kind <= Kind.FP8:
         return Tile(block_n, 128, stages=4)
-    block_k = 32 if shape.weight_bytes == 4 * shape.matrices else 64  # float32 would leave room for too few stages
+    block_k = wide_depth(shape.weight_bytes / shape.matrices)
     if shape.kind < Kind.DEQUANT and block_m == 128 and shape.n > block_n:
         return Tile(2 * block_n, block_k, warps=8, stages=4)
     if block_m == 256:  # two warpgroups share the tokens, and each dequantizes only 64 rows for them
@@ -703,7 +709,7 @@ def _why_not_tile(tile: Tile, shape: GemmShape, config: MoEConfig, is_first: boo
             "warps": [4, 8],
         }
     if gemm == "prefill" and scales_steps and tile.block_k > FP8_GROUP:
-        return f"block_k {tile.block_k} would straddle a scale group of {FP8_GROUP} columns"
+        return f"block_k {tile.block_k} would straddle a scale group: the prefill GEMM takes {FP8_GROUP} columns"
     for name, choices in allowed.items():
         if getattr(tile, name) not in choices:
             return f"{name} is {getattr(tile, name)}, and here the {gemm} GEMM takes {_either(choices)}"

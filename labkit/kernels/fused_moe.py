@@ -364,7 +364,7 @@ def dense_product(
 
 
 def router_logits(x: Tensor, router: Tensor, config: Configuring = None) -> Tensor:
-    """Neither side is rounded, and the sum is float32."""
+    """Both sides keep their precision, and the sum is float32."""
     invariant = is_batch_invariant(config)
     if len(x) <= _MOST_TOKENS_FOR_GEMV and not invariant:
         return logits_by_gemv(contiguous(x), contiguous(router))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from math import gcd
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +25,7 @@ from ..formats.mx import PackedMxfp4, PackedMxfp8
 from ..formats.plain import Plain
 from ..formats.tensor import packed
 from . import act_quant, dequant
-from .config import DECODE_SIDE, FIRST_WITH_FP8, FP8_GROUP, HOPPER, Card, GemmShape, Kind
+from .config import DECODE_SIDE, FIRST_WITH_FP8, FP8_GROUP, HOPPER, Card, GemmShape, Kind, wide_depth
 from .copies import contiguous, gather_sorted, in_terms, in_weight_order
 from .launch import card_of
 from .permute import Plan
@@ -390,6 +391,10 @@ class _Matrix(NamedTuple):
         """Whether each goes to the dots as the sum of two bfloat16 terms."""
         return (self.form.dtype, self.dtype) == (torch.bfloat16, torch.float32)
 
+    @property
+    def has_two_terms(self) -> bool:
+        return self.splits_weights or self.form.terms == 2
+
 
 class Gemm:
     """One or two projections of the same input, which one launch computes.
@@ -420,8 +425,9 @@ class Gemm:
             _Matrix(projection, stack, form, _dot_dtype(stack, form, k_divides, card))
             for projection, stack, form in zip(projections, stacks, forms, strict=True)
         ]
-        if any(each.splits_weights for each in self._matrices):
-            k_divides = gcd(k_divides, packing.TILE)  # a deeper step would not fit the registers
+        if any(each.has_two_terms for each in self._matrices):
+            # A step adds one term's dot and then the other's, so every batch takes the depth that suits the widest.
+            k_divides = gcd(k_divides, wide_depth(fmean(each.bytes_per_weight for each in stacks)))
         self._token_readers = self._matrices[:1] if _can_share_tokens(self._matrices) else self._matrices
         kind = _kind(self._matrices, len(self._token_readers))
         act_order = any(each.column_order for each in stacks)
@@ -579,7 +585,7 @@ def _why_not_sm90(matrices: Sequence[_Matrix], token_operands: int, kind: Kind, 
         return "gate and up differ in their format, or each has its own order of columns"
     if kind == Kind.FLOAT32:
         return "the dots are in float32"
-    if any(each.splits_weights or each.form.terms == 2 for each in matrices):
+    if any(each.has_two_terms for each in matrices):
         return "no 16-bit dtype holds both the weights and the activations, so each product takes two dots"
     if kind == Kind.DEQUANT_APART or any(each.form.dtype != each.dtype for each in matrices):
         return "no tuned GEMM multiplies these weights by these activations"

@@ -116,8 +116,8 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     if _interpreted():
         return tl.dot(cast(a, tl.float32), cast(b, tl.float32), total, input_precision="ieee")
     elif a.dtype == tl.float32:
-        # Three products of TF32 terms are several times as fast as FMAs. Each step is summed apart, so they err less.
-        return tl.dot(a, b, total, input_precision="tf32x3")
+        # On Hopper, three products of TF32 terms take a quarter of the time of FMAs, and have half their error.
+        return tl.dot(a, b, total, input_precision="tf32x3" if _compiled_for(90, 90) else "ieee")
     else:
         return tl.dot(a, b, total)
 

@@ -25,7 +25,7 @@ class Grid(NamedTuple):
 class Scaling(NamedTuple):
     """Grids that multiply an operand. Each field holds one, or none."""
 
-    each_step: tuple  # multiplies each step's dot, in float32
+    each_step: tuple  # multiplies the dot of each step, or of each run within it, in float32
     at_end: tuple  # multiplies the finished sum
 
 

@@ -115,6 +115,11 @@ def test_the_largest_tiles_fit_other_cards(card, recipe):
     assert_fit(compile_layer(card, recipe, MOST, with_down=recipe == "bf16"), card)  # gate and up need the most
 
 
+def test_float32_sums_stay_in_registers_on_other_cards():
+    [kernel] = gemms(compile_layer(80, "fp32", MOST, with_down=False))
+    assert sass.spilled_bytes(kernel) == 0
+
+
 @pytest.mark.parametrize(("recipe", "tokens"), HOPPERS_CASES)
 def test_hoppers_tiles_fit_and_never_overwrite_an_operand_in_flight(recipe, tokens, monkeypatch):
     monkeypatch.setattr(config, "_choose_gemm", lambda problem, load: ("generic", ""))

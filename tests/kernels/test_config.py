@@ -78,6 +78,23 @@ def test_an_untuned_call_says_why(layer, options, reason):
     assert reason in repr(config)
 
 
+@pytest.mark.parametrize(
+    ("format", "options", "activations", "dtype"),
+    [
+        ("bf16", {}, "none", torch.float16),
+        ("fp32", {}, "fp8", torch.bfloat16),
+        ("int8", {"group_size": 32}, "int8", torch.bfloat16),
+        ("int4", {}, "none", FP32),
+    ],
+    ids=str,
+)
+def test_steps_of_several_dots_have_one_depth_in_any_batch(format, options, activations, dtype):
+    """It sets the order in which the dots are added, and so a token's last bits."""
+    layer = make(format, device="cpu", **options).replace(activations=activations)
+    configs = [on_hopper(layer, tokens, dtype=dtype) for tokens in (1, 16, 60, 200, 350, 700, 5000)]
+    assert len({(each.gate_up.block_k, each.down.block_k) for each in configs}) == 1
+
+
 @pytest.mark.filterwarnings("ignore:This GPU has no FP8")
 @pytest.mark.parametrize("format", ["bf16", "fp8-block", "int4", "nvfp4"])
 def test_whatever_is_selected_may_be_forced(format):

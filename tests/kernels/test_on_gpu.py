@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 import labkit
-from labkit.kernels import launch
+from labkit.kernels import fused_moe, launch
 from labkit.layer import Origin
 from tests.kernels.support import (
     BF16,
@@ -80,11 +80,15 @@ def test_so_has_one_whose_operands_are_split_into_terms(format, activations, dty
     layer = make_layer(format, 16, 2, 1024, 384, activations=activations)
     layer = layer.replace(router=randn(16, 1024, dtype=FP32, scale=0.03))
     x = randn(4096, 1024, dtype=dtype)
-    alone = layer(x[:1], config="batch-invariant")
-    for tokens in (16, 128, 704, 1100, 4096):
-        got = layer(x[:tokens], config="batch-invariant")
-        hold(got, layer.reference.routed(x[:tokens], *layer.route(x[:tokens])), format, activations)
-        assert same_bits(got[:1], alone), tokens
+    calls = [
+        partial(layer, config="batch-invariant"),
+        partial(fused_moe.router_logits, router=layer.router, config="batch-invariant"),
+        partial(labkit.matmul, w=layer.up[0], out_dtype=FP32, activations=activations),
+    ]
+    few = [call(x[:8]) for call in calls]
+    for tokens in (128, 704, 1100, 4096):
+        hold(layer(x[:tokens]), layer.reference.routed(x[:tokens], *layer.route(x[:tokens])), format, activations)
+        assert all(same_bits(call(x[:tokens])[:8], want) for call, want in zip(calls, few, strict=True)), tokens
 
 
 @pytest.mark.parametrize("format", ["bf16", "fp8-block", "int4"])

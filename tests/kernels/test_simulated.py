@@ -80,6 +80,7 @@ def check(layer, tokens, paths, *, dtype=BF16, sms=1, without=None, **changes):
     hold(got, reference(x, *routing), layer.up.format, layer.activations)
     assert set(paths.split()) <= paths_of(launches)
     assert without is None or without not in paths_of(launches)
+    return [kernel for kernel, _ in launches]
 
 
 # Decode
@@ -236,7 +237,8 @@ def test_fp8_that_leaves_the_first_gemm_quantized(act_fn):
 @pytest.mark.parametrize(("tokens", "hidden", "paths"), [((65, 3), 256, "quantizes-results"), (1, 3072, "splits")])
 def test_results_that_are_quantized_under_powers_of_two(tokens, hidden, paths):
     layer = make("fp8-block", 1 if tokens == 1 else 2, hidden, 128, activations="fp8-ue8m0")
-    check(layer, tokens, paths, sms=16 if tokens == 1 else 1)
+    launched = check(layer, tokens, paths, sms=16 if tokens == 1 else 1)
+    assert launched.count("quantize_units") == (tokens != 1)  # for the tokens, and never for down
 
 
 def test_a_last_tile_wider_than_block_m_from_a_sorted_copy():

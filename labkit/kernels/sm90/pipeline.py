@@ -2,7 +2,7 @@
 
 A step is BK columns of a tile's tokens and of one or two sides of weight rows: gate and up, or neighbouring blocks of
 one matrix. Every warpgroup counts its steps from the start of the program, and step i uses stage i % STAGES. Where
-scales are left for the dots, a step is taken in runs: 64 or 128 columns that have one scale.
+scales are left for the dots, a step is taken in runs of 64 or 128 columns.
 
 TMA and the MMAs reach shared memory through the async proxy, and all else through the generic one. A barrier does not
 order a generic access before an async one. So `fence_async_shared` stands between the `cp.async` that gathers tokens
@@ -411,7 +411,7 @@ def _prefetch(pointers: gl.tensor, INSTRUCTION: gl.constexpr) -> None:
 
 @gluon.jit
 def prefetch_weight_scales(pipe: Pipeline, task: Task, job: Job, INSTRUCTION: gl.constexpr) -> None:
-    """Each thread takes one block of the job's rows."""
+    """Each thread takes one run's, for the first row of each side."""
     columns = gl.minimum(gl.arange(0, THREADS, ONE_EACH) * task.RUN, task.K - 1)
     for side in gl.static_range(len(task.weights)):
         if len(task.weights[side].scaling.each_step) > 0 and len(pipe.scales) == 0:

@@ -530,7 +530,7 @@ def run_prefill(
         jobs=jobs,
         STAGES=tile.stages,
         RUN_JOB=_run_fp8_job if in_fp8 else _run_job,
-        # A producer that gathers needs more registers to keep up. Consumers that scale each step have none to spare.
+        # A producer that gathers needs more registers to keep up. Consumers that scale each run have none to spare.
         REGISTERS=232 if tokens.is_sorted or gemm.shape.kind.scales_steps else 224,
         num_warps=tile.warps,
         maxnreg=_REGISTERS,
