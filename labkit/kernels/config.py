@@ -602,6 +602,9 @@ def _narrow_tile(shape: GemmShape, block_m: int, load: _Load) -> Tile:
     """Memory sets the pace: take deep steps, and make sure that there are programs enough to keep loads in flight."""
     block_n = 128 // shape.matrices
     dequantizes = shape.kind >= Kind.DEQUANT_APART
+    if load.pairs <= 16 and shape.k_divides % 128:  # the steps cannot be deep, so more must be in flight
+        interleaves = shape.kind == Kind.DEQUANT and shape.matrices == 2
+        return Tile(32 if interleaves else 64, 64, stages=8, interleaves=interleaves)
     if load.pairs <= 16 and shape.kind == Kind.DEQUANT and shape.matrices == 2:
         return Tile(32, 256, stages=3, interleaves=True)
     if load.pairs <= 16 and shape.kind == Kind.FP8:  # whose steps cannot be deeper than a block
