@@ -369,7 +369,7 @@ def _side_by_side(left: gl.tensor, right: gl.tensor) -> gl.tensor:
 def _multiply_fp8(pipe: Pipeline, step: int, task: Task, job: Job, GROUP: gl.constexpr) -> gl.tuple:
     """Each side's sums. A run of columns goes in quarters, so that one is scaled while the next is multiplied.
 
-    Between two runs a warpgroup has no dot in flight. Turns keep the two from idling at once: up to 4% off a layer.
+    Between two runs a warpgroup has no dot in flight. Turns keep the two from idling at once.
     """
     LAST_RUN: gl.constexpr = (task.K - 1) // task.RUN
     zeros = gl.zeros([_TOKENS, _HALF], gl.float32, _SUMS)
@@ -449,7 +449,7 @@ def _run_fp8_job(pipe: Pipeline, step: int, task: Task, job: Job, GROUP: gl.cons
 
 @gluon.jit
 def _consume(pipe: Pipeline, task: Task, RUN_JOB: gl.constexpr, GROUP: gl.constexpr) -> None:
-    TAKES_TURNS: gl.constexpr = task.SCALES_STEPS and not task.weights[0].IN_REGISTERS  # only FP8's loop gained by them
+    TAKES_TURNS: gl.constexpr = task.SCALES_STEPS and not task.weights[0].IN_REGISTERS  # the other loops lost by them, or tied
     if TAKES_TURNS and GROUP == 1:
         pass_turn(GROUP)
     step = gl.to_tensor(0)
