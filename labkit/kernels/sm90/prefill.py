@@ -449,7 +449,7 @@ def _run_fp8_job(pipe: Pipeline, step: int, task: Task, job: Job, GROUP: gl.cons
 
 @gluon.jit
 def _consume(pipe: Pipeline, task: Task, RUN_JOB: gl.constexpr, GROUP: gl.constexpr) -> None:
-    TAKES_TURNS: gl.constexpr = task.SCALES_STEPS and not task.weights[0].IN_REGISTERS  # the other loops lost by them, or tied
+    TAKES_TURNS: gl.constexpr = task.SCALES_STEPS and not task.weights[0].IN_REGISTERS  # the other loops gained nothing
     if TAKES_TURNS and GROUP == 1:
         pass_turn(GROUP)
     step = gl.to_tensor(0)
