@@ -8,7 +8,6 @@ What is asynchronous happens as late as it may. A copy poisons its target, and l
 MMA reads its operands when it is waited for. A producer runs as far ahead as its barriers let it.
 """
 
-import re
 from contextlib import ExitStack, contextmanager
 from contextvars import copy_context
 from functools import partial
@@ -198,27 +197,13 @@ def _warp_specialize(partitions, **registers_and_warps):
         warpgroup.gr_context, warpgroup.is_warpgroup = copy_context(), True
         waiting[warpgroup] = lambda: True
     first = next(iter(waiting))
-    getcurrent().turns = turns = set()
     while waiting:
         warpgroup = next((each for each, until in waiting.items() if until()), None)
         assert warpgroup is not None, "every warpgroup waits on a barrier that can never complete"
         waiting[warpgroup] = warpgroup.switch()
         if warpgroup.dead:
             results[warpgroup] = waiting.pop(warpgroup)
-    assert not turns, "a turn was passed and never taken"
     return results[first]
-
-
-def _take_or_pass_turn(code):
-    """On a hardware barrier that one warpgroup arrives at and one waits for."""
-    action, number = re.fullmatch(r"bar\.(arrive|sync) (\d+), 256;", code).groups()
-    turns = getcurrent().parent.turns
-    if action == "arrive":
-        assert number not in turns, "a turn is passed twice, which would complete its barrier"
-        turns.add(number)
-    else:
-        _pause(lambda: number in turns)
-        turns.remove(number)
 
 
 # The language
@@ -228,8 +213,6 @@ def _inline_asm(code, constraints, arguments, *types, **options):
     """Prefetches and fences do nothing. The first GEMM has ended, so the second must find its count full."""
     if code is overlap._ACQUIRE_OR_WAIT:
         assert tl.load(arguments[0]) == overlap._ALL_ARRIVED, "not every program has arrived exactly once"
-    elif code.startswith("bar."):
-        _take_or_pass_turn(_unwrap_if_constexpr(code))
     else:
         assert code.startswith(("prefetch.", "fence.", "pmevent", "//"))
 

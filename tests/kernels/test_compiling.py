@@ -173,17 +173,6 @@ def test_tokens_are_sorted_only_where_that_pays(format, rows, tokens, copies):
     assert ("sort_rows" in [kernel.name for kernel in kernels]) == copies
 
 
-@pytest.mark.each_triton
-def test_the_barriers_for_turns_are_none_of_tritons():
-    for kernel in gemms(compile_layer(90, "fp8", 120, sms=2)):
-        barriers = set(re.findall(r"bar\.(?:sync|arrive)\s+(\d+), (\d+);", kernel.asm["ptx"]))
-        assert {(number, threads) for number, threads in barriers if int(number) >= 14} == {
-            ("14", "256"),
-            ("15", "256"),
-        }
-        assert len(barriers) > 2
-
-
 def test_a_narrower_last_tile_has_a_loop_of_its_own(monkeypatch):
     monkeypatch.setattr(config, "_prefill_widths", lambda kind, load: (64, (32, 64)))
     [kernel] = gemms(compile_layer(90, "bf16", 120, sms=2, with_down=False))
@@ -332,6 +321,13 @@ def test_a_proxy_fence_stands_between_a_full_stage_and_its_mmas(recipe, tokens, 
 
 
 @pytest.mark.each_triton
+def test_fp8s_loop_awaits_the_next_stage_behind_its_dots_and_fences_before_the_next():
+    gate_up, _ = gemms(compile_layer(90, "fp8", 120, sms=2))
+    loops = re.findall("(.)M+(.)", re.sub("[^WFM]", "", events_of(gate_up)))
+    assert loops == [("F", "W")] * 2  # one for each consumer
+
+
+@pytest.mark.each_triton
 def test_a_proxy_fence_stands_between_a_token_that_the_gemm_quantized_and_its_mmas():
     for kernel in gemms(compile_layer(90, "fp8", 1, sms=2)):
         before_mmas = kernel.asm["ptx"].partition("wgmma.mma_async")[0]
@@ -351,8 +347,6 @@ def test_a_proxy_fence_stands_between_loads_from_a_stage_and_its_refill():
     for kernel in gemms(compile_layer(90, "w4a8", 120, sms=2)):
         before_releases = re.findall("M([^MA]*)A", events_of(kernel).replace("b", ""))
         assert before_releases == ["F"] * 2  # one for each consumer
-    _, down = gemms(compile_layer(90, "fp8", 120, sms=2))
-    assert "WFT" in events_of(down).replace("b", "")  # in the producer, once the stage is empty
 
 
 @pytest.mark.each_triton

@@ -234,6 +234,11 @@ def test_fp8_that_leaves_the_first_gemm_quantized(act_fn):
     check(layer, (65, 3), "prefill_gemm quantizes-results pairs-steps", dtype=FP32)
 
 
+@pytest.mark.parametrize("stages", [2, 3])
+def test_fp8_with_few_stages_never_waits_for_one_that_it_holds(stages):
+    check(with_uneven_scales(make("fp8-block", 1, 512, 256)), (65,), "prefill_gemm refills", stages=stages)
+
+
 @pytest.mark.parametrize(("tokens", "hidden", "paths"), [((65, 3), 256, "quantizes-results"), (1, 3072, "splits")])
 def test_results_that_are_quantized_under_powers_of_two(tokens, hidden, paths):
     layer = make("fp8-block", 1 if tokens == 1 else 2, hidden, 128, activations="fp8-ue8m0")
@@ -284,12 +289,6 @@ def test_a_job_counter_that_serves_both_gemms_is_noticed(monkeypatch):
     monkeypatch.setattr(fused_moe, "FIRST_QUEUE", permute.LAST_QUEUE)
     with pytest.raises(LabkitError, match="non-finite"):
         relu2_prefill()
-
-
-def test_a_turn_that_nobody_passes_is_a_failure(monkeypatch):
-    monkeypatch.setattr(pipeline, "_PASS_TURN", pipeline._AWAIT_TURN)
-    with pytest.raises(InterpreterError, match="can never complete"):
-        check(make("fp8-block", 1, 128, 128), (65,), "prefill_gemm")
 
 
 def test_a_barrier_that_never_completes_is_a_failure(monkeypatch):

@@ -131,7 +131,8 @@ def describe_task(
         RUN=gl.constexpr(gemm.shape.run),
         SPLITS=gl.constexpr(tile.splits),
         BLOCKS=gl.constexpr(tile.blocks),
-        STEPS_IN_PAIRS=gl.constexpr(tile.pairs_steps),
+        # Two stages are never free at once if a consumer holds one while it awaits the next.
+        STEPS_IN_PAIRS=gl.constexpr(tile.pairs_steps and tile.stages > 2),
         SIDE=gl.constexpr(side_rows),
         WORDS=gl.constexpr(gemm.words_per_tile),
         MATRICES=gl.constexpr(len(weights)),
@@ -324,6 +325,17 @@ def wait_until_full(pipe: Pipeline, step: int) -> int:
 
 
 @gluon.jit
+def stage_of(pipe: Pipeline, step: int) -> int:
+    return stage_and_phase(pipe, step)[0]
+
+
+@gluon.jit
+def wait_for_next(pipe: Pipeline, task: Task, step: int, done: int) -> None:
+    """For a job's next stage, if it has one, while this one's dots run. `await_job` has waited for its first."""
+    wait_until_full(pipe, step + min(done + 1, task.STEPS - 1))
+
+
+@gluon.jit
 def _scalar(words: "Any", PLACE: gl.constexpr) -> int:
     return gl.max(words.slice(PLACE, 1).load(ONE_EACH), 0)
 
@@ -337,23 +349,7 @@ def await_job(pipe: Pipeline, step: int) -> gl.tuple:
 
 @gluon.jit
 def release(pipe: Pipeline, step: int) -> None:
-    arrive_for_warpgroup(pipe.empty.index(stage_and_phase(pipe, step)[0]))
-
-
-# The consumers can take turns at the tensor cores, by a hardware barrier each. Triton's own have the lowest numbers.
-
-_AWAIT_TURN = gl.constexpr(("bar.sync 14, 256;", "bar.sync 15, 256;"))
-_PASS_TURN = gl.constexpr(("bar.arrive 15, 256;", "bar.arrive 14, 256;"))
-
-
-@gluon.jit
-def await_turn(GROUP: gl.constexpr) -> None:
-    gl.inline_asm_elementwise(_AWAIT_TURN[GROUP], "=r", [], gl.int32, is_pure=False, pack=1)
-
-
-@gluon.jit
-def pass_turn(GROUP: gl.constexpr) -> None:
-    gl.inline_asm_elementwise(_PASS_TURN[GROUP], "=r", [], gl.int32, is_pure=False, pack=1)
+    arrive_for_warpgroup(pipe.empty.index(stage_of(pipe, step)))
 
 
 # Copies into a stage
@@ -401,30 +397,15 @@ def fetch_side(
         cp_async(pipe.scales[WHICH_SIDE].index(stage), scales)
 
 
-# FP8's scales do not pass through the stages, so they are fetched into a cache ahead of their loads: up to 1% off.
-
-
-@gluon.jit
-def _prefetch(pointers: gl.tensor, INSTRUCTION: gl.constexpr) -> None:
-    gl.inline_asm_elementwise(INSTRUCTION, "=r,l", [pointers], gl.int32, is_pure=False, pack=1)
-
-
 @gluon.jit
 def prefetch_weight_scales(pipe: Pipeline, task: Task, job: Job, INSTRUCTION: gl.constexpr) -> None:
-    """Each thread takes one run's, for the first row of each side."""
+    """FP8's do not pass through the stages: up to 1% off. A thread takes one run's, for each side's first row."""
     columns = gl.minimum(gl.arange(0, THREADS, ONE_EACH) * task.RUN, task.K - 1)
     for side in gl.static_range(len(task.weights)):
         if len(task.weights[side].scaling.each_step) > 0 and len(pipe.scales) == 0:
             row = strip_of_side(task, job, side, 0).rows
-            _prefetch(grid_pointers(task.weights[side].scaling.each_step[0], job.expert, row, columns), INSTRUCTION)
-
-
-@gluon.jit
-def prefetch_token_scales(task: Task, job: Job) -> None:
-    """Each thread takes one token's first scales."""
-    if len(task.tokens.scaling.each_step) > 0:
-        rows = inputs_of(task, job, gl.arange(0, THREADS, ONE_EACH)).pairs
-        _prefetch(grid_pointers(task.tokens.scaling.each_step[0], 0, rows, 0), INTO_L1)
+            scales = grid_pointers(task.weights[side].scaling.each_step[0], job.expert, row, columns)
+            gl.inline_asm_elementwise(INSTRUCTION, "=r,l", [scales], gl.int32, is_pure=False, pack=1)
 
 
 # How a warpgroup holds the operands and sums of weights @ tokens.T, for 64 rows of weights.

@@ -43,7 +43,6 @@ from .pipeline import (
     announce_end,
     announce_job,
     await_job,
-    await_turn,
     describe_task,
     fetch_side,
     finished,
@@ -53,16 +52,16 @@ from .pipeline import (
     make_pipeline,
     operand_layout,
     outputs_of,
-    pass_turn,
-    prefetch_token_scales,
     prefetch_weight_scales,
     read_tile,
     release,
     row_descriptor,
     rows_for,
+    stage_of,
     step_scales,
     strip_of_side,
     sums_layout,
+    wait_for_next,
     wait_until_empty,
     wait_until_full,
     with_handover,
@@ -73,8 +72,14 @@ from .store import beside, end_factors, find_outlet, rows_as_stored, store_rows,
 _TILE = gl.constexpr(packing.TILE)
 _TOKENS = gl.constexpr(64)
 _HALF = gl.constexpr(SIDE // 2)
-_SUMS = gl.constexpr(gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, 64, 32]))
+_SUMS = gl.constexpr(gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, 128, 32]))
 _REGISTERS = 168  # of each thread at the start. Then the producer gives most of its own to the consumers.
+
+
+@gluon.jit
+def _keep_order() -> None:
+    """ptxas moves nothing across a profiler's event."""
+    gl.inline_asm_elementwise("pmevent 0;", "=r", [], gl.int32, is_pure=False, pack=1)
 
 
 # The producer. It picks the jobs, and never waits for a copy to land.
@@ -98,18 +103,15 @@ def _fetch_job(pipe: Pipeline, step: int, task: Task, codes: gl.tuple, token_des
     TOKEN_BYTES: gl.constexpr = token_descriptor.block_type.nbytes if task.READS_SORTED else 0
     first_part = rows_for(pipe.tokens[0], task, job, 0)
     parts = (first_part, rows_for(pipe.tokens[1], task, job, task.BM)) if len(pipe.tokens) == 2 else (first_part,)
-    prefetch_weight_scales(pipe, task, job, INTO_L1)
+    if task.weights[0].IN_REGISTERS:  # FP8's own loop loads them a run ahead
+        prefetch_weight_scales(pipe, task, job, INTO_L1)
     if len(pipe.token_scales) > 0:
         rows = inputs_of(task, job, gl.arange(0, task.BM, ONE_EACH)).pairs
-    else:
-        prefetch_token_scales(task, job)
 
     for done in range(task.STEPS):
         stage = wait_until_empty(pipe, step + done)
         if task.STEPS_IN_PAIRS and done % 2 == 0:
             wait_until_empty(pipe, step + done + 1)  # so that the next step's copies follow at once
-        if task.READS_SORTED and task.SCALES_STEPS and not task.weights[0].IN_REGISTERS:
-            fence_async_shared()  # for the consumers, which loaded these tokens and have less time to spare
         mbarrier.expect(pipe.full.index(stage), 2 * codes[0].block_type.nbytes + TOKEN_BYTES)
         for side in gl.static_range(2):
             fetch_side(pipe, stage, task, codes[side], job, done * task.BK, side)
@@ -220,7 +222,7 @@ def _fresh_dots(
     FIRST_TILE: gl.constexpr,
     WIDTH: gl.constexpr,
 ) -> gl.tuple:
-    """Each part's, for one side's run of columns. They overwrite `spent`, as in `_start_dot`.
+    """Each part's, for one side's run of columns. They overwrite `spent`, as in `_multiply_fp8`.
 
     Beside the sums and the dots, there are registers for 128 columns of FP8 weights, or for 64 of 16-bit ones.
     """
@@ -249,9 +251,7 @@ def _scaled(pipe: Pipeline, stage: int, sums: gl.tuple, dots: gl.tuple, scales: 
             factors = factors * staged.load(gl.SliceLayout(0, sums[i].type.layout))[None, :]
         added = added + (settled(sums[i] + dots[i] * factors),)
     if len(pipe.token_scales) > 0:
-        # ptxas moves nothing across a profiler's event. It would otherwise start the next dequantization here, and
-        # leave the loads of the scales too few registers, which cost a layer 6%.
-        gl.inline_asm_elementwise("pmevent 0;", "=r", [], gl.int32, is_pure=False, pack=1)
+        _keep_order()  # or the next dequantization starts here and takes the scales' registers: 6% of a layer
     return added
 
 
@@ -337,80 +337,64 @@ def _token_scales(grids: gl.tuple, rows: gl.tensor, k: int) -> gl.tensor:
 
 
 @gluon.jit
-def _start_dot(
-    tokens: gl.tensor, pipe: Pipeline, stage: int, spent: gl.tensor, QUARTER: gl.constexpr, FIRST: gl.constexpr
-) -> "Any":
-    """Afresh for each run, which also keeps long sums out of Hopper's FP8 accumulator. That is short of bits.
-
-    It overwrites `spent`. If ptxas could tell that nothing reads that, it would take other registers, and spill.
-    """
-    weights = pipe.codes[QUARTER // 2].index(stage).slice(QUARTER % 2 * _HALF, _HALF)
-    never = gl.num_programs(1) > 1
-    columns = weights.slice(FIRST, tokens.shape[1], dim=1).permute((1, 0))
-    return warpgroup_mma(tokens, columns, spent, use_acc=never, is_async=True)
-
-
-@gluon.jit
-def _quarter_scales(pipe: Pipeline, stage: int, task: Task, job: Job, k: int, of_tokens: gl.tensor) -> gl.tuple:
-    """For each quarter, the factor of each token's dots."""
-    scales: gl.tuple = ()
+def _run_scales(pipe: Pipeline, task: Task, job: Job, rows: gl.tensor, run: int) -> gl.tuple:
+    """The tokens' scales, and the weights' for each half of each side. Past K any will do: the tokens are zeros."""
+    k = min(run, (task.K - 1) // task.RUN) * task.RUN
+    of_weights: gl.tuple = ()
     for side in gl.static_range(2):
         for half in gl.static_range(2):
-            scales = scales + ((of_tokens * step_scales(pipe, stage, task, job, k, side, half, 0, _TOKENS))[:, None],)
-    return scales
+            of_weights = of_weights + (gl.to_tensor(step_scales(pipe, 0, task, job, k, side, half, 0, _TOKENS)),)
+    return _token_scales(task.tokens.scaling.each_step, rows, k), of_weights
 
 
 @gluon.jit
-def _side_by_side(left: gl.tensor, right: gl.tensor) -> gl.tensor:
-    return gl.convert_layout(gl.join(left, right).permute(0, 2, 1).reshape(_TOKENS, SIDE), _SUMS, assert_trivial=True)
+def _factors(of_tokens: gl.tensor, of_weights: gl.tuple) -> gl.tuple:
+    """For each side's dots."""
+    in_first_half = gl.arange(0, SIDE, gl.SliceLayout(0, _SUMS))[None, :] < _HALF
+    halves = [(of_tokens * each)[:, None] for each in of_weights]
+    return gl.where(in_first_half, halves[0], halves[1]), gl.where(in_first_half, halves[2], halves[3])
 
 
 @gluon.jit
 def _multiply_fp8(pipe: Pipeline, step: int, task: Task, job: Job, GROUP: gl.constexpr) -> gl.tuple:
-    """Each side's sums. A run of columns goes in quarters, so that one is scaled while the next is multiplied.
+    """Each side's sums. One warpgroup scales a side's dots while the other multiplies.
 
-    Between two runs a warpgroup has no dot in flight. Turns keep the two from idling at once.
+    That leaves it little time between two dots. So the next run's scales are loaded, and the next stage is awaited,
+    while dots run: 6% off a layer.
+
+    Each run has fresh dots, which also keeps long sums out of Hopper's FP8 accumulator. That is short of bits. They
+    overwrite the last ones: if ptxas could tell that nothing reads those, it would take other registers, and spill.
     """
-    LAST_RUN: gl.constexpr = (task.K - 1) // task.RUN
-    zeros = gl.zeros([_TOKENS, _HALF], gl.float32, _SUMS)
-    sums = (zeros, zeros, zeros, zeros)
-    even = zeros  # the dots of quarters 0 and 2
-    odd = zeros
+    never = gl.num_programs(1) > 1
+    dots = gl.zeros([_TOKENS, SIDE], gl.float32, _SUMS)
+    sums = (dots, dots)
     rows = inputs_of(task, job, GROUP * _TOKENS + gl.arange(0, _TOKENS, gl.SliceLayout(1, _SUMS))).pairs
-    of_tokens = _token_scales(task.tokens.scaling.each_step, rows, 0)
+    of_tokens, of_weights = _run_scales(pipe, task, job, rows, 0)
     for done in range(task.STEPS):
-        stage = wait_until_full(pipe, step + done)
+        stage = stage_of(pipe, step + done)
+        if not task.READS_SORTED:
+            fence_async_shared()
         for first in gl.static_range(0, task.BK, task.RUN):
             run = done * (task.BK // task.RUN) + first // task.RUN
-            staged = pipe.tokens[0].index(stage).slice(GROUP * _TOKENS, _TOKENS).slice(first, task.RUN, dim=1)
-            tokens = staged.load(gl.DotOperandLayout(0, _SUMS, 4))
-
-            await_turn(GROUP)
-            even_running = _start_dot(tokens, pipe, stage, even, 0, first)
-            odd_running = _start_dot(tokens, pipe, stage, odd, 1, first)
-            # Loaded any sooner, these scales or the next run's would need registers beside addresses, which then spill.
-            scales = _quarter_scales(pipe, stage, task, job, within_k(task, run * task.RUN), of_tokens)
-            even = warpgroup_mma_wait(1, deps=[even_running])
-            sum_0 = settled(sums[0] + even * scales[0])
-            pass_turn(GROUP)
-
-            even_running = _start_dot(tokens, pipe, stage, even, 2, first)
-            of_tokens = _token_scales(task.tokens.scaling.each_step, rows, min(run + 1, LAST_RUN) * task.RUN)
-            odd = warpgroup_mma_wait(1, deps=[odd_running])
-            sum_1 = settled(sums[1] + odd * scales[1])
-
-            odd_running = _start_dot(tokens, pipe, stage, odd, 3, first)
-            even = warpgroup_mma_wait(1, deps=[even_running])
-            sum_2 = settled(sums[2] + even * scales[2])
-
-            odd = warpgroup_mma_wait(0, deps=[odd_running])
-            if first + task.RUN == task.BK:
-                release(pipe, step + done)
-            sums = (sum_0, sum_1, sum_2, settled(sums[3] + odd * scales[3]))
+            tokens = pipe.tokens[0].index(stage).slice(GROUP * _TOKENS, _TOKENS).slice(first, task.RUN, dim=1)
+            added: gl.tuple = ()
+            for side in gl.static_range(2):
+                weights = pipe.codes[side].index(stage).slice(first, task.RUN, dim=1).permute((1, 0))
+                running = warpgroup_mma(tokens, weights, dots, use_acc=never, is_async=True)
+                if side == 0:
+                    factors = _factors(of_tokens, of_weights)
+                    of_tokens, of_weights = _run_scales(pipe, task, job, rows, run + 1)
+                    _keep_order()  # or ptxas puts those loads off: 1%
+                elif first + task.RUN == task.BK:
+                    wait_for_next(pipe, task, step, done)
+                dots = warpgroup_mma_wait(0, deps=[running])
+                if side == 1 and first + task.RUN == task.BK:
+                    release(pipe, step + done)
+                added = added + (settled(sums[side] + dots * factors[side]),)
+            sums = added
 
     at_end = _token_scales(task.tokens.scaling.at_end, rows, 0)[:, None]
-    first = _finish_side(_side_by_side(sums[0], sums[1]), at_end, task, job, 0)
-    return first, _finish_side(_side_by_side(sums[2], sums[3]), at_end, task, job, 1)
+    return _finish_side(sums[0], at_end, task, job, 0), _finish_side(sums[1], at_end, task, job, 1)
 
 
 @gluon.jit
@@ -430,13 +414,10 @@ def _run_fp8_job(pipe: Pipeline, step: int, task: Task, job: Job, GROUP: gl.cons
     if job.size <= GROUP * _TOKENS:
         for done in range(task.STEPS):
             wait_until_full(pipe, step + done)
-            for _ in gl.static_range(task.BK // task.RUN):
-                await_turn(GROUP)
-                pass_turn(GROUP)
             release(pipe, step + done)
     else:
+        rows = rows_as_stored(task, job, GROUP * _TOKENS, _TOKENS)
         sums = _multiply_fp8(pipe, step, task, job, GROUP)
-        rows = rows_as_stored(task, job, GROUP * _TOKENS, _TOKENS)  # the loop has no register in which they could wait
         for side in gl.static_range(2 // task.MATRICES):
             results = activate(sums if task.MATRICES == 2 else (sums[side],), task.epilogue)
             if len(task.out) == 2:
@@ -449,17 +430,12 @@ def _run_fp8_job(pipe: Pipeline, step: int, task: Task, job: Job, GROUP: gl.cons
 
 @gluon.jit
 def _consume(pipe: Pipeline, task: Task, RUN_JOB: gl.constexpr, GROUP: gl.constexpr) -> None:
-    TAKES_TURNS: gl.constexpr = task.SCALES_STEPS and not task.weights[0].IN_REGISTERS  # the other loops gained nothing
-    if TAKES_TURNS and GROUP == 1:
-        pass_turn(GROUP)
     step = gl.to_tensor(0)
     expert, block, start, size = await_job(pipe, step)
     while size > 0:
         RUN_JOB(pipe, step, task, Job(expert, block, start, size), GROUP)
         step += task.STEPS
         expert, block, start, size = await_job(pipe, step)
-    if TAKES_TURNS and GROUP == 0:
-        await_turn(GROUP)  # so that no barrier is left half full
 
 
 @gluon.jit
