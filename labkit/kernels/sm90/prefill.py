@@ -416,8 +416,8 @@ def _run_fp8_job(pipe: Pipeline, step: int, task: Task, job: Job, GROUP: gl.cons
             wait_until_full(pipe, step + done)
             release(pipe, step + done)
     else:
-        rows = rows_as_stored(task, job, GROUP * _TOKENS, _TOKENS)
         sums = _multiply_fp8(pipe, step, task, job, GROUP)
+        rows = rows_as_stored(task, job, GROUP * _TOKENS, _TOKENS)  # loaded before the loop, they would spill
         for side in gl.static_range(2 // task.MATRICES):
             results = activate(sums if task.MATRICES == 2 else (sums[side],), task.epilogue)
             if len(task.out) == 2:
