@@ -5,6 +5,7 @@ import itertools
 import re
 import threading
 import warnings
+from collections import Counter
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -325,6 +326,17 @@ def test_fp8s_loop_awaits_the_next_stage_behind_its_dots_and_fences_before_the_n
     gate_up, _ = gemms(compile_layer(90, "fp8", 120, sms=2))
     loops = re.findall("(.)M+(.)", re.sub("[^WFM]", "", events_of(gate_up)))
     assert loops == [("F", "W")] * 2  # one for each consumer
+
+
+@pytest.mark.each_triton
+def test_fp8s_loop_scales_each_sum_in_one_instruction():
+    """The choice between the scales of a side's two halves must be settled when compiling."""
+    for kernel in gemms(compile_layer(90, "fp8", 120, sms=2)):
+        opcodes = [opcode.partition(".")[0] for _, opcode, _ in sass.instructions(sass.listing(kernel)).values()]
+        mmas = [place for place, opcode in enumerate(opcodes) if opcode == "QGMMA"]
+        first_side = Counter(opcodes[mmas[0] : mmas[4]])
+        assert first_side["FFMA"] == 64
+        assert first_side["FSEL"] == first_side["SEL"] == 0
 
 
 @pytest.mark.each_triton
