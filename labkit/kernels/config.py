@@ -120,7 +120,6 @@ class Tile:
     quantizes: bool = False  # decode: a program that has one pair quantizes that token to FP8, and no launch does
     interleaves: bool = False  # generic: gate and up go through one dot, so that a warpgroup can take 32 rows of each
     gathers: bool = False  # prefill: the tokens are first copied into sorted order, from which TMA can fetch them
-    pairs_steps: bool = False  # prefill: the producer fetches two steps at a time
     evicts_weights: bool = False  # decode and prefill: weights that are read once leave L2 first
 
     def __post_init__(self) -> None:
@@ -531,16 +530,13 @@ def _prefill_widths(kind: Kind, load: _Load) -> tuple[int, tuple[int, ...]]:
 
 def _prefill_tile(shape: GemmShape, config: MoEConfig, load: _Load) -> Tile:
     """A step is 128 bytes of each token, or twice that."""
-    memory_bound = _is_memory_bound(shape, load)
-    reads_long_runs = shape.kind == Kind.DIRECT and memory_bound  # 6% off a layer that waits for DRAM
+    reads_long_runs = shape.kind == Kind.DIRECT and _is_memory_bound(shape, load)  # 6% off a layer that waits for DRAM
     has_short_steps = shape.kind == Kind.DEQUANT and config.widths[-1] <= 128  # whose fixed costs would set the pace
     takes_twice = (reads_long_runs or has_short_steps) and (shape.k % 128 == 0 or shape.k > 1024)
     tile = Tile(
         block_n=2 * PREFILL_SIDE // shape.matrices,
         block_k=128 if takes_twice or shape.kind.scales_steps else 64,
         gathers=config.sorts and not shape.act_order and _repays_a_gather(shape, load),
-        # An FP8 step is always 128 columns, so a longer read takes two: up to 3% off.
-        pairs_steps=shape.kind == Kind.FP8 and memory_bound and shape.k % 256 == 0,
     )
     return tile.replace(stages=_most_stages(tile, shape, config, load.card.shared_memory))
 
@@ -725,7 +721,6 @@ def _why_not_tile(tile: Tile, shape: GemmShape, config: MoEConfig, is_first: boo
     is_possible = {
         "interleaves": gemm == "generic" and shape.kind == Kind.DEQUANT and shape.matrices == 2,
         "gathers": gemm == "prefill" and is_first and config.sorts and not shape.act_order,
-        "pairs_steps": gemm == "prefill" and shape.k % (2 * tile.block_k) == 0,
         "evicts_weights": config.tuned,
     }
     for flag, applies in is_possible.items():

@@ -98,8 +98,8 @@ class _BackendWithHints(CUDABackend):
 
 
 class _BackendWithPtxas12(CUDABackend):
-    """Triton 3.9 ships two assemblers. The one that it takes for Hopper, 13.4, copies the register operands of MMAs. It
-    then spills in FP8's loop, and waits after each of int4's MMAs. This takes the one that it keeps for older cards.
+    """Triton 3.9 ships two assemblers. The one that it takes for Hopper, 13.4, copies the register operands of MMAs,
+    and then waits after each of int4's. This takes the one that it keeps for older cards.
     """
 
     def parse_options(self, options: dict[str, Any]) -> Any:

@@ -181,7 +181,7 @@ def test_a_random_config_is_refused_or_right(format, gemm, seed):
         "stages": [2, 3, 5],
         "slices": [1, 3],
     }
-    choices |= dict.fromkeys(["sorts", "overlaps", "pairs_steps", "evicts_weights"], (False, True))
+    choices |= dict.fromkeys(["sorts", "overlaps", "evicts_weights"], (False, True))
     for _ in range(300):
         names = {pick(list(choices)) for _ in range(4)}
         try:

@@ -57,7 +57,6 @@ def paths_of(launches):
                 "overlaps": task.overlap.ready > 0,
                 "quantizes-tokens": task.quantizer,
                 "quantizes-results": len(task.out) == 2,
-                "pairs-steps": task.STEPS_IN_PAIRS,
                 "ranks": hasattr(task.schedule.tables, "logits"),
             }
             paths |= {name for name, taken in is_taken.items() if taken}
@@ -231,12 +230,11 @@ def test_experts_of_one_matrix():
 @pytest.mark.parametrize("act_fn", ["swiglu", "relu2"])
 def test_fp8_that_leaves_the_first_gemm_quantized(act_fn):
     layer = make("fp8-block", 2, 256, 384 if act_fn == "relu2" else 128, act_fn=act_fn, biased=True)
-    check(layer, (65, 3), "prefill_gemm quantizes-results pairs-steps", dtype=FP32)
+    check(layer, (65, 3), "prefill_gemm quantizes-results", dtype=FP32)
 
 
-@pytest.mark.parametrize("stages", [2, 3])
-def test_fp8_with_few_stages_never_waits_for_one_that_it_holds(stages):
-    check(with_uneven_scales(make("fp8-block", 1, 512, 256)), (65,), "prefill_gemm refills", stages=stages)
+def test_two_stages_do_for_fp8_which_holds_one_while_it_awaits_the_next():
+    check(with_uneven_scales(make("fp8-block", 1, 512, 256)), (65,), "prefill_gemm refills", stages=2)
 
 
 @pytest.mark.parametrize(("tokens", "hidden", "paths"), [((65, 3), 256, "quantizes-results"), (1, 3072, "splits")])

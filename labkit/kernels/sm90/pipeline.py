@@ -86,7 +86,6 @@ class Task(NamedTuple):
     RUN: gl.constexpr
     SPLITS: gl.constexpr  # the programs that share K. If there are several, each stores its sums as they are
     BLOCKS: gl.constexpr  # of rows, which a program takes one after another
-    STEPS_IN_PAIRS: gl.constexpr  # whether the producer takes two steps at a time
     SIDE: gl.constexpr  # the rows of each side
     WORDS: gl.constexpr  # of scales, for each row of a packed tile
     MATRICES: gl.constexpr  # 2 if the epilogue joins the sides, 1 if each has outputs of its own
@@ -131,8 +130,6 @@ def describe_task(
         RUN=gl.constexpr(gemm.shape.run),
         SPLITS=gl.constexpr(tile.splits),
         BLOCKS=gl.constexpr(tile.blocks),
-        # Two stages are never free at once if a consumer holds one while it awaits the next.
-        STEPS_IN_PAIRS=gl.constexpr(tile.pairs_steps and tile.stages > 2),
         SIDE=gl.constexpr(side_rows),
         WORDS=gl.constexpr(gemm.words_per_tile),
         MATRICES=gl.constexpr(len(weights)),
@@ -331,7 +328,7 @@ def stage_of(pipe: Pipeline, step: int) -> int:
 
 @gluon.jit
 def wait_for_next(pipe: Pipeline, task: Task, step: int, done: int) -> None:
-    """For a job's next stage, if it has one, while this one's dots run. `await_job` has waited for its first."""
+    """For a job's next stage, or at its last step for the one that is held. `await_job` has waited for the first."""
     wait_until_full(pipe, step + min(done + 1, task.STEPS - 1))
 
 
@@ -399,7 +396,10 @@ def fetch_side(
 
 @gluon.jit
 def prefetch_weight_scales(pipe: Pipeline, task: Task, job: Job, INSTRUCTION: gl.constexpr) -> None:
-    """FP8's do not pass through the stages: up to 1% off. A thread takes one run's, for each side's first row."""
+    """FP8's scales do not pass through the stages, so they are fetched into a cache ahead of their loads: up to 1% off.
+
+    Each thread takes one run's, for the first row of each side.
+    """
     columns = gl.minimum(gl.arange(0, THREADS, ONE_EACH) * task.RUN, task.K - 1)
     for side in gl.static_range(len(task.weights)):
         if len(task.weights[side].scaling.each_step) > 0 and len(pipe.scales) == 0:

@@ -110,8 +110,6 @@ def _fetch_job(pipe: Pipeline, step: int, task: Task, codes: gl.tuple, token_des
 
     for done in range(task.STEPS):
         stage = wait_until_empty(pipe, step + done)
-        if task.STEPS_IN_PAIRS and done % 2 == 0:
-            wait_until_empty(pipe, step + done + 1)  # so that the next step's copies follow at once
         mbarrier.expect(pipe.full.index(stage), 2 * codes[0].block_type.nbytes + TOKEN_BYTES)
         for side in gl.static_range(2):
             fetch_side(pipe, stage, task, codes[side], job, done * task.BK, side)
@@ -360,7 +358,7 @@ def _multiply_fp8(pipe: Pipeline, step: int, task: Task, job: Job, GROUP: gl.con
     """Each side's sums. One warpgroup scales a side's dots while the other multiplies.
 
     That leaves it little time between two dots. So the next run's scales are loaded, and the next stage is awaited,
-    while dots run: 6% off a layer.
+    while dots run: up to 6% off a layer.
 
     Each run has fresh dots, which also keeps long sums out of Hopper's FP8 accumulator. That is short of bits. They
     overwrite the last ones: if ptxas could tell that nothing reads those, it would take other registers, and spill.
