@@ -359,6 +359,9 @@ def test_a_proxy_fence_stands_between_loads_from_a_stage_and_its_refill():
     for kernel in gemms(compile_layer(90, "w4a8", 120, sms=2)):
         before_releases = re.findall("M([^MA]*)A", events_of(kernel).replace("b", ""))
         assert before_releases == ["F"] * 2  # one for each consumer
+    for kernel in gemms(compile_layer(90, "fp8", 120, sms=2)):  # which has no such fence, so it may load no operand
+        code = sass.instructions(sass.listing(kernel)).values()
+        assert {operands[1].partition("[")[0] for _, opcode, operands in code if "GMMA" in opcode} == {"gdesc"}
 
 
 @pytest.mark.each_triton

@@ -47,7 +47,7 @@ from .pipeline import (
     read_tile,
     retire,
     rows_for,
-    stage_and_phase,
+    stage_of,
     step_scales,
     sums_layout,
     wait_until_full,
@@ -133,7 +133,7 @@ def _column_of(task: Task, step: int) -> int:
 
 @gluon.jit
 def _fetch_weights(pipe: Pipeline, step: int, task: Task, codes: gl.tuple, job: Job) -> None:
-    stage, _ = stage_and_phase(pipe, step)
+    stage = stage_of(pipe, step)
     block = job if task.BLOCKS == 1 else _block_of(task, job, step // task.STEPS)
     mbarrier.expect(pipe.full.index(stage), len(task.weights) * codes[0].block_type.nbytes)
     for side in gl.static_range(len(task.weights)):
@@ -143,7 +143,7 @@ def _fetch_weights(pipe: Pipeline, step: int, task: Task, codes: gl.tuple, job: 
 @gluon.jit
 def _fetch_tokens(pipe: Pipeline, step: int, task: Task, rows: Part) -> None:
     """Unless the program holds its own. The arrival also stands for the weights' scales."""
-    stage, _ = stage_and_phase(pipe, step)
+    stage = stage_of(pipe, step)
     if len(task.quantizer) == 0:
         gather(pipe.tokens[0].index(stage), task, rows, _column_of(task, step))
     async_copy.mbarrier_arrive(pipe.full.index(stage), increment_count=False)
@@ -190,7 +190,7 @@ def _add_step(pipe: Pipeline, step: int, task: Task, sums: gl.tuple) -> gl.tuple
 def _run_scales(pipe: Pipeline, step: int, task: Task, job: Job, part: Part, own: gl.tuple) -> gl.tuple:
     """For each of the step's runs, each side's."""
     WIDTH: gl.constexpr = part.pairs.shape[0]
-    stage, _ = stage_and_phase(pipe, step)
+    stage = stage_of(pipe, step)
     scales: gl.tuple = ()
     for first in gl.static_range(0, task.BK, task.RUN):
         k = within_k(task, _column_of(task, step) + first)

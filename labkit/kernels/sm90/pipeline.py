@@ -275,11 +275,16 @@ def retire(pipe: Pipeline) -> None:
 
 
 @gluon.jit
-def stage_and_phase(pipe: Pipeline, step: gl.tensor) -> gl.tuple:
+def _stage_and_phase(pipe: Pipeline, step: gl.tensor) -> gl.tuple:
     """A barrier tells phases apart by their parity alone."""
     STAGES: gl.constexpr = pipe.full.shape[0]
     unsigned = step.to(gl.uint32)
     return (unsigned % STAGES).to(gl.int32), (unsigned // STAGES & 1).to(gl.int32)
+
+
+@gluon.jit
+def stage_of(pipe: Pipeline, step: int) -> int:
+    return _stage_and_phase(pipe, step)[0]
 
 
 # The producer's side
@@ -287,7 +292,7 @@ def stage_and_phase(pipe: Pipeline, step: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def wait_until_empty(pipe: Pipeline, step: int) -> int:
-    stage, phase = stage_and_phase(pipe, step)
+    stage, phase = _stage_and_phase(pipe, step)
     mbarrier.wait(pipe.empty.index(stage), phase ^ 1)  # the phase before the first counts as over
     return stage
 
@@ -316,14 +321,9 @@ def announce_end(pipe: Pipeline, step: int) -> None:
 
 @gluon.jit
 def wait_until_full(pipe: Pipeline, step: int) -> int:
-    stage, phase = stage_and_phase(pipe, step)
+    stage, phase = _stage_and_phase(pipe, step)
     mbarrier.wait(pipe.full.index(stage), phase)
     return stage
-
-
-@gluon.jit
-def stage_of(pipe: Pipeline, step: int) -> int:
-    return stage_and_phase(pipe, step)[0]
 
 
 @gluon.jit
