@@ -349,14 +349,21 @@ _CUTLASS_FLAGS: dict[str, dict[str, bool]] = {
 
 def _autotuned(run: Run) -> Run:
     """FlashInfer keeps to a default tile unless it has been tuned, which an engine does as it warms up."""
-    from flashinfer import autotune
+    from flashinfer.autotuner import AutoTuner, autotune
 
+    tuner = AutoTuner.get()
     tuned: set[int] = set()
 
     def tuned_run(x: Tensor, logits: Tensor) -> Tensor:
         if len(x) not in tuned:
+            tuner.reset_statistics()
             with autotune(True, tuning_buckets=(len(x),)):  # or it tunes some twenty batch sizes
                 run(x, logits)
+            # It would go on with the default tile, whose time would flatter the others.
+            if failed := tuner.stats.failed_profiling_count.keys() - tuner.stats.tuned_op_successful_configs.keys():
+                raise LabkitError(
+                    f"its autotuner could run no tactic of {min(failed)}: FLASHINFER_LOGGING_LEVEL=debug shows why"
+                )
             tuned.add(len(x))
         return run(x, logits)
 

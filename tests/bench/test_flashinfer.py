@@ -1,6 +1,7 @@
 """What labkit does around FlashInfer's kernels for thin experts. `test_suite.py` runs the kernels on a GPU."""
 
 import sys
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -124,3 +125,29 @@ def test_colonels_names_the_release_that_has_it(launches, monkeypatch):
     monkeypatch.setattr(implementations, "find_spec", lambda module: None)
     with pytest.raises(LabkitError, match=r"install 0\.7\.8"):
         list(launches([]))
+
+
+@pytest.mark.parametrize(
+    ("failed", "tuned", "refused"),
+    [([], [], None), (["gemm1"], ["gemm1", "gemm2"], None), (["gemm1", "gemm2"], ["gemm1"], "gemm2")],
+    ids=["found in its cache", "some tactics fail", "all of one GEMM's fail"],
+)
+def test_flashinfer_is_not_timed_untuned(monkeypatch, failed, tuned, refused):
+    tuner = SimpleNamespace()
+
+    def record(failed=(), tuned=()):
+        counts = {"failed_profiling_count": failed, "tuned_op_successful_configs": tuned}
+        tuner.stats = SimpleNamespace(**{name: dict.fromkeys(ops, 1) for name, ops in counts.items()})
+
+    @contextmanager
+    def autotune(mode, tuning_buckets):
+        yield
+        record([*tuner.stats.failed_profiling_count, *failed], [*tuner.stats.tuned_op_successful_configs, *tuned])
+
+    tuner.reset_statistics = record
+    record(["gemm1"], ["gemm2"])  # at an earlier point
+    module = SimpleNamespace(AutoTuner=SimpleNamespace(get=lambda: tuner), autotune=autotune)
+    monkeypatch.setitem(sys.modules, "flashinfer.autotuner", module)
+    run, x = implementations._autotuned(torch.add), torch.ones(3)
+    with pytest.raises(LabkitError, match=f"no tactic of {refused}") if refused else nullcontext():
+        assert torch.equal(run(x, x), 2 * x)
