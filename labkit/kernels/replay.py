@@ -4,6 +4,7 @@ A replay calls the C function under Triton's launcher. The Python above that fun
 itself, above all in encoding TMA descriptors.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from threading import Lock
@@ -21,8 +22,9 @@ Results = Tensor | Sequence[Tensor]
 
 _ALLOCATIONS = (torch.ops.aten.empty, torch.ops.aten.new_empty)
 _SCRATCH_ALIGNMENT = 512  # as torch's allocator gives
-# A replay holds all its scratch at once. Past this much, the GPU takes longer than the host anyway.
-_MOST_SCRATCH_BYTES = 2**29
+# A replay holds all of a call's buffers at once, which would undo the chunks of a long input. The largest is not
+# counted, since any call holds that one, and working a call out takes the host longer than the GPU takes to fill it.
+_MOST_EXTRA_BYTES = 2**29
 
 # The buffers that follow a call's tensors and its results. Quantized weights lie where its signature pins them down.
 _SCRATCH, _FROM_ZERO = -2, -1
@@ -115,21 +117,40 @@ class _Watcher(TorchDispatchMode):
         return False  # skipping it means importing it, which takes seconds
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        if func.overloadpacket in _ALLOCATIONS:
+        kwargs = kwargs or {}
+        allocates = func.overloadpacket in _ALLOCATIONS
+        if allocates:
+            # Before it is made, so that it can take the memory of those that are let go.
+            sizes = [_bytes_to_allocate(args, kwargs), *(each.nbytes for each in self.allocations)]
+            if sum(sizes) - max(sizes) > _MOST_EXTRA_BYTES:
+                self._give_up()
+        result = func(*args, **kwargs)
+        if allocates and self.replayable:
             self.allocations.append(result)
         elif not (func.is_view and all(_storage(view) == _storage(args[0]) for view in _listed(result))):
-            self.replayable = False
-        if not self.replayable or sum(each.nbytes for each in self.allocations) > _MOST_SCRATCH_BYTES:
-            self.replayable = False
-            self.allocations.clear()
-            self.launches.clear()
+            self._give_up()
         return result
+
+    def watch(self, launch: tuple[Any, tuple[int, ...], tuple]) -> None:
+        if self.replayable:
+            self.launches.append(launch)
+
+    def _give_up(self) -> None:
+        self.replayable = False
+        self.allocations.clear()
+        self.launches.clear()
+
+
+def _bytes_to_allocate(args: Any, kwargs: Any) -> int:
+    """By `empty(size)` or `tensor.new_empty(size)`."""
+    *like, size = args
+    dtype = kwargs.get("dtype") or (like[0].dtype if like else torch.get_default_dtype())
+    return math.prod(size) * dtype.itemsize
 
 
 def record(call: Callable[[], Results], tensors: Sequence[Tensor]) -> tuple[Results, Recording | None]:
     """Make the call, whose tensors these are. There is no recording if it did more than allocate and launch."""
-    with _Watcher() as watcher, watching_launches(watcher.launches.append):
+    with _Watcher() as watcher, watching_launches(watcher.watch):
         returned = call()
     results = _listed(returned)
     scratch = [each for each in watcher.allocations if _storage(each) not in map(_storage, results)]

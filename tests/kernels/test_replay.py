@@ -14,7 +14,7 @@ from triton.backends.nvidia.driver import CudaLauncher
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import labkit
-from labkit.kernels import entry_points, launch, replay, triton_compat
+from labkit.kernels import entry_points, fused_moe, launch, replay, triton_compat
 from labkit.kernels.replay import Recording
 from labkit.kernels.sm90.pipeline import row_descriptor
 from tests.kernels.support import DEVICE, FP32, expert_weights, hold, randn, routing, same_bits
@@ -195,6 +195,44 @@ def test_a_call_that_converts_or_checks_is_worked_out_each_time(repeated):
     assert not repeated
     with pytest.raises(labkit.LabkitError, match="topk_ids holds 2"):
         labkit.fused_experts(randn(3, 64), w1, w2, weights, torch.full_like(ids, 2), check_ids=True, backend="triton")
+
+
+@pytest.mark.parametrize(("chunks", "repeats"), [(1, 1), (2, 0)])
+def test_one_large_buffer_is_replayed_but_chunks_are_not_held_together(chunks, repeats, repeated, monkeypatch):
+    tokens, top_k, hidden, inner = 4, 4, 256, 32
+    results_bytes = 2 * tokens * top_k * hidden
+    monkeypatch.setattr(fused_moe, "_CHUNK_VALUES", tokens * top_k * (hidden + inner))
+    monkeypatch.setattr(replay, "_MOST_EXTRA_BYTES", results_bytes - 1)
+    w1, w2 = expert_weights(top_k, hidden, inner, "bf16")
+    for x in randn(3, chunks * tokens, hidden):
+        arguments = (x, w1, w2, randn(len(x), top_k), top_k)
+        hold(labkit.fused_moe(*arguments, backend="triton"), labkit.reference.fused_moe(*arguments), "bf16")
+    assert len(repeated) == repeats
+
+
+@pytest.mark.parametrize(
+    "allocate", [partial(torch.empty, 256), partial(torch.ones(1).new_empty, 512, dtype=torch.float16)]
+)
+def test_a_call_that_is_too_large_to_record_never_holds_two_chunks(allocate, monkeypatch):
+    monkeypatch.setattr(replay, "_MOST_EXTRA_BYTES", 1023)
+    made, alive = [], []
+
+    class Counting(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            alive.append(sum(each() is not None for each in made))
+            return func(*args, **kwargs)
+
+    def call():
+        for _ in range(3):
+            scratch = allocate()
+            made.append(weakref.ref(scratch))
+            launch._watching.get()((None, (1,), (scratch,)))
+            del scratch
+        return ()
+
+    with Counting():
+        assert replay.record(call, []) == ((), None)
+    assert set(alive) == {0}
 
 
 @pytest.mark.gpu
