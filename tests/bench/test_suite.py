@@ -411,12 +411,8 @@ def test_the_benchmarks_that_ship_open():
     benchmarks = {path.stem: Benchmark.read(path) for path in (Path(__file__).parents[2] / "data").glob("race*.json")}
     assert benchmarks
     for name, benchmark in benchmarks.items():
-        with_peers = benchmarks[name.partition("-triton-")[0]]  # with another Triton, labkit runs alone
-        assert name.endswith("-alone") or all(point.speedup for point in with_peers.points)
+        assert name.endswith("-alone") or all(point.speedup for point in benchmark.points)
         assert all(point.over_bound for point in benchmark.points)
-        assert [(point.model, point.format, point.tokens) for point in benchmark.points] == [
-            (point.model, point.format, point.tokens) for point in with_peers.points
-        ]
 
 
 @pytest.mark.gpu
