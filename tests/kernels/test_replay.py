@@ -211,9 +211,24 @@ def test_one_large_buffer_is_replayed_but_chunks_are_not_held_together(chunks, r
 
 
 @pytest.mark.parametrize(
-    "allocate", [partial(torch.empty, 256), partial(torch.ones(1).new_empty, 512, dtype=torch.float16)]
+    "allocate",
+    [
+        partial(torch.empty, 256),
+        partial(torch.empty, 2, 64, dtype=torch.int64),
+        partial(torch.ones(1, dtype=torch.bfloat16).new_empty, 2, 256),
+        partial(torch.ones(1).new_empty, 1024, dtype=torch.uint8),
+    ],
 )
-def test_a_call_that_is_too_large_to_record_never_holds_two_chunks(allocate, monkeypatch):
+@pytest.mark.parametrize(("limit", "fits"), [(1023, False), (1024, True)])
+def test_a_buffer_counts_with_its_own_bytes(allocate, limit, fits, monkeypatch):
+    monkeypatch.setattr(replay, "_MOST_EXTRA_BYTES", limit)
+    with replay._Watcher() as watcher:
+        torch.empty(4096)
+        assert allocate().nbytes == 1024
+    assert watcher.replayable == fits
+
+
+def test_a_call_that_is_too_large_to_record_never_holds_two_chunks(monkeypatch):
     monkeypatch.setattr(replay, "_MOST_EXTRA_BYTES", 1023)
     made, alive = [], []
 
@@ -224,7 +239,7 @@ def test_a_call_that_is_too_large_to_record_never_holds_two_chunks(allocate, mon
 
     def call():
         for _ in range(3):
-            scratch = allocate()
+            scratch = torch.empty(1024, dtype=torch.uint8)
             made.append(weakref.ref(scratch))
             launch._watching.get()((None, (1,), (scratch,)))
             del scratch
