@@ -117,23 +117,26 @@ class _Watcher(TorchDispatchMode):
         return False  # skipping it means importing it, which takes seconds
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        allocates = func.overloadpacket in _ALLOCATIONS
-        if allocates:
-            # Before it is made, so that it can take the memory of those that are let go.
-            sizes = [_bytes_to_allocate(args, kwargs), *(each.nbytes for each in self.allocations)]
-            if sum(sizes) - max(sizes) > _MOST_EXTRA_BYTES:
-                self._give_up()
-        result = func(*args, **kwargs)
-        if allocates and self.replayable:
-            self.allocations.append(result)
-        elif not (func.is_view and all(_storage(view) == _storage(args[0]) for view in _listed(result))):
+        if func.overloadpacket in _ALLOCATIONS:
+            return self._allocate(func, args, kwargs or {})
+        result = func(*args, **kwargs or {})
+        if not (func.is_view and all(_storage(view) == _storage(args[0]) for view in _listed(result))):
             self._give_up()
         return result
 
     def watch(self, launch: tuple[Any, tuple[int, ...], tuple]) -> None:
         if self.replayable:
             self.launches.append(launch)
+
+    def _allocate(self, func: Any, args: Any, kwargs: Any) -> Tensor:
+        """The limit is checked first, so that the new buffer can take the memory of those that are let go."""
+        sizes = [_bytes_to_allocate(args, kwargs), *(each.nbytes for each in self.allocations)]
+        if sum(sizes) - max(sizes) > _MOST_EXTRA_BYTES:
+            self._give_up()
+        buffer = func(*args, **kwargs)
+        if self.replayable:
+            self.allocations.append(buffer)
+        return buffer
 
     def _give_up(self) -> None:
         self.replayable = False
