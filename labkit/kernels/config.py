@@ -586,7 +586,10 @@ def _generic_tile(shape: GemmShape, config: MoEConfig, load: _Load) -> Tile:
     else:
         tile = _wide_tile(shape, config.block_m)
     tile = tile.replace(block_k=gcd(tile.block_k, shape.k_divides))
-    return tile.replace(stages=max(1, min(tile.stages, _most_stages(tile, shape, config, load.card.shared_memory))))
+    most = _most_stages(tile, shape, config, load.card.shared_memory)
+    if shape.token_bytes > 4 and config.block_m > 32:  # three terms. With room for a second program, 17% off
+        most = min(most, max(2, _most_stages(tile, shape, config, load.card.shared_memory // 2)))
+    return tile.replace(stages=max(1, min(tile.stages, most)))
 
 
 def _fp4_rows(card: Card) -> list[int]:

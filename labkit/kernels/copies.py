@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .dequant import two_terms
 from .launch import launch
 from .permute import Plan, Schedule, find_job
 from .ptx import cast, follow_previous_kernel
@@ -55,7 +56,7 @@ def split_values(
     places = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     rest = cast(tl.load(source + places, places < count), tl.float32)
     for i in tl.static_range(TERMS):
-        term = cast(rest, tl.bfloat16)
+        term, _ = two_terms(rest)  # which cuts. Rounding could overflow
         tl.store(out + i * count + places, term, places < count)
         rest -= cast(term, tl.float32)
 

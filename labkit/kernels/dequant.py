@@ -692,6 +692,21 @@ def symmetric_int4_in_e4m3(
 
 
 @triton.jit
+def symmetric_int4_levels(
+    codes: tl.tensor,
+    layout: SymmetricInt4Layout,
+    strip: Strip,
+    k: int,
+    K: tl.constexpr,
+    BK: tl.constexpr,
+    DTYPE: tl.constexpr,
+    DRAIN: tl.constexpr,
+) -> tl.tensor:
+    """Likewise, in 16 bits."""
+    return cast(fp16_levels(_load_words(codes, layout.row_tiles, strip, k, K, BK, WORDS=8)), DTYPE)
+
+
+@triton.jit
 def paired_scales(words: tl.tensor, rows: tl.tensor) -> tl.tensor:
     """Each row's half of its scale word, in float32, with so little of its boost that no sum overflows."""
     own = tl.where(rows & _ROWS_APART == 0, words << 16, words >> 16 << 16)

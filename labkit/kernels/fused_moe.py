@@ -40,7 +40,7 @@ from .copies import contiguous, in_terms
 from .grouped_gemm import run_generic
 from .launch import card_of, compile_side_by_side
 from .native_fp4 import takes_fp4
-from .operands import Gemm, Input, Scales, from_quantized
+from .operands import FLOAT32_TERMS, Gemm, Input, Scales, from_quantized
 from .permute import FIRST_QUEUE, Plan, dense_plan, sort_by_expert, to_places, unsorted_plan
 from .sm90.decode import ranked_plan, run_decode
 from .sm90.pipeline import COPY_BYTES, Handover
@@ -53,7 +53,6 @@ __all__ = ["dense_product", "encode_tokens", "route", "routed_product", "router_
 _CHUNK_VALUES = 2**29
 
 _MOST_TOKENS_FOR_GEMV = 32
-_ROUTER_TERMS = 3
 
 _compiled: set[Hashable] = set()
 
@@ -376,8 +375,8 @@ def router_logits(x: Tensor, router: Tensor, config: Configuring = None) -> Tens
         return times(router)
     # The GEMM would round this router to the tokens' dtype, so each of its terms is a set of rows.
     logits = x.new_empty(len(x), len(router), dtype=torch.float32)
-    by_term = times(in_terms(router, _ROUTER_TERMS).flatten(0, 1))
-    sum_splits(by_term.view(len(x), _ROUTER_TERMS, 1, len(router)), IDENTITY, [logits])
+    by_term = times(in_terms(router, FLOAT32_TERMS).flatten(0, 1))
+    sum_splits(by_term.view(len(x), FLOAT32_TERMS, 1, len(router)), IDENTITY, [logits])
     return logits
 
 

@@ -59,8 +59,10 @@ def _separate(both: tl.tensor) -> tl.tuple:
 @triton.jit
 def _add_dot(weight_tile: tl.tensor, token_terms: tl.tuple, total: tl.tensor) -> tl.tensor:
     token_tile = token_terms[0]
-    if len(token_terms) == 2:
-        return dot(weight_tile, token_terms[1].T, dot(weight_tile, token_tile.T, total))
+    if len(token_terms) > 1:
+        for i in tl.static_range(len(token_terms)):  # the smallest first, before the sum is large
+            total = dot(weight_tile, token_terms[len(token_terms) - 1 - i].T, total)
+        return total
     elif token_tile.dtype == tl.bfloat16 and weight_tile.dtype == tl.float32:
         high, low = two_terms(weight_tile)
         return dot(low, token_tile.T, dot(high, token_tile.T, total))
@@ -90,11 +92,13 @@ def _accumulate(
             len(weights[i].scaling.each_step)
             + len(tokens[i % len(tokens)].scaling.each_step)
             + weight_tiles[i].dtype.is_fp8()
+            + (len(token_terms) > 2)
             == 0
         ):
             total = _add_dot(weight_tiles[i], token_terms, sums[i])
         else:
-            # A fresh dot for each step also keeps long sums out of Hopper's FP8 accumulator, which is short of bits.
+            # A fresh dot for each step also keeps long sums out of the tensor cores. Hopper's are short of bits in FP8,
+            # and otherwise cut where they should round, which shows in float32 results.
             scale = weight_factor(weights[i].scaling.each_step, strips[i], k)
             scale = scale * token_factor(tokens[i % len(tokens)].scaling.each_step, part, k)
             total = sums[i] + _add_dot(weight_tiles[i], token_terms, tl.zeros_like(sums[i])) * scale

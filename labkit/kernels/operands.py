@@ -38,6 +38,7 @@ _TMA_ALIGNMENT = 16  # bytes
 _NVFP4_BYTES = 1 / 2 + 1 / nvfp4.BLOCK
 
 _FP4_PAIRS = torch.uint8  # as the dtype of a dot
+FLOAT32_TERMS = 3  # in bfloat16, whose sum is all of a float32
 
 _TRITON_DTYPES = {
     _FP4_PAIRS: tl.uint8,
@@ -171,6 +172,18 @@ def _symmetric_int4(stack: PackedSymmetricInt4) -> _Stack:
     )
 
 
+def _symmetric_int4_levels(stack: PackedSymmetricInt4) -> _Stack:
+    """Each group's scale is applied to its dot."""
+    weights = _symmetric_int4(stack)
+    return weights._replace(
+        dequantize=dequant.symmetric_int4_levels,
+        exact_in=torch.bfloat16,
+        k_divides=gcd(weights.k_divides, stack.group_size),
+        each_step=(Scales(stack.scale_words, (packing.TILE, stack.group_size), paired=True),),
+        gain=1 / 2,  # the boost of 2^127, less PAIRED_SCALES_BOOST
+    )
+
+
 def _integer(stack: PackedInteger, exactly: bool = False) -> _Stack:
     """A row that is one group has its scale applied to the sum, so that its levels go to the dot as they are.
 
@@ -206,17 +219,22 @@ def _integer(stack: PackedInteger, exactly: bool = False) -> _Stack:
     return weights._replace(each_step=(scales,), k_divides=gcd(weights.k_divides, stack.group_size))
 
 
+def _integers_in_bfloat16(weights: PackedInteger | PackedSymmetricInt4) -> _Stack:
+    """As levels, if their scales can wait for the dots. Otherwise only float32 holds them."""
+    if isinstance(weights, PackedSymmetricInt4):
+        return _symmetric_int4_levels(weights)
+    stack = _integer(weights, exactly=True)
+    return stack._replace(exact_in=torch.bfloat16) if weights.group_words.shape[1] == 1 else stack
+
+
 def _int4_in_e4m3(stack: PackedInteger | PackedSymmetricInt4) -> _Stack:
     """e4m3 holds every level, and each group's scale is applied to its dot."""
     gain = dequant.E4M3_LEVELS_LEFT_OVER
     if isinstance(stack, PackedInteger):
         weights = _integer(stack, exactly=True)._replace(dequantize=dequant.int4_in_e4m3, gain=gain)
     else:
-        weights = _symmetric_int4(stack)._replace(
-            dequantize=dequant.symmetric_int4_in_e4m3,
-            each_step=(Scales(stack.scale_words, (packing.TILE, stack.group_size), paired=True),),
-            gain=gain / 2,  # the boost of 2^127, less PAIRED_SCALES_BOOST
-        )
+        levels = _symmetric_int4_levels(stack)
+        weights = levels._replace(dequantize=dequant.symmetric_int4_in_e4m3, gain=gain * levels.gain)
     return weights._replace(exact_in=E4M3, k_divides=FP8_GROUP)
 
 
@@ -248,7 +266,7 @@ _STACKS: dict[type, Callable[[Any], _Stack]] = {
 }
 
 
-def _stack_of(weights: Encoding, how: ActQuant) -> _Stack:
+def _stack_of(weights: Encoding, how: ActQuant, *, float32_tokens: bool = False) -> _Stack:
     """Weights on a GPU are already packed. On the CPU, for the interpreter, they are packed at each call."""
     if not (isinstance(weights, nvfp4.Nvfp4) and card_of(weights.device).capability // 10 in nvfp4.BLACKWELL):
         weights = packed(weights)
@@ -256,6 +274,8 @@ def _stack_of(weights: Encoding, how: ActQuant) -> _Stack:
         return _int4_in_e4m3(weights)
     if isinstance(weights, PackedMxfp4) and _suits_fp8_cores(weights, how):
         return _mxfp4_in_e5m2(weights)
+    if isinstance(weights, PackedInteger | PackedSymmetricInt4) and how.format == "none" and float32_tokens:
+        return _integers_in_bfloat16(weights)
     if isinstance(weights, PackedInteger):
         # Float16 rounds an integer weight by less than an FP8 tensor core rounds its sums. Other tokens need more.
         return _integer(weights, exactly=how.format not in ("none", "fp8"))
@@ -295,7 +315,7 @@ class Input(NamedTuple):
     just_made: bool = False  # by this call's first GEMM, which started after the weights and the plan were written
     ready: int = 0  # the rows of the experts below this are written before the next kernel starts
     block_scales: tuple[Tensor, ...] = ()  # of one [rows, K / 16], if `values` is [rows, K / 2] pairs of FP4 codes
-    low_terms: tuple[Tensor, ...] = ()  # of one [rows, K], if the form has two terms
+    low_terms: tuple[Tensor, ...] = ()  # each [rows, K], if the form has several terms
 
     @property
     def form(self) -> Form:
@@ -321,6 +341,8 @@ def _form_of(dtype: torch.dtype, projection: Projection, stack: _Stack, in_fp4: 
         return Form(_FP4_PAIRS, quantized=True, k_divides=0)
     if how.format == "none" and (dtype, stack.codes.dtype) == (torch.float16, torch.bfloat16):
         return Form(torch.bfloat16, quantized=False, k_divides=0, terms=2)
+    if how.format == "none" and (dtype, stack.exact_in) == (torch.float32, torch.bfloat16):
+        return Form(torch.bfloat16, quantized=False, k_divides=0, terms=FLOAT32_TERMS)
     if how.format == "none":
         return Form(dtype, quantized=False, k_divides=0)
     in_groups = how.static_scale is None and how.group_size != PER_TOKEN
@@ -337,9 +359,9 @@ def _form_of(dtype: torch.dtype, projection: Projection, stack: _Stack, in_fp4: 
 
 
 def _quantize(source: Tensor, pairs_per_row: int, how: ActQuant, form: Form, beside_sort: bool) -> Input:
-    if form.terms == 2:
-        high, low = in_terms(source, form.terms)
-        return Input(high, pairs_per_row, low_terms=(low,))
+    if form.terms > 1:
+        high, *lower = in_terms(source, form.terms)
+        return Input(high, pairs_per_row, low_terms=tuple(lower))
     if not form.quantized and source.dtype == form.dtype:
         return Input(contiguous(source), pairs_per_row)
     if form.dtype == E4M3:
@@ -392,8 +414,8 @@ class _Matrix(NamedTuple):
         return (self.form.dtype, self.dtype) == (torch.bfloat16, torch.float32)
 
     @property
-    def has_two_terms(self) -> bool:
-        return self.splits_weights or self.form.terms == 2
+    def has_terms(self) -> bool:
+        return self.splits_weights or self.form.terms > 1
 
 
 class Gemm:
@@ -414,7 +436,7 @@ class Gemm:
         first = projections[0]
         card = card_of(first.stack.device)
         hows = {each.stack: ActQuant() if isinstance(tokens, Form) else each.act_quant for each in projections}
-        by_weights = {weights: _stack_of(weights, how) for weights, how in hows.items()}
+        by_weights = {each: _stack_of(each, how, float32_tokens=tokens == torch.float32) for each, how in hows.items()}
         stacks = [by_weights[each.stack] for each in projections]
         forms = [
             tokens if isinstance(tokens, Form) else _form_of(tokens, projection, stack, in_fp4)
@@ -425,8 +447,8 @@ class Gemm:
             _Matrix(projection, stack, form, _dot_dtype(stack, form, k_divides, card))
             for projection, stack, form in zip(projections, stacks, forms, strict=True)
         ]
-        if any(each.has_two_terms for each in self._matrices):
-            # A step adds one term's dot and then the other's, so every batch takes the depth that suits the widest.
+        if any(each.has_terms for each in self._matrices):
+            # A step adds one term's dot after another's, so every batch takes the depth that suits the widest.
             k_divides = gcd(k_divides, wide_depth(fmean(each.bytes_per_weight for each in stacks)))
         self._token_readers = self._matrices[:1] if _can_share_tokens(self._matrices) else self._matrices
         kind = _kind(self._matrices, len(self._token_readers))
@@ -486,16 +508,16 @@ class Gemm:
         """The kernel's argument. Under act-order that takes a launch."""
         tokens = []
         for source, matrix in zip(inputs, self._token_readers, strict=True):
-            values, pairs_per_row, scales, *_ = source
+            terms, pairs_per_row, scales = [source.values, *source.low_terms], source.pairs_per_row, source.scales
             for order in matrix.stack.column_order:
-                values = in_weight_order(values, pairs_per_row, order, plan, is_sorted=source.is_sorted)
+                terms = [
+                    in_weight_order(each, pairs_per_row, order, plan, is_sorted=source.is_sorted) for each in terms
+                ]
                 pairs_per_row = 1
             each_step = tuple(each.grid() for each in scales if each.k_divides)
             at_end = tuple(each.grid() for each in scales if not each.k_divides)
-            values = _bytes_unless(matrix.dtype, values)
-            tokens.append(
-                Tokens(values, pairs_per_row, Scaling(each_step, at_end), source.block_scales, source.low_terms)
-            )
+            values, scaling = _bytes_unless(matrix.dtype, terms[0]), Scaling(each_step, at_end)
+            tokens.append(Tokens(values, pairs_per_row, scaling, source.block_scales, tuple(terms[1:])))
         return tuple(tokens)
 
     def weights(self, tile_rows: int) -> list[tuple[Tensor, Weights]]:
@@ -565,7 +587,8 @@ def _kind(matrices: Sequence[_Matrix], token_operands: int) -> Kind:
         return Kind.FLOAT32
     if all(each.stack.codes.dtype == each.dtype == E4M3 for each in matrices):
         return Kind.FP8
-    if E4M3 in dtypes or any(each.stack.each_step or each.form.k_divides for each in matrices):
+    has_scales = any(each.stack.each_step or each.form.k_divides for each in matrices)
+    if E4M3 in dtypes or has_scales or any(each.form.terms == FLOAT32_TERMS for each in matrices):
         return Kind.SCALED
     dequantized = [each.stack.codes.dtype != each.dtype or each.splits_weights for each in matrices]
     if not any(dequantized):
@@ -585,7 +608,9 @@ def _why_not_sm90(matrices: Sequence[_Matrix], token_operands: int, kind: Kind, 
         return "gate and up differ in their format, or each has its own order of columns"
     if kind == Kind.FLOAT32:
         return "the dots are in float32"
-    if any(each.has_two_terms for each in matrices):
+    if any(each.form.terms == FLOAT32_TERMS for each in matrices):
+        return "the tokens are float32, so each product takes three dots"
+    if any(each.has_terms for each in matrices):
         return "no 16-bit dtype holds both the weights and the activations, so each product takes two dots"
     if kind == Kind.DEQUANT_APART or any(each.form.dtype != each.dtype for each in matrices):
         return "no tuned GEMM multiplies these weights by these activations"

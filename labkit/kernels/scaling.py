@@ -34,7 +34,7 @@ class Tokens(NamedTuple):
     pairs_per_row: int  # k if the rows are tokens, 1 if they are pairs
     scaling: Scaling  # whose rows are pairs
     block_scales: tuple  # of one [rows, K / 16], if `data` is [rows, K / 2] pairs of FP4 codes
-    low_terms: tuple  # of one [rows, K], if each value is the sum of its entries there and in `data`
+    low_terms: tuple  # each [rows, K], if a value is the sum of its entries there and in `data`
 
 
 class Weights(NamedTuple):
@@ -66,7 +66,7 @@ def _load_rows(data: tl.tensor, pairs_per_row: int, part: Part, k: int, K: tl.co
 
 @triton.jit
 def load_tokens(tokens: Tokens, part: Part, k: int, K: tl.constexpr, BK: tl.constexpr) -> tl.tuple:
-    """Each of their one or two terms."""
+    """Each of their terms, the largest first."""
     terms = (tokens.data,) + tokens.low_terms
     return [_load_rows(each, tokens.pairs_per_row, part, k, K, BK) for each in terms]
 

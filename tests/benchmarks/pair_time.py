@@ -32,6 +32,8 @@ OTHERS = {
     "FP8 in blocks of 64, 16-bit activations": ("fp8-block", {"block": (64, 64)}, "none", BF16),
     "bf16, float16 tokens": ("bf16", {}, "none", FP16),
     "bf16, float32 tokens": ("bf16", {}, "none", FP32),
+    "int4, float32 tokens": ("int4", {}, "none", FP32),
+    "fp32, float32 tokens": ("fp32", {"dtype": FP32}, "none", FP32),
 }
 
 

@@ -64,7 +64,8 @@ def test_no_pair_of_formats_is_left_to_the_generic_gemm(activations):
     ("layer", "options", "reason"),
     [
         ({"format": "bf16", "hidden": 200}, {}, "K is 200"),
-        ({"format": "bf16"}, {"dtype": FP32}, "float32"),
+        *(({"format": format}, {"dtype": FP32}, "three dots") for format in ("bf16", "int4", "int8", "nvfp4")),
+        ({"format": "int4", "group_size": 32}, {"dtype": FP32}, "the dots are in float32"),
         ({"format": "fp8-block", "block": (128, 32)}, {}, "every 32 columns"),
         ({"format": "fp8-block", "block": (32, 128)}, {}, "within 64 rows"),
         ({"format": "bf16"}, {"dtype": torch.float16}, "two dots"),
@@ -85,6 +86,7 @@ def test_an_untuned_call_says_why(layer, options, reason):
         ("fp32", {}, "fp8", torch.bfloat16),
         ("int8", {"group_size": 32}, "int8", torch.bfloat16),
         ("int4", {}, "none", FP32),
+        ("fp16", {}, "none", FP32),
     ],
     ids=str,
 )

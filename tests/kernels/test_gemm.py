@@ -178,6 +178,12 @@ def test_symmetric_int4_is_rounded_once_under_scales_of_either_sign_and_any_size
     assert torch.equal(got, weight.dequantize().T.to(dtype).float())
 
 
+def test_float32_tokens_keep_every_bit_up_to_the_largest():
+    x = randn(16, 64, dtype=FP32) * 2.0 ** torch.randint(-90, 120, (16, 64), device=DEVICE)
+    x[0, :2] = torch.tensor([1, -1]) * torch.finfo(FP32).max
+    assert torch.equal(labkit.matmul(x, torch.eye(64, dtype=BF16, device=DEVICE), backend="triton"), x)
+
+
 @pytest.mark.parametrize("activations", ["none", "fp8"])
 def test_fp8_decoding_is_exact_for_every_code(activations):
     finite = torch.tensor([code for code in range(256) if code & 0x7F != 0x7F] + [0, 0], dtype=torch.uint8)

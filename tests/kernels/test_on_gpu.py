@@ -73,7 +73,11 @@ def test_a_token_has_the_same_bits_alone_and_in_a_batch(format, activations):
 
 @pytest.mark.parametrize(
     ("format", "activations", "dtype"),
-    [("bf16", "none", BF16), ("bf16", "none", FP16), ("int4", "none", FP32), ("fp32", "fp8", BF16)],
+    [
+        *(("bf16", "none", dtype) for dtype in (BF16, FP16, FP32)),
+        *((format, "none", FP32) for format in ("int4", "fp16")),
+        ("fp32", "fp8", BF16),
+    ],
     ids=str,
 )
 def test_so_has_one_whose_operands_are_split_into_terms(format, activations, dtype):
@@ -89,6 +93,14 @@ def test_so_has_one_whose_operands_are_split_into_terms(format, activations, dty
     for tokens in (128, 704, 1100, 4096):
         hold(layer(x[:tokens]), layer.reference.routed(x[:tokens], *layer.route(x[:tokens])), format, activations)
         assert all(same_bits(call(x[:tokens])[:8], want) for call, want in zip(calls, few, strict=True)), tokens
+
+
+@pytest.mark.parametrize("format", ["bf16", "nvfp4", "int8"])
+def test_float32_tokens_keep_their_precision_over_long_rows(format):
+    """With one sign, so that a tensor core's habit of cutting its sums would add up."""
+    weight, x = labkit.quantize(randn(128, 16384).abs(), format), randn(100, 16384, dtype=FP32).abs()
+    exact = x.double() @ weight.dequantize().double().T
+    assert (labkit.matmul(x, weight) / exact - 1).abs().max() < 3e-6
 
 
 @pytest.mark.parametrize("format", ["bf16", "fp8-block", "int4"])
