@@ -355,6 +355,10 @@ class MoELayer:
         """Expert ids as places in this layer's matrices, and -1 for the experts that it does not hold."""
         return held_ids(ids, self._places)
 
+    def _fixed(self) -> tuple[object, ...]:
+        """Layers that agree in this, and in the shapes and formats of the rest, share their launch replay."""
+        return self.spec, self._origin, self._places, *self.extras
+
     def _editable(self) -> tuple[object, ...]:
         """A layer never changes, but the plain tensors that it was given may. Launch replay looks at them each time."""
         return self.gate, self.up, self.down, self.router, self.shared_expert, *self.extras.values()

@@ -180,8 +180,8 @@ class MoEConfig:
         config = dataclasses.replace(self, **changes)
         tiles: dict[str, Any] = {name: getattr(config, name) for name in ("gate_up", "down")}
         of_each = {"gate_up": of_tiles, "down": {name: value for name, value in of_tiles.items() if name != "splits"}}
-        changed = {name: tile.replace(**of_each[name]) for name, tile in tiles.items() if tile}
-        return dataclasses.replace(config, **changed)
+        changed = {name: tile.replace(**of_each[name]) for name, tile in tiles.items() if tile and of_each[name]}
+        return dataclasses.replace(config, **changed) if changed else config
 
     def _table(self) -> Table:
         path = "tuned for Hopper" if self.tuned else f"not tuned, because {self.reason}"
@@ -213,8 +213,10 @@ def _read_fields(record: Tile | MoEConfig) -> None:
             raise LabkitError(f"{name} is {value!r}: expected a positive integer")
         return int(number)
 
-    for field in dataclasses.fields(record):
-        name, value = field.name, getattr(record, field.name)
+    for name, field in record.__dataclass_fields__.items():
+        value = getattr(record, name)
+        if type(value) is field.type and (field.type is not int or value > 0):
+            continue  # as in a selected config. Reading each field again was a sixth of a call's time on the host
         if field.type in (int, bool):
             vars(record)[name] = count(name, value) if field.type is int else read_flag(name, value)
         elif name == "widths":

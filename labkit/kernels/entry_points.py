@@ -6,13 +6,13 @@ lists of those, with a Python literal that says how they fit together. The op th
 its bits and its errors. Eager calls go past the op, whose dispatch would cost the host as much as they do.
 """
 
-import weakref
 from ast import literal_eval
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import is_dataclass
 from functools import lru_cache, wraps
 from pkgutil import resolve_name
 from typing import Any, ParamSpec, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy
 import torch
@@ -128,7 +128,11 @@ def _unflatten(node: Any, leaves: dict[str, Iterator]) -> Any:
 #
 # Checking the arguments, choosing tiles and Triton's own dispatch cost the host far more than a few tokens cost the
 # GPU. None of that depends on what the tensors hold. So the second call with the same shapes and options is recorded,
-# and later ones only allocate and launch. Unlike a CUDA graph, that leaves each call its own scratch and stream.
+# and later ones only allocate and launch. Unlike a CUDA graph, that leaves each call its own scratch and stream, and
+# lets it bring other weights. So for a new number of tokens, a model's first layers do the work for the rest.
+
+_recordings: dict[Hashable, Any] = {}  # None after a first call; False if the second did more than allocate and launch
+_fixed_signatures: WeakKeyDictionary[object, tuple[str, list[Tensor]]] = WeakKeyDictionary()
 
 
 class _NoSignature(Exception):
@@ -138,34 +142,36 @@ class _NoSignature(Exception):
 def replayed(operation: Callable[Arguments, Results]) -> Callable[Arguments, Results]:
     """For an operation whose launches depend only on its arguments, and never on a tensor's values or address.
 
-    An argument may also be an object that never changes, but for the tensors that its `_editable()` lists.
+    Which tensors are the same may count too. An argument may also be an object that lists what never changes in
+    `_fixed()`, and the rest in `_editable()`.
     """
-    # None after a first call; False if the second did more than allocate and launch.
-    recordings: dict[Hashable, Any] = {}
 
     @wraps(operation)
     def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Any:
         tensors: list[Tensor] = []
         try:
-            key = _signature(arguments, tensors), tuple(keywords), _signature(keywords.values(), tensors)
+            signature = _signature(arguments, tensors), tuple(keywords), _signature(keywords.values(), tensors)
         except _NoSignature:
             return operation(*arguments, **keywords)
         if not tensors or not _can_replay_on(tensors[0].device):
             return operation(*arguments, **keywords)
 
-        recording = recordings.get(key)
-        if recording and recording.suits(tensors):
-            return recording.replay(tensors)
-        if recording is not False and key in recordings and not why_not_triton(tensors[0].device):
+        addresses = list(map(Tensor.data_ptr, tensors))
+        # Gate and up take other launches if they share an order of columns.
+        key = operation, signature, len(set(addresses))
+        recording = _recordings.get(key)
+        if recording and recording.suits(addresses):
+            return recording.replay(addresses)
+        if recording is not False and key in _recordings and not why_not_triton(tensors[0].device):
             from .replay import record
 
             results, recording = record(lambda: operation(*arguments, **keywords), tensors)  # type: ignore[arg-type, return-value]
-            recordings[key] = recording or False
+            _recordings[key] = recording or False
             return results
-        if len(recordings) >= _MOST_SIGNATURES:
-            recordings.clear()
+        if len(_recordings) >= _MOST_SIGNATURES:
+            _recordings.clear()
         results = operation(*arguments, **keywords)  # type: ignore[assignment]
-        recordings.setdefault(key)
+        _recordings.setdefault(key)
         return results
 
     return call
@@ -182,14 +188,25 @@ def _signature(values: Any, tensors: list[Tensor]) -> tuple[Hashable, ...]:
         elif kind in _PLAIN_VALUES:
             signature.append((kind, value))  # or True would pass for 1
         elif kind is QuantizedTensor:
-            signature.append(weakref.ref(value))
+            signature.append(_fixed_signature(value, value, tensors))
         elif kind is tuple or kind is list:
             signature.append(_signature(value, tensors))
         elif hasattr(kind, "_editable"):
-            signature.append((weakref.ref(value), _signature(value._editable(), tensors)))
+            signature.append((_fixed_signature(value, value._fixed(), tensors), _signature(value._editable(), tensors)))
         else:
             raise _NoSignature
     return tuple(signature)
+
+
+def _fixed_signature(owner: object, fixed: object, tensors: list[Tensor]) -> str:
+    """Likewise for what never changes. It is worked out once, and is a string since that remembers its hash."""
+    if (known := _fixed_signatures.get(owner)) is None:
+        leaves: dict[str, list] = {"tensor": [], "integer": [], "float": []}
+        structure = _flatten(fixed, leaves)
+        signature = repr((structure, leaves["integer"], leaves["float"], _signature(leaves["tensor"], [])))
+        known = _fixed_signatures[owner] = signature, leaves["tensor"]
+    tensors += known[1]
+    return known[0]
 
 
 def _can_replay_on(device: torch.device) -> bool:

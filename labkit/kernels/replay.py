@@ -26,8 +26,7 @@ _SCRATCH_ALIGNMENT = 512  # as torch's allocator gives
 # counted, since any call holds that one, and working a call out takes the host longer than the GPU takes to fill it.
 _MOST_EXTRA_BYTES = 2**29
 
-# The buffers that follow a call's tensors and its results. Quantized weights lie where its signature pins them down.
-_SCRATCH, _FROM_ZERO = -2, -1
+_SCRATCH = -1  # the buffer that follows a call's tensors and its results
 
 
 class _Address(NamedTuple):
@@ -89,13 +88,14 @@ class Recording(NamedTuple):
     device: torch.device
     lock: Lock
 
-    def suits(self, tensors: Sequence[Tensor]) -> bool:
-        return all(tensors[i].data_ptr() - tensors[j].data_ptr() == distance for i, j, distance in self.aliases)
+    def suits(self, given: Sequence[int]) -> bool:
+        return all(given[i] - given[j] == distance for i, j, distance in self.aliases)
 
-    def replay(self, tensors: Sequence[Tensor]) -> Results:
+    def replay(self, given: Sequence[int]) -> Results:
+        """On the tensors at these addresses."""
         results = [torch.empty(shape, dtype=dtype, device=self.device) for shape, dtype in self.results]
         scratch = torch.empty(self.scratch_bytes, dtype=torch.uint8, device=self.device)
-        addresses = [*map(Tensor.data_ptr, (*tensors, *results, scratch)), 0]
+        addresses = [*given, *map(Tensor.data_ptr, results), scratch.data_ptr()]
         stream = triton.runtime.driver.active.get_current_stream(self.device.index)
         with self.lock:
             for launch in self.launches:
@@ -152,7 +152,7 @@ def _bytes_to_allocate(args: Any, kwargs: Any) -> int:
 
 
 def record(call: Callable[[], Results], tensors: Sequence[Tensor]) -> tuple[Results, Recording | None]:
-    """Make the call, whose tensors these are. There is no recording if it did more than allocate and launch."""
+    """Make the call, all of whose tensors these are. There is no recording if it did more than allocate and launch."""
     with _Watcher() as watcher, watching_launches(watcher.watch):
         returned = call()
     results = _listed(returned)
@@ -176,7 +176,7 @@ def record(call: Callable[[], Results], tensors: Sequence[Tensor]) -> tuple[Resu
         scratch_bytes += triton.cdiv(buffer.nbytes, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
 
     def locate(tensor: Tensor) -> _Address:
-        buffer, replaced = bases.get(_storage(tensor), (_FROM_ZERO, 0))
+        buffer, replaced = bases[_storage(tensor)]
         return _Address(buffer, tensor.data_ptr() - replaced)
 
     return returned, Recording(

@@ -1,12 +1,13 @@
 """Each way into the kernels at Qwen3-30B-A3B's shape: wall time of an eager call, and GPU time in a CUDA graph.
 
-Exits 1 if a one-token call misses a bar.
+Then what a number of tokens that is new costs each of a model's layers. Exits 1 if a one-token call misses a bar.
 """
 
 import argparse
 import sys
 from functools import partial
 from statistics import median
+from time import perf_counter
 
 import torch
 from transformers import Qwen3MoeConfig
@@ -21,8 +22,9 @@ FORMATS = ["bf16", "fp8-block", "int4", "nvfp4"]
 EXPERTS, TOP_K, HIDDEN, INNER = 128, 8, 2048, 768
 MOST_EAGER_US = 80
 MOST_ROUTED_EXTRA_US = 3  # over fused_moe, in a graph
-NO_BAR = ("layer(x), shared expert", "layer(x), compiled", "fused_moe, float16")
+NO_BAR = ("layer(x), shared expert", "layer(x), float32 router", "layer(x), compiled", "fused_moe, float16")
 CALLS = 16
+NEW_COUNTS = range(35, 64, 2)  # all of which take the same kernels
 
 
 def normal(*shape):
@@ -64,6 +66,7 @@ def entry_points(layer, shard, shared, module, tokens):
         "shard(x)": partial(shard, x),
         "transformers": partial(module, x, ids, weights.bfloat16()),
         "layer(x), shared expert": partial(layer.replace(shared_expert=shared), x),
+        "layer(x), float32 router": partial(layer.replace(router=layer.router.float()), x),
         "layer(x), compiled": partial(torch.compile(layer, fullgraph=True, dynamic=False), x),
         "fused_moe, float16": partial(fused_moe, x.half(), (in_float16.gate, in_float16.up), in_float16.down),
     }
@@ -75,6 +78,21 @@ def eager_us(call):
             call()
 
     return median(wall_us(calls, torch.device("cuda")) for _ in range(25)) / CALLS
+
+
+def host_us(call):
+    torch.cuda.synchronize()
+    began = perf_counter()
+    call()
+    return (perf_counter() - began) * 1e6
+
+
+def measure_new_counts(format):
+    layers = [make_layer(EXPERTS, format, normal(EXPERTS, HIDDEN)) for _ in range(4)]
+    batches = [normal(tokens, HIDDEN) for tokens in NEW_COUNTS]
+    times = [[host_us(partial(layer, x)) for layer in layers] for x in batches]
+    by_layer = ", ".join(f"{median(each):,.0f}" for each in zip(*times, strict=True))
+    print(f"{format}, a new T, the host's µs in each layer: {by_layer}", flush=True)
 
 
 @torch.no_grad()
@@ -95,6 +113,7 @@ def measure(format, token_counts):
                 missed.append(f"eager {name} in {format}")
         if tokens == 1 and in_graph["layer.routed"] > in_graph["fused_moe"] + MOST_ROUTED_EXTRA_US:
             missed.append(f"layer.routed in {format}")
+    measure_new_counts(format)
     return missed
 
 

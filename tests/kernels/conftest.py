@@ -8,7 +8,7 @@ pytest.importorskip("triton")
 
 from triton.runtime.interpreter import InterpreterBuilder
 
-from labkit.kernels import launch
+from labkit.kernels import entry_points, launch
 
 with torch.device("meta"):  # torch lists its tensor factories at their first such use, and must see the real ones
     torch.empty(0)
@@ -17,6 +17,7 @@ with torch.device("meta"):  # torch lists its tensor factories at their first su
 @pytest.fixture(autouse=True)
 def _seeded_and_tidy():
     torch.manual_seed(0)
+    entry_points._recordings.clear()  # which other weights would replay, past whatever a test has patched
     yield
     torch.cuda.empty_cache()  # parallel workers share the card
 

@@ -17,7 +17,17 @@ import labkit
 from labkit.kernels import entry_points, fused_moe, launch, replay, triton_compat
 from labkit.kernels.replay import Recording
 from labkit.kernels.sm90.pipeline import row_descriptor
-from tests.kernels.support import DEVICE, FP32, expert_weights, hold, randn, routing, same_bits
+from tests.kernels.support import (
+    DEVICE,
+    FP32,
+    expert_weights,
+    hold,
+    matrices,
+    randn,
+    routing,
+    same_bits,
+    shuffled_groups,
+)
 
 pytestmark = pytest.mark.clean_scratch
 GOLDEN = Path(__file__).parents[1] / "golden"
@@ -30,7 +40,7 @@ def repeated(monkeypatch):
         _pretend_to_compile(monkeypatch)
     seen = []
     original = Recording.replay
-    monkeypatch.setattr(Recording, "replay", lambda self, tensors: seen.append(self) or original(self, tensors))
+    monkeypatch.setattr(Recording, "replay", lambda self, given: seen.append(self) or original(self, given))
     return seen
 
 
@@ -161,6 +171,60 @@ def test_each_entry_point_is_one_replay_with_the_first_calls_bits(entry, case, e
     assert len(repeated) == 1
 
 
+def small_layer(format, *, stored=None, biased=(), **options):
+    gate, up, down = (matrices(3, 128, 128, format, **stored or {}) for _ in range(3))
+    extras = {f"{role}_bias": randn(3, 128) for role in biased}
+    return labkit.MoELayer(gate, up, down, randn(3, 128, scale=0.1), 2, renormalize=True, extras=extras, **options)
+
+
+@pytest.mark.parametrize("format", ["bf16", "fp8-block", *map(on_gpu_only, ["int4", "int8", "nvfp4", "mxfp4"])])
+def test_a_models_layers_share_a_recording_and_each_reads_its_own_weights(format, repeated):
+    x = randn(3, 128)
+    for _ in range(4):
+        layer = small_layer(format, biased=["down"])
+        hold(layer(x, backend="triton"), layer.reference(x), format)
+        arguments = (x, (layer.gate, layer.up), layer.down, randn(3, 3), 1)
+        hold(labkit.fused_moe(*arguments, backend="triton"), labkit.reference.fused_moe(*arguments), format)
+    assert len(repeated) == 4
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"scaling": 2.0},
+        {"swiglu_limit": 0.5},
+        {"input_scales": (0.002, 0.001)},
+        {"biased": ["up"]},
+        {"stored": {"block": (128, 64)}},
+    ],
+    ids=str,
+)
+def test_a_layer_that_differs_in_more_than_its_weights_does_not_share(changes, repeated):
+    x, options = randn(3, 128), {"biased": ["gate"], "input_scales": (0.01, 0.01)}
+    for layer in (small_layer("fp8-block", **each) for each in (options, options, options, options | changes)):
+        hold(layer(x, backend="triton"), layer.reference(x), "fp8-block")
+    assert len(repeated) == 1
+
+
+def test_shards_of_one_size_each_find_their_own_experts(repeated):
+    for first in (0, 1, 2, 0, 0):
+        shard = labkit.load_moe(GOLDEN / "qwen3-bf16", device=DEVICE, experts=range(first, first + 2))
+        x = randn(4, shard.hidden_size)
+        hold(shard(x, backend="triton"), shard.reference(x), "bf16")
+    assert len(repeated) == 1
+
+
+@pytest.mark.gpu
+def test_gate_and_up_with_one_order_of_columns_do_not_share_with_those_that_have_two(repeated):
+    x = randn(3, 128)
+    for orders in (1, 2, 1, 2, 1, 2):
+        stored = {"g_idx": shuffled_groups(3, 128, 32)} if orders == 1 else {"act_order": True}
+        layer = small_layer("int4", stored={"group_size": 32} | stored)
+        hold(layer(x), layer.reference(x), "int4")
+    assert len(repeated) == 2
+    assert repeated[0] is not repeated[1]
+
+
 def test_gate_and_up_may_be_views_of_one_tensor(repeated):
     x, logits, w2 = randn(1, 64), randn(1, 2), randn(2, 64, 32, scale=0.1)
     for step in (1, 1, 1, -1):  # the last has them the other way round, which the recording must notice
@@ -171,13 +235,13 @@ def test_gate_and_up_may_be_views_of_one_tensor(repeated):
 
 def test_a_layer_follows_its_plain_tensors_to_new_memory(repeated):
     def layer_of(experts, router, **more):
-        matrices = (randn(experts, *shape, scale=0.1) for shape in [(32, 64), (32, 64), (64, 32)])
-        return labkit.MoELayer(*matrices, router, 1, renormalize=False, **more)
+        stacks = (randn(experts, *shape, scale=0.1) for shape in [(32, 64), (32, 64), (64, 32)])
+        return labkit.MoELayer(*stacks, router, 1, renormalize=False, **more)
 
     layer = layer_of(3, randn(3, 64), shared_expert=layer_of(1, None))
     for _ in range(2):
         layer(layer.router[None], backend="triton")  # a recording of this could mistake x for the router
-    for _ in range(3):
+    for _ in range(4):
         layer.down.data = randn(3, 64, 32, scale=0.1)
         layer.shared_expert.up.data = randn(1, 32, 64, scale=0.1)
         x = randn(1, 3, 64)
