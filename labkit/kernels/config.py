@@ -589,7 +589,7 @@ def _generic_tile(shape: GemmShape, config: MoEConfig, load: _Load) -> Tile:
         tile = _wide_tile(shape, config.block_m)
     tile = tile.replace(block_k=gcd(tile.block_k, shape.k_divides))
     most = _most_stages(tile, shape, config, load.card.shared_memory)
-    if shape.token_bytes > 4 and config.block_m > 32:  # three terms. With room for a second program, 17% off
+    if shape.token_bytes > 4 and config.block_m > 32:  # room for a second program took 17% off float32 tokens
         most = min(most, max(2, _most_stages(tile, shape, config, load.card.shared_memory // 2)))
     return tile.replace(stages=max(1, min(tile.stages, most)))
 
@@ -696,7 +696,8 @@ def _why_not_tile(tile: Tile, shape: GemmShape, config: MoEConfig, is_first: boo
     gemm, scales_steps = config.gemm, shape.kind.scales_steps
     # The tuned GEMMs take a step in pieces that have one scale each.
     if gemm == "generic" and shape.k_divides % tile.block_k:
-        return f"block_k {tile.block_k} would straddle a scale group or the weights' end, at column {shape.k_divides}"
+        harm = "would straddle a scale group or the weights' end, or add an operand's terms in another order"
+        return f"block_k {tile.block_k} must divide {shape.k_divides}, or it {harm}"
     powers = [16, 32, 64, 128, 256, 512]
     if gemm == "decode":
         allowed = {"block_n": [64, 128][: 3 - shape.matrices], "block_k": [128, 256, 512], "warps": [4]}

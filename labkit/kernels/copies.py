@@ -56,7 +56,7 @@ def split_values(
     places = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     rest = cast(tl.load(source + places, places < count), tl.float32)
     for i in tl.static_range(TERMS):
-        term, _ = two_terms(rest)  # which cuts. Rounding could overflow
+        term, _ = two_terms(rest)  # which truncates. Rounding could give infinity
         tl.store(out + i * count + places, term, places < count)
         rest -= cast(term, tl.float32)
 

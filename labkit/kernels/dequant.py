@@ -702,7 +702,7 @@ def symmetric_int4_levels(
     DTYPE: tl.constexpr,
     DRAIN: tl.constexpr,
 ) -> tl.tensor:
-    """Likewise, in 16 bits."""
+    """Each code minus 8. The scale is left for the dot."""
     return cast(fp16_levels(_load_words(codes, layout.row_tiles, strip, k, K, BK, WORDS=8)), DTYPE)
 
 

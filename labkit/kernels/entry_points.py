@@ -85,7 +85,8 @@ def _flatten(value: Any, leaves: dict[str, list]) -> str:
     if value is None or isinstance(value, (bool, str)):
         return repr(value)
     if isinstance(value, (Tensor, numpy.ndarray, numpy.generic)):
-        leaves["tensor"].append(torch.as_tensor(value).detach())
+        tensor = value if isinstance(value, Tensor) else torch.as_tensor(value)  # which moves to the default device
+        leaves["tensor"].append(tensor.detach())
         return "('tensor',)"
     if isinstance(value, (int, float)):
         kind = "integer" if isinstance(value, int) else "float"
@@ -142,8 +143,7 @@ class _NoSignature(Exception):
 def replayed(operation: Callable[Arguments, Results]) -> Callable[Arguments, Results]:
     """For an operation whose launches depend only on its arguments, and never on a tensor's values or address.
 
-    Which tensors are the same may count too. An argument may also be an object that lists what never changes in
-    `_fixed()`, and the rest in `_editable()`.
+    An argument may also be an object that lists what never changes in `_fixed()`, and the rest in `_editable()`.
     """
 
     @wraps(operation)
@@ -157,11 +157,13 @@ def replayed(operation: Callable[Arguments, Results]) -> Callable[Arguments, Res
             return operation(*arguments, **keywords)
 
         addresses = list(map(Tensor.data_ptr, tensors))
-        # Gate and up take other launches if they share an order of columns.
+        # Gate and up take other launches if they share an order of columns. `suits` then checks which addresses repeat.
         key = operation, signature, len(set(addresses))
         recording = _recordings.get(key)
         if recording and recording.suits(addresses):
             return recording.replay(addresses)
+        if tensors[0].is_cuda and torch.cuda.is_current_stream_capturing():  # where native FP4 cannot check itself
+            return operation(*arguments, **keywords)
         if recording is not False and key in _recordings and not why_not_triton(tensors[0].device):
             from .replay import record
 

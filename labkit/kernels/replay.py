@@ -7,6 +7,7 @@ itself, above all in encoding TMA descriptors.
 import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from itertools import combinations
 from threading import Lock
 from typing import Any, NamedTuple
 
@@ -83,7 +84,7 @@ class Recording(NamedTuple):
     results: list[tuple[torch.Size, torch.dtype]]
     gives_one_tensor: bool
     scratch_bytes: int
-    # Two of the call's tensors in one storage, and their distance. A launch could have meant either.
+    # Two of the call's tensors that overlap in memory, and their distance. A launch could have meant either.
     aliases: list[tuple[int, int, int]]
     device: torch.device
     lock: Lock
@@ -163,21 +164,24 @@ def record(call: Callable[[], Results], tensors: Sequence[Tensor]) -> tuple[Resu
     ):
         return returned, None
 
-    # For each storage: which of a replay's addresses stands in for it, and the address that that one replaces.
-    bases: dict[int, tuple[int, int]] = {}
-    aliases = []
-    for place, tensor in enumerate([*tensors, *results]):
-        first, address = bases.setdefault(_storage(tensor), (place, tensor.data_ptr()))
-        if first != place:
-            aliases.append((place, first, tensor.data_ptr() - address))
+    # The memory of each tensor, and where that starts in a replay.
+    homes = [(_span(tensor), _Address(place, 0)) for place, tensor in enumerate([*tensors, *results])]
+    aliases = [
+        (i, j, first.start - second.start)
+        for (first, (i, _)), (second, (j, _)) in combinations(homes[: len(tensors)], 2)
+        if first.start in second or second.start in first
+    ]
     scratch_bytes = 0
     for buffer in scratch:
-        bases[_storage(buffer)] = (_SCRATCH, buffer.data_ptr() - scratch_bytes)
+        homes.append((_span(buffer), _Address(_SCRATCH, scratch_bytes)))
         scratch_bytes += triton.cdiv(buffer.nbytes, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
 
     def locate(tensor: Tensor) -> _Address:
-        buffer, replaced = bases[_storage(tensor)]
-        return _Address(buffer, tensor.data_ptr() - replaced)
+        if tensor.numel() == 0:
+            return _Address(_SCRATCH, 0)
+        address = tensor.data_ptr()
+        span, home = next(each for each in homes if address in each[0])
+        return _Address(home.buffer, home.offset + address - span.start)
 
     return returned, Recording(
         launches=[_Launch(kernel, grid, arguments, locate) for kernel, grid, arguments in watcher.launches],
@@ -192,6 +196,12 @@ def record(call: Callable[[], Results], tensors: Sequence[Tensor]) -> tuple[Resu
 
 def _listed(results: Results) -> Sequence[Tensor]:
     return [results] if isinstance(results, Tensor) else results
+
+
+def _span(tensor: Tensor) -> range:
+    """The addresses from its first value to its last."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize * (tensor.numel() > 0))
 
 
 def _storage(tensor: Tensor) -> int:

@@ -225,6 +225,23 @@ def test_gate_and_up_with_one_order_of_columns_do_not_share_with_those_that_have
     assert repeated[0] is not repeated[1]
 
 
+def test_layers_share_a_recording_wherever_their_weights_lie_in_one_buffer(repeated):
+    arena, x, logits = randn(6, 2, 64, 64, scale=0.1), randn(1, 64), randn(1, 2)
+    for gate, up, down in [(0, 1, 2), (0, 5, 3), (4, 2, 5), (1, 3, 0)]:
+        arguments = (x, (arena[gate], arena[up]), arena[down], logits, 1)
+        hold(labkit.fused_moe(*arguments, backend="triton"), labkit.reference.fused_moe(*arguments), "bf16")
+    assert len(repeated) == 2
+
+
+def test_weights_stay_where_they_are_under_another_default_device(repeated):
+    weight, x = matrices(1, 128, 128, "fp8-block")[0], randn(2, 128)
+    with torch.device("meta"):
+        labkit.matmul(x, weight, backend="triton")
+    for _ in range(2):
+        hold(labkit.matmul(x, weight, backend="triton"), labkit.reference.matmul(x, weight), "fp8-block")
+    assert len(repeated) == 1
+
+
 def test_gate_and_up_may_be_views_of_one_tensor(repeated):
     x, logits, w2 = randn(1, 64), randn(1, 2), randn(2, 64, 32, scale=0.1)
     for step in (1, 1, 1, -1):  # the last has them the other way round, which the recording must notice
