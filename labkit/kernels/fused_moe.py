@@ -7,6 +7,7 @@ streams, and be interrupted at any point.
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from math import ceil
 from typing import NamedTuple
 
 import torch
@@ -51,6 +52,7 @@ __all__ = ["dense_product", "encode_tokens", "route", "routed_product", "router_
 
 # Longer inputs go in chunks of tokens. That bounds the scratch, and keeps offsets into it within 32 bits.
 _CHUNK_VALUES = 2**29
+_CHUNK_BYTES = 2**31
 
 _MOST_TOKENS_FOR_GEMV = 32
 
@@ -313,8 +315,11 @@ def config_for(
 
 def _chunks(tokens: int, problem: Problem) -> Iterator[slice]:
     """Of nearly equal length, so that the last is not left with a few tokens and tiles of its own."""
-    first = problem.gemms[0]
-    count = -(-tokens // max(1, _CHUNK_VALUES // (problem.top_k * (first.n + first.k))))
+    first, *later = problem.gemms
+    pair_bytes = sum(each.n * each.output_bytes for each in problem.gemms)
+    pair_bytes += sum(ceil(each.k * each.token_bytes) for each in later if not each.input_as_it_is)
+    pairs = min(_CHUNK_VALUES // (first.n + first.k), _CHUNK_BYTES // pair_bytes)
+    count = -(-tokens // max(1, pairs // problem.top_k))
     for index in range(count):
         yield slice(tokens * index // count, tokens * (index + 1) // count)
 

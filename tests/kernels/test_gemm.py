@@ -251,6 +251,18 @@ def test_chunks_of_tokens_change_nothing(monkeypatch):
     assert same_bits(labkit.routed_matmul(arguments[0], w1, arguments[4], backend="triton"), product)
 
 
+@pytest.mark.parametrize(("dtype", "pair_bytes"), [(BF16, 2 * 192), (FP16, 4 * 192 + 2 * 64), (FP32, 4 * 192 + 6 * 64)])
+def test_a_chunk_counts_the_bytes_of_float32_results_and_of_their_copies(dtype, pair_bytes, monkeypatch):
+    """Float16 tokens have float32 results and a copy in 16 bits, and float32 tokens a copy in three terms."""
+    chunks = []
+    monkeypatch.setattr(fused_moe, "_CHUNK_BYTES", 5 * 2 * pair_bytes)
+    monkeypatch.setattr(fused_moe, "_launch_layer", lambda x, *others: chunks.append(len(x)))
+    w1, w2 = weights_for("nvfp4", 3, 128, 64)
+    for tokens in (5, 6):
+        labkit.fused_experts(randn(tokens, 128, dtype=dtype), w1, w2, *routing(tokens, 3, 2), backend="triton")
+    assert chunks == [5, 3, 3]
+
+
 @pytest.mark.parametrize("tokens", [1, 30])
 def test_act_order_in_rows_that_are_longer_than_a_program_holds(tokens, monkeypatch):
     weight = matrices(3, 16, 320, "int4", group_size=32, act_order=True)
