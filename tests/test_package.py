@@ -84,4 +84,4 @@ def test_the_wheel_holds_the_code_notebooks_and_data_and_nothing_else(tmp_path):
     first = "from labkit.runs.plan import bundled_notebooks; print(bundled_notebooks()[0].parent)"
     assert python("-c", first, cwd=tmp_path / "site").stdout.strip() == str(tmp_path / "site/labkit/notebooks")
     cards = "from labkit.bench.recording import bundled_recordings; print([each.card for each in bundled_recordings()])"
-    assert "H100" in python("-c", cards, cwd=tmp_path / "site").stdout
+    assert "H200" in python("-c", cards, cwd=tmp_path / "site").stdout
