@@ -190,21 +190,21 @@ def _signature(values: Any, tensors: list[Tensor]) -> tuple[Hashable, ...]:
         elif kind in _PLAIN_VALUES:
             signature.append((kind, value))  # or True would pass for 1
         elif kind is QuantizedTensor:
-            signature.append(_fixed_signature(value, value, tensors))
+            signature.append(_fixed_signature(value, tensors))
         elif kind is tuple or kind is list:
             signature.append(_signature(value, tensors))
         elif hasattr(kind, "_editable"):
-            signature.append((_fixed_signature(value, value._fixed(), tensors), _signature(value._editable(), tensors)))
+            signature.append((_fixed_signature(value, tensors), _signature(value._editable(), tensors)))
         else:
             raise _NoSignature
     return tuple(signature)
 
 
-def _fixed_signature(owner: object, fixed: object, tensors: list[Tensor]) -> str:
+def _fixed_signature(owner: Any, tensors: list[Tensor]) -> str:
     """Likewise for what never changes. It is worked out once, and is a string since that remembers its hash."""
     if (known := _fixed_signatures.get(owner)) is None:
         leaves: dict[str, list] = {"tensor": [], "integer": [], "float": []}
-        structure = _flatten(fixed, leaves)
+        structure = _flatten(owner if type(owner) is QuantizedTensor else owner._fixed(), leaves)
         signature = repr((structure, leaves["integer"], leaves["float"], _signature(leaves["tensor"], [])))
         known = _fixed_signatures[owner] = signature, leaves["tensor"]
     tensors += known[1]

@@ -8,7 +8,7 @@ pytest.importorskip("triton")
 
 from triton.runtime.interpreter import InterpreterBuilder
 
-from labkit.kernels import entry_points, launch
+from labkit.kernels import entry_points, launch, replay
 
 with torch.device("meta"):  # torch lists its tensor factories at their first such use, and must see the real ones
     torch.empty(0)
@@ -46,8 +46,8 @@ def _spans(argument):
             yield from _spans(item)
     tensor = argument if isinstance(argument, torch.Tensor) else getattr(argument, "base", None)
     if isinstance(tensor, torch.Tensor) and tensor.numel():
-        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        yield tensor.data_ptr(), tensor.data_ptr() + last * tensor.itemsize
+        span = replay._span(tensor)
+        yield span.start, span.stop - tensor.itemsize
 
 
 @pytest.fixture(autouse=True)

@@ -48,10 +48,7 @@ def _pretend_to_compile(monkeypatch):
     def at_addresses(original, given):
         """The recorded argument, with each tensor moved to the address that a repeat gave for it."""
         if isinstance(original, torch.Tensor):
-            last = sum((size - 1) * stride for size, stride in zip(original.shape, original.stride(), strict=True))
-            storage = torch._C._construct_storage_from_data_pointer(
-                given, original.device, (last + 1) * original.itemsize
-            )
+            storage = torch._C._construct_storage_from_data_pointer(given, original.device, len(replay._span(original)))
             return torch.tensor([], dtype=original.dtype).set_(storage, 0, original.shape, original.stride())
         if hasattr(original, "block_shape"):
             return type(original).from_tensor(at_addresses(original.base, given), original.block_shape)
