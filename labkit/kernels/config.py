@@ -1,7 +1,7 @@
 """MoEConfig holds every choice of speed. `select_config` makes them by short rules, and nothing is autotuned.
 
-Hopper's tiles are the best of a few tried at each regime on an H100 or an H200. Other cards get one modest tile, which
-has been compiled but not timed. This file needs neither a GPU nor Triton.
+Hopper's rules were fitted to 16 layers' shapes on an H100 or an H200, and config_time.py in tests/benchmarks tries them
+on others. Other cards get one modest tile, which has been compiled but not timed. This file needs no GPU and no Triton.
 
 A pair is one token's choice of one expert. A tile is block_m pairs by block_n rows of weights, and a step is block_k
 columns of it. Where scales are left for the dots, a run is the columns of a step that have one scale.
@@ -33,6 +33,7 @@ _THIN = 512  # the columns of a thin expert's down
 # Up to so many pairs for each expert, many small programs are as fast as a few wide ones, or faster.
 _NARROW_PAIRS = 24
 _NARROW_16_BIT_PAIRS = 56
+_REREAD_BYTES = 10**7  # of weights, which take as long as the launches that sort
 _RESERVED_BYTES = 1024  # of shared memory, for each program
 _BARRIER_BYTES = 8
 _SCALE_BYTES = 4  # of a token, in each step
@@ -261,12 +262,11 @@ def select_config(
     gemm, reason = (gemm, _ASKED_FOR if gemm == "generic" else "") if gemm else _choose_gemm(problem, load)
     choose_widths = {"decode": _decode_widths, "prefill": _prefill_widths, "generic": _generic_widths}[gemm]
     block_m, widths = choose_widths(_strictest_kind(problem, gemm), load)
-    experts_seldom_repeat = tokens == 1 or 8 * tokens * problem.top_k <= problem.choosable
     config = MoEConfig(
         gemm,
         block_m,
         widths,
-        sorts=not (problem.dense or experts_seldom_repeat),
+        sorts=_sorting_pays(problem, load, gemm),
         batch_invariant=batch_invariant,
         reason=reason,
     )
@@ -304,7 +304,7 @@ def _choose_gemm(problem: Problem, load: _Load) -> tuple[str, str]:
     shapes, sms = problem.gemms, load.card.sms
     if reason := _why_not_tuned(problem, load.tokens):
         return "generic", reason
-    if all(not _has_few_pairs(each, load) and 2 * _wide_jobs(each, load) > sms for each in shapes):
+    if all(_fills_wide_tiles(each, load) and 2 * _wide_jobs(each, load) > sms for each in shapes):
         return "prefill", ""
     if not all(_has_few_pairs(each, load) or 4 * _wide_jobs(each, load) <= sms for each in shapes):
         return "generic", "so many tokens are too many for the decode GEMM, and too few to fill the card in prefill"
@@ -322,6 +322,25 @@ def _why_not_tuned(problem: Problem, tokens: int) -> str:
 
 def _has_few_pairs(shape: GemmShape, load: _Load) -> bool:
     return load.pairs_per_expert <= (_NARROW_16_BIT_PAIRS if shape.kind == Kind.DIRECT else _NARROW_PAIRS)
+
+
+def _fills_wide_tiles(shape: GemmShape, load: _Load) -> bool:
+    """Larger experts have longer jobs, which repay them sooner: up to 11% off a layer."""
+    thickness = min(shape.n, shape.k)
+    if shape.kind == Kind.DEQUANT and thickness > 2 * _THIN:
+        return load.pairs_per_expert > 10
+    if shape.kind in (Kind.DEQUANT, Kind.FP8) and thickness > _THIN:
+        return load.pairs_per_expert > 16
+    return not _has_few_pairs(shape, load)
+
+
+def _sorting_pays(problem: Problem, load: _Load, gemm: str) -> bool:
+    """Unsorted, an expert is read again for each token that chose it."""
+    if problem.dense or load.tokens == 1 or 8 * load.all_pairs <= problem.choosable:
+        return False
+    chosen = problem.experts * (1 - max(0, 1 - problem.top_k / problem.choosable) ** load.tokens)
+    reread = (load.pairs - chosen) * sum(each.n * each.k * each.weight_bytes for each in problem.gemms)
+    return gemm != "decode" or load.tokens > 6 or reread > _REREAD_BYTES
 
 
 def _is_memory_bound(shape: GemmShape, load: _Load) -> bool:
@@ -437,7 +456,8 @@ def _decode_widths(kind: Kind, load: _Load) -> tuple[int, tuple[int, ...]]:
     """Wide enough that nearly every expert is one tile. Any wider, and tokens take the weights' room in the stages."""
     if load.tokens <= 8 or load.pairs_per_expert <= 2:
         return 8, (8,)
-    if load.tokens <= 16 or load.pairs_per_expert <= 8:
+    # With uneven routing, room for 32 takes up to 10% off a layer. But dequantization needs the stages more.
+    if load.tokens <= 16 or load.pairs_per_expert <= (8 if kind.dequantizes else 5):
         return 16, (16,)
     if kind == Kind.DIRECT and _NARROW_PAIRS < load.pairs_per_expert <= _NARROW_16_BIT_PAIRS:
         return 64, (32, 64)
@@ -452,7 +472,7 @@ def _decode_tile(problem: Problem, config: MoEConfig, load: _Load, gate_up: Tile
     """
     shape = problem.gemms[1 if gate_up else 0]
     token_tiles, sms = _token_tiles(config, load), load.card.sms
-    block_n, blocks = _decode_rows(shape, config.block_m, token_tiles, sms)
+    block_n, blocks = _decode_rows(shape, token_tiles, sms)
     programs = token_tiles * ceil(shape.n / (block_n * blocks))
     residents = _residents(programs, shape.kind, load.card)
 
@@ -481,17 +501,17 @@ def _decode_tile(problem: Problem, config: MoEConfig, load: _Load, gate_up: Tile
     return tile.replace(stages=max(2, stages))
 
 
-def _decode_rows(shape: GemmShape, block_m: int, token_tiles: int, sms: int) -> tuple[int, int]:
+def _decode_rows(shape: GemmShape, token_tiles: int, sms: int) -> tuple[int, int]:
     """block_n and blocks. A short row is over before its program has got going, so one takes more: up to 23% off."""
     wide_programs = token_tiles * ceil(shape.n / 128)
     if shape.matrices == 2:
         return 64, 1
     if shape.k > _THIN:
-        return 128 if wide_programs > 4 * sms and (block_m > 8 or shape.k <= 2 * _THIN) else 64, 1
+        return 128 if wide_programs > 2 * sms else 64, 1
+    is_thinnest = shape.k <= _THIN // 2
     if wide_programs > 4 * sms:
-        choices = (1, 2, 4) if shape.k <= _THIN // 2 and shape.kind != Kind.DIRECT else (1, 2)
-        return 128, max(blocks for blocks in choices if blocks == 1 or wide_programs >= 6 * sms * blocks)
-    if wide_programs > 2 * sms:
+        return 128, 4 if is_thinnest and shape.kind != Kind.DIRECT and wide_programs >= 24 * sms else 2
+    if wide_programs > 2 * sms and is_thinnest:
         return 64, 2  # so that all can run at once
     return 128 if wide_programs > sms else 64, 1
 
@@ -499,9 +519,11 @@ def _decode_rows(shape: GemmShape, block_m: int, token_tiles: int, sms: int) -> 
 def _splits(shape: GemmShape, steps: int, programs: int, load: _Load) -> int:
     """For long rows that are too few to fill the card. With rows of 2,048 the extra launch cost what it saved."""
     sms = load.card.sms
-    if shape.k < 3072 or programs > (sms // 2 if shape.kind == Kind.DIRECT else 2 * sms):
+    if shape.k <= _LONG_ROWS or (shape.kind == Kind.DIRECT and programs > sms // 2):
         return 1
-    most = min(8 if programs <= sms else 4, _MOST_PARTIAL_SUMS // (load.all_pairs * shape.matrices * shape.n))
+    room = (4 if shape.kind.dequantizes else 2) * sms  # for programs that all run at once
+    most = 8 if 4 * programs <= sms else 4 if 4 * programs <= room else 2 if 2 * programs <= room else 1
+    most = min(most, _MOST_PARTIAL_SUMS // (load.all_pairs * shape.matrices * shape.n))
     return min(range(1, max(most, 1) + 1), key=lambda splits: ceil(steps / splits))
 
 
@@ -517,16 +539,16 @@ def _residents(programs: int, kind: Kind, card: Card) -> int:
 
 
 def _prefill_widths(kind: Kind, load: _Load) -> tuple[int, tuple[int, ...]]:
+    """Each width is a loop of its own, which takes a second or more to compile."""
     if kind == Kind.FP8:
         return 128, (128,)
     if load.pairs_per_expert <= 56:
-        return 64, (32, 64)
-    if load.pairs_per_expert <= 100:  # 3% off, beside a width of 160 that few experts reach
-        return 128, (64, 80, 96, 128)
-    if kind == Kind.SCALED:  # each step's dots take the registers of any more
+        return 64, (16, 32, 64) if kind.dequantizes else (32, 64)
+    # A width of 160 that few experts reach costs 3%, and dots for each step leave no registers for it.
+    if load.pairs_per_expert <= 100 or kind == Kind.SCALED:
         return 128, (64, 96, 128)
-    if load.pairs_per_expert <= 150:  # most experts are one tile, and many only just pass 128
-        return 128, (64, 128, 144, 160)
+    if load.pairs_per_expert <= 150 or kind == Kind.DIRECT:
+        return 128, (64, 128, 160)
     return 128, (64, 96, 128, 160)
 
 

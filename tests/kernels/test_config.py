@@ -10,6 +10,7 @@ import torch
 
 import labkit
 from labkit import LabkitError
+from labkit.kernels.config import Card, GemmShape, Kind, Problem, select_config
 from tests.kernels.compiling import compiling_for
 from tests.kernels.support import DEVICE, FP32, hold, matrices, randn, same_bits
 
@@ -193,6 +194,43 @@ def test_a_random_config_is_refused_or_right(format, gemm, seed):
         hold(got, layer.reference.routed(x, *chosen), format)
         return
     pytest.fail("every config was refused")
+
+
+def selected(sizes, kind, tokens):
+    """On an H100, for a layer of these sizes, whose weights are never made."""
+    experts, top_k, hidden, inner = sizes
+    in_fp8 = kind == Kind.FP8
+
+    def gemm(matrices, n, k):
+        weight_bytes = matrices * {Kind.DIRECT: 2, Kind.FP8: 1, Kind.DEQUANT: 0.5}[kind]
+        flags = {"input_as_it_is": not in_fp8, "input_in_fp8_groups": in_fp8, "input_in_fp8": in_fp8}
+        flags |= {"widens_tokens": False, "act_order": False, "not_sm90": ""}
+        return GemmShape(kind, matrices, n, k, 128, 64, weight_bytes, 1 if in_fp8 else 2, 2, **flags)
+
+    problem = Problem((gemm(2, inner, hidden), gemm(1, hidden, inner)), experts, experts, top_k)
+    return select_config(problem, tokens, Card(90, 227 * 1024))
+
+
+GRANITE, MIXTRAL, DSV3_TP8 = (32, 8, 1024, 512), (8, 2, 4096, 14336), (256, 8, 7168, 256)
+
+
+def test_pairs_are_sorted_once_reading_experts_again_costs_more():
+    assert [selected(GRANITE, Kind.DEQUANT, tokens).sorts for tokens in (1, 2, 6, 7)] == [False, False, False, True]
+    assert [selected(GRANITE, Kind.DIRECT, tokens).sorts for tokens in (1, 2, 4)] == [False, False, True]
+    assert [selected(MIXTRAL, Kind.DEQUANT, tokens).sorts for tokens in (1, 2)] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("kind", "splits"), [(Kind.DIRECT, [8, 4, 1, 1, 1]), (Kind.FP8, [7, 4, 2, 1, 1]), (Kind.DEQUANT, [7, 4, 4, 2, 1])]
+)
+def test_k_is_split_less_as_tokens_fill_the_card(kind, splits):
+    assert [selected(DSV3_TP8, kind, tokens).gate_up.splits for tokens in (1, 2, 4, 8, 16)] == splits
+
+
+@pytest.mark.parametrize("kind", [Kind.FP8, Kind.DEQUANT])
+def test_at_20_pairs_an_expert_prefill_takes_only_thick_experts_that_fill_the_card(kind):
+    points = [(MIXTRAL, 80), (DSV3_TP8, 640), ((4, 1, 1024, 1024), 80)]
+    assert [selected(sizes, kind, tokens).gemm for sizes, tokens in points] == ["prefill", "decode", "decode"]
 
 
 def test_a_shard_splits_k_only_while_the_partial_sums_of_all_pairs_are_few():
