@@ -30,7 +30,7 @@ _ASKED_FOR = "it was asked for"
 _ENOUGH_PROGRAMS = 400  # three for each of Hopper's SMs, so that one dequantizes while the others wait
 _LONG_ROWS = 2048
 _THIN = 512  # the columns of a thin expert's down
-# Up to so many pairs for each expert, many small programs are as fast as a few wide ones, or faster.
+# Up to so many pairs for each expert, the decode GEMM holds most experts in one tile.
 _NARROW_PAIRS = 24
 _NARROW_16_BIT_PAIRS = 56
 _REREAD_BYTES = 10**7  # of weights, which take as long as the launches that sort
@@ -304,7 +304,7 @@ def _choose_gemm(problem: Problem, load: _Load) -> tuple[str, str]:
     shapes, sms = problem.gemms, load.card.sms
     if reason := _why_not_tuned(problem, load.tokens):
         return "generic", reason
-    if all(_fills_wide_tiles(each, load) and 2 * _wide_jobs(each, load) > sms for each in shapes):
+    if all(_wide_tiles_pay(each, load) and 2 * _wide_jobs(each, load) > sms for each in shapes):
         return "prefill", ""
     if not all(_has_few_pairs(each, load) or 4 * _wide_jobs(each, load) <= sms for each in shapes):
         return "generic", "so many tokens are too many for the decode GEMM, and too few to fill the card in prefill"
@@ -324,8 +324,8 @@ def _has_few_pairs(shape: GemmShape, load: _Load) -> bool:
     return load.pairs_per_expert <= (_NARROW_16_BIT_PAIRS if shape.kind == Kind.DIRECT else _NARROW_PAIRS)
 
 
-def _fills_wide_tiles(shape: GemmShape, load: _Load) -> bool:
-    """Larger experts have longer jobs, which repay them sooner: up to 11% off a layer."""
+def _wide_tiles_pay(shape: GemmShape, load: _Load) -> bool:
+    """A large quantized expert is a long job, and gains by prefill sooner: up to 11% off a layer."""
     thickness = min(shape.n, shape.k)
     if shape.kind == Kind.DEQUANT and thickness > 2 * _THIN:
         return load.pairs_per_expert > 10
@@ -335,12 +335,14 @@ def _fills_wide_tiles(shape: GemmShape, load: _Load) -> bool:
 
 
 def _sorting_pays(problem: Problem, load: _Load, gemm: str) -> bool:
-    """Unsorted, an expert is read again for each token that chose it."""
+    """Unsorted, an expert is read again for each token that chose it. Only the decode GEMM was timed for that."""
     if problem.dense or load.tokens == 1 or 8 * load.all_pairs <= problem.choosable:
         return False
-    chosen = problem.experts * (1 - max(0, 1 - problem.top_k / problem.choosable) ** load.tokens)
-    reread = (load.pairs - chosen) * sum(each.n * each.k * each.weight_bytes for each in problem.gemms)
-    return gemm != "decode" or load.tokens > 6 or reread > _REREAD_BYTES
+    if gemm != "decode" or load.tokens > 6:  # from there on, sorted pairs also gain by overlap and the hints for L2
+        return True
+    chance = problem.top_k / problem.choosable
+    repeats = problem.experts * (load.tokens * chance - 1 + max(0, 1 - chance) ** load.tokens)
+    return repeats * sum(each.n * each.k * each.weight_bytes for each in problem.gemms) > _REREAD_BYTES
 
 
 def _is_memory_bound(shape: GemmShape, load: _Load) -> bool:
@@ -456,7 +458,7 @@ def _decode_widths(kind: Kind, load: _Load) -> tuple[int, tuple[int, ...]]:
     """Wide enough that nearly every expert is one tile. Any wider, and tokens take the weights' room in the stages."""
     if load.tokens <= 8 or load.pairs_per_expert <= 2:
         return 8, (8,)
-    # With uneven routing, room for 32 takes up to 10% off a layer. But dequantization needs the stages more.
+    # Past 5, uneven routing overflows 16 and costs up to 10%. Dequantization loses more by fewer stages.
     if load.tokens <= 16 or load.pairs_per_expert <= (8 if kind.dequantizes else 5):
         return 16, (16,)
     if kind == Kind.DIRECT and _NARROW_PAIRS < load.pairs_per_expert <= _NARROW_16_BIT_PAIRS:
@@ -544,10 +546,10 @@ def _prefill_widths(kind: Kind, load: _Load) -> tuple[int, tuple[int, ...]]:
         return 128, (128,)
     if load.pairs_per_expert <= 56:
         return 64, (16, 32, 64) if kind.dequantizes else (32, 64)
-    # A width of 160 that few experts reach costs 3%, and dots for each step leave no registers for it.
+    # A width of 160 that few experts reach costs 3%. SCALED has no registers for it, beside each run's own dots.
     if load.pairs_per_expert <= 100 or kind == Kind.SCALED:
         return 128, (64, 96, 128)
-    if load.pairs_per_expert <= 150 or kind == Kind.DIRECT:
+    if load.pairs_per_expert <= 150 or kind == Kind.DIRECT:  # then a width of 96 gains nothing
         return 128, (64, 128, 160)
     return 128, (64, 96, 128, 160)
 

@@ -92,6 +92,8 @@ def run_experts(
     out = x.new_empty(x.shape, dtype=dtype)
     if experts.up.experts == 0:
         return out.copy_(addend) if isinstance(addend, Tensor) else out.zero_()
+    if isinstance(config, MoEConfig) and not isinstance(routing, Logits):
+        config = config.replace(fuses_topk=False)  # the caller has chosen the experts
     layer = _describe(experts, routing, places, x.dtype)
     shared = _describe(addend.experts, None, None, x.dtype) if isinstance(addend, SharedExpert) else None
     for chunk in _chunks(len(x), layer.problem):

@@ -29,7 +29,7 @@ def random_layer(model, format):
     sizes = [(model.inner, model.hidden), (model.inner, model.hidden), (model.hidden, model.inner)]
     matrices = [labkit.quantize(weights(model.experts, *each), format.weights) for each in sizes]
     router = weights(model.experts, model.hidden)
-    return labkit.MoELayer(*matrices, router, model.top_k, activations=format.activations)
+    return labkit.MoELayer(*matrices, router, model.top_k, renormalize=False, activations=format.activations)
 
 
 def times(layer, tokens):

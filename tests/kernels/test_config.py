@@ -133,16 +133,18 @@ def test_what_cannot_fit_or_would_be_wrong_is_refused(format, tokens, gemm, chan
     layer = make(format, device="cpu")
     config = on_hopper(layer, tokens, gemm=gemm)
     with compiling_for(90, sms=8) as kernels, pytest.raises(LabkitError, match=reason):
-        layer.routed(
-            *routed(layer, tokens),
-            config=config.replace(**{"fuses_topk": tokens == 1 and "sorts" in changes} | changes),
-        )
+        x, logits = randn(tokens, H).cpu(), torch.zeros(tokens, 8)
+        labkit.fused_moe(x, (layer.gate, layer.up), layer.down, logits, 2, config=config.replace(**changes))
     assert kernels == []
 
 
-def routed(layer, tokens):
-    x = randn(tokens, H).to(layer.device)
-    return x, *layer.reference.route(x)
+def test_a_layers_config_also_serves_tokens_that_are_already_routed():
+    layer, x = make("int4", device="cpu"), randn(4, H).cpu()
+    config = on_hopper(layer, 4)
+    assert config.fuses_topk
+    with compiling_for(90, sms=8) as kernels:
+        layer.routed(x, *layer.reference.route(x), config=config)
+    assert [each.name for each in kernels[-3:]] == ["decode_gemm", "decode_gemm", "combine_pairs"]
 
 
 def test_a_config_for_hopper_is_refused_elsewhere():
@@ -215,7 +217,7 @@ GRANITE, MIXTRAL, DSV3_TP8 = (32, 8, 1024, 512), (8, 2, 4096, 14336), (256, 8, 7
 
 
 def test_pairs_are_sorted_once_reading_experts_again_costs_more():
-    assert [selected(GRANITE, Kind.DEQUANT, tokens).sorts for tokens in (1, 2, 6, 7)] == [False, False, False, True]
+    assert [selected(GRANITE, Kind.DEQUANT, tokens).sorts for tokens in (1, 2, 4, 6)] == [False, False, False, True]
     assert [selected(GRANITE, Kind.DIRECT, tokens).sorts for tokens in (1, 2, 4)] == [False, False, True]
     assert [selected(MIXTRAL, Kind.DEQUANT, tokens).sorts for tokens in (1, 2)] == [False, True]
 
