@@ -1,6 +1,6 @@
 """MoEConfig holds every choice of speed. `select_config` makes them by short rules, and nothing is autotuned.
 
-Hopper's rules were fitted to 16 layers' shapes on an H100 or an H200, and config_time.py in tests/benchmarks tries them
+Hopper's rules were fitted to 23 layers' shapes on an H100 or an H200, and config_time.py in tests/benchmarks tries them
 on others. Other cards get one modest tile, which has been compiled but not timed. This file needs no GPU and no Triton.
 
 A pair is one token's choice of one expert. A tile is block_m pairs by block_n rows of weights, and a step is block_k

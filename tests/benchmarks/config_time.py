@@ -15,8 +15,8 @@ import torch
 import labkit
 from labkit.bench.models import Format, find_model
 
-# OLMoE, GLM-4.5-Air, Kimi K2 at TP8 and Mixtral-8x7B at TP4
-MODELS = ["64,8,2048,1024", "128,8,4096,1408", "384,8,7168,256", "8,2,4096,3584"]
+# Qwen3.5-122B, Qwen3-Coder-480B at TP4, GLM-5 at TP8 and Mixtral-8x22B at TP8
+MODELS = ["256,8,3072,1024", "160,8,6144,640", "256,8,6144,256", "8,2,6144,2048"]
 FORMATS = ["bf16", "fp8-block", "int4"]
 TOKENS = [1, *(3 * 2**power for power in range(12))]
 CHECKED = 8  # of a call's tokens
