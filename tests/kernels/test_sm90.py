@@ -70,8 +70,10 @@ SOME = (0, 1, 8, 15, 16, 17, 0)
 SEVERAL = (0, 1, 16, 17, 32, 33, 49, 0)
 NARROW = (0, 1, 16, 17, 32, 33, 64, 65, 97, 0)
 WIDE = (0, 1, 64, 65, 96, 97, 128, 129, 160, 161, 288, 289, 700)
+MIDDLE = (0, 1, 64, 65, 96, 97, 128, 129, 225)
 ONE_TILE = (0, 1, 64, 65, 128, 129, 144, 145, 160, 161, 273)
-NAMES = {FEW: "few", SOME: "some", SEVERAL: "several", NARROW: "narrow", WIDE: "wide", ONE_TILE: "one-tile"}
+NAMES = {FEW: "few", SOME: "some", SEVERAL: "several", NARROW: "narrow"}
+NAMES |= {MIDDLE: "middle", WIDE: "wide", ONE_TILE: "one-tile"}
 
 each_gemm = pytest.mark.parametrize("gemm", ["decode", "prefill"])
 
@@ -109,7 +111,7 @@ def shuffled_ids(counts):
         *(("decode", recipe, counts) for recipe in RECIPES for counts in (FEW, SOME, SEVERAL)),
         *(("decode", recipe, NARROW) for recipe in ("bf16", "fp16-apart")),
         *(("prefill", recipe, NARROW) for recipe in RECIPES),
-        *(("prefill", recipe, ONE_TILE) for recipe in ("bf16", "nvfp4")),
+        *(("prefill", recipe, counts) for recipe in ("bf16", "nvfp4") for counts in (MIDDLE, ONE_TILE)),
         *(("prefill", recipe, WIDE) for recipe in RECIPES),
     ],
     ids=NAMES.get,
