@@ -349,7 +349,8 @@ def test_a_proxy_fence_stands_between_a_token_that_the_gemm_quantized_and_its_mm
 
 @pytest.mark.each_triton
 def test_a_proxy_fence_stands_between_loads_from_a_stage_and_its_refill():
-    for kernel in gemms(compile_layer(90, "int4", 20, sms=2, size=1024)):
+    for kernel in gemms(compile_layer(90, "int4", 16, sms=2, size=1024)):
+        assert kernel.name == "decode_gemm"
         before_refills = re.findall("M([^MWT]*)T", events_of(kernel))
         assert before_refills
         assert all("Fb" in before for before in before_refills)
