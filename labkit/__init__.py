@@ -60,8 +60,8 @@ if "ipykernel" in sys.modules:  # `finish()` must know of a cell that failed bef
 
 
 def __getattr__(name: str) -> Any:
-    if name == "reference":
-        return import_module(".reference", __name__)
+    if name in ("reference", "notebook", "views"):
+        return import_module(f".{name}", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     value = getattr(import_module(f".{_HOMES[name]}", __name__), name)

@@ -57,6 +57,11 @@ def test_every_public_name_resolves(name):
     assert getattr(labkit, name).__doc__
 
 
+def test_public_submodules_need_no_import_of_their_own():
+    code = "import labkit; print(labkit.reference.__name__, labkit.views.__name__, labkit.notebook.__name__)"
+    assert python("-c", code).stdout == "labkit.reference labkit.views labkit.notebook\n"
+
+
 def test_no_module_shares_its_name_with_a_public_function():
     """Importing such a module would replace the function."""
     modules = {module.name for module in pkgutil.iter_modules(labkit.__path__)}
