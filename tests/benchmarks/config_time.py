@@ -22,16 +22,6 @@ TOKENS = [1, *(3 * 2**power for power in range(12))]
 CHECKED = 8  # of a call's tokens
 
 
-def random_layer(model, format):
-    def weights(*shape):
-        return torch.randn(shape, device="cuda", dtype=torch.bfloat16).mul_(shape[-1] ** -0.5)
-
-    sizes = [(model.inner, model.hidden), (model.inner, model.hidden), (model.hidden, model.inner)]
-    matrices = [labkit.quantize(weights(model.experts, *each), format.weights) for each in sizes]
-    router = weights(model.experts, model.hidden)
-    return labkit.MoELayer(*matrices, router, model.top_k, renormalize=False, activations=format.activations)
-
-
 def times(layer, tokens):
     """The default's, then each neighbour's that can run so many tokens."""
     experts, hidden = layer.router.shape
@@ -61,7 +51,9 @@ if __name__ == "__main__":
     ratios = []
     for name, model in map(find_model, options.models):
         for format in map(Format.read, options.formats):
-            layer = random_layer(model, format)
+            sizes = model.experts, model.top_k, model.hidden, model.inner
+            layer = labkit.random_layer(sizes, format=format.weights, device="cuda")
+            layer = layer.replace(renormalize=False, activations=format.activations)
             row = [each[0] / min(each) for each in (times(layer, tokens) for tokens in TOKENS)]
             print(f"{name}, {format}:", *(f"{each:.2f}" for each in row), flush=True)
             ratios += row
